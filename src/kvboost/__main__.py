@@ -1,0 +1,3 @@
+from kvboost.cli import main
+
+main()

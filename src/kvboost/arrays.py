@@ -1,0 +1,18 @@
+"""The array type that tokens, positions and slots travel in."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.signedinteger[Any]]
+
+
+def common_prefix(a: Ints, b: Ints) -> int:
+    """How many leading elements `a` and `b` share."""
+    length = min(len(a), len(b))
+    if not length:
+        return 0
+    differs = a[:length] != b[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length

@@ -1,0 +1,90 @@
+"""Checks of single values. Each gives back the value to use, or says what it must be."""
+
+import math
+import re
+import reprlib
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from numbers import Integral, Real
+from typing import Any
+
+from kvboost.errors import OptionError
+
+Check = Callable[[Any], Any]
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+class Must(Exception):
+    """Completes the sentence "<name> must be ..."."""
+
+
+def checked(name: str, value: Any, check: Check) -> Any:
+    try:
+        return check(value)
+    except Must as must:
+        raise OptionError(f"{name} must be {must}, not {reprlib.repr(value)}") from None
+
+
+def whole(least: int, most: int | None = None) -> Check:
+    def check(value: Any) -> int:
+        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if is_whole and value >= least and (most is None or value <= most):
+            return int(value)
+        limits = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise Must(f"a whole number {limits}")
+
+    return check
+
+
+def number(limits: str, holds: Callable[[float], bool]) -> Check:
+    def check(value: Any) -> float:
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if is_number and abs(value) < 1e300 and holds(value):
+            return float(value)
+        raise Must(f"a number {limits}")
+
+    return check
+
+
+def one_of(choices: Iterable[str]) -> Check:
+    """Choices may be a `StrEnum`, whose member then comes back."""
+
+    def check(value: Any) -> str | StrEnum:
+        for choice in choices:
+            if isinstance(value, str) and value == choice:
+                return choice
+        raise Must("one of " + ", ".join(choices))
+
+    return check
+
+
+def flag(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise Must("True or False")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    raise Must("a string")
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    values = [value] if isinstance(value, str) else value
+    if isinstance(values, list | tuple) and all(isinstance(v, str) and v for v in values):
+        return tuple(values)
+    raise Must("a non-empty string or a list of them")
+
+
+def size(value: Any) -> int:
+    if isinstance(value, str | Real) and not isinstance(value, bool):
+        match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([a-z]*)\s*", str(value).lower())
+        if match and match[2] in _UNITS and 1 <= float(match[1]) * _UNITS[match[2]] < math.inf:
+            return int(float(match[1]) * _UNITS[match[2]])
+    raise Must('a positive number of bytes, or a size such as "500MB" or "4GiB"')

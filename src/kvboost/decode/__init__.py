@@ -1,0 +1,6 @@
+"""Chooses a reply's tokens, and when it ends."""
+
+from kvboost.decode.reply import Piece, Reply
+from kvboost.decode.sampler import Sampler
+
+__all__ = ["Piece", "Reply", "Sampler"]

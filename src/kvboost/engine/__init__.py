@@ -1,0 +1,6 @@
+"""The `KVBoost` facade, and the one step loop that joins the parts."""
+
+from kvboost.engine.facade import KVBoost
+from kvboost.engine.stream import Stream
+
+__all__ = ["KVBoost", "Stream"]

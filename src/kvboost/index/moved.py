@@ -1,0 +1,124 @@
+"""Finds cached text at any offset of a prompt.
+
+Stored text leaves an anchor, a hash of WINDOW tokens, at every STRIDE-th token. A prompt is hashed
+at every token, and each hit grows in both directions for as long as the tokens agree.
+"""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from kvboost.arrays import Ints, common_prefix
+from kvboost.index.chunks import COPY, Chunk, Namespace
+from kvboost.index.trie import Trie
+
+WINDOW, STRIDE = 12, 8
+SHORTEST_MATCH = 24  # anything shorter is not worth a seam
+COPIES_TRIED = 2  # of the oldest and of the newest; a bound keeps repetitive text linear
+
+Piece = tuple[Chunk, int, int]
+
+
+@dataclass(frozen=True)
+class Match:
+    """The prompt's tokens from `start` up to `end` were read in one run, here or elsewhere."""
+
+    start: int
+    end: int
+    slots: Ints
+    origin: int  # the position at which the first of them was read
+    chunks: list[Chunk]
+
+
+def window_hashes(tokens: Ints) -> list[int]:
+    """Item `i` is the hash of the window that begins at token `i`."""
+    count = max(0, len(tokens) - WINDOW + 1)
+    wide, hashes = tokens.astype(np.uint64), np.zeros(count, np.uint64)
+    for offset in range(WINDOW):
+        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + wide[offset : offset + count]
+    result: list[int] = hashes.tolist()
+    return result
+
+
+class Anchors:
+    def __init__(self, trie: Trie, chunk_size: int) -> None:
+        self._trie = trie
+        self._chunk_size = chunk_size
+        # The offset is that of the window's last token, which may have begun in earlier chunks.
+        self._tables: dict[Namespace, dict[int, dict[Chunk, int]]] = {}
+        self._hashes: dict[Chunk, set[int]] = {}
+
+    def __contains__(self, chunk: Chunk) -> bool:
+        return chunk in self._hashes
+
+    def add(self, chunk: Chunk, movable: Ints, start: int) -> None:
+        """`movable` is the whole text, in which the chunk begins at `start`."""
+        first = max(0, start - WINDOW + 1)
+        around = movable[first : start + len(chunk.tokens)]
+        copies = np.append(0, np.cumsum(around == COPY))
+        hashes = window_hashes(around)
+        for at in range(-first % STRIDE, len(hashes), STRIDE):
+            if copies[at] == copies[at + WINDOW]:
+                places = self._tables.setdefault(chunk.namespace, {}).setdefault(hashes[at], {})
+                places.setdefault(chunk, first + at + WINDOW - 1 - start)
+                self._hashes.setdefault(chunk, set()).add(hashes[at])
+
+    def remove(self, chunk: Chunk) -> None:
+        for each in self._hashes.pop(chunk, ()):
+            table = self._tables[chunk.namespace]
+            del table[each][chunk]
+            if not table[each]:
+                del table[each]
+            if not table:
+                del self._tables[chunk.namespace]
+
+    def find(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
+        """Matches from `start` on, in order and without overlap."""
+        table = self._tables.get(namespace, {})
+        matches: list[Match] = []
+        searched = start
+        for last, each in enumerate(window_hashes(tokens[start:]), start + WINDOW - 1):
+            if last < searched or not (places := table.get(each)):
+                continue
+            tried = dict(islice(places.items(), COPIES_TRIED))
+            tried.update(islice(reversed(places.items()), COPIES_TRIED))
+            # A match that covers the one before replaces it, which saves a seam.
+            floor = matches[-1].start if matches else start
+            grown = [self._grow(*place, tokens, last, floor) for place in tried.items()]
+            first, searched, pieces = max(grown, key=lambda found: found[1] - found[0])
+            if matches and first == floor and searched > matches[-1].end:
+                matches.pop()
+            begin = max(first, matches[-1].end) if matches else first
+            if searched - begin >= SHORTEST_MATCH:
+                slots = np.concatenate([chunk.slots[low:high] for chunk, low, high in pieces])
+                origin = pieces[0][0].position + pieces[0][1] + begin - first
+                chunks = [chunk for chunk, _, _ in pieces]
+                matches.append(Match(begin, searched, slots[begin - first :], origin, chunks))
+        return matches
+
+    def _grow(
+        self, anchored: Chunk, offset: int, tokens: Ints, at: int, floor: int
+    ) -> tuple[int, int, list[Piece]]:
+        """The longest agreement around `tokens[at]`, which is thought to be at `offset`."""
+        pieces: list[Piece] = []
+        chunk: Chunk | None = anchored
+        first, high = at, offset
+        while chunk:
+            agreed = common_prefix(chunk.movable[:high][::-1], tokens[floor:first][::-1])
+            pieces.append((chunk, high - agreed, high))
+            first -= agreed
+            chunk = self._trie.by_key.get(chunk.parent) if agreed == high else None
+            high = self._chunk_size
+        pieces.reverse()
+
+        chunk, end, low = anchored, at, offset
+        while chunk:
+            agreed = common_prefix(chunk.movable[low:], tokens[end:])
+            pieces.append((chunk, low, low + agreed))
+            end += agreed
+            if low + agreed < self._chunk_size:
+                break
+            chunk, _ = self._trie.closest_child(chunk.key, tokens[end : end + self._chunk_size])
+            low = 0
+        return first, end, pieces

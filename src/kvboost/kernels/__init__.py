@@ -1,0 +1,37 @@
+"""Fast arithmetic: the C kernels for CPUs, and the plain PyTorch twin of each."""
+
+import os
+import warnings
+from functools import cache
+
+from kvboost.errors import OptionError
+from kvboost.kernels.layout import Layout, Segment
+from kvboost.kernels.twins import Matrix, Twins
+
+__all__ = ["Layout", "Matrix", "Segment", "Twins", "cpu_kernels"]
+
+
+def cpu_kernels() -> Twins:
+    """The fastest kernels that this processor runs, unless `KVBOOST_KERNELS` names others."""
+    wanted = os.environ.get("KVBOOST_KERNELS")
+    if wanted == Twins.name:
+        return Twins()
+    try:
+        from kvboost.kernels.native import Native, variants
+    except ImportError:
+        _warn_of_no_extension()
+        return Twins()
+    if wanted and wanted not in variants():
+        choices = ", ".join([*variants(), Twins.name])
+        raise OptionError(f"KVBOOST_KERNELS is {wanted!r}, but this processor runs: {choices}")
+    return Native(wanted or variants()[0])
+
+
+@cache
+def _warn_of_no_extension() -> None:
+    warnings.warn(
+        "KVBoost's C kernels are not built, so it runs on slower PyTorch ones. "
+        "Install a C compiler with OpenMP (gcc has it) and reinstall KVBoost.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,245 @@
+/* Causal attention straight from the pool, for dense and scattered rows alike.
+ *
+ * A task is some rows of one sequence with all the query heads of one KV head. It gathers a BLOCK
+ * of slots into panels and keeps a running softmax per query. Blocks are aligned to places in the
+ * sequence, and a key that a query cannot see weighs exactly 0, so the result of a query does not
+ * depend on the other queries of its task. */
+#pragma once
+#include <math.h>
+
+#include "product.h"
+
+enum { BLOCK = 128, TASK_QUERIES = 192 };
+
+struct task {
+    const struct attention *job;
+    const int32_t *table;
+    count row, queries, kv_head;
+    count group, padded; /* query heads per KV head; the width in whole GROUPs */
+    count length;        /* keys that the last row sees, and so that are written */
+    /* Scratch. */
+    operand *q;         /* [queries][padded] */
+    float *out;         /* [queries][padded] */
+    floats *top, *sum;  /* [queries]: the largest score so far; lanes that add up to the divisor */
+    char *keys, *values; /* one block, as packed matrices */
+};
+
+INLINE count row_of(const struct task *t, count query) { return t->row + query / t->group; }
+INLINE count head_of(const struct task *t, count query) { return t->kv_head * t->group + query % t->group; }
+INLINE count last_seen(const struct task *t, count query) { return t->job->index[row_of(t, query)]; }
+INLINE count first_seen(const struct task *t, count query) {
+    return t->job->window ? MAX(0, last_seen(t, query) - t->job->window + 1) : 0;
+}
+
+INLINE const float *head_at(struct heads x, count row, count head) {
+    return x.data + row * x.row_stride + head * x.head_stride;
+}
+
+/* Places past the end repeat the last written one: they are masked, but must be finite. */
+INLINE const bf16 *stored(const struct task *t, const bf16 *layer, count place) {
+    return layer + (t->kv_head * t->job->slots + t->table[MIN(place, t->length - 1)]) * t->job->width;
+}
+
+INLINE const bf16 *fetch(const struct task *t, const bf16 *layer, count place) {
+    const bf16 *later = stored(t, layer, place + BLOCK);
+    for (count d = 0; d < t->job->width; d += 32) __builtin_prefetch(later + d, 0, 2);
+    return stored(t, layer, place);
+}
+
+/* Keys become the columns of a matrix whose depth is the head's width. */
+static void gather_keys(const struct task *t, count block) {
+    const count pairs = t->job->width / 2;
+    for (count key = 0; key < BLOCK; key += LANES) {
+        const bf16 *from[LANES];
+        for (int i = 0; i < LANES; i++) from[i] = fetch(t, t->job->keys, block + key + i);
+        char *to = t->keys + (key / PANEL * (t->padded / 2) * PANEL + key % PANEL) * 4;
+        for (count pair = 0; pair < pairs; pair += LANES) {
+            floats square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = load_some(from[i] + 2 * pair, pairs - pair);
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++) store(to + (pair + i) * PANEL * 4, square[i]);
+        }
+    }
+}
+
+/* Values become the depth of a matrix whose columns are the head's width. */
+static void gather_values(const struct task *t, count block) {
+    const count width = t->job->width, padded = t->padded;
+    for (count key = 0; key < BLOCK; key += 2) {
+        const bf16 *even = fetch(t, t->job->values, block + key), *odd = fetch(t, t->job->values, block + key + 1);
+        char *to = t->values + key / 2 * PANEL * 4;
+        for (size_t d = 0; d < (size_t)padded; d += LANES) {
+            const count left = width - (count)d, at = left > 0 ? d : 0;
+            words both = widen(load_halves(even + at, left)) | widen(load_halves(odd + at, left)) << 16;
+            store(to + (d / PANEL * (BLOCK / 2) * PANEL + d % PANEL) * 4, (floats)both);
+        }
+    }
+}
+
+/* Unscaled scores of `n` queries against the gathered block. False if they see none of it. */
+static int score(const struct task *t, count block, count query, count n, float scores[][BLOCK]) {
+    if (last_seen(t, query + n - 1) < block || first_seen(t, query) >= block + BLOCK) return 0;
+    const count panel_bytes = t->padded / 2 * step_bytes(BF16);
+    for (count key = 0; key < BLOCK; key += GROUP) {
+        struct product p = {
+            .a = t->q + query * t->padded, .a_stride = t->padded,
+            .b = t->keys + key / PANEL * panel_bytes, .panel_bytes = panel_bytes, .depth = t->job->width,
+            .out = scores[0] + key, .out_stride = BLOCK,
+        };
+        multiply(&p, BF16, n);
+    }
+    if (last_seen(t, query) >= block + BLOCK - 1 && first_seen(t, query + n - 1) <= block) return 1;
+    for (count i = 0; i < n; i++) {
+        const count first = first_seen(t, query + i) - block, last = last_seen(t, query + i) - block;
+        for (count key = 0; key < MIN(first, BLOCK); key++) scores[i][key] = -INFINITY;
+        for (count key = MAX(last + 1, 0); key < BLOCK; key++) scores[i][key] = -INFINITY;
+    }
+    return 1;
+}
+
+static void add_block(const struct task *t, count block) {
+    const floats scale = splat(t->job->scale * LOG2_E);
+    _Alignas(64) float scores[TILE_ROWS][BLOCK];
+    _Alignas(64) operand weights[TILE_ROWS][BLOCK];
+
+    for (count query = 0; query < t->queries; query += TILE_ROWS) {
+        const count n = MIN(TILE_ROWS, t->queries - query);
+        if (!score(t, block, query, n, scores)) continue;
+        floats tops[TILE_ROWS];
+        for (count i = 0; i < n; i++) {
+            floats top = load(scores[i]);
+            UNROLL for (int key = LANES; key < BLOCK; key += LANES) top = larger(top, load(scores[i] + key));
+            tops[i] = larger(t->top[query + i], largest_lane(top) * scale);
+        }
+        for (count i = 0; i < n; i++) {
+            const floats top = tops[i], fade = power_of_two(t->top[query + i] - top);
+            floats sum = t->sum[query + i] * fade;
+            UNROLL for (int key = 0; key < BLOCK; key += LANES) {
+                floats weight = power_of_two(fused(load(scores[i] + key), scale, -top));
+                store_operand(weights[i] + key, weight);
+                sum += weight;
+            }
+            t->top[query + i] = top;
+            t->sum[query + i] = sum;
+            float *out = t->out + (query + i) * t->padded;
+            for (count d = 0; d < t->padded; d += LANES) store(out + d, load(out + d) * fade);
+        }
+        const count panel_bytes = BLOCK / 2 * step_bytes(BF16);
+        for (count d = 0; d < t->padded; d += GROUP) {
+            float *out = t->out + query * t->padded + d;
+            struct product p = {
+                .a = weights, .a_stride = BLOCK,
+                .b = t->values + d / PANEL * panel_bytes, .panel_bytes = panel_bytes, .depth = BLOCK,
+                .start = out, .start_stride = t->padded, .out = out, .out_stride = t->padded,
+            };
+            multiply(&p, BF16, n);
+        }
+    }
+}
+
+/* A weight is known only once the softmax is complete, so watched rows are scored a second time. */
+static void add_mass(const struct task *t, count block) {
+    const struct attention *job = t->job;
+    _Alignas(64) float scores[TILE_ROWS][BLOCK];
+
+    for (count query = 0; query < t->queries; query += TILE_ROWS) {
+        const count n = MIN(TILE_ROWS, t->queries - query);
+        if (!score(t, block, query, n, scores)) continue;
+        for (count i = 0; i < n; i++) {
+            const count line = job->watch[row_of(t, query + i)], seen = last_seen(t, query + i) + 1 - block;
+            if (line < 0 || seen <= 0) continue;
+            float *mass = job->mass + (line * job->kv_heads + t->kv_head) * job->mass_width + block;
+            const floats share = 1 / t->sum[query + i];
+            for (count key = 0; key < MIN(BLOCK, seen); key += LANES) {
+                floats weight = power_of_two(
+                    fused(load(scores[i] + key), splat(job->scale * LOG2_E), -t->top[query + i]));
+                store_some(mass + key, fused(weight, share, load_some(mass + key, seen - key)), seen - key);
+            }
+        }
+    }
+}
+
+static void run_task(const struct task *t) {
+    const struct attention *job = t->job;
+    const count first_block = first_seen(t, 0) / BLOCK * BLOCK;
+    int watched = 0;
+
+    memset(t->out, 0, t->queries * t->padded * sizeof(float));
+    for (count query = 0; query < t->queries; query++) {
+        const float *q = head_at(job->q, row_of(t, query), head_of(t, query));
+        for (count d = 0; d < job->width; d += LANES)
+            store_operand(t->q + query * t->padded + d, load_some(q + d, job->width - d));
+        t->top[query] = splat(-1e30f); /* finite, so that a wholly masked block gives no NaN */
+        t->sum[query] = splat(0);
+        watched |= job->watch[row_of(t, query)] >= 0;
+    }
+    for (count block = first_block; block < t->length; block += BLOCK) {
+        gather_keys(t, block);
+        gather_values(t, block);
+        add_block(t, block);
+    }
+    for (count query = 0; query < t->queries; query++) {
+        float *out = job->out + (row_of(t, query) * job->heads + head_of(t, query)) * job->width;
+        t->sum[query] = sum_of_lanes(t->sum[query]);
+        for (count d = 0; d < job->width; d += LANES)
+            store_some(out + d, load(t->out + query * t->padded + d) / t->sum[query], job->width - d);
+    }
+    for (count block = first_block; watched && block < t->length; block += BLOCK) {
+        gather_keys(t, block);
+        add_mass(t, block);
+    }
+}
+
+static void write_row(const struct attention *job, count row) {
+    const count slot = job->table[job->base[row] + job->index[row]];
+    for (count head = 0; head < job->kv_heads; head++)
+        for (count d = 0; d < job->width; d += LANES) {
+            const count at = (head * job->slots + slot) * job->width + d, left = job->width - d;
+            store_bf16(job->keys + at, load_some(head_at(job->k, row, head) + d, left), left);
+            store_bf16(job->values + at, load_some(head_at(job->v, row, head) + d, left), left);
+        }
+}
+
+static int attend(const struct attention *job, int threads) {
+    const count group = job->heads / job->kv_heads, padded = ROUND_UP(job->width, GROUP);
+    const count task_rows = MIN(job->rows, MAX(1, TASK_QUERIES / group)), queries = task_rows * group;
+    const count block_bytes = BLOCK * padded * sizeof(bf16);
+    const count scratch_bytes =
+        ROUND_UP(2 * block_bytes + queries * (2 * sizeof(floats) + padded * (sizeof(float) + sizeof(operand))), 64);
+    count *starts = malloc((job->rows + 1) * sizeof(count)), runs = 0;
+    int failed = 0;
+    if (!starts) return -1;
+    for (count row = 0; row < job->rows; row++)
+        if (!row || job->base[row] != job->base[row - 1] || row - starts[runs - 1] == task_rows) starts[runs++] = row;
+    starts[runs] = job->rows;
+
+#pragma omp parallel num_threads(threads) reduction(| : failed)
+    {
+        struct task t = {.job = job, .group = group, .padded = padded, .keys = allocate(scratch_bytes)};
+        if (t.keys) {
+            t.values = t.keys + block_bytes;
+            t.out = (float *)(t.values + block_bytes);
+            t.q = (operand *)(t.out + queries * padded);
+            t.top = (floats *)(t.q + queries * padded);
+            t.sum = t.top + queries;
+        } else {
+            failed = 1;
+        }
+#pragma omp for schedule(static)
+        for (count row = 0; row < job->rows; row++) write_row(job, row);
+        /* Later rows see more keys: starting with them evens out the threads. */
+#pragma omp for schedule(dynamic) nowait
+        for (count i = runs * job->kv_heads - 1; i >= 0; i--) {
+            const count run = i / job->kv_heads;
+            t.kv_head = i % job->kv_heads;
+            t.row = starts[run];
+            t.queries = (starts[run + 1] - t.row) * group;
+            t.table = job->table + job->base[t.row];
+            t.length = job->index[starts[run + 1] - 1] + 1;
+            if (!failed) run_task(&t);
+        }
+        free(t.keys);
+    }
+    free(starts);
+    return -failed;
+}

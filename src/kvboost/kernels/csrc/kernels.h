@@ -1,0 +1,64 @@
+/* The calls that every instruction set implements. `native.py` checks all arguments first. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uint16_t bf16;
+typedef ptrdiff_t count;
+
+/* A packed matrix is panels of PANEL output columns, padded with zeros to whole GROUPs.
+ *   BF16:      [columns / PANEL][depth / 2][PANEL][2]
+ *   F16, F32:  [columns / PANEL][depth][PANEL] */
+enum { PANEL = 16, GROUP = 64 };
+enum format { BF16, F16, F32 };
+
+struct linear {
+    const float *x; /* [rows][depth] */
+    const void *weight;
+    const float *bias; /* [columns], or NULL */
+    float *out;        /* [rows][columns] */
+    count rows, depth, columns, format;
+};
+
+struct rowwise {
+    const float *x;      /* [rows][width] */
+    const float *weight; /* [width]; unused by silu */
+    float *out;          /* [rows][width] */
+    count rows, width;
+    float epsilon;
+};
+
+/* [rows][heads][width], with the first two strides given in elements. */
+struct heads {
+    const float *data;
+    count row_stride, head_stride;
+};
+
+struct attention {
+    struct heads q, k, v;
+    bf16 *keys, *values;  /* one layer of the pool: [kv_heads][slots][width] */
+    const int32_t *table; /* the sequences' slots, end to end */
+    const int32_t *base;  /* [rows]: where the row's sequence starts in `table` */
+    const int32_t *index; /* [rows]: the row's place in its sequence, ascending within one */
+    const int32_t *watch; /* [rows]: the row's line in `mass`, or -1 */
+    float *mass;          /* [watched rows][kv_heads][mass_width], added to */
+    float *out;           /* [rows][heads][width] */
+    count rows, heads, kv_heads, width, slots, mass_width, window;
+    float scale;
+};
+
+struct move {
+    bf16 *pool;                     /* [layers][2][kv_heads][slots][width] */
+    const int32_t *source, *target; /* [tokens] */
+    const float *cos, *sin;         /* [tokens][half] */
+    count layers, kv_heads, slots, width, tokens, half;
+};
+
+/* Each returns 0, or -1 if it ran out of memory. */
+struct kernels {
+    int (*linear)(const struct linear *, int threads);
+    int (*rms_norm)(const struct rowwise *, int threads);
+    int (*silu)(const struct rowwise *, int threads);
+    int (*attend)(const struct attention *, int threads);
+    int (*move)(const struct move *, int threads);
+};

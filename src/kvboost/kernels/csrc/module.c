@@ -1,0 +1,87 @@
+/* The Python face of the kernels. It takes addresses, not tensors, so it is not tied to a PyTorch build. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include "kernels.h"
+
+extern const struct kernels avx512_bf16, avx512, avx2, portable;
+
+/* What this processor can run, fastest first. */
+static struct {
+    const char *name;
+    const struct kernels *kernels;
+} usable[4];
+static int usable_count;
+
+static void find_usable(void) {
+#define OFFER(variant) (usable[usable_count].name = #variant, usable[usable_count++].kernels = &variant)
+    usable_count = 0;
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+    const int has_avx2 = HAS("avx2") && HAS("fma");
+    const int has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
+    if (has_avx512 && HAS("avx512bf16")) OFFER(avx512_bf16);
+    if (has_avx512) OFFER(avx512);
+    if (has_avx2) OFFER(avx2);
+#endif
+    OFFER(portable);
+}
+
+static PyObject *variants(PyObject *self, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (int i = 0; names && i < usable_count; i++) {
+        PyObject *name = PyUnicode_FromString(usable[i].name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static int address(PyObject *number, void *pointer) {
+    void *value = PyLong_AsVoidPtr(number);
+    memcpy(pointer, &value, sizeof value);
+    return !PyErr_Occurred();
+}
+
+/* Defines `name(variant, threads, *fields)`, which runs the kernel without the GIL. */
+#define KERNEL(name, type, format, ...)                                                        \
+    static PyObject *name(PyObject *self, PyObject *args) {                                    \
+        struct type job;                                                                       \
+        int variant, threads, status;                                                          \
+        if (!PyArg_ParseTuple(args, "ii" format, &variant, &threads, __VA_ARGS__)) return NULL; \
+        if (variant < 0 || variant >= usable_count || threads < 1)                             \
+            return PyErr_Format(PyExc_ValueError, "no variant %d on %d threads", variant, threads); \
+        Py_BEGIN_ALLOW_THREADS status = usable[variant].kernels->name(&job, threads);          \
+        Py_END_ALLOW_THREADS if (status) return PyErr_NoMemory();                              \
+        Py_RETURN_NONE;                                                                        \
+    }
+#define AT(field) address, &job.field
+#define HEADS(field) AT(field.data), &job.field.row_stride, &job.field.head_stride
+
+KERNEL(linear, linear, "O&O&O&O&nnnn", AT(x), AT(weight), AT(bias), AT(out), &job.rows, &job.depth,
+       &job.columns, &job.format)
+KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
+KERNEL(silu, rowwise, "O&O&nn", AT(x), AT(out), &job.rows, &job.width)
+KERNEL(attend, attention, "O&nnO&nnO&nnO&O&O&O&O&O&O&O&nnnnnnnf", HEADS(q), HEADS(k), HEADS(v), AT(keys),
+       AT(values), AT(table), AT(base), AT(index), AT(watch), AT(mass), AT(out), &job.rows, &job.heads,
+       &job.kv_heads, &job.width, &job.slots, &job.mass_width, &job.window, &job.scale)
+KERNEL(move, move, "O&O&O&O&O&nnnnnn", AT(pool), AT(source), AT(target), AT(cos), AT(sin), &job.layers,
+       &job.kv_heads, &job.slots, &job.width, &job.tokens, &job.half)
+
+static PyMethodDef methods[] = {
+    {"variants", variants, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
+    {"linear", linear, METH_VARARGS, NULL},
+    {"rms_norm", rms_norm, METH_VARARGS, NULL},
+    {"silu", silu, METH_VARARGS, NULL},
+    {"attend", attend, METH_VARARGS, NULL},
+    {"move", move, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    find_usable();
+    return PyModule_Create(&definition);
+}

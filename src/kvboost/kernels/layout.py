@@ -1,0 +1,83 @@
+"""Where the rows of one step stand in the pool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost.arrays import Ints
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's rows. Row `i` writes `table[index[i]]` and attends to the table up to there."""
+
+    table: Ints
+    index: Ints
+    watched: int = 0  # how many of the last rows report where their attention went
+
+    def __post_init__(self) -> None:
+        index = self.index
+        if not len(index) or index[0] < 0 or index[-1] >= len(self.table):
+            raise ValueError(f"rows {index} do not lie in a table of {len(self.table)} slots")
+        if (index[1:] <= index[:-1]).any():
+            raise ValueError(f"rows {index} do not ascend")
+        if not 0 <= self.watched <= len(index):
+            raise ValueError(f"cannot watch {self.watched} of {len(index)} rows")
+
+
+class Layout:
+    """The segments of a step, checked once and shared by every layer.
+
+    Attention adds to `mass` the weight that each watched row gave each place of its table.
+    """
+
+    def __init__(self, segments: Sequence[Segment], kv_heads: int, device: torch.device) -> None:
+        self.segments = segments
+        self.device = device
+        sizes = [len(segment.index) for segment in segments]
+        self.rows = sum(sizes)
+        self.row_ends = list(accumulate(sizes))
+        self.line_ends = list(accumulate(segment.watched for segment in segments))
+        longest = max((len(each.table) for each in segments if each.watched), default=0)
+        self.mass = torch.zeros(
+            self.line_ends[-1], kv_heads, longest, dtype=torch.float32, device=device
+        )
+
+        self.table = np.concatenate([segment.table for segment in segments], dtype=np.int32)
+        self.index = np.concatenate([segment.index for segment in segments], dtype=np.int32)
+        starts = np.cumsum([0] + [len(segment.table) for segment in segments[:-1]])
+        self.base = np.repeat(starts, sizes).astype(np.int32)
+        self.watch = np.full(self.rows, -1, np.int32)
+        for segment, row, line in zip(segments, self.row_ends, self.line_ends, strict=True):
+            self.watch[row - segment.watched : row] = np.arange(line - segment.watched, line)
+        if self.table.min() < 0:
+            raise ValueError(f"slot {self.table.min()} is negative")
+        self.highest_slot = int(self.table.max())
+
+    def mass_of(self, number: int) -> Tensor:  # [watched rows, kv heads, table]
+        """The part of `mass` that belongs to one segment, as a view."""
+        segment, end = self.segments[number], self.line_ends[number]
+        return self.mass[end - segment.watched : end, :, : len(segment.table)]
+
+    @cached_property
+    def addresses(self) -> list[int]:
+        """Of `table`, `base`, `index` and `watch`, for the native kernel."""
+        return [each.ctypes.data for each in (self.table, self.base, self.index, self.watch)]
+
+    @cached_property
+    def on_device(self) -> list[tuple[Tensor, Tensor]]:
+        """Each segment's index, and as much of its table as its rows see."""
+        return [
+            (
+                torch.tensor(each.index, dtype=torch.long, device=self.device),
+                torch.tensor(
+                    each.table[: each.index[-1] + 1], dtype=torch.long, device=self.device
+                ),
+            )
+            for each in self.segments
+        ]

@@ -1,0 +1,148 @@
+"""The C kernels. Shapes, strides and slots are checked here, since C trusts what it is given."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvboost.arrays import Ints
+from kvboost.kernels import _native
+from kvboost.kernels.layout import Layout
+from kvboost.kernels.twins import Matrix, Twins
+
+# As in csrc/kernels.h.
+PANEL, GROUP = 16, 64
+FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+
+
+def variants() -> list[str]:
+    """The instruction sets that this processor runs, fastest first."""
+    return _native.variants()
+
+
+class Native(Twins):
+    """The CPU path, over a bfloat16 pool. A row's bits do not depend on the rows beside it."""
+
+    def __init__(self, variant: str) -> None:
+        self.name = variant
+        self._variant = variants().index(variant)
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        outputs, inputs = weight.shape
+        pair = 2 if weight.dtype == torch.bfloat16 else 1
+        if outputs % GROUP or inputs % pair:
+            weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
+        panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
+        if bias is not None:
+            bias = functional.pad(bias.float(), (0, -outputs % GROUP))
+        return Matrix(panels.contiguous(), bias, outputs, inputs)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weight, bias = matrix.weight, matrix.bias
+        x = _dense(x, matrix.inputs)
+        columns = weight.shape[0] * PANEL
+        out = x.new_empty((*x.shape[:-1], columns))
+        _native.linear(
+            self._variant,
+            torch.get_num_threads(),
+            x.data_ptr(),
+            weight.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            x.numel() // matrix.inputs,
+            matrix.inputs,
+            columns,
+            FORMATS[weight.dtype],
+        )
+        return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        rows = matrix.weight[tokens // PANEL, :, tokens % PANEL]
+        return rows.flatten(-2)[..., : matrix.inputs].float()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        width = weight.numel()
+        x, weight = _dense(x, width), _dense(weight, width)
+        out = torch.empty_like(x)
+        fields = x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // width, width
+        _native.rms_norm(self._variant, torch.get_num_threads(), *fields, epsilon)
+        return out
+
+    def silu(self, x: Tensor) -> Tensor:
+        x = _dense(x, x.shape[-1])
+        out = torch.empty_like(x)
+        fields = x.data_ptr(), out.data_ptr(), 1, x.numel()
+        _native.silu(self._variant, torch.get_num_threads(), *fields)
+        return out
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Tensor,
+        layout: Layout,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        _check_pool(layer, layout.highest_slot)
+        _, kv_heads, slots, width = layer.shape
+        rows, heads, mass = layout.rows, q.shape[1], layout.mass
+        if heads % kv_heads or width % 2 or mass.shape[1] != kv_heads or not mass.is_cpu:
+            raise ValueError(f"queries {q.shape} do not fit a pool layer of {layer.shape}")
+        out = q.new_empty((1, rows, heads, width))
+        _native.attend(
+            self._variant,
+            torch.get_num_threads(),
+            *_strided(q, (1, heads, rows, width)),
+            *_strided(k, (1, kv_heads, rows, width)),
+            *_strided(v, (1, kv_heads, rows, width)),
+            layer.data_ptr(),
+            layer.data_ptr() + layer.nbytes // 2,
+            *layout.addresses,
+            mass.data_ptr(),
+            out.data_ptr(),
+            *(rows, heads, kv_heads, width, slots, mass.shape[2], window or 0, scale),
+        )
+        return out
+
+    def move(self, pool: Tensor, source: Ints, target: Ints, cos: Tensor, sin: Tensor) -> None:
+        layers, _, kv_heads, slots, width = pool.shape
+        tokens, half = cos.shape
+        both = np.array([source, target], np.int32)
+        if both.shape != (2, tokens) or sin.shape != cos.shape or 2 * half > width:
+            raise ValueError(f"angles {cos.shape} do not fit {len(source)} keys of width {width}")
+        if both.min() < 0 or np.isin(source, target).any():
+            raise ValueError("source and target must be distinct slots of the pool")
+        _check_pool(pool, int(both.max()))
+        cos, sin = _dense(cos, half), _dense(sin, half)
+        _native.move(
+            self._variant,
+            torch.get_num_threads(),
+            *(pool.data_ptr(), both[0].ctypes.data, both[1].ctypes.data),
+            *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, width, tokens, half),
+        )
+
+
+def _dense(x: Tensor, width: int) -> Tensor:
+    if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
+        raise ValueError(f"expected float32 rows of {width} on the CPU, got {_describe(x)}")
+    return x.contiguous()
+
+
+def _strided(x: Tensor, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
+    _, head_stride, row_stride, stride = x.stride()
+    if x.dtype != torch.float32 or not x.is_cpu or x.shape != shape or stride != 1:
+        raise ValueError(f"expected dense float32 heads {shape} on the CPU, got {_describe(x)}")
+    return x.data_ptr(), row_stride, head_stride
+
+
+def _check_pool(kv: Tensor, highest_slot: int) -> None:  # [..., 2, kv heads, slots, width]
+    if kv.dtype != torch.bfloat16 or not kv.is_cpu or not kv.is_contiguous() or kv.shape[-4] != 2:
+        raise ValueError(f"expected a dense bfloat16 pool on the CPU, got {_describe(kv)}")
+    if highest_slot >= kv.shape[-2]:
+        raise ValueError(f"slot {highest_slot} is outside a pool of {kv.shape[-2]}")
+
+
+def _describe(x: Tensor) -> str:
+    return f"{x.dtype} {tuple(x.shape)} with strides {x.stride()} on {x.device}"

@@ -1,0 +1,91 @@
+"""Every kernel in plain PyTorch: its specification, its test oracle and its fallback."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvboost.arrays import Ints
+from kvboost.kernels.layout import Layout
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, laid out for the kernels that packed them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+class Twins:
+    """Runs on any device. Activations enter and leave every kernel in float32."""
+
+    name = "pytorch"
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:  # [outputs, inputs]
+        return Matrix(weight, None if bias is None else bias.to(weight), *weight.shape)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:  # [..., inputs]
+        return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.weight[tokens].float()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:  # [..., width]
+        return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon))
+
+    def silu(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
+    def attend(
+        self,
+        q: Tensor,  # [1, heads, rows, width]
+        k: Tensor,  # [1, kv heads, rows, width]
+        v: Tensor,  # [1, kv heads, rows, width]
+        layer: Tensor,  # [2, kv heads, slots, width]
+        layout: Layout,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:  # [1, rows, heads, width]
+        """Write the rows' KV into the pool, then let each row attend to its own past."""
+        dtype = torch.float32 if q.is_cpu else layer.dtype
+        outputs = []
+        for number, (index, table) in enumerate(layout.on_device):
+            rows = slice(layout.row_ends[number] - len(index), layout.row_ends[number])
+            layer[:, :, table[index]] = torch.cat([k[:, :, rows], v[:, :, rows]]).to(layer.dtype)
+            keys, values = layer.index_select(2, table).to(dtype).split(1)
+            queries = q[:, :, rows].to(dtype)
+            distance = index[:, None] - torch.arange(len(table), device=q.device)
+            seen = (distance >= 0) & (distance < (window or len(table)))
+            outputs.append(
+                functional.scaled_dot_product_attention(
+                    queries, keys, values, seen, scale=scale, enable_gqa=True
+                )
+            )
+            if watched := layout.segments[number].watched:
+                grouped = queries[0, :, -watched:].unflatten(0, (layer.shape[1], -1))
+                scores = torch.einsum("hgrd,hkd->hgrk", grouped, keys[0]).float() * scale
+                weights = scores.masked_fill(~seen[-watched:], -torch.inf).softmax(-1)
+                layout.mass_of(number)[:, :, : len(table)] += weights.sum(1).transpose(0, 1)
+        return torch.cat(outputs, 2).transpose(1, 2).float()
+
+    def move(
+        self,
+        pool: Tensor,  # [layers, 2, kv heads, slots, width]
+        source: Ints,
+        target: Ints,
+        cos: Tensor,  # [tokens, half the rotary width]
+        sin: Tensor,
+    ) -> None:
+        """Copy KV from `source` to `target` slots, turning each key by its token's angles."""
+        half = cos.shape[1]
+        cos, sin = cos.to(pool.device), sin.to(pool.device)
+        old, new = (torch.tensor(each, device=pool.device).long() for each in (source, target))
+        for layer in pool:
+            kv = layer[:, :, old].float()
+            x, y = kv[0, ..., :half], kv[0, ..., half : 2 * half]
+            kv[0, ..., : 2 * half] = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)
+            layer[:, :, new] = kv.to(pool.dtype)

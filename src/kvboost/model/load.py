@@ -1,0 +1,61 @@
+"""Fetches a model and its tokenizer, and picks the device."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from kvboost.errors import ModelError, OptionError
+from kvboost.model.support import check_config
+from kvboost.options import Options
+
+
+def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any, Any]:
+    """The stock model, on the CPU, and its tokenizer."""
+    if not isinstance(name, str | os.PathLike):
+        raise ModelError(f"a model is named by a string or a path, not by {type(name).__name__}")
+    source: dict[str, Any] = {
+        "revision": options.revision or "main",
+        "token": options.token,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    with _explained(f"{name} is neither a model's folder nor a model that the hub gives"):
+        config = AutoConfig.from_pretrained(name, **source)
+    check_config(config)
+    with _explained(f"the tokenizer of {name} does not load"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ModelError(f"{name} has no tokenizer files")
+    with _explained(f"the weights of {name} do not load"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=options.dtype or "auto", output_loading_info=True, **source
+        )
+    if report["missing_keys"]:  # `transformers` would carry on with random ones
+        raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
+    return model, tokenizer
+
+
+def best_device(wanted: str | None) -> torch.device:
+    """The wanted device if it is present, or else the best one if none is wanted."""
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    present = [kind for kind, count in counts.items() if count]
+    device = torch.device(wanted or present[0])
+    if not 0 <= (device.index or 0) < counts.get(device.type, 0):
+        raise OptionError(f"device {wanted} is not present; this machine has {', '.join(present)}")
+    return device
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, the file formats and the configs each raise their own
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"{what}: {reason}") from error

@@ -1,0 +1,104 @@
+"""The one primitive: compute these rows, write their KV, and let each attend to its own past."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost.arrays import Ints
+from kvboost.kernels import Layout, Segment, Twins, cpu_kernels
+from kvboost.kv import Pool, Shape
+from kvboost.model.attention import Step, current_step
+from kvboost.model.rotary import Rotary
+from kvboost.model.shadow import shadow_of
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What one sequence asks of a step."""
+
+    tokens: Ints
+    positions: Ints
+    segment: Segment
+    wants_logits: bool  # of its last row
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: Tensor | None  # [vocabulary], on the CPU
+    mass: Tensor | None  # [watched rows, kv heads, table], summed over layers
+
+
+class Runner:
+    def __init__(self, model: Any, device: torch.device, dtype: str | None) -> None:
+        config = model.config
+        self.device = device
+        self.context: int = config.max_position_embeddings
+        self.vocabulary: int = model.get_input_embeddings().num_embeddings
+        self.kernels = cpu_kernels() if device.type == "cpu" and dtype != "float32" else Twins()
+
+        weights: torch.dtype = getattr(torch, dtype) if dtype else model.dtype
+        on_twins = type(self.kernels) is Twins
+        keeps_own = dtype == "float32" or (on_twins and weights == torch.float16)
+        self.shape = Shape(
+            layers=config.num_hidden_layers,
+            heads=config.num_key_value_heads,
+            width=model.model.layers[0].self_attn.head_dim,
+            dtype=weights if keeps_own else torch.bfloat16,
+        )
+        self._rotary = Rotary(model.model.rotary_emb, device)
+        place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
+        self._shadow = shadow_of(model, self.kernels, self._rotary, place)
+
+    @torch.inference_mode()
+    def run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+        layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
+        tokens = np.concatenate([rows.tokens for rows in batch])
+        positions = np.concatenate([rows.positions for rows in batch])
+        ends = zip(batch, layout.row_ends, strict=True)
+        last_rows = [end - 1 for rows, end in ends if rows.wants_logits]
+        self._rotary.reach(int(positions.max()))
+
+        entered = current_step.set(Step(self.kernels, pool.kv, layout))
+        try:
+            with torch.autocast(self.device.type, enabled=False):  # the caller's must not leak in
+                output = self._shadow(
+                    input_ids=self._tensor(tokens)[None],
+                    position_ids=self._tensor(positions)[None],
+                    logits_to_keep=self._tensor(last_rows),
+                    use_cache=False,
+                )
+        finally:
+            current_step.reset(entered)
+        logits = iter(output.logits[0].cpu())
+        return [
+            Output(
+                next(logits) if rows.wants_logits else None,
+                layout.mass_of(number) if rows.segment.watched else None,
+            )
+            for number, rows in enumerate(batch)
+        ]
+
+    @torch.inference_mode()
+    def move(self, pool: Pool, source: Ints, target: Ints, old: Ints, new: Ints) -> None:
+        """Copy KV between slots, as if read at positions `new` instead of `old`."""
+        self.kernels.move(pool.kv, source, target, *self._rotary.turn(old, new))
+
+    def _tensor(self, values: Ints | list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+def _place(weight: Tensor, device: torch.device, dtype: torch.dtype, on_twins: bool) -> Tensor:
+    weight = weight.to(device, dtype)
+    if device.type != "cpu":
+        return weight
+    if on_twins:  # PyTorch's 16-bit products are several times slower on most CPUs
+        return weight.float()
+    if dtype in (torch.bfloat16, torch.float16):
+        return weight
+    narrow = weight.bfloat16()  # a 16-bit checkpoint that was loaded wide loses nothing
+    return narrow if torch.equal(narrow.to(dtype), weight) else weight.float()

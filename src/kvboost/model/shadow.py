@@ -1,0 +1,59 @@
+"""A second tree of a model's modules that runs on KVBoost's kernels. The original is untouched."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+
+from kvboost.kernels import Matrix, Twins
+from kvboost.model.attention import ATTENTION
+from kvboost.model.rotary import Rotary
+
+
+def shadow_of(
+    model: Any, kernels: Twins, rotary: Rotary, place: Callable[[Tensor], Tensor]
+) -> nn.Module:
+    """`place` gives a weight the device and dtype that it is multiplied in."""
+    config = copy.deepcopy(model.config)
+    config.output_attentions = config.output_hidden_states = False
+    config.return_dict = True
+    config._attn_implementation = ATTENTION
+    device = place(torch.empty(0)).device
+    stock_norm, stock_rotary = type(model.model.norm), model.model.rotary_emb
+
+    def pack(linear: nn.Linear) -> Matrix:
+        bias = None if linear.bias is None else linear.bias.detach().to(device)
+        return kernels.pack(place(linear.weight.detach()), bias)
+
+    head = pack(model.lm_head)
+
+    def stand_in(module: Any) -> Callable[..., Any] | None:
+        if isinstance(module, nn.Linear):
+            return partial(kernels.linear, matrix=head if module is model.lm_head else pack(module))
+        if isinstance(module, nn.Embedding):
+            if module.weight is model.lm_head.weight:
+                return partial(kernels.embed, matrix=head)
+            plain = Twins()
+            return partial(plain.embed, matrix=plain.pack(place(module.weight.detach()), None))
+        if isinstance(module, stock_norm):
+            weight = module.weight.detach().to(device, torch.float32)
+            return partial(kernels.rms_norm, weight=weight, epsilon=module.variance_epsilon)
+        if isinstance(module, SiLUActivation | nn.SiLU):
+            return kernels.silu
+        return rotary if module is stock_rotary else None
+
+    def clone(module: nn.Module) -> nn.Module:
+        twin = copy.copy(module)
+        state = vars(twin)
+        state |= {name: value.copy() for name, value in state.items() if isinstance(value, dict)}
+        state |= {"training": False} | ({"config": config} if "config" in state else {})
+        state["_modules"] = {name: clone(child) for name, child in state["_modules"].items()}
+        if forward := stand_in(module):
+            state |= {"forward": forward, "_parameters": {}, "_buffers": {}}
+        return twin
+
+    return clone(model)

@@ -1,0 +1,160 @@
+"""Every option, defined once for Python, the command line and the environment."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from enum import StrEnum
+from typing import Any, Self
+
+from kvboost import checks
+from kvboost.checks import Check, Must, checked
+from kvboost.errors import OptionError
+
+DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
+
+
+class GenerationMode(StrEnum):
+    BASELINE = "baseline"  # neither reads nor writes the cache
+    PREFIX_CACHE = "prefix_cache"  # reuses exact prefixes only
+    CHUNK_KV_REUSE = "chunk_kv_reuse"  # also reuses moved text
+
+
+class RecomputeStrategy(StrEnum):
+    AUTO = "auto"  # seams, and what the question attends to
+    NONE = "none"  # rotation only
+
+
+def _option(default: Any, kind: type, check: Check, help: str, *, secret: bool = False) -> Any:
+    """`kind` is what a flag's or a variable's text is read as."""
+    metadata = {"kind": kind, "check": check, "help": help}
+    return field(default=default, metadata=metadata, repr=not secret)
+
+
+def _device(value: Any) -> str:
+    if re.fullmatch(r"cpu|mps|cuda(:\d{1,3})?|mps:0", str(value)):
+        return str(value)
+    raise Must("cpu, mps, cuda or cuda:N")
+
+
+def _dtype(value: Any) -> Any:
+    return checks.one_of(["float32", "bfloat16", "float16"])(str(value).removeprefix("torch."))
+
+
+def _token(value: Any) -> str | bool:
+    return value if isinstance(value, bool) else checks.text(value)
+
+
+_SHARE = checks.number("from 0 to 1", lambda x: 0 <= x <= 1)
+
+
+class _Checked:
+    """A dataclass of `_option` fields. None stands for the default."""
+
+    __dataclass_fields__: Any
+
+    def __post_init__(self) -> None:
+        for name, each in self.__dataclass_fields__.items():
+            value = getattr(self, name)
+            value = each.default if value is None else checked(name, value, each.metadata["check"])
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def named(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.__dataclass_fields__:
+                raise _unknown(name, cls.__dataclass_fields__)
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Options(_Checked):
+    """How an engine is set up."""
+
+    device: str | None = _option(None, str, _device, "cpu, cuda or mps. Default: the best present.")
+    dtype: str | None = _option(
+        None,
+        str,
+        _dtype,
+        "Of the weights. Default: the checkpoint's. float32 makes KV and activations so too.",
+    )
+    chunk_size: int = _option(128, int, checks.whole(1, 1 << 20), "Tokens in a unit of eviction.")
+    max_cache_bytes: int | None = _option(
+        None, str, checks.size, "Limit on all KV, such as 4GiB. Default: a quarter of free memory."
+    )
+    max_chunks: int | None = _option(None, int, checks.whole(1), "Limit on cached chunks.")
+    max_step_tokens: int = _option(512, int, checks.whole(1), "Most rows in one forward pass.")
+    recompute_strategy: RecomputeStrategy = _option(  # noqa: RUF009
+        RecomputeStrategy.AUTO,
+        str,
+        checks.one_of(RecomputeStrategy),
+        "How moved text is repaired: auto (seams and question-guided) or none (rotation only).",
+    )
+    recompute_overlap: int = _option(16, int, checks.whole(0), "Most tokens redone per seam.")
+    recompute_ratio: float = _option(0.15, float, _SHARE, "Share of moved tokens redone in all.")
+    revision: str | None = _option(None, str, checks.text, "The model's branch, tag or commit.")
+    token: str | bool | None = _option(None, str, _token, "A Hugging Face token.", secret=True)
+    trust_remote_code: bool = _option(False, bool, checks.flag, "Let the model's own code run.")
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> Self:
+        """The given options, over those of `KVBOOST_*` variables, over the defaults."""
+        values = dict(given)
+        known = {f"KVBOOST_{each.name.upper()}": each for each in fields(cls)}
+        for variable, written in os.environ.items():
+            if each := known.get(variable):
+                if written and values.get(each.name) is None:
+                    value = _read(written, each.metadata["kind"])
+                    values[each.name] = checked(variable, value, each.metadata["check"])
+            elif variable.startswith("KVBOOST_") and get_close_matches(variable, known, 1, 0.92):
+                raise _unknown(variable, known)
+        return cls.named(values)
+
+
+@dataclass(frozen=True)
+class Generation(_Checked):
+    """How one reply is generated."""
+
+    max_new_tokens: int = _option(64, int, checks.whole(1), "Most tokens in the reply.")
+    mode: GenerationMode = _option(  # noqa: RUF009
+        GenerationMode.CHUNK_KV_REUSE,
+        str,
+        checks.one_of(GenerationMode),
+        "baseline (no cache), prefix_cache (exact only) or chunk_kv_reuse (moved text too).",
+    )
+    temperature: float = _option(
+        1.0, float, checks.number("of at least 0", lambda x: x >= 0), "When sampling. 0 is greedy."
+    )
+    do_sample: bool = _option(False, bool, checks.flag, "Sample, instead of taking the likeliest.")
+    top_p: float = _option(1.0, float, _SHARE, "Sample from the likeliest tokens of this mass.")
+    top_k: int = _option(0, int, checks.whole(0), "Sample from this many tokens. 0 is all.")
+    min_p: float = _option(0.0, float, _SHARE, "Skip tokens under this share of the likeliest.")
+    repetition_penalty: float = _option(
+        1.0,
+        float,
+        checks.number("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
+        "Above 1 discourages tokens already in the text.",
+    )
+    seed: int | None = _option(None, int, checks.whole(0, 2**64 - 1), "Makes sampling repeatable.")
+    stop: tuple[str, ...] = _option((), list[str], checks.texts, "End the reply before this text.")
+    ignore_eos: bool = _option(False, bool, checks.flag, "Go on past the end-of-text token.")
+    cache_salt: str | None = _option(
+        None, str, checks.text, "A namespace that shares nothing with others.", secret=True
+    )
+
+
+def _read(written: str, kind: type) -> Any:
+    """Text that is not of the kind is left as it is, for the option's check to refuse."""
+    if kind is bool:
+        return {"1": True, "true": True, "0": False, "false": False}.get(written.lower(), written)
+    try:
+        return kind(written)
+    except ValueError:
+        return written
+
+
+def _unknown(name: str, known: Iterable[str]) -> OptionError:
+    close = get_close_matches(name, known, 1, 0.75)
+    advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
+    return OptionError(f"unknown option {name!r}; {advice}")

@@ -1,0 +1,23 @@
+"""Users' text files, however they were saved."""
+
+import codecs
+
+from kvboost.errors import PromptError
+
+_MARKS = {  # UTF-32 first, since its little-endian mark begins with UTF-16's
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes `\\n`."""
+    encoding = next((each for each, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PromptError(f"{name}, line {line}: not valid Unicode; save it as UTF-8") from None
+    if "\0" in text:
+        raise PromptError(f"{name} holds NUL bytes; if it is text, save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

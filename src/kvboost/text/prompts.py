@@ -1,0 +1,116 @@
+"""Turns any form of prompt into checked token ids."""
+
+import reprlib
+import threading
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kvboost.arrays import Ints
+from kvboost.errors import ContextLengthError, PromptError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+SLICE = 100_000  # characters of a huge text that are counted at a time
+CUT_TOKENS = 64  # more than cutting a text in two can add to its count
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: int, context: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._context = context
+        self._lock = threading.Lock()  # a tokenizer resets its truncation as it encodes
+
+    def encode(self, prompt: Prompt, *, for_reply: bool = True) -> Ints:
+        """`for_reply` ends a chat with the opening of the assistant's turn."""
+        given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(given, str | list | tuple):
+            raise PromptError(
+                "a prompt is a string, a list of token ids or a list of chat messages, "
+                f"not {type(given).__name__}"
+            )
+        if not given:
+            raise PromptError("the prompt is empty")
+        if isinstance(given, str):
+            # Text that a chat template wrote has its beginning-of-text token already.
+            opening = self._tokenizer.bos_token
+            given = self._tokenize(given, specials=not (opening and given.startswith(opening)))
+        elif isinstance(given[0], Mapping):
+            given = self._tokenize(self._render(given, for_reply), specials=False)
+        return self._check(given)
+
+    def _check(self, ids: Sequence[Any]) -> Ints:
+        if not ids:
+            raise PromptError("the prompt is empty once tokenized")
+        if len(ids) > self._context:
+            raise self._too_long(f"{len(ids):,} tokens")
+        for place, token in enumerate(ids):
+            if type(token) is not int and (type(token) is bool or not isinstance(token, Integral)):
+                raise PromptError(f"item {place} of the prompt is {reprlib.repr(token)}, not an id")
+            if not 0 <= int(token) < self._vocabulary:
+                raise PromptError(
+                    f"token id {reprlib.repr(token)} at position {place} is outside the model's "
+                    f"vocabulary, 0 to {self._vocabulary - 1}"
+                )
+        return np.array(ids, np.int32)
+
+    def _tokenize(self, text: str, *, specials: bool) -> list[int]:
+        if len(text) > max(2 * SLICE, 8 * self._context):
+            # Probably too long, and tokenizing all of it to find out could take minutes.
+            at_least = 0
+            for start in range(0, len(text), SLICE):
+                at_least += len(self._ids(text[start : start + SLICE], False)) - CUT_TOKENS
+                if at_least > self._context:
+                    raise self._too_long(f"{len(text):,} characters, over {at_least:,} tokens")
+        return self._ids(text, specials)
+
+    def _ids(self, text: str, specials: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            bad = ascii(text[error.start])
+            raise PromptError(f"the prompt holds {bad}, which is not valid Unicode") from None
+        with self._lock:
+            return self._tokenizer.encode(text, add_special_tokens=specials, verbose=False)
+
+    def _render(self, messages: Sequence[Any], for_reply: bool) -> str:
+        if len(messages) > self._context:
+            raise self._too_long(f"{len(messages):,} messages")
+        plain = [_plain_message(message, place) for place, message in enumerate(messages)]
+        if not self._tokenizer.chat_template:
+            raise PromptError("this model has no chat template; give the prompt as a string")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                plain, tokenize=False, add_generation_prompt=for_reply
+            )
+        except Exception as error:  # a template is the model's own program, and may raise anything
+            raise PromptError(f"the model's chat template refused the messages: {error}") from error
+        return str(text)
+
+    def _too_long(self, length: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"the prompt has {length}, but the model's context holds {self._context:,} tokens; "
+            "shorten the prompt"
+        )
+
+
+def _plain_message(message: Any, place: int) -> dict[str, Any]:
+    """The message with its content as one string, which every template understands."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(f'message {place} needs a "role" and a "content"')
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise PromptError(f'the "content" of message {place} must be a string or parts of text')
+    return {**message, "content": content}
