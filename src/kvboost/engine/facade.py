@@ -81,7 +81,7 @@ class KVBoost:
     def warm(self, text: Prompt, position_offset: int = 0, *, cache_salt: str | None = None) -> int:
         """Read `text` exactly and cache it. Returns the number of new chunks.
 
-        With `position_offset` above 0 it is read as if it began there, and serves only as moved text.
+        Above 0, `position_offset` reads it as if it began there, to serve only as moved text.
         """
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
         namespace = _namespace(Generation(cache_salt=cache_salt))

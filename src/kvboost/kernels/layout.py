@@ -14,7 +14,7 @@ from kvboost.arrays import Ints
 
 @dataclass(frozen=True)
 class Segment:
-    """One sequence's rows. Row `i` writes `table[index[i]]` and attends to the table up to there."""
+    """One sequence's rows. Row `i` writes `table[index[i]]` and sees the table up to there."""
 
     table: Ints
     index: Ints

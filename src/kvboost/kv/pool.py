@@ -23,7 +23,7 @@ class Shape:
 
 
 class Pool:
-    """As many slots as `budget` bytes hold. A CPU backs a slot with memory when it is first used."""
+    """As many slots as `budget` bytes hold. On a CPU, a slot takes memory once it is used."""
 
     def __init__(self, shape: Shape, budget: int, device: torch.device) -> None:
         self.shape = shape

@@ -30,9 +30,10 @@ def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ModelError(f"{name} has no tokenizer files")
     with _explained(f"the weights of {name} do not load"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=options.dtype or "auto", output_loading_info=True, **source
         )
+    model, report = loaded
     if report["missing_keys"]:  # `transformers` would carry on with random ones
         raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
     return model, tokenizer

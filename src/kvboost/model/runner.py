@@ -53,6 +53,9 @@ class Runner:
         self._rotary = Rotary(model.model.rotary_emb, device)
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
         self._shadow = shadow_of(model, self.kernels, self._rotary, place)
+        # glibc keeps freed memory in proportion to the largest block that it has seen freed, up to
+        # 32 MiB. Without this it returns each layer's activations to the system, a fifth of a read.
+        torch.empty(31 << 20, dtype=torch.uint8)
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:

@@ -18,7 +18,7 @@ def check_config(config: Any) -> None:
     rotary = getattr(config.get_text_config(), "rope_parameters", None)
     if not rotary:
         raise ModelError(
-            f"text cannot be moved in a {family} model, as its positions are not rotary. {supported}"
+            f"text cannot be moved in a {family} model: its positions are not rotary. {supported}"
         )
     if family not in FAMILIES:
         raise ModelError(f"{family} models are not supported. {supported}")

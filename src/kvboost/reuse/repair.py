@@ -15,7 +15,7 @@ class Repair:
 
     A text's first token acts as an attention sink where it was read, and must stop being one.
     What else matters depends on the question, so its rows run once over the unrepaired KV. That
-    trial sees only KV that exists by then: new text between moved spans is left out, not read twice.
+    trial sees only KV that exists by then: new text between spans is left out, not read twice.
     """
 
     def __init__(self, plan: Plan, options: Options) -> None:

@@ -77,7 +77,7 @@ class PromptEncoder:
             bad = ascii(text[error.start])
             raise PromptError(f"the prompt holds {bad}, which is not valid Unicode") from None
         with self._lock:
-            return self._tokenizer.encode(text, add_special_tokens=specials, verbose=False)
+            return list(self._tokenizer.encode(text, add_special_tokens=specials, verbose=False))
 
     def _render(self, messages: Sequence[Any], for_reply: bool) -> str:
         if len(messages) > self._context:

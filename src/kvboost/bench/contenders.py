@@ -1,0 +1,143 @@
+"""The engines that the speed benchmark races, behind one interface."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StaticCache
+
+from kvboost.arrays import common_prefix
+from kvboost.bench.workloads import Workload
+from kvboost.engine import KVBoost
+
+# A prefix under this share of the prompt only slows `transformers`, which then needs a mask.
+USEFUL_PREFIX = 0.05
+
+
+@dataclass(frozen=True)
+class Run:
+    first_token_at: float | None  # `perf_counter`; None for a batch
+    logits: Tensor  # of the first prompt's first token
+    reused: float
+
+
+class Contender(Protocol):
+    name: str
+    caches: bool
+
+    def suits(self, workload: Workload) -> bool: ...
+
+    def prepare(self, workload: Workload) -> None:
+        """Not timed."""
+
+    def run(self, workload: Workload) -> Run: ...
+
+
+class Ours:
+    name = "KVBoost"
+    caches = True
+
+    def __init__(self, engine: KVBoost) -> None:
+        self._engine = engine
+
+    def suits(self, workload: Workload) -> bool:
+        return True
+
+    def prepare(self, workload: Workload) -> None:
+        self._engine.reset_cache()
+        for text in workload.seen:
+            self._engine.warm(text)
+
+    def run(self, workload: Workload) -> Run:
+        engine, prompts, count = self._engine, workload.prompts, workload.new_tokens
+        times: list[float] = []
+        if len(prompts) > 1:
+            result = engine.generate_batch(prompts, count, ignore_eos=True)[0]
+        else:
+            result = engine.generate(
+                prompts[0],
+                count,
+                ignore_eos=True,
+                on_token=lambda _: times.append(time.perf_counter()),
+            )
+        return Run(times[0] if times else None, result.first_token_logits, result.kv_reuse_ratio)
+
+
+class Transformers:
+    """The stock model in a bare greedy loop, with no cache or a hand-kept prefix cache.
+
+    Its cache is cut to the prompt and copied for a batch before the clock starts.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        cache: Literal["no", "dynamic", "static"],
+        read: dict[str, list[tuple[Tensor, Tensor]]],
+    ) -> None:
+        """`read` remembers this model's KV for texts that it has read."""
+        self.name = f"transformers, {str(model.dtype).removeprefix('torch.')}, {cache} cache"
+        self.caches = cache != "no"
+        self._model, self._tokenizer, self._kind, self._read = model, tokenizer, cache, read
+        self._cache: Any = None
+        self._cached = 0
+
+    def suits(self, workload: Workload) -> bool:
+        if not self.caches:
+            return workload.timed == "first token"
+        return self._best_prefix(workload)[0] > USEFUL_PREFIX * self._ids(workload.prompts).shape[1]
+
+    @torch.inference_mode()
+    def prepare(self, workload: Workload) -> None:
+        self._cache, self._cached = None, 0
+        if not self.caches:
+            return
+        self._cached, text = self._best_prefix(workload)
+        if text not in self._read:
+            whole = DynamicCache()
+            self._model(self._ids((text,)), cache=whole, logits_to_keep=1)
+            layers: list[Any] = whole.layers
+            self._read[text] = [(layer.keys, layer.values) for layer in layers]
+        batch, length = self._ids(workload.prompts).shape
+        self._cache = DynamicCache()
+        if self._kind == "static":
+            self._cache = StaticCache(self._model.config, length + workload.new_tokens)
+        for number, pair in enumerate(self._read[text]):
+            keys, values = (each[:, :, : self._cached].repeat(batch, 1, 1, 1) for each in pair)
+            self._cache.update(keys, values, number)
+
+    @torch.inference_mode()
+    def run(self, workload: Workload) -> Run:
+        ids = self._ids(workload.prompts)
+        step = {"cache": self._cache, "use_cache": self.caches, "logits_to_keep": 1}
+        logits = self._model(ids[:, self._cached :], **step).logits
+        first, tokens = logits[0, -1].float().cpu(), logits.argmax(-1)
+        first_at = time.perf_counter()
+        for _ in range(workload.new_tokens - 1):
+            tokens = self._model(tokens, **step).logits.argmax(-1)
+        self._tokenizer.decode(tokens[0].tolist())
+        return Run(first_at, first, self._cached / ids.shape[1])
+
+    def _ids(self, texts: tuple[str, ...]) -> Tensor:
+        return torch.tensor(self._tokenizer(list(texts)).input_ids, device=self._model.device)
+
+    def _best_prefix(self, workload: Workload) -> tuple[int, str]:
+        prompts = self._ids(workload.prompts)[:, :-1].cpu().numpy()
+
+        def shared(text: str) -> int:
+            seen = np.array(self._tokenizer.encode(text))
+            return min(common_prefix(seen, prompt) for prompt in prompts)
+
+        return max(((shared(text), text) for text in workload.seen), default=(0, ""))
+
+
+def stock_peers(models: list[Any], tokenizer: Any) -> list[Contender]:
+    peers: list[Contender] = []
+    for model in models:
+        read: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        peers += [Transformers(model, tokenizer, k, read) for k in ("no", "dynamic", "static")]
+    return peers

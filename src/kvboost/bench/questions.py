@@ -1,0 +1,37 @@
+"""Reads a file of passages with questions on them."""
+
+import json
+from dataclasses import dataclass
+
+from kvboost.errors import PromptError
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    questions: list[tuple[str, str]]  # each with its answer
+
+
+def parse_passages(text: str, name: str) -> list[Passage]:
+    """JSON Lines of `{"passage": ..., "questions": [{"question": ..., "answer": ...}]}`."""
+    passages = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            pairs = [(each["question"], each["answer"]) for each in record["questions"]]
+            texts = [record["passage"], *(part for pair in pairs for part in pair)]
+        except (ValueError, RecursionError) as error:
+            raise PromptError(f"{name}, line {number}: not JSON ({error})") from None
+        except (KeyError, TypeError):
+            texts = [None]
+        if not all(isinstance(each, str) and each.strip() for each in texts):
+            raise PromptError(
+                f'{name}, line {number}: expected a "passage", and "questions" that each have a '
+                '"question" and an "answer", all as text'
+            )
+        passages.append(Passage(texts[0], pairs))
+    if not any(passage.questions for passage in passages):
+        raise PromptError(f"{name} holds no questions")
+    return passages

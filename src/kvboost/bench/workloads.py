@@ -1,0 +1,62 @@
+"""What the speed benchmark times."""
+
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from kvboost.bench import prose
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+NAMES = ("cold", "document", "header", "rag", "chat", "short", "system", "decode", "batch")
+
+HEADER = "Today is Monday. Answer from the passages below."
+NEW_HEADER = "Request 7f3a, 14:02 on Tuesday the 9th. Answer from the passages below."
+QUESTION, NEW_QUESTION = "What is this text about, in short?", "Which statements does it describe?"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`prompts` are timed together, on a cache that has read `seen` and nothing else."""
+
+    name: str
+    seen: tuple[str, ...]
+    prompts: tuple[str, ...]
+    timed: Literal["first token", "decoding", "all tokens"] = "first token"
+    new_tokens: int = 1
+
+
+def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Workload]:
+    """`per_prompt` passages make the document."""
+    passages = prose.passages(tokenizer, max(2 * per_prompt, 8))
+    document, others = passages[:per_prompt], passages[per_prompt : 2 * per_prompt]
+    retrieved = random.Random(0).sample(document + others, per_prompt)
+
+    def ask(texts: list[str], question: str = QUESTION, header: str = HEADER) -> str:
+        return "\n\n".join([header, *texts, f"{question}\nAnswer:"])
+
+    first, again = ask(document), ask(document, NEW_QUESTION)
+    system = [passages[0], _words(passages[1], 36)]
+    questions = tuple(ask(document, f"{n}. Name one rule it gives.") for n in range(1, 9))
+    turns = [
+        f"User: Explain part {n + 1} of the manual, please.\nAssistant: {_words(text, 132)}\n"
+        for n, text in enumerate(passages[:7])
+    ]
+    history = f"{HEADER}\n{''.join(turns)}"
+    last_turn = "User: Thank you. Which of those parts should a beginner read first, and why?\n"
+    return [
+        Workload("cold", (), (first,)),
+        Workload("document", (first,), (again,)),
+        Workload("header", (first,), (ask(document, header=NEW_HEADER),)),
+        Workload("rag", (first, ask(others)), (ask(retrieved, NEW_QUESTION),)),
+        Workload("chat", (history,), (f"{history}{last_turn}Assistant:",)),
+        Workload("short", (), (_words(passages[0], 24),)),
+        Workload("system", (ask(system),), (ask(system, NEW_QUESTION),)),
+        Workload("decode", (first,), (again,), "decoding", 32),
+        Workload("batch", (first,), questions, "all tokens", 64),
+    ]
+
+
+def _words(text: str, count: int) -> str:
+    return " ".join(text.split()[:count])

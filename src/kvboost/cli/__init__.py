@@ -1,0 +1,28 @@
+"""The commands. They import torch only once they run, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from kvboost.cli import bench, demo, generate
+from kvboost.cli.terminal import printable
+from kvboost.errors import KVBoostError
+
+app = typer.Typer(
+    help="Reuse a language model's KV cache wherever text stands in the prompt.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print prompts and tokens
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(generate.generate)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvboost")
+    except KVBoostError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,82 @@
+"""`kvboost demo`."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from rich.padding import Padding
+from rich.text import Text
+
+from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.generate import as_plain
+from kvboost.cli.terminal import duration, load_engine, out, print_json, printable
+from kvboost.options import Options
+from kvboost.results import GenerationResult, TokenKind
+
+if TYPE_CHECKING:
+    from kvboost.bench.scenes import Scene
+
+# The glyphs differ too, so that the bar reads without colour.
+LOOKS = {
+    TokenKind.EXACT: ("█", "green"),
+    TokenKind.MOVED: ("▓", "blue"),
+    TokenKind.REPAIRED: ("▒", "yellow"),
+    TokenKind.NEW: ("░", "red"),
+}
+BAR_WIDTH = 72
+
+
+@with_flags(options=Options)
+def demo(options: Given, model: Model = SMALL_MODEL, as_json: Json = False) -> None:
+    """Answer questions on Python's manual, with the cache and without."""
+    with load_engine(model, options) as engine:
+        from kvboost.bench.scenes import play
+
+        if as_json:
+            print_json([_plain(scene) for scene in play(engine)])
+            return
+        out.print(f"{printable(model)} on {engine.device}, with {engine.kernels} kernels")
+        for scene in play(engine):
+            _show(scene)
+
+
+def _plain(scene: "Scene") -> dict[str, Any]:
+    results = {"cached": as_plain(scene.cached), "uncached": as_plain(scene.uncached)}
+    for result in results.values():
+        del result["first_token_logits"]
+    return {"title": scene.title, "question": scene.question, **results}
+
+
+def _show(scene: "Scene") -> None:
+    cached, uncached = scene.cached, scene.uncached
+    label = "exact" if cached.exact else "approximate"
+    lines = [Text(f"Q: {scene.question}"), Text(f"A: {printable(cached.output_text.strip())}")]
+    if cached.output_text == uncached.output_text:
+        lines.append(Text(f"   ({label}; the same answer as with no cache)", "dim"))
+    else:
+        other = printable(uncached.output_text.strip())
+        lines.append(Text(f"   ({label}; with no cache: {other})", "dim"))
+    lines.append(
+        Text.assemble(
+            f"First token in {duration(cached.ttft_ms)}, ",
+            f"against {duration(uncached.ttft_ms)} with no cache: ",
+            (f"{uncached.ttft_ms / cached.ttft_ms:.1f}x", "bold"),
+        )
+    )
+    out.print(Text.assemble("\n", (scene.title, "bold"), f" ({cached.prompt_tokens:,} tokens)"))
+    for line in (*lines, *bar(cached, min(BAR_WIDTH, out.width - 2))):
+        out.print(Padding(line, (0, 0, 0, 2), expand=False))
+
+
+def bar(result: GenerationResult, width: int) -> tuple[Text, Text]:
+    """Each kind's share of the prompt, at least one cell if it has any; and a legend."""
+    counts: Counter[TokenKind] = Counter()
+    for span in result.spans:
+        counts[span.kind] += span.end - span.start
+    cells = {kind: max(1, round(width * n / result.prompt_tokens)) for kind, n in counts.items()}
+    cells[counts.most_common(1)[0][0]] += width - sum(cells.values())
+    shares, legend = Text(), Text()
+    for kind, (glyph, colour) in LOOKS.items():
+        shares.append(glyph * cells.get(kind, 0), colour)
+        legend.append(glyph, colour).append(f" {counts[kind]:,} {kind}   ")
+    legend.rstrip()
+    return shares, legend

@@ -1,0 +1,49 @@
+"""`kvboost generate`."""
+
+import sys
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.terminal import load_engine, print_json, printable, read_text
+from kvboost.errors import PromptError
+from kvboost.options import DEFAULT_MODEL, Generation, Options
+from kvboost.results import GenerationResult
+
+
+@with_flags(generation=Generation, options=Options)
+def generate(
+    generation: Given,
+    options: Given,
+    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
+    model: Model = DEFAULT_MODEL,
+    as_json: Json = False,
+) -> None:
+    """Continue a text, exactly as it is given."""
+    Generation.named(generation)
+    if prompt is not None and file:
+        raise PromptError("give either a prompt or --file, not both")
+    if prompt is None and not file and sys.stdin.isatty():
+        raise PromptError("give a prompt: as an argument, with --file, or on standard input")
+    text = read_text(file) if prompt is None else prompt
+    if not text:
+        raise PromptError("the prompt is empty")
+
+    with load_engine(model, options) as engine:
+        if as_json:
+            print_json(as_plain(engine.generate(text, **generation)))
+            return
+        for piece in engine.stream(text, **generation):
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        print()
+
+
+def as_plain(result: GenerationResult) -> dict[str, Any]:
+    return {each.name: getattr(result, each.name) for each in fields(result)} | {
+        "spans": [asdict(span) for span in result.spans],
+        "first_token_logits": result.first_token_logits.tolist(),
+    }
