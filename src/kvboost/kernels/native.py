@@ -25,7 +25,14 @@ class Native(Twins):
 
     def __init__(self, variant: str) -> None:
         self.name = variant
-        self._variant = variants().index(variant)
+        self.variant = variants().index(variant)
+        self._scratch = torch.empty(0, dtype=torch.float32)
+
+    def scratch(self, floats: int) -> int:
+        """The address of memory that is good until the next call."""
+        if self._scratch.numel() < floats:
+            self._scratch = self._scratch.new_empty(floats)
+        return self._scratch.data_ptr()
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         outputs, inputs = weight.shape
@@ -38,22 +45,11 @@ class Native(Twins):
         return Matrix(panels.contiguous(), bias, outputs, inputs)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weight, bias = matrix.weight, matrix.bias
-        x = _dense(x, matrix.inputs)
-        columns = weight.shape[0] * PANEL
+        x = dense_rows(x, matrix.inputs)
+        columns = matrix.weight.shape[0] * PANEL
         out = x.new_empty((*x.shape[:-1], columns))
-        _native.linear(
-            self._variant,
-            torch.get_num_threads(),
-            x.data_ptr(),
-            weight.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            out.data_ptr(),
-            x.numel() // matrix.inputs,
-            matrix.inputs,
-            columns,
-            FORMATS[weight.dtype],
-        )
+        fields = x.data_ptr(), out.data_ptr(), x.numel() // matrix.inputs, matrix.inputs
+        _native.linear(self.variant, torch.get_num_threads(), *fields, *matrix_fields(matrix))
         return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -62,17 +58,17 @@ class Native(Twins):
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         width = weight.numel()
-        x, weight = _dense(x, width), _dense(weight, width)
+        x, weight = dense_rows(x, width), dense_rows(weight, width)
         out = torch.empty_like(x)
         fields = x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // width, width
-        _native.rms_norm(self._variant, torch.get_num_threads(), *fields, epsilon)
+        _native.rms_norm(self.variant, torch.get_num_threads(), *fields, epsilon)
         return out
 
     def silu(self, x: Tensor) -> Tensor:
-        x = _dense(x, x.shape[-1])
+        x = dense_rows(x, x.shape[-1])
         out = torch.empty_like(x)
         fields = x.data_ptr(), out.data_ptr(), 1, x.numel()
-        _native.silu(self._variant, torch.get_num_threads(), *fields)
+        _native.silu(self.variant, torch.get_num_threads(), *fields)
         return out
 
     def attend(
@@ -85,24 +81,17 @@ class Native(Twins):
         scale: float,
         window: int | None,
     ) -> Tensor:
-        _check_pool(layer, layout.highest_slot)
-        _, kv_heads, slots, width = layer.shape
-        rows, heads, mass = layout.rows, q.shape[1], layout.mass
-        if heads % kv_heads or width % 2 or mass.shape[1] != kv_heads or not mass.is_cpu:
-            raise ValueError(f"queries {q.shape} do not fit a pool layer of {layer.shape}")
+        _, kv_heads, _, width = layer.shape
+        rows, heads = layout.rows, q.shape[1]
         out = q.new_empty((1, rows, heads, width))
         _native.attend(
-            self._variant,
+            self.variant,
             torch.get_num_threads(),
             *_strided(q, (1, heads, rows, width)),
             *_strided(k, (1, kv_heads, rows, width)),
             *_strided(v, (1, kv_heads, rows, width)),
-            layer.data_ptr(),
-            layer.data_ptr() + layer.nbytes // 2,
-            *layout.addresses,
-            mass.data_ptr(),
             out.data_ptr(),
-            *(rows, heads, kv_heads, width, slots, mass.shape[2], window or 0, scale),
+            *attention_fields(layer, layout, heads, scale, window),
         )
         return out
 
@@ -115,16 +104,33 @@ class Native(Twins):
         if both.min() < 0 or np.isin(source, target).any():
             raise ValueError("source and target must be distinct slots of the pool")
         _check_pool(pool, int(both.max()))
-        cos, sin = _dense(cos, half), _dense(sin, half)
+        cos, sin = dense_rows(cos, half), dense_rows(sin, half)
         _native.move(
-            self._variant,
+            self.variant,
             torch.get_num_threads(),
             *(pool.data_ptr(), both[0].ctypes.data, both[1].ctypes.data),
             *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, width, tokens, half),
         )
 
 
-def _dense(x: Tensor, width: int) -> Tensor:
+def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
+    weight, bias = matrix.weight, 0 if matrix.bias is None else matrix.bias.data_ptr()
+    return weight.data_ptr(), bias, matrix.inputs, weight.shape[0] * PANEL, FORMATS[weight.dtype]
+
+
+def attention_fields(
+    layer: Tensor, layout: Layout, heads: int, scale: float, window: int | None
+) -> tuple[float, ...]:
+    _check_pool(layer, layout.highest_slot)
+    _, kv_heads, slots, width = layer.shape
+    mass, keys = layout.mass, layer.data_ptr()
+    if heads % kv_heads or width % 2 or mass.shape[1] != kv_heads or not mass.is_cpu:
+        raise ValueError(f"{heads} heads and this layout do not fit a pool layer of {layer.shape}")
+    addresses = keys, keys + layer.nbytes // 2, *layout.addresses, mass.data_ptr()
+    return *addresses, layout.rows, heads, kv_heads, width, slots, mass.shape[2], window or 0, scale
+
+
+def dense_rows(x: Tensor, width: int) -> Tensor:
     if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
         raise ValueError(f"expected float32 rows of {width} on the CPU, got {_describe(x)}")
     return x.contiguous()

@@ -1,9 +1,12 @@
 """The attention function that the shadow's modules call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -17,6 +20,15 @@ class Step:
     kernels: Twins
     kv: Tensor  # [layers, 2, kv heads, slots, width]
     layout: Layout
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = current_step.set(self)
+        try:
+            with torch.autocast(self.kv.device.type, enabled=False):  # not the caller's
+                yield
+        finally:
+            current_step.reset(token)
 
 
 # Not a keyword argument, as some families drop those on the way down.

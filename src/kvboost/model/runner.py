@@ -12,7 +12,7 @@ from torch import Tensor
 from kvboost.arrays import Ints
 from kvboost.kernels import Layout, Segment, Twins, cpu_kernels
 from kvboost.kv import Pool, Shape
-from kvboost.model.attention import Step, current_step
+from kvboost.model.attention import Step
 from kvboost.model.rotary import Rotary
 from kvboost.model.shadow import shadow_of
 
@@ -53,6 +53,11 @@ class Runner:
         self._rotary = Rotary(model.model.rotary_emb, device)
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
         self._shadow = shadow_of(model, self.kernels, self._rotary, place)
+        self.fused_layers = 0
+        if not on_twins:
+            from kvboost.model.fuse import fuse_layers  # needs the C extension
+
+            self.fused_layers = fuse_layers(self._shadow, self.kernels.name, self.shape)
         # glibc keeps freed memory in proportion to the largest block that it has seen freed, up to
         # 32 MiB. Without this it returns each layer's activations to the system, a fifth of a read.
         torch.empty(31 << 20, dtype=torch.uint8)
@@ -66,17 +71,13 @@ class Runner:
         last_rows = [end - 1 for rows, end in ends if rows.wants_logits]
         self._rotary.reach(int(positions.max()))
 
-        entered = current_step.set(Step(self.kernels, pool.kv, layout))
-        try:
-            with torch.autocast(self.device.type, enabled=False):  # the caller's must not leak in
-                output = self._shadow(
-                    input_ids=self._tensor(tokens)[None],
-                    position_ids=self._tensor(positions)[None],
-                    logits_to_keep=self._tensor(last_rows),
-                    use_cache=False,
-                )
-        finally:
-            current_step.reset(entered)
+        with Step(self.kernels, pool.kv, layout).entered():
+            output = self._shadow(
+                input_ids=self._tensor(tokens)[None],
+                position_ids=self._tensor(positions)[None],
+                logits_to_keep=self._tensor(last_rows),
+                use_cache=False,
+            )
         logits = iter(output.logits[0].cpu())
         return [
             Output(

@@ -12,12 +12,17 @@ typedef ptrdiff_t count;
 enum { PANEL = 16, GROUP = 64 };
 enum format { BF16, F16, F32 };
 
-struct linear {
-    const float *x; /* [rows][depth] */
+struct matrix {
     const void *weight;
     const float *bias; /* [columns], or NULL */
-    float *out;        /* [rows][columns] */
-    count rows, depth, columns, format;
+    count depth, columns, format;
+};
+
+struct linear {
+    const float *x; /* [rows][depth], the rows `x_stride` apart */
+    float *out;     /* [rows][columns] */
+    struct matrix matrix;
+    count rows, x_stride;
 };
 
 struct rowwise {
@@ -54,11 +59,23 @@ struct move {
     count layers, kv_heads, slots, width, tokens, half;
 };
 
+struct dense {
+    const float *x;         /* [rows][hidden] */
+    const float *cos, *sin; /* [rows][width] */
+    float *out;             /* [rows][hidden] */
+    float *narrow, *wide;   /* scratch */
+    const float *first_norm, *second_norm;
+    float epsilon;
+    struct matrix qkv, o, gate_up, down; /* a joined matrix keeps each part's padding */
+    struct attention attention;          /* without q, k, v and out */
+};
+
 /* Each returns 0, or -1 if it ran out of memory. */
 struct kernels {
     int (*linear)(const struct linear *, int threads);
     int (*rms_norm)(const struct rowwise *, int threads);
     int (*silu)(const struct rowwise *, int threads);
     int (*attend)(const struct attention *, int threads);
+    int (*dense)(const struct dense *, int threads);
     int (*move)(const struct move *, int threads);
 };

@@ -6,40 +6,42 @@
 enum { DEPTH_BLOCK = 1024 };
 
 static void linear_group(const struct linear *job, const void *a, count a_stride, count column) {
-    const count panel_bytes = steps(job->format, job->depth) * step_bytes(job->format);
-    const count a_size = job->format == BF16 ? sizeof(operand) : sizeof(float);
+    const struct matrix *w = &job->matrix;
+    const count panel_bytes = steps(w->format, w->depth) * step_bytes(w->format);
+    const count a_size = w->format == BF16 ? sizeof(operand) : sizeof(float);
     const count row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
-    const char *group = (const char *)job->weight + column / PANEL * panel_bytes;
+    const char *group = (const char *)w->weight + column / PANEL * panel_bytes;
 
-    for (count k = 0; k < job->depth; k += DEPTH_BLOCK) {
-        const count depth = MIN(DEPTH_BLOCK, job->depth - k);
-        const count block_bytes = steps(job->format, depth) * step_bytes(job->format);
-        const char *block = group + steps(job->format, k) * step_bytes(job->format);
-        const char *next = k + depth < job->depth ? block + block_bytes : group + GROUP / PANEL * panel_bytes;
+    for (count k = 0; k < w->depth; k += DEPTH_BLOCK) {
+        const count depth = MIN(DEPTH_BLOCK, w->depth - k);
+        const count block_bytes = steps(w->format, depth) * step_bytes(w->format);
+        const char *block = group + steps(w->format, k) * step_bytes(w->format);
+        const char *next = k + depth < w->depth ? block + block_bytes : group + GROUP / PANEL * panel_bytes;
 
         /* Each tile of rows prefetches its share of the next block, so memory never idles. */
         for (count t = 0; t < row_tiles; t++) {
             const count row = job->rows * t / row_tiles, end = job->rows * (t + 1) / row_tiles;
             const count sharers = MIN(row_tiles, 8);
-            float *out = job->out + row * job->columns + column;
+            float *out = job->out + row * w->columns + column;
             struct product p = {
                 .a = (const char *)a + (row * a_stride + k) * a_size, .a_stride = a_stride,
                 .b = block, .panel_bytes = panel_bytes, .depth = depth,
-                .start = k ? out : job->bias ? job->bias + column : NULL,
-                .start_stride = k ? job->columns : 0,
-                .out = out, .out_stride = job->columns,
+                .start = k ? out : w->bias ? w->bias + column : NULL,
+                .start_stride = k ? w->columns : 0,
+                .out = out, .out_stride = w->columns,
                 .ahead = t < sharers ? next + block_bytes * t / sharers : NULL,
-                .ahead_step = step_bytes(job->format) / sharers,
+                .ahead_step = step_bytes(w->format) / sharers,
             };
-            multiply(&p, job->format, end - row);
+            multiply(&p, w->format, end - row);
         }
     }
 }
 
 static int linear(const struct linear *job, int threads) {
-    const int rounds = job->format == BF16;
+    const struct matrix *w = &job->matrix;
+    const int rounds = w->format == BF16;
     /* The odd multiple of 32 keeps a tile's rows out of each other's cache sets. */
-    const count stride = rounds ? ROUND_UP(job->depth, 64) + 32 : job->depth;
+    const count stride = rounds ? ROUND_UP(w->depth, 64) + 32 : job->x_stride;
     operand *rounded = rounds ? allocate(job->rows * stride * sizeof(operand)) : NULL;
     if (rounds && !rounded) return -1;
 
@@ -48,12 +50,12 @@ static int linear(const struct linear *job, int threads) {
         if (rounds) {
 #pragma omp for schedule(static)
             for (count row = 0; row < job->rows; row++)
-                for (count k = 0; k < job->depth; k += LANES)
+                for (count k = 0; k < w->depth; k += LANES)
                     store_operand(rounded + row * stride + k,
-                                  load_some(job->x + row * job->depth + k, job->depth - k));
+                                  load_some(job->x + row * job->x_stride + k, w->depth - k));
         }
 #pragma omp for schedule(static) nowait
-        for (count column = 0; column < job->columns; column += GROUP)
+        for (count column = 0; column < w->columns; column += GROUP)
             linear_group(job, rounds ? (const void *)rounded : job->x, stride, column);
     }
     free(rounded);

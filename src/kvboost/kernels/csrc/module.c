@@ -57,15 +57,25 @@ static int address(PyObject *number, void *pointer) {
         Py_RETURN_NONE;                                                                        \
     }
 #define AT(field) address, &job.field
-#define HEADS(field) AT(field.data), &job.field.row_stride, &job.field.head_stride
 
-KERNEL(linear, linear, "O&O&O&O&nnnn", AT(x), AT(weight), AT(bias), AT(out), &job.rows, &job.depth,
-       &job.columns, &job.format)
+/* Groups of fields, and their formats. */
+#define HEADS(h) AT(h.data), &job.h.row_stride, &job.h.head_stride
+#define MATRIX(m) AT(m.weight), AT(m.bias), &job.m.depth, &job.m.columns, &job.m.format
+#define POOL(a)                                                                                   \
+    AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a watch), AT(a mass),      \
+        &job.a rows, &job.a heads, &job.a kv_heads, &job.a width, &job.a slots, &job.a mass_width, \
+        &job.a window, &job.a scale
+#define HEADS_ "O&nn"
+#define MATRIX_ "O&O&nnn"
+#define POOL_ "O&O&O&O&O&O&O&nnnnnnnf"
+
+KERNEL(linear, linear, "O&O&nn" MATRIX_, AT(x), AT(out), &job.rows, &job.x_stride, MATRIX(matrix))
 KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
 KERNEL(silu, rowwise, "O&O&nn", AT(x), AT(out), &job.rows, &job.width)
-KERNEL(attend, attention, "O&nnO&nnO&nnO&O&O&O&O&O&O&O&nnnnnnnf", HEADS(q), HEADS(k), HEADS(v), AT(keys),
-       AT(values), AT(table), AT(base), AT(index), AT(watch), AT(mass), AT(out), &job.rows, &job.heads,
-       &job.kv_heads, &job.width, &job.slots, &job.mass_width, &job.window, &job.scale)
+KERNEL(attend, attention, HEADS_ HEADS_ HEADS_ "O&" POOL_, HEADS(q), HEADS(k), HEADS(v), AT(out), POOL())
+KERNEL(dense, dense, "O&O&O&O&O&O&O&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
+       AT(out), AT(narrow), AT(wide), AT(first_norm), AT(second_norm), &job.epsilon, MATRIX(qkv), MATRIX(o),
+       MATRIX(gate_up), MATRIX(down), POOL(attention.))
 KERNEL(move, move, "O&O&O&O&O&nnnnnn", AT(pool), AT(source), AT(target), AT(cos), AT(sin), &job.layers,
        &job.kv_heads, &job.slots, &job.width, &job.tokens, &job.half)
 
@@ -75,6 +85,7 @@ static PyMethodDef methods[] = {
     {"rms_norm", rms_norm, METH_VARARGS, NULL},
     {"silu", silu, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
+    {"dense", dense, METH_VARARGS, NULL},
     {"move", move, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

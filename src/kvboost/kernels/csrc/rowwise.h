@@ -24,12 +24,12 @@ static int rms_norm(const struct rowwise *job, int threads) {
     return 0;
 }
 
+INLINE floats silu_of(floats x) { return x / (1 + power_of_two(-larger(splat(-127), x * LOG2_E))); }
+
 static int silu(const struct rowwise *job, int threads) {
     const count size = job->rows * job->width;
 #pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (count i = 0; i < size; i += LANES) {
-        floats x = load_some(job->x + i, size - i);
-        store_some(job->out + i, x / (1 + power_of_two(-larger(splat(-127), x * LOG2_E))), size - i);
-    }
+    for (count i = 0; i < size; i += LANES)
+        store_some(job->out + i, silu_of(load_some(job->x + i, size - i)), size - i);
     return 0;
 }

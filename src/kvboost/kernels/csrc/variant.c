@@ -1,7 +1,8 @@
 /* All kernels for one instruction set. The build compiles this file once for each, naming it VARIANT. */
 #include "attention.h"
+#include "dense.h"
 #include "linear.h"
 #include "move.h"
 #include "rowwise.h"
 
-const struct kernels VARIANT = {linear, rms_norm, silu, attend, move};
+const struct kernels VARIANT = {linear, rms_norm, silu, attend, dense, move};

@@ -1,0 +1,71 @@
+/* A whole decoder layer of the common dense kind, so that no Python runs between its kernels.
+ * It gives the same bits as the model's own modules do on those kernels, which is checked at load. */
+#pragma once
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+static int project(struct matrix matrix, const float *x, count x_stride, float *out, count rows, int threads) {
+    return linear(&(struct linear){x, out, matrix, rows, x_stride}, threads);
+}
+
+static void rotate_heads(float *heads, count n, count width, const float *cos, const float *sin) {
+    const count half = width / 2;
+    for (float *x = heads; x < heads + n * width; x += width)
+        for (count d = 0; d < half; d += LANES) {
+            const count left = half - d;
+            floats c = load_some(cos + d, left), s = load_some(sin + d, left);
+            floats low = load_some(x + d, left), high = load_some(x + half + d, left);
+            store_some(x + d, low * c - high * s, left);
+            store_some(x + half + d, high * c + low * s, left);
+        }
+}
+
+static void add_rows(float *out, const float *x, const float *update, count update_stride, count rows,
+                     count width, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (count row = 0; row < rows; row++)
+        for (count d = 0; d < width; d++) out[row * width + d] = x[row * width + d] + update[row * update_stride + d];
+}
+
+static int attention_half(const struct dense *job, int threads) {
+    struct attention attention = job->attention;
+    const count rows = attention.rows, width = attention.width, hidden = job->qkv.depth, stride = job->qkv.columns;
+    float *q = job->wide, *k = q + ROUND_UP(attention.heads * width, GROUP);
+    float *v = k + ROUND_UP(attention.kv_heads * width, GROUP);
+
+    rms_norm(&(struct rowwise){job->x, job->first_norm, job->narrow, rows, hidden, job->epsilon}, threads);
+    if (project(job->qkv, job->narrow, hidden, job->wide, rows, threads)) return -1;
+#pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
+    for (count row = 0; row < rows; row++) {
+        const float *cos = job->cos + row * width, *sin = job->sin + row * width;
+        rotate_heads(q + row * stride, attention.heads, width, cos, sin);
+        rotate_heads(k + row * stride, attention.kv_heads, width, cos, sin);
+    }
+    attention.q = (struct heads){q, stride, width};
+    attention.k = (struct heads){k, stride, width};
+    attention.v = (struct heads){v, stride, width};
+    attention.out = job->narrow;
+    if (attend(&attention, threads) || project(job->o, job->narrow, job->o.depth, job->wide, rows, threads)) return -1;
+    add_rows(job->out, job->x, job->wide, job->o.columns, rows, hidden, threads);
+    return 0;
+}
+
+static int feed_forward_half(const struct dense *job, int threads) {
+    const count rows = job->attention.rows, hidden = job->qkv.depth, stride = job->gate_up.columns;
+
+    rms_norm(&(struct rowwise){job->out, job->second_norm, job->narrow, rows, hidden, job->epsilon}, threads);
+    if (project(job->gate_up, job->narrow, hidden, job->wide, rows, threads)) return -1;
+#pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
+    for (count row = 0; row < rows; row++) {
+        float *gate = job->wide + row * stride, *up = gate + stride / 2;
+        for (count d = 0; d < stride / 2; d += LANES) store(gate + d, silu_of(load(gate + d)) * load(up + d));
+    }
+    if (project(job->down, job->wide, stride, job->narrow, rows, threads)) return -1;
+    add_rows(job->out, job->out, job->narrow, job->down.columns, rows, hidden, threads);
+    return 0;
+}
+
+static int dense(const struct dense *job, int threads) {
+    return attention_half(job, threads) || feed_forward_half(job, threads) ? -1 : 0;
+}
