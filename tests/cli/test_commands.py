@@ -1,0 +1,114 @@
+import io
+import json
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from kvboost import GenerationResult, KVBoost
+from kvboost.bench.workloads import NAMES
+from kvboost.cli import main
+from kvboost.cli.terminal import printable
+from tests.models import REAL
+
+
+@pytest.fixture
+def kvboost(monkeypatch, capsys):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["kvboost", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as left:
+            main()
+        return left.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("command", [[], ["generate"], ["demo"], ["bench"], ["bench", "quality"]])
+def test_help_does_not_import_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "kvboost", *command, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "Usage: kvboost" in done.stdout
+    assert "typer" in done.stderr
+    assert " torch" not in done.stderr
+
+
+def test_generate_takes_an_argument_a_file_or_standard_input(kvboost, folder, tmp_path):
+    expected = KVBoost.from_pretrained(folder).generate("é\nb", 9, do_sample=True, seed=3)
+    flags = ["generate", "--model", folder, "--max-new-tokens", 9, "--do-sample", "--seed", 3]
+    (tmp_path / "prompt").write_bytes("é\r\nb".encode("utf-16"))
+    assert kvboost(*flags, "--file", tmp_path / "prompt")[:2] == (0, expected.output_text + "\n")
+    assert kvboost(*flags, stdin="é\nb".encode())[:2] == (0, expected.output_text + "\n")
+    result = json.loads(kvboost(*flags, "--json", "--stop", "xy", "--stop", "yz", "é\nb")[1])
+    assert list(result) == [each.name for each in fields(GenerationResult)]
+    assert result["token_ids"] == expected.token_ids
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate"], "empty"),
+        (["generate", "a", "--file", "f"], "not both"),
+        (["generate", "--file", "absent.txt"], "cannot read absent.txt"),
+        (["generate", "--file", "/dev/zero"], "larger than the limit"),
+        (["generate", "a", "--mode", "fast"], "mode must be one of"),
+        (["generate", "a", "--recompute-ratio", "2"], "recompute_ratio must be"),
+        (["generate", "a", "--model", "gpt2"], "not rotary"),
+        (["generate", "a", "--model", "/no/\x1b[2J"], r"/no/\x1b[2J is neither"),
+        (["generate", "a" * 5000], "5,001 tokens"),
+        (["generate", "a", "--top-q", "1"], "--top-q"),
+        (["bench", "--workload", "hot"], "--workload must be one of"),
+        (["bench", "--json", "quality", "f"], "after `quality`"),
+        (["bench", "quality", __file__], "line 1: not JSON"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(kvboost, folder, monkeypatch, arguments, message):
+    monkeypatch.setenv("KVBOOST_MODEL", str(folder))
+    code, out, err = kvboost(*arguments)
+    assert (code, out, err.count("Error")) == (2, "", 1)
+    assert message in err
+
+
+def test_text_cannot_command_the_terminal():
+    assert printable("a\x1b[2J\r\x9b\tb\né") == "a\\x1b[2J\\r\\x9b\tb\né"
+
+
+def test_the_demo_shows_each_kind_of_reuse(kvboost):
+    code, out, _ = kvboost("demo", "--model", REAL)
+    _, cold, same, header, shuffled = out.split("\n\n")
+    assert code == 0
+    assert "█ 0 exact" in cold
+    for scene in (cold, same):
+        assert "(exact; the same answer" in scene
+    for scene in (header, shuffled):
+        assert "(approximate" in scene
+        assert "▓" * 40 in scene
+    assert out.count("with no cache: ") >= 4
+
+
+def test_bench_races_every_workload_on_the_same_answers(kvboost, folder):
+    code, out, _ = kvboost("bench", "--model", folder, "--passages", 3, "--rounds", 2, "--json")
+    outcomes = {each["workload"]: each for each in json.loads(out)["workloads"]}
+    assert (code, tuple(outcomes)) == (0, NAMES)
+    for name, outcome in outcomes.items():
+        assert (outcome["reused"] > 0.6) == (name not in ("cold", "short"))
+        assert outcome["divergence"] < 0.01 or name in ("header", "rag")
+        assert outcome["speedup"] == outcome["peer"]["median"] / outcome["kvboost"]["median"]
+    assert "short" in kvboost("bench", "--model", folder, "--workload", "short")[1]
+
+
+def test_bench_quality_scores_each_strategy(kvboost, folder, tmp_path):
+    records = [
+        {
+            "passage": " ".join(map(str, range(n, 300, 7))),
+            "questions": [{"question": "?", "answer": "a"}],
+        }
+        for n in range(7)
+    ]
+    (tmp_path / "q").write_text("\r\n\r\n".join(map(json.dumps, records)), "utf-8-sig")
+    flags = ["--model", folder, "--recompute-ratio", 1, "--json"]
+    auto, none = json.loads(kvboost("bench", "quality", tmp_path / "q", *flags)[1])["strategies"]
+    assert (auto["questions"], auto["divergence"], auto["same_answer"]) == (7, 0, 1)
+    assert none["divergence"] > 0
+    assert none["reused"] > 0.8

@@ -1,0 +1,71 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from kvboost import KVBoost
+from kvboost.model import Runner
+from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_options(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("KVBOOST_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return byte_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, tokenizer):
+    """A tiny model as saved on disk."""
+    path = tmp_path_factory.mktemp("model")
+    tiny_model(max_position_embeddings=4096).bfloat16().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def serve(model, tokenizer):
+    """Makes engines, in float32 unless told otherwise, and then proves that none leaked a slot."""
+    engines = []
+
+    def make(model=model, tokenizer=tokenizer, **options):
+        defaults = {"dtype": "float32", "max_cache_bytes": "200MB"}
+        engines.append(KVBoost(model, tokenizer, **defaults | options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        assert_no_leak(engine)
+        engine.reset_cache()
+        assert engine.cache_stats()["free_slots"] == engine.cache_stats()["total_slots"]
+
+
+@pytest.fixture
+def serve_real(serve):
+    return lambda **options: serve(real_model(), real_tokenizer(), **options)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each forward pass, how many rows each sequence had in it."""
+    seen, run = [], Runner.run
+
+    def spy(self, batch, pool):
+        seen.append([len(rows.tokens) for rows in batch])
+        return run(self, batch, pool)
+
+    monkeypatch.setattr(Runner, "run", spy)
+    return seen

@@ -1,0 +1,33 @@
+import sys
+import warnings
+
+import pytest
+
+from kvboost import OptionError, kernels
+from kvboost.kernels.native import variants
+from tests.models import stock_logits, text
+
+
+def test_the_fastest_variant_is_the_default_except_in_float32(serve):
+    assert serve(dtype=None).kernels == variants()[0]
+    assert serve(dtype="float32").kernels == "pytorch"
+
+
+def test_a_variable_forces_other_kernels(serve, monkeypatch):
+    for name in ("portable", "pytorch"):
+        monkeypatch.setenv("KVBOOST_KERNELS", name)
+        assert serve(dtype=None).kernels == name
+    monkeypatch.setenv("KVBOOST_KERNELS", "mmx")
+    with pytest.raises(OptionError, match=r"'mmx'.*portable"):
+        serve(dtype=None)
+
+
+def test_without_the_extension_the_twins_serve_after_one_warning(serve, model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kvboost.kernels.native", None)
+    kernels._warn_of_no_extension.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        engine, _ = serve(dtype=None), serve(dtype=None)
+    assert ["C kernels are not built" in str(each.message) for each in caught] == [True]
+    logits = engine.generate(text(0, 50), 1).first_token_logits
+    assert (logits - stock_logits(model, text(0, 50))).abs().max() < 0.1

@@ -1,0 +1,139 @@
+"""Every variant that this machine runs, against its twin."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvboost.kernels import Layout, Segment, Twins
+from kvboost.kernels.native import Native, variants
+
+CPU = torch.device("cpu")
+twin = Twins()
+
+
+@pytest.fixture(params=variants())
+def native(request):
+    torch.manual_seed(0)
+    return Native(request.param)
+
+
+def rounded(*shape):
+    return torch.randn(*shape).bfloat16().float()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (70, 33), (200, 2101)])
+def test_linear_equals_its_twin_and_ignores_other_rows(native, dtype, outputs, inputs):
+    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(61, inputs)
+    for bias in (None, torch.randn(outputs)):
+        matrix = native.pack(weight, bias)
+        whole = native.linear(x, matrix)
+        operand = x.bfloat16().float() if dtype == torch.bfloat16 else x
+        expected = twin.linear(operand, twin.pack(weight.float(), bias))
+        torch.testing.assert_close(whole, expected, atol=5e-4, rtol=1e-5)
+        for rows in range(14):
+            assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_embeddings_are_read_from_the_packed_head(native, dtype):
+    weight, tokens = torch.randn(70, 33).to(dtype), torch.tensor([[0, 69, 16, 15, 0]])
+    assert torch.equal(native.embed(tokens, native.pack(weight, None)), weight[tokens].float())
+
+
+@pytest.mark.parametrize("width", [1, 7, 64, 963])
+def test_norm_and_activation_equal_their_twins_and_ignore_other_rows(native, width):
+    x, weight = 8 * torch.randn(70, width), torch.randn(width)
+    x[0, 0], x[1, 0] = 500, -500
+    torch.testing.assert_close(native.rms_norm(x, weight, 1e-2), twin.rms_norm(x, weight, 1e-2))
+    torch.testing.assert_close(native.silu(x), twin.silu(x), atol=1e-6, rtol=1e-5)
+    assert torch.equal(native.rms_norm(x[3:4], weight, 0), native.rms_norm(x, weight, 0)[3:4])
+    assert torch.equal(native.silu(x[3:4]), native.silu(x)[3:4])
+
+
+@pytest.mark.parametrize("window", [None, 5, 140])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width"), [(4, 4, 2), (15, 5, 64), (7, 1, 80), (4, 2, 128), (200, 1, 6)]
+)
+def test_attention_equals_its_twin(native, heads, kv_heads, width, window):
+    chance = np.random.default_rng(0)
+    slots = chance.permutation(900)
+    scattered = np.sort(chance.choice(np.arange(30, 300), 41, replace=False))
+    segments = [
+        Segment(slots[:300], scattered, watched=9),
+        Segment(np.append(slots[:30], slots[300:529]), np.arange(100, 259)),  # shares a prefix
+        Segment(slots[600:601], np.array([0]), watched=1),
+        Segment(slots[700:828], np.array([127])),
+    ]
+    q, k, v = (rounded(1, 202, n, width).transpose(1, 2) for n in (heads, kv_heads, kv_heads))
+    pool = rounded(2, kv_heads, 900, width).bfloat16()
+    pool[:, :, slots[scattered[-1] + 1 : 300]] = torch.nan  # not written yet
+    outcomes = []
+    for kernels in (native, twin):
+        layout, layer = Layout(segments, kv_heads, CPU), pool.clone()
+        out = kernels.attend(q, k, v, layer, layout, width**-0.5, window)
+        outcomes.append((out, layout.mass, layer))
+    (out, mass, layer), expected = outcomes
+    torch.testing.assert_close(out, expected[0], atol=1e-2, rtol=0)
+    torch.testing.assert_close(mass, expected[1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(layer, expected[2], atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(mass.sum((1, 2)), torch.full((10,), float(heads)))
+
+
+@pytest.mark.parametrize("window", [None, 140])
+def test_a_row_attends_the_same_in_any_company(native, window):
+    table = np.random.default_rng(0).permutation(400)
+    q, k, v = (torch.randn(1, n, 400, 48) for n in (6, 2, 2))
+    layer = torch.empty(2, 2, 400, 48, dtype=torch.bfloat16)
+
+    def attend(rows):
+        layout = Layout([Segment(table, np.array(rows))], 2, CPU)
+        return native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, layout, 0.2, window)
+
+    whole = attend(list(range(400)))
+    for rows in ([0], [127], [128], [399], [3, 129, 130, 290, 398], list(range(101, 333))):
+        assert torch.equal(attend(rows), whole[:, rows])
+
+
+@pytest.mark.parametrize(("width", "half"), [(64, 32), (24, 12), (80, 10)])
+def test_moving_turns_only_the_rotary_part_of_keys(native, width, half):
+    before = torch.randn(3, 2, 2, 20, width).bfloat16()
+    source, target = np.array([4, 4, 9]), np.array([0, 19, 7])
+    angles = 6 * torch.rand(3, half)
+    pool, expected = before.clone(), before.clone()
+    native.move(pool, source, target, angles.cos(), angles.sin())
+    twin.move(expected, source, target, angles.cos(), angles.sin())
+    assert torch.equal(pool, expected)
+    moved, original = pool[:, :, :, target], before[:, :, :, source]
+    assert torch.equal(moved[:, 1], original[:, 1])
+    assert torch.equal(moved[..., 2 * half :], original[..., 2 * half :])
+    assert not torch.equal(moved[:, 0], original[:, 0])
+
+
+def test_bad_shapes_and_slots_never_reach_c():
+    native, x = Native(variants()[0]), torch.ones(1, 1, 1, 4)
+    pool = torch.zeros(1, 2, 1, 8, 4, dtype=torch.bfloat16)
+
+    def attend(q=x, layer=pool[0], table=(0,), index=(0,)):
+        layout = Layout([Segment(np.array(table), np.array(index))], 1, CPU)
+        native.attend(q, x, x, layer, layout, 1.0, None)
+
+    def move(source, target):
+        native.move(pool, np.array(source), np.array(target), torch.ones(1, 2), torch.ones(1, 2))
+
+    refused = {
+        "float32 rows of 5": lambda: native.linear(x, native.pack(torch.ones(3, 5), None)),
+        "float32 rows of 4": lambda: native.silu(x.double()),
+        "outside a pool": lambda: attend(table=[8]),
+        "negative": lambda: attend(table=[-1]),
+        "do not lie in": lambda: attend(index=[1]),
+        "do not ascend": lambda: attend(table=[0, 1], index=[1, 0]),
+        "dense float32 heads": lambda: attend(q=torch.ones(1, 1, 1, 8)[..., ::2]),
+        "bfloat16 pool": lambda: attend(layer=pool[0].float()),
+        "slot 8 is outside": lambda: move([0], [8]),
+        "distinct": lambda: move([1], [1]),
+        "do not fit": lambda: move([0, 1], [2, 3]),
+    }
+    for message, call in refused.items():
+        with pytest.raises(ValueError, match=message):
+            call()

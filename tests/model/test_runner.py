@@ -1,0 +1,119 @@
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from kvboost import KVBoost
+from kvboost.kernels import Segment
+from kvboost.kernels.native import variants
+from kvboost.kv import Pool
+from kvboost.model import Rows, Runner
+from tests.models import FAMILIES, assert_as_stock, real_model, stock_logits, text, tiny_model
+
+CPU = torch.device("cpu")
+ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 256}
+SCALINGS = {
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": ORIGINAL,
+    "llama3": ORIGINAL | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+}
+
+
+def build(name):
+    if name in SCALINGS:
+        return tiny_model(rope_parameters={"rope_type": name, "rope_theta": 1e4, **SCALINGS[name]})
+    return real_model() if name == "real" else tiny_model(name)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), (None, 2e-2)])
+@pytest.mark.parametrize("name", [*FAMILIES, *SCALINGS, "real"])
+def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype, tolerance):
+    model, tokens, places = build(name), text(0, 30), np.arange(30)
+    runner = Runner(model, CPU, dtype)
+    pool = Pool(runner.shape, 60 * runner.shape.bytes, CPU)
+    for old, new in [(0, 901), (990, 3)]:
+        runner.run([Rows(np.array(tokens), places + old, Segment(places, places), False)], pool)
+        runner.move(pool, places, places + 30, places + old, places + new)
+        with torch.inference_mode():
+            stock = model(torch.tensor([tokens]), position_ids=torch.tensor(places + new)[None])
+        fresh = stock.cache.layers[0].keys[0]
+        assert (pool.kv[0, 0, :, 30:] - fresh).abs().max() < tolerance * fresh.abs().max()
+        assert (pool.kv[0, 0, :, :30] - fresh).abs().max() > 0.2 * fresh.abs().max()
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *SCALINGS])
+def test_a_conversation_grows_past_windows_and_original_lengths(serve, name):
+    model, prompt = build(name), text(0, 30)
+    engine = serve(model)
+    for turn in range(1, 5):
+        result = engine.generate(prompt, 20, ignore_eos=True)
+        assert_as_stock(model, prompt, result)
+        prompt = prompt + result.token_ids + text(turn, 80)
+    assert result.cached_tokens > 240
+
+
+@pytest.mark.parametrize("dtype", [None, "float32", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_owner_gets_the_same_model_back(family, dtype, tokenizer):
+    model = tiny_model(family).train()
+    before = stock_logits(model, text(0, 60))
+    config, modules = model.config.to_dict(), list(model.modules())
+    with KVBoost(model, tokenizer, dtype=dtype) as engine:
+        engine.generate(text(1, 60))
+        assert torch.equal(stock_logits(model, text(0, 60)), before)
+    assert torch.equal(stock_logits(model, text(0, 60)), before)
+    assert (model.config.to_dict(), list(model.modules())) == (config, modules)
+    assert model.training
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_weights_keep_the_checkpoints_precision(serve, dtype):
+    model = tiny_model(attention_bias=True, mlp_bias=True, hidden_act="gelu")
+    for parameter in model.parameters():
+        parameter.copy_((parameter * 1.003).to(dtype))
+    expected = stock_logits(model, text(0, 80))
+    result = serve(model.to(dtype), dtype=None).generate(text(0, 80), 1)
+    assert (result.first_token_logits - expected).abs().max() < 0.1
+
+
+def test_the_native_path_keeps_only_packed_weights(tokenizer):
+    model = tiny_model(dtype=torch.bfloat16)
+    matrices = [weakref.ref(p.untyped_storage()) for p in model.parameters() if p.dim() == 2]
+    engine = KVBoost(model, tokenizer)
+    del model
+    gc.collect()
+    assert not any(matrix() is not None for matrix in matrices)
+    assert engine.verify_correctness()
+
+
+def test_the_callers_autocast_does_not_reach_the_cache(serve, model):
+    with torch.autocast("cpu"):
+        result = serve().generate(text(0, 40), 4)
+    assert_as_stock(model, text(0, 40), result)
+
+
+@pytest.mark.parametrize("variant", variants())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fused_layer_gives_the_bits_of_its_modules(serve, monkeypatch, family, variant):
+    monkeypatch.setenv("KVBOOST_KERNELS", variant)
+    plain, hooked, calls = tiny_model(family), tiny_model(family), []
+    for layer in hooked.model.layers:  # a hook must fire, so its layer is left as it is
+        layer.mlp.register_forward_hook(lambda *_: calls.append(1))
+    results = []
+    for model, fused in ((plain, 3), (hooked, 0)):
+        engine = serve(model, dtype=None)
+        assert engine._loop.runner.fused_layers == fused
+        engine.warm(text(0, 300))
+        results.append(engine.generate([1, *text(0, 320)], 1))
+    assert calls
+    assert results[0].spans == results[1].spans
+    assert torch.equal(results[0].first_token_logits, results[1].first_token_logits)
+
+
+def test_a_layer_that_computes_something_else_is_not_fused():
+    assert Runner(tiny_model(hidden_act="gelu"), CPU, None).fused_layers == 0
+    assert Runner(real_model(), CPU, None).fused_layers == 30

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+
+from kvboost.index import Match
+from kvboost.options import Options
+from kvboost.reuse import Repair, plan_moves
+
+
+def plan(spans, length, start=0):
+    return plan_moves([Match(a, b, np.arange(a, b), 1000, []) for a, b in spans], start, length)
+
+
+@pytest.mark.parametrize(("end", "question"), [(500, 484), (470, 470), (300, 436)])
+def test_the_question_is_the_last_16_to_64_rows(end, question):
+    made = plan([(10, end)], 500)
+    assert made.question.tolist() == list(range(question, 500))
+    assert made.targets.tolist() == list(range(10, min(end, 484)))
+
+
+def test_text_is_not_moved_to_save_little():
+    assert plan([(10, 40)], 60) is None
+    assert plan([(10, 200)], 2000) is None
+    assert plan([(1810, 1980)], 2000, start=1800) is not None
+
+
+def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
+    repair = Repair(plan([(10, 110), (120, 220)], 240), Options())
+    wanted = list(range(150, 170))
+    mass = torch.zeros(2, 3, len(repair.visible))
+    mass[1, 2, np.searchsorted(repair.visible, wanted)] = 1
+    repair.observe(mass)
+    assert repair.chosen().tolist() == [*range(10, 15), *range(120, 125), *wanted]
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"recompute_ratio": 0}, 0),
+        ({"recompute_ratio": 1}, 200),
+        ({"recompute_strategy": "none"}, 0),
+    ],
+)
+def test_no_trial_is_run_when_there_is_no_choice(options, count):
+    repair = Repair(plan([(10, 210)], 240), Options(**options))
+    assert (repair.needs_trial, len(repair.chosen())) == (False, count)
