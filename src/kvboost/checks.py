@@ -27,7 +27,15 @@ def checked(name: str, value: Any, check: Check) -> Any:
     try:
         return check(value)
     except Must as must:
-        raise OptionError(f"{name} must be {must}, not {reprlib.repr(value)}") from None
+        raise OptionError(f"{name} must be {must}, not {shown(value)}") from None
+
+
+def shown(value: Any) -> str:
+    """Short enough for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print thousands of digits
+        return "a huge number"
 
 
 def whole(least: int, most: int | None = None) -> Check:

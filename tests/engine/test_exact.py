@@ -1,8 +1,8 @@
 import pytest
 
-from kvboost import BudgetError, GenerationMode
+from kvboost import BudgetError, GenerationMode, ModelError
 from kvboost.engine.cache import Cache
-from tests.models import assert_as_stock, real_model, real_tokenizer, text
+from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
 
 TOKEN_BYTES = 768  # of the tiny model in float32
 
@@ -148,3 +148,17 @@ def test_verify_correctness_leaves_no_trace_and_can_fail(serve, monkeypatch, dty
 
     monkeypatch.setattr(Cache, "store", store_damaged)
     assert engine.verify_correctness() is False
+
+
+def test_a_long_prompt_does_not_hold_up_a_short_one(serve, steps):
+    serve(max_step_tokens=64).generate_batch([text(0, 300), text(1, 300), text(2, 5)], 2)
+    assert steps[:2] == [[59, 5], [63, 1]]
+
+
+def test_weights_changed_by_their_owner_are_noticed(serve):
+    model = tiny_model()
+    engine = serve(model)
+    engine.warm(text(0, 50))
+    model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(ModelError, match="weights have changed"):
+        engine.generate(text(0, 50))

@@ -101,3 +101,8 @@ def test_a_closed_engine_says_so(model, tokenizer):
     for call in (lambda: list(stream), lambda: engine.generate("a"), engine.cache_stats):
         with pytest.raises(ClosedError):
             call()
+
+
+def test_a_special_token_can_be_a_stop_string(serve_real):
+    result = serve_real(dtype=None).generate(CHAT, stop="<|im_end|>", ignore_eos=True)
+    assert (result.token_ids[-1], result.finish_reason) == (2, "stop")

@@ -1,15 +1,18 @@
 """However a call ends, its slots return and the cache stays right."""
 
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
 
+from kvboost import ClosedError, KVBoost, KVBoostError, ModelError
+from kvboost.engine.turns import Turns
 from kvboost.index import Index
 from kvboost.kernels import Twins
 from kvboost.kv import Slots
-from tests.models import assert_as_stock, assert_no_leak, text
+from tests.models import assert_as_stock, assert_no_leak, text, tiny_model
 
 STORED = text(1, 100) + text(2, 100)
 PROMPT = [*text(3, 40), *text(2, 100), *text(1, 100), *text(4, 20)]
@@ -28,6 +31,14 @@ def at_call(monkeypatch, owner, name, number, act):
     monkeypatch.setattr(owner, name, wrapped)
 
 
+@pytest.fixture
+def handle():
+    before = {}
+    yield lambda number, handler: before.setdefault(number, signal.signal(number, handler))
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 def assert_usable(engine, model):
     assert_no_leak(engine)
     assert engine.warm(STORED) == 0
@@ -39,13 +50,15 @@ def assert_usable(engine, model):
     [(Slots, "take", 0), (Slots, "share", 0), (Index, "insert", 0), (Slots, "release", 0)]
     + [(Twins, "attend", number) for number in range(0, 24, 3)],
 )
-def test_ctrl_c_anywhere(serve, model, monkeypatch, owner, name, number):
-    engine, handler = serve(max_step_tokens=16), signal.getsignal(signal.SIGINT)
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGALRM])
+def test_ctrl_c_or_a_timeout_anywhere(serve, model, monkeypatch, handle, sent, owner, name, number):
+    engine = serve(max_step_tokens=16)
+    handle(sent, signal.default_int_handler)
     engine.warm(STORED)
-    at_call(monkeypatch, owner, name, number, lambda: signal.raise_signal(signal.SIGINT))
+    at_call(monkeypatch, owner, name, number, lambda: signal.raise_signal(sent))
     with pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPT, 8, ignore_eos=True)
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(sent) is signal.default_int_handler
     assert_usable(engine, model)
 
 
@@ -81,8 +94,11 @@ def test_on_token_may_call_the_engine(serve, model):
 def test_leaving_a_stream_stops_its_work_and_keeps_what_was_read(serve, steps):
     engine = serve()
     engine.stream(STORED)  # never started
-    for _ in engine.stream(PROMPT, 500, ignore_eos=True):
+    stream = engine.stream(PROMPT, 500, ignore_eos=True)
+    for _ in stream:
         break
+    with pytest.raises(KVBoostError, match="not read to its end"):
+        _ = stream.result
     steps.clear()
     assert engine.generate(PROMPT, 3, ignore_eos=True).cached_tokens == len(PROMPT) - 1
     assert steps == [[1]] * 3
@@ -112,3 +128,64 @@ def test_threads_share_steps_and_get_their_own_answers(serve, model, steps):
     assert max(map(len, steps)) > 1
     for prompt, result in zip(prompts, results, strict=True):
         assert_as_stock(model, prompt, result)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Index, "insert"), (Slots, "share"), (Slots, "take")])
+def test_torn_bookkeeping_costs_the_cache_and_never_an_answer(
+    serve, model, monkeypatch, owner, name
+):
+    engine = serve()
+    engine.warm(STORED)
+    at_call(monkeypatch, owner, name, 0, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.generate(PROMPT, 4)
+    engine.warm(STORED)
+    assert_usable(engine, model)
+
+
+def test_logits_that_are_not_finite_fail_that_request_alone(serve):
+    model = tiny_model("qwen2")
+    model.model.embed_tokens.weight[7] = float("nan")
+    engine = serve(model)
+    healthy = engine.stream(STORED, 9, ignore_eos=True)
+    next(healthy)
+    with pytest.raises(ModelError, match="not finite"):
+        engine.generate([1, 7])
+    list(healthy)
+    assert_as_stock(model, STORED, healthy.result)
+
+
+def test_a_signal_handler_may_close_the_engine(model, tokenizer, monkeypatch, handle):
+    engine = KVBoost(model, tokenizer, dtype="float32")
+    handle(signal.SIGTERM, lambda *_: engine.close())
+    at_call(monkeypatch, Twins, "attend", 1, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(ClosedError):
+        engine.generate(PROMPT, ignore_eos=True)
+
+
+def test_a_call_from_inside_the_model_is_an_error_not_a_hang(serve, monkeypatch):
+    engine = serve()
+    at_call(monkeypatch, Twins, "attend", 0, engine.cache_stats)
+    with pytest.raises(KVBoostError, match="inside its own forward pass"):
+        engine.generate(PROMPT)
+
+
+def test_polling_threads_take_turns_with_the_steps():
+    turns, order, done = Turns(), [], threading.Event()
+
+    def poll(name):
+        while not done.is_set() and len(order) < 10_000:
+            with turns.between_steps():
+                order.append(name)
+
+    with ThreadPoolExecutor(3) as threads:
+        with turns.between_steps():
+            for name in "ab":
+                threads.submit(poll, name)
+            threads.submit(
+                turns.step_until, done.is_set, lambda: (order.append("step"), done.set())
+            )
+            while len(turns._line) < 4:
+                done.wait(0.001)
+        assert done.wait(60)
+    assert order.index("step") <= 2

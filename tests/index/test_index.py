@@ -161,3 +161,10 @@ def test_a_chunk_without_its_parent_can_still_be_moved_and_is_relinked():
     assert [(m.start, m.end) for m in moved(index, tokens)] == [(32, 96)]
     store(index, tokens[:32])
     assert len(prefix(index, tokens)) == 96
+
+
+def test_a_lineage_with_a_hole_before_its_question_is_not_continued():
+    index, tokens = Index(16), text(0, 200)
+    added, _ = store(index, tokens, exact=0, copied=range(120), guide=150)
+    index.remove(added[6])
+    assert len(index.continued(SPACE, np.array(tokens, np.int32), prefix(index, tokens))) == 0

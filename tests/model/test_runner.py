@@ -101,6 +101,7 @@ def test_the_callers_autocast_does_not_reach_the_cache(serve, model):
 def test_a_fused_layer_gives_the_bits_of_its_modules(serve, monkeypatch, family, variant):
     monkeypatch.setenv("KVBOOST_KERNELS", variant)
     plain, hooked, calls = tiny_model(family), tiny_model(family), []
+    plain(torch.tensor([[1]]), output_hidden_states=True)
     for layer in hooked.model.layers:  # a hook must fire, so its layer is left as it is
         layer.mlp.register_forward_hook(lambda *_: calls.append(1))
     results = []

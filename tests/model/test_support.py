@@ -31,6 +31,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
     [
         (lambda: tiny_model("gemma2"), "gemma2 models are not supported"),
         (lambda: tiny_model(rope_parameters=LONGROPE | {"factor": 2.0}), "longrope"),
+        (lambda: tiny_model(partial_rotary_factor=0.5), "partial_rotary_factor"),
         (lambda: tiny_model(is_causal=False), "both directions"),
         (lambda: tiny_model().model, "does not generate"),
         (lambda: tiny_model().to("meta"), "not loaded"),

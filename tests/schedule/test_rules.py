@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost.schedule import Claim, fits, share_rows, should_wait
+from kvboost.schedule import Claim, fits, has_rows, share_rows, should_wait
 
 
 @given(st.lists(st.integers(0, 30), max_size=8), st.integers(1, 40))
@@ -22,7 +22,14 @@ def test_shared_slots_are_counted_once():
     assert not fits(claims, 16)
 
 
-def test_a_request_waits_only_for_more_than_is_cached():
-    wanted, other = np.array([1, 2, 3, 4]), np.array([1, 2, 3, 9])
-    assert should_wait(wanted, 2, [other])
-    assert not should_wait(wanted, 3, [other])
+def test_short_requests_overtake_a_long_one_by_at_most_half_a_step():
+    assert has_rows([9], 100, 10)
+    assert has_rows([100, 1], 4, 10)
+    assert not has_rows([100, 1], 5, 10)
+
+
+def test_a_request_waits_only_for_rows_that_another_computes():
+    wanted, other = np.arange(40), np.append(np.arange(30), 99)
+    assert should_wait(wanted, 22, [(other, np.arange(31))])
+    assert not should_wait(wanted, 23, [(other, np.arange(31))])
+    assert not should_wait(wanted, 0, [(other, np.array([0, 1, 30]))])

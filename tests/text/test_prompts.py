@@ -16,7 +16,7 @@ def encode(tokenizer):
 
 
 def test_ids_come_in_any_container(encode):
-    for ids in ([1, 2], (1, 2), np.array([1, 2]), torch.tensor([1, 2]), [np.int64(1), 2]):
+    for ids in ([1, 2], (1, 2), np.array([1, 2]), torch.tensor([[1, 2]]), [np.int64(1), 2]):
         assert encode(ids) == [1, 2]
 
 
@@ -45,7 +45,7 @@ def test_content_in_parts_is_joined(encode):
         (CHAT[0], "not dict"),
         ([1, 258], "258 at position 1 .* 0 to 257"),
         ([-1], "-1 at position 0"),
-        ([2**70], "outside"),
+        ([10**5000], "outside"),
         ([1.0], "item 0"),
         ([True], "item 0"),
         (["a", "b"], "item 0"),
@@ -64,13 +64,14 @@ def test_a_bad_prompt_is_named(encode, prompt, message):
 
 
 @pytest.mark.parametrize("as_chat", [False, True])
-def test_a_huge_text_is_refused_after_reading_little_of_it(as_chat):
+@pytest.mark.parametrize("words", [200_000, 20_000_000])
+def test_a_huge_text_is_refused_after_reading_little_of_it(as_chat, words):
     tokenizer, read = byte_tokenizer(), []
     stock = tokenizer.encode
     tokenizer.encode = lambda text, **keywords: read.append(len(text)) or stock(text, **keywords)
-    huge = "word " * 20_000_000
+    huge = "word " * words
     prompt = [{"role": "user", "content": huge}] if as_chat else huge
-    with pytest.raises(ContextLengthError, match=r"100,000,0\d\d characters.* 8,192 tokens"):
+    with pytest.raises(ContextLengthError, match=r"1(00)?,000,0\d\d characters.* 8,192 tokens"):
         PromptEncoder(tokenizer, VOCABULARY, 8192).encode(prompt)
     assert sum(read) <= 100_000
 

@@ -1,5 +1,6 @@
 """The commands. They import torch only once they run, so that `--help` answers at once."""
 
+import io
 import sys
 
 import typer
@@ -21,6 +22,8 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kvboost")
     except KVBoostError as error:

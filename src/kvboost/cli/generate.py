@@ -27,7 +27,7 @@ def generate(
     Generation.named(generation)
     if prompt is not None and file:
         raise PromptError("give either a prompt or --file, not both")
-    if prompt is None and not file and sys.stdin.isatty():
+    if prompt is None and not file and (not sys.stdin or sys.stdin.isatty()):
         raise PromptError("give a prompt: as an argument, with --file, or on standard input")
     text = read_text(file) if prompt is None else prompt
     if not text:

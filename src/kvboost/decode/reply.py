@@ -26,7 +26,7 @@ class Reply:
         self, generation: Generation, text: ReplyText, end_tokens: Collection[int], limit: int
     ) -> None:
         self._sampler = Sampler(generation)
-        self._end_tokens = () if generation.ignore_eos else end_tokens
+        self._end_tokens = end_tokens
         self.limit = limit
         self.text = text
         self.tokens: list[int] = []

@@ -1,5 +1,6 @@
 """From logits to a token."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers import (
 )
 
 from kvboost.arrays import Ints
+from kvboost.errors import ModelError
 from kvboost.options import Generation
 
 
@@ -34,6 +36,10 @@ class Sampler:
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def choose(self, logits: Tensor, history: Ints) -> int:  # [vocabulary], on the CPU
+        if not math.isfinite(logits.numpy().max()):
+            raise ModelError(
+                "the model's logits are not finite; if it runs in float16, try bfloat16"
+            )
         scores = logits[None]
         if self._penalty:
             scores = self._penalty(torch.tensor(history, dtype=torch.long)[None], scores)

@@ -8,7 +8,7 @@ import numpy as np
 from kvboost.arrays import Ints
 from kvboost.engine.request import Request
 from kvboost.index import Chunk, Index, Namespace, Reading
-from kvboost.kv import Pool
+from kvboost.kv import Pool, Slots
 from kvboost.options import Options
 from kvboost.results import TokenKind
 
@@ -46,6 +46,11 @@ class Cache:
             self._drop(chunk)
         if namespace is None:
             self._counts.clear()
+
+    def start_over(self) -> None:
+        """Forget all chunks and references, without relying on any of them."""
+        self.index = Index(self.index.chunk_size)
+        self.pool.slots = Slots(self.pool.slots.total)
 
     def count(self, request: Request) -> None:
         tokens = {kind: request.count(kind) for kind in TokenKind}

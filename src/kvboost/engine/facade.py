@@ -62,6 +62,8 @@ class KVBoost:
         ends = model.generation_config.eos_token_id
         ends = tokenizer.eos_token_id if ends is None else ends
         self._end_tokens = frozenset(ends if isinstance(ends, list | tuple) else [ends])
+        added = tokenizer.added_tokens_decoder.items()
+        self._special_tokens = {token.content: n for n, token in added if token.special}
         self._encoder = PromptEncoder(tokenizer, runner.vocabulary, runner.context)
         budget = self.options.max_cache_bytes or default_budget(self.device)
         cache = Cache(Pool(runner.shape, budget, self.device), self.options)
@@ -145,7 +147,7 @@ class KVBoost:
         do_sample: bool = False,
         **keywords: Any,
     ) -> list[GenerationResult]:
-        """As `generate` for each prompt, in shared steps. A shared prefix is computed once."""
+        """As `generate` for each prompt, without `on_token`. A shared prefix is computed once."""
         entered = time.perf_counter()
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
@@ -220,7 +222,10 @@ class KVBoost:
         tokens = self._encoder.encode(prompt)
         text = ReplyText(self.tokenizer, tokens[-8:].tolist(), generation.stop)
         limit = min(generation.max_new_tokens, self.context_length - len(tokens) + 1)
-        reply = Reply(generation, text, self._end_tokens, limit)
+        # A special token leaves no text for a stop string to match.
+        ends = {self._special_tokens[s] for s in generation.stop if s in self._special_tokens}
+        ends.update(() if generation.ignore_eos else self._end_tokens)
+        reply = Reply(generation, text, ends, limit)
         return self._affordable(Request(tokens, _namespace(generation), generation.mode, reply))
 
     def _affordable(self, request: Request) -> Request:

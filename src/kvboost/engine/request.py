@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvboost.arrays import Ints
 from kvboost.decode import Piece, Reply
+from kvboost.errors import KVBoostError
 from kvboost.index import Namespace
 from kvboost.options import GenerationMode
 from kvboost.results import GenerationResult, Span, TokenKind
@@ -43,6 +44,10 @@ class Request:
         """A reply's last token is never read."""
         return self.reusable + (self.reply.limit if self.reply else 0)
 
+    def end(self, error: BaseException | None) -> None:
+        self.error = error
+        self.over = True
+
     def count(self, kind: TokenKind) -> int:
         return sum(span.end - span.start for span in self.spans if span.kind is kind)
 
@@ -50,7 +55,7 @@ class Request:
         """`entered` is the `perf_counter` at the call's entry."""
         reply = self.reply
         if not reply or not reply.finish_reason or reply.first_logits is None:
-            raise RuntimeError("the request has no finished reply")
+            raise KVBoostError("there is no result, as the reply was not read to its end")
         first, last = reply.times[0], reply.times[-1]
         moved = self.count(TokenKind.MOVED)
         cached = self.count(TokenKind.EXACT) + moved

@@ -78,6 +78,9 @@ class Sequence:
     def claim(self) -> Claim:
         return Claim(self.slots, self.request.most_slots - len(self.slots))
 
+    def new_positions(self) -> Ints:
+        return np.flatnonzero(self._kinds == NEW)
+
     def spans(self) -> tuple[Span, ...]:
         edges = [0, *(np.flatnonzero(np.diff(self._kinds)) + 1).tolist(), len(self._kinds)]
         return tuple(Span(KINDS[self._kinds[a]], a, b) for a, b in pairwise(edges))

@@ -1,6 +1,7 @@
 """A reply as it comes."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Self
 
 from kvboost.decode import Piece
@@ -8,7 +9,7 @@ from kvboost.results import GenerationResult
 
 
 class Stream:
-    """Pieces of text. Closing or dropping it cancels the request; once it ends, see `result`."""
+    """Pieces of text. Leaving a loop over it cancels the request; once it ends, see `result`."""
 
     def __init__(
         self, pieces: Generator[Piece, None, None], result: Callable[[], GenerationResult]
@@ -20,8 +21,9 @@ class Stream:
     def result(self) -> GenerationResult:
         return self._result()
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[str]:
+        with self:
+            yield from iter(partial(next, self, ""), "")
 
     def __next__(self) -> str:
         while not (text := next(self._pieces).text):

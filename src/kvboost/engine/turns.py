@@ -3,69 +3,61 @@
 A thread of the engine's own would bring a second OpenMP team, and two teams slow each other down.
 """
 
-import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+
+from kvboost.engine.signals import signals_deferred
+from kvboost.errors import KVBoostError
 
 
 class Turns:
+    """First come, first served. At most one of the threads in line is there to run a step."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._taken = False
-        self._queued = 0
+        self._line: deque[int] = deque()  # of threads; the first has the loop
+        self._stepper: int | None = None
 
     def step_until(self, ready: Callable[[], object], step: Callable[[], None]) -> None:
         """Run steps, or wait while another thread does, until `ready` is true."""
         while not ready():
-            with _interrupts_deferred():
+            with signals_deferred():
                 with self._changed:
+                    self._refuse_reentry()
                     if ready():
                         return
-                    if self._taken or self._queued:
+                    if self._stepper:
                         self._changed.wait()
                         continue
-                    self._taken = True
-                try:
+                    self._stepper = threading.get_ident()
+                with self._turn():
                     step()
-                finally:
-                    self._release()
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """Have the loop alone, ahead of the next step."""
-        with _interrupts_deferred():
+        """Have the loop alone."""
+        with signals_deferred(), self._turn():
+            yield
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        me = threading.get_ident()
+        self._refuse_reentry()
+        try:
             with self._changed:
-                self._queued += 1
-                try:
-                    self._changed.wait_for(lambda: not self._taken)
-                finally:
-                    self._queued -= 1
-                self._taken = True
-            try:
-                yield
-            finally:
-                self._release()
+                self._line.append(me)
+                self._changed.wait_for(lambda: self._line[0] == me)
+            yield
+        finally:
+            with self._changed:
+                self._line.remove(me)
+                if self._stepper == me:
+                    self._stepper = None
+                self._changed.notify_all()
 
-    def _release(self) -> None:
+    def _refuse_reentry(self) -> None:
         with self._changed:
-            self._taken = False
-            self._changed.notify_all()
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that it never lands in half-done bookkeeping."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: caught.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(signal.SIGINT, caught[0])
+            if threading.get_ident() in self._line:
+                raise KVBoostError("the engine cannot be called from inside its own forward pass")

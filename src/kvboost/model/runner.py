@@ -15,6 +15,7 @@ from kvboost.kv import Pool, Shape
 from kvboost.model.attention import Step
 from kvboost.model.rotary import Rotary
 from kvboost.model.shadow import shadow_of
+from kvboost.model.support import WeightWatch
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Runner:
             width=model.model.layers[0].self_attn.head_dim,
             dtype=weights if keeps_own else torch.bfloat16,
         )
+        self._weights = WeightWatch(model)
         self._rotary = Rotary(model.model.rotary_emb, device)
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
         self._shadow = shadow_of(model, self.kernels, self._rotary, place)
@@ -64,6 +66,7 @@ class Runner:
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+        self._weights.check()
         layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
         tokens = np.concatenate([rows.tokens for rows in batch])
         positions = np.concatenate([rows.positions for rows in batch])

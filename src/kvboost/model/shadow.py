@@ -51,6 +51,10 @@ def shadow_of(
         state = vars(twin)
         state |= {name: value.copy() for name, value in state.items() if isinstance(value, dict)}
         state |= {"training": False} | ({"config": config} if "config" in state else {})
+        # Once asked for hidden states, `transformers` leaves hooks that do nothing here.
+        for key, hook in module._forward_hooks.items():
+            if getattr(hook, "__module__", "").startswith("transformers."):
+                del twin._forward_hooks[key]
         state["_modules"] = {name: clone(child) for name, child in state["_modules"].items()}
         if forward := stand_in(module):
             state |= {"forward": forward, "_parameters": {}, "_buffers": {}}

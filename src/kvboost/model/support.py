@@ -1,5 +1,6 @@
 """Refuses, with the reason, a model that would not be served correctly."""
 
+import weakref
 from typing import Any
 
 from torch import nn
@@ -27,6 +28,8 @@ def check_config(config: Any) -> None:
             f"{rotary['rope_type']} rotary scaling is not supported; "
             f"these kinds are: {', '.join(ROTARY_KINDS)}"
         )
+    if rotary.get("partial_rotary_factor", 1) != 1:
+        raise ModelError(f"a partial_rotary_factor is not supported in a {family} model")
     if getattr(config, "quantization_config", None):
         raise ModelError("quantized checkpoints are not supported; use the 16-bit one")
     if not getattr(config, "is_causal", True):
@@ -56,3 +59,16 @@ def check_model(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ModelError(f"the weights of {name} are not loaded")
+
+
+class WeightWatch:
+    """Notices when a model's owner changes its weights in place, which would make KV stale."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tracked = (each for each in model.parameters() if not each.is_inference())
+        self._versions = [(weakref.ref(each), each._version) for each in tracked]
+
+    def check(self) -> None:
+        for reference, version in self._versions:
+            if (weight := reference()) is not None and weight._version != version:
+                raise ModelError("the model's weights have changed; make a new KVBoost for it")

@@ -1,4 +1,8 @@
-"""The scheduler's three decisions. There are no phases: a sequence just wants some rows."""
+"""The scheduler's decisions. There are no phases: a sequence just wants some rows.
+
+A want of up to half a step is short. Short ones go first, so that a long prompt stalls neither
+replies nor cache hits; and they are let in beside it only up to half a step, so that it moves on.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
+
+WORTH_A_WAIT = 8  # rows; waiting costs a step
 
 
 @dataclass(frozen=True)
@@ -17,12 +23,18 @@ class Claim:
 
 
 def share_rows(wanted: Sequence[int], budget: int) -> list[int]:
-    """Rows for each sequence: first those that want one, so replies flow, then oldest first."""
-    shares = [0] * len(wanted)
-    for number in sorted(range(len(wanted)), key=lambda number: wanted[number] > 1):
+    """Rows for each sequence: the short wants, least first, and then the oldest."""
+    shares, long = [0] * len(wanted), budget // 2 + 1
+    for number in sorted(range(len(wanted)), key=lambda number: min(wanted[number], long)):
         shares[number] = min(wanted[number], budget)
         budget -= shares[number]
     return shares
+
+
+def has_rows(wanted: Sequence[int], more: int, budget: int) -> bool:
+    """Whether one that wants `more` rows may join those that are running."""
+    half = budget // 2
+    return sum(wanted) < budget or more + sum(want for want in wanted if want <= half) <= half
 
 
 def fits(claims: Sequence[Claim], total: int) -> bool:
@@ -33,6 +45,12 @@ def fits(claims: Sequence[Claim], total: int) -> bool:
     return more + len(np.unique(np.concatenate([claim.held for claim in claims]))) <= total
 
 
-def should_wait(wanted: Ints, cached: int, being_read: Iterable[Ints]) -> bool:
-    """Whether a prompt that is being read will give `wanted` a longer prefix than it has now."""
-    return any(common_prefix(wanted, other) > cached for other in being_read)
+def should_wait(wanted: Ints, cached: int, being_read: Iterable[tuple[Ints, Ints]]) -> bool:
+    """Whether another is computing rows that `wanted` shares with it and has not cached.
+
+    Each other is a prompt, and the positions in it that are new.
+    """
+    return any(
+        np.count_nonzero((new >= cached) & (new < common_prefix(wanted, prompt))) >= WORTH_A_WAIT
+        for prompt, new in being_read
+    )

@@ -1,6 +1,5 @@
 """Turns any form of prompt into checked token ids."""
 
-import reprlib
 import threading
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kvboost.arrays import Ints
+from kvboost.checks import shown
 from kvboost.errors import ContextLengthError, PromptError
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
+MOST_CHARACTERS_PER_TOKEN = 64  # a tokenizer may drop characters, so tokens are not limit enough
 SLICE = 100_000  # characters of a huge text that are counted at a time
 CUT_TOKENS = 64  # more than cutting a text in two can add to its count
 
@@ -29,7 +30,9 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, *, for_reply: bool = True) -> Ints:
         """`for_reply` ends a chat with the opening of the assistant's turn."""
-        given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        given: Any = prompt
+        if hasattr(given, "tolist"):  # an array or a tensor, perhaps a batch of one
+            given = (given[0] if given.ndim == 2 and len(given) == 1 else given).tolist()
         if not isinstance(given, str | list | tuple):
             raise PromptError(
                 "a prompt is a string, a list of token ids or a list of chat messages, "
@@ -52,15 +55,17 @@ class PromptEncoder:
             raise self._too_long(f"{len(ids):,} tokens")
         for place, token in enumerate(ids):
             if type(token) is not int and (type(token) is bool or not isinstance(token, Integral)):
-                raise PromptError(f"item {place} of the prompt is {reprlib.repr(token)}, not an id")
+                raise PromptError(f"item {place} of the prompt is {shown(token)}, not an id")
             if not 0 <= int(token) < self._vocabulary:
                 raise PromptError(
-                    f"token id {reprlib.repr(token)} at position {place} is outside the model's "
+                    f"token id {shown(token)} at position {place} is outside the model's "
                     f"vocabulary, 0 to {self._vocabulary - 1}"
                 )
         return np.array(ids, np.int32)
 
     def _tokenize(self, text: str, *, specials: bool) -> list[int]:
+        if len(text) > MOST_CHARACTERS_PER_TOKEN * max(self._context, 2**14):
+            raise self._too_long(f"{len(text):,} characters")
         if len(text) > max(2 * SLICE, 8 * self._context):
             # Probably too long, and tokenizing all of it to find out could take minutes.
             at_least = 0
