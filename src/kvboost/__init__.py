@@ -11,16 +11,22 @@ from kvboost.errors import (
     OptionError,
     PromptError,
 )
-from kvboost.options import GenerationMode, RecomputeStrategy
+from kvboost.options import ChunkStrategy, GenerationMode, RecomputeStrategy
+from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay
 from kvboost.results import GenerationResult, Span, TokenKind
 
 if TYPE_CHECKING:
     from kvboost.engine import KVBoost, Stream
 
 __all__ = [
+    "Audit",
     "BudgetError",
+    "ChunkStrategy",
     "ClosedError",
+    "Comparison",
     "ContextLengthError",
+    "Explanation",
+    "Fork",
     "GenerationMode",
     "GenerationResult",
     "KVBoost",
@@ -29,6 +35,7 @@ __all__ = [
     "OptionError",
     "PromptError",
     "RecomputeStrategy",
+    "Replay",
     "Span",
     "Stream",
     "TokenKind",

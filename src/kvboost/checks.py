@@ -59,6 +59,9 @@ def number(limits: str, holds: Callable[[float], bool]) -> Check:
     return check
 
 
+share = number("from 0 to 1", lambda x: 0 <= x <= 1)
+
+
 def one_of(choices: Iterable[str]) -> Check:
     """Choices may be a `StrEnum`, whose member then comes back."""
 

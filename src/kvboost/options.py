@@ -23,7 +23,16 @@ class GenerationMode(StrEnum):
 
 class RecomputeStrategy(StrEnum):
     AUTO = "auto"  # seams, and what the question attends to
+    SELECTIVE = "selective"  # seams, and what deviates at an early layer
+    CACHEBLEND = "cacheblend"  # what deviates at an early layer
     NONE = "none"  # rotation only
+
+
+class ChunkStrategy(StrEnum):
+    FIXED = "fixed"  # every `chunk_size` tokens
+    SEMANTIC = "semantic"  # at the last sentence or paragraph end within `chunk_size`
+    DOCUMENT = "document"  # one chunk for all that is new in a prompt or a reply
+    ADAPTIVE = "adaptive"  # as fixed, and also where texts are seen to diverge
 
 
 def _option(default: Any, kind: type, check: Check, help: str, *, secret: bool = False) -> Any:
@@ -44,9 +53,6 @@ def _dtype(value: Any) -> Any:
 
 def _token(value: Any) -> str | bool:
     return value if isinstance(value, bool) else checks.text(value)
-
-
-_SHARE = checks.number("from 0 to 1", lambda x: 0 <= x <= 1)
 
 
 class _Checked:
@@ -80,6 +86,12 @@ class Options(_Checked):
         "Of the weights. Default: the checkpoint's. float32 makes KV and activations so too.",
     )
     chunk_size: int = _option(128, int, checks.whole(1, 1 << 20), "Tokens in a unit of eviction.")
+    chunk_strategy: ChunkStrategy = _option(  # noqa: RUF009
+        ChunkStrategy.FIXED,
+        str,
+        checks.one_of(ChunkStrategy),
+        "Where chunks end: fixed, semantic, document or adaptive.",
+    )
     max_cache_bytes: int | None = _option(
         None, str, checks.size, "Limit on all KV, such as 4GiB. Default: a quarter of free memory."
     )
@@ -89,10 +101,16 @@ class Options(_Checked):
         RecomputeStrategy.AUTO,
         str,
         checks.one_of(RecomputeStrategy),
-        "How moved text is repaired: auto (seams and question-guided) or none (rotation only).",
+        "How moved text is repaired: auto, selective, cacheblend or none (rotation only).",
     )
     recompute_overlap: int = _option(16, int, checks.whole(0), "Most tokens redone per seam.")
-    recompute_ratio: float = _option(0.15, float, _SHARE, "Share of moved tokens redone in all.")
+    recompute_ratio: float = _option(
+        0.15, float, checks.share, "Share of moved tokens redone in all."
+    )
+    heal: bool = _option(False, bool, checks.flag, "When idle, read moved text exactly.")
+    audit_rate: float = _option(
+        0.0, float, checks.share, "Share of approximate replies checked when idle."
+    )
     revision: str | None = _option(None, str, checks.text, "The model's branch, tag or commit.")
     token: str | bool | None = _option(None, str, _token, "A Hugging Face token.", secret=True)
     trust_remote_code: bool = _option(False, bool, checks.flag, "Let the model's own code run.")
@@ -127,9 +145,13 @@ class Generation(_Checked):
         1.0, float, checks.number("of at least 0", lambda x: x >= 0), "When sampling. 0 is greedy."
     )
     do_sample: bool = _option(False, bool, checks.flag, "Sample, instead of taking the likeliest.")
-    top_p: float = _option(1.0, float, _SHARE, "Sample from the likeliest tokens of this mass.")
+    top_p: float = _option(
+        1.0, float, checks.share, "Sample from the likeliest tokens of this mass."
+    )
     top_k: int = _option(0, int, checks.whole(0), "Sample from this many tokens. 0 is all.")
-    min_p: float = _option(0.0, float, _SHARE, "Skip tokens under this share of the likeliest.")
+    min_p: float = _option(
+        0.0, float, checks.share, "Skip tokens under this share of the likeliest."
+    )
     repetition_penalty: float = _option(
         1.0,
         float,
@@ -142,6 +164,10 @@ class Generation(_Checked):
     cache_salt: str | None = _option(
         None, str, checks.text, "A namespace that shares nothing with others.", secret=True
     )
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample and self.temperature > 0
 
 
 def _read(written: str, kind: type) -> Any:

@@ -1,4 +1,3 @@
-import io
 import json
 import subprocess
 import sys
@@ -8,24 +7,11 @@ import pytest
 
 from kvboost import GenerationResult, KVBoost
 from kvboost.bench.workloads import NAMES
-from kvboost.cli import main
 from kvboost.cli.terminal import printable
 from tests.models import REAL
 
 
-@pytest.fixture
-def kvboost(monkeypatch, capsys):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["kvboost", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as left:
-            main()
-        return left.value.code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.mark.parametrize("command", [[], ["generate"], ["demo"], ["bench"], ["bench", "quality"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["audit"], ["bench", "quality"]])
 def test_help_does_not_import_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "kvboost", *command, "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
@@ -58,6 +44,12 @@ def test_generate_takes_an_argument_a_file_or_standard_input(kvboost, folder, tm
         (["generate", "a", "--model", "/no/\x1b[2J"], r"/no/\x1b[2J is neither"),
         (["generate", "a" * 5000], "5,001 tokens"),
         (["generate", "a", "--top-q", "1"], "--top-q"),
+        (["bench", "quality", "--task", "qa"], "needs a file"),
+        (["bench", "quality", "--ratio", "2"], "recompute_ratio must be"),
+        (["bench", "quality", "--plot", "/no/such/plot.png"], "folder that exists"),
+        (["bench", "quality", "--notebook", __file__], "cannot keep answers"),
+        (["explain", "a"], "--prompts or --warm"),
+        (["audit", __file__, "--model", "gpt2"], "line 1: not JSON"),
         (["bench", "--workload", "hot"], "--workload must be one of"),
         (["bench", "--json", "quality", "f"], "after `quality`"),
         (["bench", "quality", __file__], "line 1: not JSON"),
@@ -96,19 +88,3 @@ def test_bench_races_every_workload_on_the_same_answers(kvboost, folder):
         assert outcome["divergence"] < 0.01 or name in ("header", "rag")
         assert outcome["speedup"] == outcome["peer"]["median"] / outcome["kvboost"]["median"]
     assert "short" in kvboost("bench", "--model", folder, "--workload", "short")[1]
-
-
-def test_bench_quality_scores_each_strategy(kvboost, folder, tmp_path):
-    records = [
-        {
-            "passage": " ".join(map(str, range(n, 300, 7))),
-            "questions": [{"question": "?", "answer": "a"}],
-        }
-        for n in range(7)
-    ]
-    (tmp_path / "q").write_text("\r\n\r\n".join(map(json.dumps, records)), "utf-8-sig")
-    flags = ["--model", folder, "--recompute-ratio", 1, "--json"]
-    auto, none = json.loads(kvboost("bench", "quality", tmp_path / "q", *flags)[1])["strategies"]
-    assert (auto["questions"], auto["divergence"], auto["same_answer"]) == (7, 0, 1)
-    assert none["divergence"] > 0
-    assert none["reused"] > 0.8

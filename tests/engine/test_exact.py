@@ -32,7 +32,7 @@ def test_an_exact_hit_copies_nothing(serve):
     for seed in (1, 2):
         engine.generate([*text(0, 200), seed, 3, 4], 1)
     assert engine.cache_stats()["cached_slots"] == 300 + 2 * 3
-    assert engine._loop.cache.pool.slots.touched == 300 + 2 * 3
+    assert engine._driver.loop.cache.pool.slots.touched == 300 + 2 * 3
 
 
 def test_replies_are_cached_without_being_read_again(serve, model, steps):

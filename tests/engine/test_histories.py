@@ -35,6 +35,8 @@ def exact_results(serve, family, seed, dtype):
         **serving,
         dtype=dtype,
         chunk_size=(16, 5, 128, 32)[seed],
+        chunk_strategy=("fixed", "semantic", "adaptive", "document")[(seed + len(family)) % 4],
+        recompute_strategy=("auto", "cacheblend", "auto", "selective")[seed],
         max_step_tokens=(64, 512, 7, 33)[seed],
         max_chunks=(None, None, None, 12)[seed],
         max_cache_bytes=560 * token_bytes,

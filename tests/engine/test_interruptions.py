@@ -51,8 +51,11 @@ def assert_usable(engine, model):
     + [(Twins, "attend", number) for number in range(0, 24, 3)],
 )
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGALRM])
-def test_ctrl_c_or_a_timeout_anywhere(serve, model, monkeypatch, handle, sent, owner, name, number):
-    engine = serve(max_step_tokens=16)
+@pytest.mark.parametrize("strategy", ["auto", "cacheblend"])
+def test_ctrl_c_or_a_timeout_anywhere(
+    serve, model, monkeypatch, handle, strategy, sent, owner, name, number
+):
+    engine = serve(max_step_tokens=16, recompute_strategy=strategy)
     handle(sent, signal.default_int_handler)
     engine.warm(STORED)
     at_call(monkeypatch, owner, name, number, lambda: signal.raise_signal(sent))

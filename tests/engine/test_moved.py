@@ -1,11 +1,12 @@
 import random
+from unittest.mock import ANY
 
 import pytest
 import torch
 
-from kvboost import TokenKind
-from kvboost.bench.measures import divergence
+from kvboost import RecomputeStrategy, TokenKind
 from kvboost.bench.prose import passages
+from kvboost.decode import divergence
 from tests.models import (
     FAMILIES,
     assert_as_stock,
@@ -54,7 +55,7 @@ def test_repairing_everything_gives_the_full_read_on_a_real_model(serve_real):
     ],
     ids=["shuffled", "one passage twice", "a run of one token", "moved text at both ends"],
 )
-@pytest.mark.parametrize("strategy", ["none", "auto"])
+@pytest.mark.parametrize("strategy", RecomputeStrategy)
 def test_moved_kv_is_right_where_context_cannot_change_it(serve, prompt, strategy):
     """In a model of one layer KV depends on token and position alone, so moving loses nothing."""
     model = tiny_model(num_hidden_layers=1)
@@ -83,7 +84,8 @@ def test_the_counts_are_the_rows_that_ran(serve, steps):
     result = engine.generate(prompt, 1)
     assert (result.repaired_tokens, result.moved_tokens, result.exact) == (32, 178, False)
     assert result.kv_reuse_ratio == result.cached_tokens / len(prompt) == 178 / 305
-    assert steps == [[5 + 20], [32 + 70 + 20]]
+    assert steps == [[5 + 20], [ANY], [ANY], [20]]  # each span is corrected before what follows
+    assert sum(map(sum, steps[1:])) == 32 + 70 + 20
     assert {5, 6, 185, 186} <= positions(result, TokenKind.REPAIRED)
     assert positions(result, *TokenKind) == set(range(len(prompt)))
 
@@ -117,7 +119,7 @@ def test_new_text_after_moved_text_can_be_moved_but_copies_cannot(serve):
     engine = serve()
     engine.warm(A + B, position_offset=1)
     engine.generate([*HEADER, *A, *B, *C, *QUESTION], 1)
-    cache = engine._loop.cache
+    cache = engine._driver.loop.cache
     for original in [c for c in cache.index if c.position % 128 == 1]:
         cache._drop(original)
     result = engine.generate([9, *B, *C, 9, *text(8, 19)], 1)
@@ -148,10 +150,11 @@ def test_a_pool_too_small_for_originals_and_copies_reads_exactly(serve, model):
     assert_as_stock(model, prompt, engine.generate(prompt, 4))
 
 
-def test_repair_is_the_same_alone_in_a_batch_and_in_small_steps(serve):
+@pytest.mark.parametrize("strategy", ["auto", "selective", "cacheblend"])
+def test_repair_is_the_same_alone_in_a_batch_and_in_small_steps(serve, strategy):
     prompt, logits = [*HEADER, *B, *A, *QUESTION], []
     for step, others in [(512, []), (11, []), (64, [text(8, 77), [9, *A, *B, 9]])]:
-        engine = serve(dtype=None, max_step_tokens=step)
+        engine = serve(dtype=None, max_step_tokens=step, recompute_strategy=strategy)
         engine.warm(A + B)
         logits.append(engine.generate_batch([*others, prompt], 1)[-1].first_token_logits)
     assert torch.equal(logits[0], logits[1])

@@ -1,11 +1,14 @@
 """The index against brute force. A slot's number says which reading and position it holds."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost.index import Index, Lineage, Reading
+from kvboost import ChunkStrategy
+from kvboost.index import Cutter, Index, Lineage, Reading
 from kvboost.index.moved import SHORTEST_MATCH, Anchors
 from tests.models import text
 
@@ -20,10 +23,11 @@ def store(index, tokens, number=0, *, namespace=SPACE, exact=None, copied=(), gu
         100_000 * number + places,
         len(tokens) if exact is None else exact,
         np.isin(places, copied),
-        Lineage(guide) if guide else None,
+        Lineage.of(namespace, np.array(tokens[:guide]), exact) if guide else None,
         offset,
     )
-    return index.insert(reading)
+    change = index.insert(reading)
+    return change.added, change.released
 
 
 def prefix(index, tokens, namespace=SPACE):
@@ -38,12 +42,17 @@ def shared(a, b):
     return max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
 
 
+def after_zero(tokens, end):
+    return tokens[end - 1] % 16 == 0
+
+
+strategies = st.sampled_from(ChunkStrategy)
 texts = st.lists(st.sampled_from([0, 1, 256, 65_536]), min_size=1, max_size=14)
 
 
-@given(st.integers(1, 5), st.lists(texts, max_size=12), texts)
-def test_the_exact_prefix_ends_at_the_first_differing_token(size, stored, prompt):
-    index = Index(size)
+@given(st.integers(1, 5), strategies, st.lists(texts, max_size=12), texts)
+def test_the_exact_prefix_ends_at_the_first_differing_token(size, strategy, stored, prompt):
+    index = Index(Cutter(size, strategy, after_zero))
     for number, tokens in enumerate(stored):
         store(index, tokens, number)
     found = prefix(index, prompt)
@@ -57,9 +66,12 @@ def test_the_exact_prefix_ends_at_the_first_differing_token(size, stored, prompt
 cuts = st.tuples(st.integers(0, 2), st.integers(0, 150), st.integers(0, 120), st.integers(0, 9))
 
 
-@given(st.sampled_from([1, 7, 16, 128]), st.lists(cuts, max_size=5), st.integers(0, 50))
-def test_moved_text_is_found_at_any_offset(size, pieces, offset):
-    index, stored = Index(size), [text(seed, 300) for seed in range(3)]
+@given(st.sampled_from([1, 7, 16, 128]), strategies, st.lists(cuts, max_size=5), st.integers(0, 50))
+def test_moved_text_is_found_at_any_offset(size, strategy, pieces, offset):
+    index, stored = (
+        Index(Cutter(size, strategy, after_zero)),
+        [text(seed, 300) for seed in range(3)],
+    )
     for number, tokens in enumerate(stored):
         store(index, tokens, number, offset=offset)
     prompt, findable = [], set()
@@ -80,7 +92,7 @@ def test_moved_text_is_found_at_any_offset(size, pieces, offset):
 
 
 def test_a_match_that_covers_the_one_before_saves_a_seam():
-    index, opening = Index(128), text(0, 40)
+    index, opening = Index(Cutter(128)), text(0, 40)
     for number in range(9):
         store(index, opening + text(number + 1, 60), number)
     (match,) = moved(index, [1, *opening, *text(5, 60)])
@@ -89,7 +101,7 @@ def test_a_match_that_covers_the_one_before_saves_a_seam():
 
 @pytest.mark.parametrize("run", [20, 30, 1000])
 def test_matching_a_run_of_one_token_is_linear(run, monkeypatch):
-    index, work, grow = Index(128), [], Anchors._grow
+    index, work, grow = Index(Cutter(128)), [], Anchors._grow
     store(index, [5] + [7] * run)
 
     def counted(*arguments):
@@ -105,13 +117,13 @@ def test_matching_a_run_of_one_token_is_linear(run, monkeypatch):
 
 def test_a_colliding_anchor_matches_nothing(monkeypatch):
     monkeypatch.setattr("kvboost.index.moved.window_hashes", lambda t: [0] * max(0, len(t) - 11))
-    index = Index(16)
+    index = Index(Cutter(16))
     store(index, text(0, 200))
     assert moved(index, text(1, 200)) == []
 
 
 def test_namespaces_share_nothing():
-    index = Index(16)
+    index = Index(Cutter(16))
     store(index, text(0, 100), namespace=b"a")
     assert len(prefix(index, text(0, 100), b"a")) == 100
     assert len(prefix(index, text(0, 100), b"b")) == 0
@@ -119,7 +131,7 @@ def test_namespaces_share_nothing():
 
 
 def test_approximate_kv_serves_only_as_its_origin_allows():
-    index, tokens = Index(16), text(0, 200)
+    index, tokens = Index(Cutter(16)), text(0, 200)
     store(index, tokens, exact=20, copied=range(20, 120), guide=150)
 
     def continued(prompt):
@@ -133,15 +145,15 @@ def test_approximate_kv_serves_only_as_its_origin_allows():
 
 
 def test_a_longer_reading_replaces_the_partial_chunk_it_outgrew():
-    index = Index(16)
+    index = Index(Cutter(16))
     (_, partial), _ = store(index, text(0, 20))
-    added, replaced = store(index, text(0, 40))
-    assert (len(added), replaced, len(index)) == (2, [partial], 3)
+    added, (released,) = store(index, text(0, 40))
+    assert (len(added), released.tolist(), len(index)) == (2, partial.slots.tolist(), 3)
     assert store(index, text(0, 35)) == ([], [])
 
 
 def test_copies_go_first_then_the_least_recent_text_from_its_end():
-    index = Index(16)
+    index = Index(Cutter(16))
     used, _ = store(index, text(0, 32))
     old, _ = store(index, text(1, 32))
     index.touch(prefix(index, text(0, 32)).chunks)
@@ -150,11 +162,12 @@ def test_copies_go_first_then_the_least_recent_text_from_its_end():
         assert index.victim() is expected
         index.remove(expected)
     anchors = index._anchors
-    assert not any([anchors._tables, anchors._hashes, index._guides, index._trie._children])
+    assert not any([anchors._tables, anchors._hashes, index._trie._children])
+    assert not any([index._guides._lineages, index._guides._lengths])
 
 
 def test_a_chunk_without_its_parent_can_still_be_moved_and_is_relinked():
-    index, tokens = Index(32), text(0, 96)
+    index, tokens = Index(Cutter(32)), text(0, 96)
     (first, *_), _ = store(index, tokens)
     index.remove(first)
     assert len(prefix(index, tokens)) == 0
@@ -164,7 +177,47 @@ def test_a_chunk_without_its_parent_can_still_be_moved_and_is_relinked():
 
 
 def test_a_lineage_with_a_hole_before_its_question_is_not_continued():
-    index, tokens = Index(16), text(0, 200)
+    index, tokens = Index(Cutter(16)), text(0, 200)
     added, _ = store(index, tokens, exact=0, copied=range(120), guide=150)
     index.remove(added[6])
     assert len(index.continued(SPACE, np.array(tokens, np.int32), prefix(index, tokens))) == 0
+
+
+@pytest.mark.parametrize(
+    ("strategy", "lengths"),
+    [
+        ("fixed", [32, 32, 6, 32, 6]),
+        ("semantic", [20, 32, 18, 32, 18]),
+        ("document", [70, 70]),
+        ("adaptive", [32, 22, 6, 10, 22, 6]),
+    ],
+)
+def test_each_strategy_cuts_where_it_says(strategy, lengths):
+    index = Index(Cutter(32, ChunkStrategy(strategy), lambda tokens, end: end in (5, 20)))
+    store(index, text(0, 70))
+    store(index, text(0, 42) + [1] * 28)
+    assert sorted(len(chunk.tokens) for chunk in index) == sorted(lengths)
+
+
+forks = st.lists(
+    st.tuples(st.integers(0, 60), st.integers(0, 2), st.integers(0, 40), st.integers(0, 9))
+)
+
+
+@given(strategies, forks)
+def test_any_cutting_and_eviction_keeps_references_and_matches_right(strategy, steps):
+    index, held, stored = Index(Cutter(24, strategy, after_zero)), Counter(), []
+    for number, (shared_length, branch, length, evicted) in enumerate(steps):
+        stored.append(tokens := [*text(0, shared_length), branch, *text(branch, length)])
+        added, released = store(index, tokens, number)
+        held.update(slot for chunk in added for slot in chunk.slots)
+        held.subtract(slot for slots in released for slot in slots)
+        assert len(prefix(index, tokens)) == len(tokens)
+        for match in moved(index, [9, *tokens]):
+            for place, slot in enumerate(match.slots):
+                assert stored[slot // 100_000][slot % 100_000] == tokens[match.start + place - 1]
+                assert slot % 100_000 == match.origin + place
+        for chunk in list(index)[evicted:][:1]:
+            index.remove(chunk)
+            held.subtract(chunk.slots)
+        assert held == Counter(slot for chunk in index for slot in chunk.slots)

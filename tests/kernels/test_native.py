@@ -110,6 +110,21 @@ def test_moving_turns_only_the_rotary_part_of_keys(native, width, half):
     assert not torch.equal(moved[:, 0], original[:, 0])
 
 
+@pytest.mark.parametrize(("width", "half"), [(64, 32), (24, 12), (80, 10)])
+def test_sums_and_shifts_by_group_equal_their_twins(native, width, half):
+    before, start = torch.randn(3, 2, 2, 20, width).bfloat16(), torch.randn(3, 2, 2, 3, width)
+    angles, outcomes = 6 * torch.rand(4, half), []
+    tokens = np.array([4, 0, 19, 7]), np.array([2, 0, 2, 2]), angles.cos(), angles.sin()
+    for kernels in (native, twin):
+        pool, sums = before.clone(), start.clone()
+        kernels.sum_groups(pool, *tokens, sums)
+        kernels.shift_groups(pool, *tokens, start)
+        outcomes.append((pool, sums))
+    torch.testing.assert_close(*outcomes)
+    with pytest.raises(ValueError, match="do not fit the pool"):
+        native.sum_groups(pool, *tokens, start[:, :, :, :2].clone())
+
+
 def test_bad_shapes_and_slots_never_reach_c():
     native, x = Native(variants()[0]), torch.ones(1, 1, 1, 4)
     pool = torch.zeros(1, 2, 1, 8, 4, dtype=torch.bfloat16)

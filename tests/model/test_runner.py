@@ -107,7 +107,7 @@ def test_a_fused_layer_gives_the_bits_of_its_modules(serve, monkeypatch, family,
     results = []
     for model, fused in ((plain, 3), (hooked, 0)):
         engine = serve(model, dtype=None)
-        assert engine._loop.runner.fused_layers == fused
+        assert engine._driver.loop.runner.fused_layers == fused
         engine.warm(text(0, 300))
         results.append(engine.generate([1, *text(0, 320)], 1))
     assert calls

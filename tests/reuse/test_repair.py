@@ -27,9 +27,9 @@ def test_text_is_not_moved_to_save_little():
 def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
     repair = Repair(plan([(10, 110), (120, 220)], 240), Options())
     wanted = list(range(150, 170))
-    mass = torch.zeros(2, 3, len(repair.visible))
-    mass[1, 2, np.searchsorted(repair.visible, wanted)] = 1
-    repair.observe(mass)
+    mass = torch.zeros(2, 3, len(repair.scorer.trial.visible))
+    mass[1, 2, np.searchsorted(repair.scorer.trial.visible, wanted)] = 1
+    repair.scorer.observe(np.array([238, 239]), mass)
     assert repair.chosen().tolist() == [*range(10, 15), *range(120, 125), *wanted]
 
 
@@ -43,4 +43,4 @@ def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
 )
 def test_no_trial_is_run_when_there_is_no_choice(options, count):
     repair = Repair(plan([(10, 210)], 240), Options(**options))
-    assert (repair.needs_trial, len(repair.chosen())) == (False, count)
+    assert (repair.scorer, len(repair.chosen())) == (None, count)

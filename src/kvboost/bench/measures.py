@@ -1,4 +1,4 @@
-"""What the benchmarks share: the distance between two answers, and the machine's name."""
+"""Names the machine behind a benchmark's figures."""
 
 import platform
 import re
@@ -7,15 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kvboost.engine import KVBoost
-
-
-def divergence(full: Tensor, other: Tensor) -> float:  # logits: [vocabulary]
-    """KL(full || other), in nats."""
-    p, q = full.double().log_softmax(-1), other.double().log_softmax(-1)
-    return float((p.exp() * (p - q)).sum())
 
 
 def machine(engine: KVBoost) -> dict[str, Any]:

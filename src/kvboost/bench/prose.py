@@ -1,6 +1,7 @@
 """Real prose that every user has: Python's language reference, as `help()` shows it."""
 
 import re
+from functools import cache
 from pydoc_data.topics import topics
 from typing import TYPE_CHECKING
 
@@ -19,8 +20,7 @@ def paragraphs(topic: str) -> list[str]:
 
 def passages(tokenizer: "PreTrainedTokenizerBase", count: int) -> list[str]:
     """`count` passages of about PASSAGE_TOKENS tokens, of which no two share a paragraph."""
-    unique = dict.fromkeys(each for topic in sorted(topics) for each in paragraphs(topic))
-    words = " ".join(unique).split()
+    words = " ".join(_all_paragraphs()).split()
     found: list[str] = []
     start = 0
     for end in range(len(words)):
@@ -31,3 +31,14 @@ def passages(tokenizer: "PreTrainedTokenizerBase", count: int) -> list[str]:
             if len(found) == count:
                 break
     return found
+
+
+@cache
+def sentences() -> list[str]:
+    """Sentences of middling length, with no digits that could pass for a planted value."""
+    every = (each for text in _all_paragraphs() for each in re.split(r"(?<=\.) (?=[A-Z])", text))
+    return list(dict.fromkeys(s for s in every if re.fullmatch(r"[A-Z]\D{70,150}\.", s)))
+
+
+def _all_paragraphs() -> list[str]:
+    return list(dict.fromkeys(each for topic in sorted(topics) for each in paragraphs(topic)))

@@ -1,9 +1,9 @@
 """Reads a file of passages with questions on them."""
 
-import json
 from dataclasses import dataclass
 
 from kvboost.errors import PromptError
+from kvboost.text import records
 
 
 @dataclass(frozen=True)
@@ -15,20 +15,15 @@ class Passage:
 def parse_passages(text: str, name: str) -> list[Passage]:
     """JSON Lines of `{"passage": ..., "questions": [{"question": ..., "answer": ...}]}`."""
     passages = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    for place, record in records(text, name):
         try:
-            record = json.loads(line)
             pairs = [(each["question"], each["answer"]) for each in record["questions"]]
             texts = [record["passage"], *(part for pair in pairs for part in pair)]
-        except (ValueError, RecursionError) as error:
-            raise PromptError(f"{name}, line {number}: not JSON ({error})") from None
         except (KeyError, TypeError):
             texts = [None]
         if not all(isinstance(each, str) and each.strip() for each in texts):
             raise PromptError(
-                f'{name}, line {number}: expected a "passage", and "questions" that each have a '
+                f'{place}: expected a "passage", and "questions" that each have a '
                 '"question" and an "answer", all as text'
             )
         passages.append(Passage(texts[0], pairs))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from kvboost.bench.contenders import Contender, Ours, Run, stock_peers
-from kvboost.bench.measures import divergence
 from kvboost.bench.workloads import Workload
+from kvboost.decode import divergence
 from kvboost.engine import KVBoost
 from kvboost.model import load_pretrained
 

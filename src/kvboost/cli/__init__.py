@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kvboost.cli import bench, demo, generate
+from kvboost.cli import audit, bench, demo, explain, generate
 from kvboost.cli.terminal import printable
 from kvboost.errors import KVBoostError
 
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(generate.generate)
+app.command()(explain.explain)
+app.command()(audit.audit)
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,6 +1,5 @@
 """`kvboost demo`."""
 
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from rich.padding import Padding
@@ -8,21 +7,12 @@ from rich.text import Text
 
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
 from kvboost.cli.generate import as_plain
+from kvboost.cli.kinds import bar, count_kinds
 from kvboost.cli.terminal import duration, load_engine, out, print_json, printable
 from kvboost.options import Options
-from kvboost.results import GenerationResult, TokenKind
 
 if TYPE_CHECKING:
     from kvboost.bench.scenes import Scene
-
-# The glyphs differ too, so that the bar reads without colour.
-LOOKS = {
-    TokenKind.EXACT: ("█", "green"),
-    TokenKind.MOVED: ("▓", "blue"),
-    TokenKind.REPAIRED: ("▒", "yellow"),
-    TokenKind.NEW: ("░", "red"),
-}
-BAR_WIDTH = 72
 
 
 @with_flags(options=Options)
@@ -63,20 +53,5 @@ def _show(scene: "Scene") -> None:
         )
     )
     out.print(Text.assemble("\n", (scene.title, "bold"), f" ({cached.prompt_tokens:,} tokens)"))
-    for line in (*lines, *bar(cached, min(BAR_WIDTH, out.width - 2))):
+    for line in (*lines, *bar(count_kinds(cached.spans), out.width - 2)):
         out.print(Padding(line, (0, 0, 0, 2), expand=False))
-
-
-def bar(result: GenerationResult, width: int) -> tuple[Text, Text]:
-    """Each kind's share of the prompt, at least one cell if it has any; and a legend."""
-    counts: Counter[TokenKind] = Counter()
-    for span in result.spans:
-        counts[span.kind] += span.end - span.start
-    cells = {kind: max(1, round(width * n / result.prompt_tokens)) for kind, n in counts.items()}
-    cells[counts.most_common(1)[0][0]] += width - sum(cells.values())
-    shares, legend = Text(), Text()
-    for kind, (glyph, colour) in LOOKS.items():
-        shares.append(glyph * cells.get(kind, 0), colour)
-        legend.append(glyph, colour).append(f" {counts[kind]:,} {kind}   ")
-    legend.rstrip()
-    return shares, legend

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kvboost.cli.flags import Given, Json, Model, with_flags
-from kvboost.cli.terminal import load_engine, print_json, printable, read_text
-from kvboost.errors import PromptError
+from kvboost.cli.terminal import load_engine, print_json, printable, read_prompt
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.results import GenerationResult
 
@@ -25,13 +24,7 @@ def generate(
 ) -> None:
     """Continue a text, exactly as it is given."""
     Generation.named(generation)
-    if prompt is not None and file:
-        raise PromptError("give either a prompt or --file, not both")
-    if prompt is None and not file and (not sys.stdin or sys.stdin.isatty()):
-        raise PromptError("give a prompt: as an argument, with --file, or on standard input")
-    text = read_text(file) if prompt is None else prompt
-    if not text:
-        raise PromptError("the prompt is empty")
+    text = read_prompt(prompt, file)
 
     with load_engine(model, options) as engine:
         if as_json:

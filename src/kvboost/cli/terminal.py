@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from kvboost.errors import PromptError
+from kvboost.errors import BudgetError, PromptError
 from kvboost.options import Options
-from kvboost.text import decode_text
+from kvboost.text import Prompt, decode_text, parse_prompts
 
 if TYPE_CHECKING:
     from kvboost.engine import KVBoost
@@ -33,6 +35,16 @@ def print_json(value: Any) -> None:
     print(json.dumps(value))
 
 
+def print_table(setting: dict[str, Any], columns: list[str], rows: list[list[str]]) -> None:
+    out.print(printable(", ".join(f"{name} {value}" for name, value in setting.items())))
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
+    for number, column in enumerate(columns):
+        table.add_column(column, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    (out if out.is_terminal else Console(width=200, markup=False)).print(table)
+
+
 def read_text(path: Path | None) -> str:
     """Of a file, or with None, of standard input."""
     name = "standard input" if path is None else str(path)
@@ -44,6 +56,33 @@ def read_text(path: Path | None) -> str:
     if len(data) > LARGEST_INPUT:
         raise PromptError(f"{name} is larger than the limit of {LARGEST_INPUT >> 20} MiB")
     return decode_text(data, name)
+
+
+def read_prompt(prompt: str | None, file: Path | None) -> str:
+    """From the argument, the file or standard input."""
+    if prompt is not None and file:
+        raise PromptError("give either a prompt or --file, not both")
+    if prompt is None and not file and (not sys.stdin or sys.stdin.isatty()):
+        raise PromptError("give a prompt: as an argument, with --file, or on standard input")
+    text = read_text(file) if prompt is None else prompt
+    if not text:
+        raise PromptError("the prompt is empty")
+    return text
+
+
+def read_prompts(path: Path) -> list[tuple[str, Prompt]]:
+    return parse_prompts(read_text(path), str(path))
+
+
+@contextmanager
+def blamed_on(place: str, report: Callable[[str], None] | None = None) -> Iterator[None]:
+    """Names the file and line of a prompt that the model refuses."""
+    if report:
+        report(f"reading {printable(place)}")
+    try:
+        yield
+    except (PromptError, BudgetError) as error:
+        raise type(error)(f"{place}: {error}") from None
 
 
 def load_engine(model: str, options: dict[str, Any]) -> "KVBoost":

@@ -1,6 +1,7 @@
 """Chooses a reply's tokens, and when it ends."""
 
+from kvboost.decode.divergence import divergence
 from kvboost.decode.reply import Piece, Reply
 from kvboost.decode.sampler import Sampler
 
-__all__ = ["Piece", "Reply", "Sampler"]
+__all__ = ["Piece", "Reply", "Sampler", "divergence"]

@@ -25,6 +25,7 @@ class Reply:
     def __init__(
         self, generation: Generation, text: ReplyText, end_tokens: Collection[int], limit: int
     ) -> None:
+        self.generation = generation
         self._sampler = Sampler(generation)
         self._end_tokens = end_tokens
         self.limit = limit

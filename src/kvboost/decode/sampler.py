@@ -21,7 +21,7 @@ class Sampler:
     """One request's own, so that a seed gives the same reply whatever runs beside it."""
 
     def __init__(self, generation: Generation) -> None:
-        self._temperature = generation.temperature if generation.do_sample else 0.0
+        self._temperature = generation.temperature if generation.samples else 0.0
         self._penalty: Any = None
         if generation.repetition_penalty != 1:
             self._penalty = RepetitionPenaltyLogitsProcessor(generation.repetition_penalty)

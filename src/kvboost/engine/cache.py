@@ -7,19 +7,18 @@ import numpy as np
 
 from kvboost.arrays import Ints
 from kvboost.engine.request import Request
-from kvboost.index import Chunk, Index, Namespace, Reading
+from kvboost.index import Chunk, Cutter, Index, Namespace, Reading
 from kvboost.kv import Pool, Slots
-from kvboost.options import Options
 from kvboost.results import TokenKind
 
 
 class Cache:
     """Each chunk of the index holds one reference to each of its slots."""
 
-    def __init__(self, pool: Pool, options: Options) -> None:
+    def __init__(self, pool: Pool, cutter: Cutter, max_chunks: int | None) -> None:
         self.pool = pool
-        self.index = Index(options.chunk_size)
-        self._max_chunks = options.max_chunks
+        self.index = Index(cutter)
+        self._max_chunks = max_chunks
         self._counts: Counter[str] = Counter()
 
     def take(self, count: int) -> Ints:
@@ -30,12 +29,12 @@ class Cache:
 
     def store(self, reading: Reading) -> int:
         """Returns how many chunks were added and fit."""
-        added, replaced = self.index.insert(reading)
-        for chunk in added:
+        change = self.index.insert(reading)
+        for chunk in change.added:
             self.pool.slots.share(chunk.slots)
-        for chunk in replaced:
-            self.pool.slots.release(chunk.slots)
-        kept = set(added)
+        for slots in change.released:
+            self.pool.slots.release(slots)
+        kept = set(change.added)
         while self._max_chunks and len(self.index) > self._max_chunks:
             kept.discard(self._evict())
         return len(kept)
@@ -49,7 +48,7 @@ class Cache:
 
     def start_over(self) -> None:
         """Forget all chunks and references, without relying on any of them."""
-        self.index = Index(self.index.chunk_size)
+        self.index = Index(self.index.cutter)
         self.pool.slots = Slots(self.pool.slots.total)
 
     def count(self, request: Request) -> None:

@@ -3,8 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -12,27 +11,17 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
-from kvboost.decode import Piece, Reply
-from kvboost.engine.cache import Cache
-from kvboost.engine.loop import Loop
+from kvboost.engine.audit import answer, audit
+from kvboost.engine.driver import Driver, OnToken, namespace_of
+from kvboost.engine.explain import explain
 from kvboost.engine.request import Request
 from kvboost.engine.stream import Stream
-from kvboost.engine.turns import Turns
-from kvboost.errors import (
-    BudgetError,
-    ClosedError,
-    ContextLengthError,
-    ModelError,
-    OptionError,
-    PromptError,
-)
-from kvboost.kv import Pool, default_budget
+from kvboost.errors import ContextLengthError, ModelError, OptionError, PromptError
 from kvboost.model import Runner, best_device, check_model, load_pretrained
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
+from kvboost.reports import Audit, Explanation
 from kvboost.results import GenerationResult
-from kvboost.text import Prompt, PromptEncoder, ReplyText
-
-OnToken = Callable[[int], object]
+from kvboost.text import Prompt
 
 _CHECK_TEXT = (
     "A lighthouse keeper noted the wind, the tide and each passing ship in a log. "
@@ -61,14 +50,8 @@ class KVBoost:
 
         ends = model.generation_config.eos_token_id
         ends = tokenizer.eos_token_id if ends is None else ends
-        self._end_tokens = frozenset(ends if isinstance(ends, list | tuple) else [ends])
-        added = tokenizer.added_tokens_decoder.items()
-        self._special_tokens = {token.content: n for n, token in added if token.special}
-        self._encoder = PromptEncoder(tokenizer, runner.vocabulary, runner.context)
-        budget = self.options.max_cache_bytes or default_budget(self.device)
-        cache = Cache(Pool(runner.shape, budget, self.device), self.options)
-        self._open_loop: Loop | None = Loop(runner, cache, self.options)
-        self._turns = Turns()
+        ends = ends if isinstance(ends, list | tuple) else [ends]
+        self._driver = Driver(runner, tokenizer, ends, self.options)
 
     @classmethod
     def from_pretrained(
@@ -86,8 +69,8 @@ class KVBoost:
         Above 0, `position_offset` reads it as if it began there, to serve only as moved text.
         """
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
-        namespace = _namespace(Generation(cache_salt=cache_salt))
-        tokens = self._encoder.encode(text, for_reply=False)
+        namespace = namespace_of(Generation(cache_salt=cache_salt).cache_salt)
+        tokens = self._driver.encoder.encode(text, for_reply=False)
         if offset + len(tokens) > self.context_length:
             raise ContextLengthError(
                 f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
@@ -95,7 +78,7 @@ class KVBoost:
             )
         mode = GenerationMode.PREFIX_CACHE
         request = Request(tokens, namespace, mode, None, offset, counted=False)
-        self._finish([self._affordable(request)])
+        self._driver.finish([self._driver.affordable(request)])
         return request.chunks_stored
 
     def generate(
@@ -132,11 +115,10 @@ class KVBoost:
     ) -> Stream:
         """As `generate`, giving pieces of text as they come. Bad input is refused at once."""
         entered = time.perf_counter()
-        if on_token is not None and not callable(on_token):
-            raise OptionError(f"on_token must be a function, not {type(on_token).__name__}")
+        _check_callback("on_token", on_token)
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        request = self._request(prompt, generation)
-        return Stream(self._follow([request], on_token), partial(request.result, entered))
+        request = self._driver.request(prompt, generation)
+        return Stream(self._driver.follow([request], on_token), partial(request.result, entered))
 
     def generate_batch(
         self,
@@ -150,117 +132,80 @@ class KVBoost:
         """As `generate` for each prompt, without `on_token`. A shared prefix is computed once."""
         entered = time.perf_counter()
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
-            raise PromptError(f"expected a list of prompts, not {type(prompts).__name__}")
-        requests = []
-        for number, prompt in enumerate(prompts):
-            try:
-                requests.append(self._request(prompt, generation))
-            except (PromptError, BudgetError) as error:
-                raise type(error)(f"prompts[{number}]: {error}") from None
-        self._finish(requests)
+        requests = self._driver.requests(prompts, generation)
+        self._driver.finish(requests)
         return [request.result(entered) for request in requests]
+
+    def explain(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
+        *,
+        cache_salt: str | None = None,
+    ) -> Explanation:
+        """What `generate` would reuse now, and where the exact prefix ends. It changes nothing."""
+        values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
+        request = self._driver.request(prompt, Generation.named(values), dry=True, counted=False)
+        return explain(self._driver, request)
+
+    def audit(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 32,
+        mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
+        *,
+        tolerance: float = 0.15,
+        stop: str | Sequence[str] = (),
+        on_progress: Callable[[str], object] | None = None,
+    ) -> Audit:
+        """Replay `prompts` in order, greedily, with reuse and without, and recommend a setting.
+
+        A setting passes if first tokens stay close, and at most `tolerance` of the answers change.
+        """
+        tolerance = checks.checked("tolerance", tolerance, checks.share)
+        generation = Generation.named(
+            {"max_new_tokens": max_new_tokens, "mode": mode, "stop": stop}
+        )
+        if generation.mode is GenerationMode.BASELINE:
+            raise OptionError(
+                "mode must be prefix_cache or chunk_kv_reuse: baseline reuses nothing"
+            )
+        _check_callback("on_progress", on_progress)
+        tokens = [each.prompt.tolist() for each in self._driver.requests(prompts, generation)]
+        if not tokens:
+            raise PromptError("there are no prompts to audit")
+        return audit(self._driver, tokens, generation, tolerance, on_progress or (lambda _: None))
 
     def verify_correctness(self, max_new_tokens: int = 32) -> bool:
         """Whether a greedy answer from a cached prefix equals the one with no cache."""
-        entered = time.perf_counter()
-        generation = Generation(max_new_tokens, ignore_eos=True)
-        prompt = self._encoder.encode(_CHECK_TEXT)
-        private = b"verify:" + os.urandom(16)
-        warm = Request(prompt[:-2], private, GenerationMode.PREFIX_CACHE, None, counted=False)
-        uncached, cached = (
-            replace(
-                self._request(prompt.tolist(), replace(generation, mode=mode)),
-                namespace=private,
-                counted=False,
+        driver, generation = self._driver, Generation(max_new_tokens, ignore_eos=True)
+        prompt = driver.encoder.encode(_CHECK_TEXT).tolist()
+        with driver.private_namespace() as private:
+            full = answer(
+                driver, prompt, replace(generation, mode=GenerationMode.BASELINE), private
             )
-            for mode in (GenerationMode.BASELINE, GenerationMode.CHUNK_KV_REUSE)
-        )
-        try:
-            for request in (uncached, warm, cached):
-                self._finish([request])
-        finally:
-            with self._alone() as loop:
-                loop.cache.clear(private)
-        result = cached.result(entered)
-        return result.cached_tokens > 0 and result.token_ids == uncached.result(entered).token_ids
+            answer(driver, prompt[:-2], Generation(1), private)
+            cached = answer(driver, prompt, generation, private)
+        return cached.cached_tokens > 0 and cached.token_ids == full.token_ids
 
     def cache_stats(self) -> dict[str, Any]:
         """What the cache holds, and how requests have fared since it was last reset."""
-        with self._alone() as loop:
-            return loop.cache.stats()
+        return self._driver.stats()
 
     def reset_cache(self) -> None:
         """Empty the cache and zero its counts. Running requests go on."""
-        with self._alone() as loop:
-            loop.cache.clear()
+        self._driver.reset()
 
     def close(self) -> None:
         """Free the weights and the cache. Running and later calls raise `ClosedError`."""
-        with self._turns.between_steps():
-            self._open_loop = None
+        self._driver.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @property
-    def _loop(self) -> Loop:
-        if (loop := self._open_loop) is None:
-            raise ClosedError("the engine is closed; make a new one")
-        return loop
-
-    @contextmanager
-    def _alone(self) -> Iterator[Loop]:
-        with self._turns.between_steps():
-            self._loop.tidy()
-            yield self._loop
-
-    def _request(self, prompt: Prompt, generation: Generation) -> Request:
-        tokens = self._encoder.encode(prompt)
-        text = ReplyText(self.tokenizer, tokens[-8:].tolist(), generation.stop)
-        limit = min(generation.max_new_tokens, self.context_length - len(tokens) + 1)
-        # A special token leaves no text for a stop string to match.
-        ends = {self._special_tokens[s] for s in generation.stop if s in self._special_tokens}
-        ends.update(() if generation.ignore_eos else self._end_tokens)
-        reply = Reply(generation, text, ends, limit)
-        return self._affordable(Request(tokens, _namespace(generation), generation.mode, reply))
-
-    def _affordable(self, request: Request) -> Request:
-        pool = self._loop.cache.pool
-        if request.most_slots > pool.slots.total:
-            raise BudgetError(
-                f"the prompt and its reply may take {request.most_slots:,} tokens of KV, but the "
-                f"cache holds {pool.slots.total:,}; ask for fewer, or raise max_cache_bytes to at "
-                f"least {request.most_slots * pool.shape.bytes}"
-            )
-        return request
-
-    def _finish(self, requests: Sequence[Request]) -> None:
-        deque(self._follow(requests), maxlen=0)
-
-    def _follow(
-        self, requests: Sequence[Request], on_token: OnToken | None = None
-    ) -> Generator[Piece, None, None]:
-        """Submit the requests and give out their pieces. However it is left, none runs on."""
-        try:
-            self._loop.arriving.extend(requests)
-            for request in requests:
-                while piece := self._next_piece(request):
-                    if on_token:
-                        on_token(piece.token)
-                    yield piece
-        finally:
-            for request in requests:
-                request.cancelled = True
-
-    def _next_piece(self, request: Request) -> Piece | None:
-        self._turns.step_until(lambda: request.pieces or request.over, lambda: self._loop.step())
-        if request.error:
-            raise request.error
-        return request.pieces.popleft() if request.pieces else None
 
 
 def _generation(
@@ -270,6 +215,6 @@ def _generation(
     return Generation.named(named | {"do_sample": do_sample} | keywords)
 
 
-def _namespace(generation: Generation) -> bytes:
-    salt = generation.cache_salt
-    return b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
+def _check_callback(name: str, callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise OptionError(f"{name} must be a function, not {type(callback).__name__}")

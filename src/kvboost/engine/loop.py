@@ -9,14 +9,17 @@ import numpy as np
 from kvboost import schedule
 from kvboost.arrays import Ints
 from kvboost.engine.cache import Cache
+from kvboost.engine.labels import Labels
 from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
 from kvboost.index import Prefix
 from kvboost.model import Output, Runner
 from kvboost.options import GenerationMode, Options
+from kvboost.results import TokenKind
 from kvboost.reuse import Plan, Repair, plan_moves, worth_continuing
 from kvboost.schedule import Claim
 
+BACKGROUND_ROWS = 64  # in a step, which is how long a real request may have to wait
 LOOK_AHEAD = 64  # waiting requests that a later one may overtake
 
 
@@ -36,7 +39,7 @@ class Loop:
         try:
             self.tidy()
             self._admit()
-            shares = schedule.share_rows(self._wanted(), self._options.max_step_tokens)
+            shares = schedule.share_rows(self._wanted(), self._budget())
             work = {each: count for each, count in zip(self._running, shares, strict=True) if count}
             if work:
                 self._run(work)
@@ -52,13 +55,39 @@ class Loop:
         """Take in new requests, and let go of those whose callers left."""
         while self.arriving:
             self._waiting.append(self.arriving.popleft())
-        self._waiting = [request for request in self._waiting if not request.cancelled]
+        live = [each for each in self._requests() if not each.cancelled]
+        if not all(each.background for each in live):
+            self.drop_background()
+        else:
+            self._drop_cancelled()
+
+    def drop_background(self) -> None:
+        for request in self._requests():
+            if request.background:
+                request.cancelled = True
+        self._drop_cancelled()
+
+    def _drop_cancelled(self) -> None:
+        for request in [each for each in self._waiting if each.cancelled]:
+            self._waiting.remove(request)
+            request.end(None)
         for sequence in [each for each in self._running if each.request.cancelled]:
             self._store(sequence)
             self._retire(sequence)
 
+    def _requests(self) -> list[Request]:
+        return self._waiting + [sequence.request for sequence in self._running]
+
+    def _budget(self) -> int:
+        idle = any(sequence.request.background for sequence in self._running)
+        return (
+            min(self._options.max_step_tokens, BACKGROUND_ROWS)
+            if idle
+            else self._options.max_step_tokens
+        )
+
     def _wanted(self) -> list[int]:
-        return [len(sequence.pending) for sequence in self._running]
+        return [sequence.wanted for sequence in self._running]
 
     def _admit(self) -> None:
         """Start waiting requests, oldest first, while the step has rows and the pool has room."""
@@ -92,8 +121,8 @@ class Loop:
         for sequence in self._running if request.uses_cache else ():
             other = sequence.request
             alike = (other.namespace, other.offset) == (request.namespace, request.offset)
-            if alike and other.uses_cache and not sequence.prompt_is_read:
-                yield other.prompt, sequence.new_positions()
+            if alike and other.stores and not sequence.prompt_is_read:
+                yield other.prompt, sequence.labels.of(TokenKind.NEW)
 
     def _fits(self, request: Request, held: Ints, in_place: int) -> bool:
         claims = [sequence.claim() for sequence in self._running]
@@ -108,45 +137,61 @@ class Loop:
         # Originals and copies stand in the pool together while the text moves.
         if not plan or not self._fits(request, np.append(prefix.slots, plan.sources), len(prefix)):
             return None
-        self.cache.index.touch([chunk for match in matches for chunk in match.chunks])
         return plan
 
     def _start(self, request: Request, prefix: Prefix) -> None:
-        pool = self.cache.pool
+        pool, needed = self.cache.pool, len(request.prompt) - len(prefix)
         plan = self._plan(request, prefix)
-        self.cache.index.touch(prefix.chunks)
+        repair = Repair(plan, request.repair or self._options) if plan else None
+        if not request.dry:
+            self.cache.index.touch([*prefix.chunks, *(plan.chunks if plan else ())])
+        # Text to warm may be all cached. A dry request needs only its trial, and may not evict.
+        if not needed or (
+            request.dry and not (repair and repair.scorer and needed <= pool.slots.free)
+        ):
+            request.spans = Labels(len(request.prompt), prefix, repair).spans()
+            request.unlocated_repairs = repair.budget - len(repair.certain()) if repair else 0
+            self._waiting.remove(request)
+            request.end(None)
+            return
+
         # Making room evicts chunks, perhaps the very ones that were matched.
         originals = np.unique(plan.sources) if plan else prefix.slots[:0]
         pool.slots.share(originals)
         pool.slots.share(prefix.slots)
-        sequence = Sequence(request, prefix, self.cache.take(len(request.prompt) - len(prefix)))
+        sequence = Sequence(request, prefix, self.cache.take(needed), repair)
         self._running.append(sequence)
         self._waiting.remove(request)
         if plan:
             with self._failing([sequence]):
                 targets = sequence.slots[plan.targets]
                 self.runner.move(pool, plan.sources, targets, plan.origins, plan.targets)
-                sequence.adopt(Repair(plan, self._options))
-        elif not len(sequence.pending):  # text to warm that is all cached
-            self._retire(sequence)
+                sequence.correct(self.runner, pool)
         pool.slots.release(originals)
 
     def _run(self, work: dict[Sequence, int]) -> None:
-        outputs: list[Output] = []
+        outputs: dict[Sequence, Output] = {}
         with self._failing(work):
-            batch = [sequence.rows(count) for sequence, count in work.items()]
-            outputs = self.runner.run(batch, self.cache.pool)
-        for (sequence, count), output in zip(work.items(), outputs, strict=False):
-            sequence.advance(count, output)
-            if not len(sequence.pending):
+            batch = [(each, rows) for each, count in work.items() for rows in each.rows(count)]
+            given = self.runner.run([rows for _, rows in batch], self.cache.pool)
+            outputs = {each: output for (each, _), output in zip(batch, given, strict=True)}
+        for sequence, output in outputs.items():
+            sequence.advance(work[sequence], output)
+            if sequence.request.dry and not sequence.choosing:
+                sequence.request.spans = sequence.labels.spans()
+                self._retire(sequence)
+            elif not len(sequence.pending):
                 self._conclude(sequence, output)
+            else:
+                with self._failing([sequence]):
+                    sequence.correct(self.runner, self.cache.pool)
 
     def _conclude(self, sequence: Sequence, output: Output) -> None:
         """The sequence has no rows left: give it its next token, or let it go."""
         request, reply = sequence.request, sequence.request.reply
         prompt_ends, sequence.prompt_is_read = not sequence.prompt_is_read, True
         if prompt_ends:
-            request.spans = sequence.spans()
+            request.spans = sequence.labels.spans()
             if request.counted and request.uses_cache:
                 self.cache.count(request)
         if reply and output.logits is not None:
@@ -172,7 +217,7 @@ class Loop:
                 self._retire(sequence, error)
 
     def _store(self, sequence: Sequence) -> None:
-        if sequence.request.uses_cache:
+        if sequence.request.stores:
             sequence.request.chunks_stored += self.cache.store(sequence.reading())
 
     def _retire(self, sequence: Sequence, error: BaseException | None = None) -> None:

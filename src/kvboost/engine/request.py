@@ -7,7 +7,7 @@ from kvboost.arrays import Ints
 from kvboost.decode import Piece, Reply
 from kvboost.errors import KVBoostError
 from kvboost.index import Namespace
-from kvboost.options import GenerationMode
+from kvboost.options import GenerationMode, Options
 from kvboost.results import GenerationResult, Span, TokenKind
 
 
@@ -18,7 +18,11 @@ class Request:
     mode: GenerationMode
     reply: Reply | None  # None only reads the prompt into the cache
     offset: int = 0  # the position of the prompt's first token
-    counted: bool = True  # in the cache's statistics
+    repair: Options | None = None  # in place of the engine's
+    counted: bool = True  # in the cache's statistics, and by the idle work
+    keeps: bool = True  # False reads the cache but adds nothing
+    dry: bool = False  # only to learn `spans`; it changes nothing
+    background: bool = False  # cancelled as soon as any other request is there
 
     # Set by the caller.
     cancelled: bool = False
@@ -26,6 +30,7 @@ class Request:
     # Set by the loop; `over` last of all.
     pieces: deque[Piece] = field(default_factory=deque)
     spans: tuple[Span, ...] = ()
+    unlocated_repairs: int = 0  # of a dry request; `spans` has them as moved
     chunks_stored: int = 0
     error: BaseException | None = None
     over: bool = False
@@ -33,6 +38,14 @@ class Request:
     @property
     def uses_cache(self) -> bool:
         return self.mode is not GenerationMode.BASELINE
+
+    @property
+    def stores(self) -> bool:
+        return self.uses_cache and self.keeps and not self.dry
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.reply.finish_reason if self.reply else self.spans)
 
     @property
     def reusable(self) -> int:

@@ -1,74 +1,104 @@
 """A running request: its tokens, their slots, and the rows that it still wants."""
 
-from itertools import pairwise
-
 import numpy as np
+from torch import Tensor
 
 from kvboost.arrays import Ints
+from kvboost.engine.labels import Labels
 from kvboost.engine.request import Request
 from kvboost.index import Lineage, Prefix, Reading
 from kvboost.kernels import Segment
-from kvboost.model import Output, Rows
-from kvboost.results import Span, TokenKind
+from kvboost.kv import Pool
+from kvboost.model import Output, Rows, Runner
+from kvboost.results import TokenKind
 from kvboost.reuse import Repair
 from kvboost.schedule import Claim
 
-KINDS = list(TokenKind)
-EXACT, MOVED, REPAIRED, NEW = range(len(KINDS))
-
 
 class Sequence:
-    """It writes only slots that it took itself, and shares those only once they are final."""
+    """It writes only slots that it took itself, and shares those only once they are final.
 
-    def __init__(self, request: Request, prefix: Prefix, fresh: Ints) -> None:
+    With a repair, its rows come in three runs: the new text before the first moved span, which is
+    final at once; the scorer's trial; and then all that is repaired or new, with a pause
+    for each correction.
+    """
+
+    def __init__(
+        self, request: Request, prefix: Prefix, fresh: Ints, repair: Repair | None
+    ) -> None:
         self.request = request
         self.tokens = request.prompt
         self.slots = np.concatenate([prefix.slots, fresh])
-        self.pending = np.arange(len(prefix), len(self.tokens))  # positions, ascending
+        self.labels = Labels(len(self.tokens), prefix, repair)
         self.prompt_is_read = False
+        self.choosing = repair if repair and repair.scorer else None
 
-        self._kinds = np.full(len(self.tokens), NEW)
-        self._kinds[: len(prefix)] = MOVED
-        self._kinds[: prefix.exact] = EXACT
         self._copied = np.zeros(request.most_slots, np.bool_)
         self._copied[: len(prefix)] = prefix.copied
-        self._lineage = prefix.lineage
-        self._trial: Repair | None = None
+        self._lineage = None if repair else prefix.lineage
+        self.pending = self.labels.of(TokenKind.REPAIRED, TokenKind.NEW)  # positions, ascending
+        if repair:
+            self._copied[repair.plan.found] = True
+        if repair and repair.scorer:
+            leading, trial = np.arange(len(prefix), repair.plan.targets[0]), repair.scorer.trial
+            self.pending = np.concatenate([leading, trial.rows])
+        self._corrections = repair.corrections() if repair and not self.choosing else []
+        self._unrepaired: Tensor | None = None  # the sums of the next correction's samples
 
-    def adopt(self, repair: Repair) -> None:
-        """Take on the moved KV of `repair.plan`, in place of computing it."""
-        plan = repair.plan
-        self._kinds[plan.found] = REPAIRED
-        self._kinds[plan.targets] = MOVED
-        self._copied[plan.found] = True
-        self._lineage = Lineage(guide_length=len(self.tokens))
-        # New text before the first span is final at once, so the trial may use it.
-        leading = self.pending[self.pending < plan.targets[0]]
-        if repair.needs_trial:
-            self._trial = repair
-            self.pending = np.concatenate([leading, plan.question])
-        else:
-            self.pending = np.concatenate([leading, self._after_repair(repair)])
+    @property
+    def wanted(self) -> int:
+        """How many of the pending rows may run now."""
+        if self._corrections:
+            return int(np.searchsorted(self.pending, self._corrections[0].end))
+        return len(self.pending)
 
-    def rows(self, count: int) -> Rows:
-        """The next `count` of the pending rows."""
+    def correct(self, runner: Runner, pool: Pool) -> None:
+        """Called between steps: measures the samples before their repair, and again after it."""
+        while self._corrections:
+            due = self._corrections[0]
+            if self._unrepaired is not None and self.wanted:
+                return
+            samples = self.slots[due.samples], due.samples, due.sample_groups
+            sums = runner.sum_groups(pool, *samples, len(due.weights))
+            if self._unrepaired is None:
+                self._unrepaired = sums
+                continue
+            drift = (sums - self._unrepaired) * sums.new_tensor(due.weights)[:, None]
+            receivers = self.slots[due.receivers], due.receivers, due.receiver_groups
+            runner.shift_groups(pool, *receivers, drift)
+            self._corrections, self._unrepaired = self._corrections[1:], None
+
+    def rows(self, count: int) -> list[Rows]:
+        """The next `count` of the pending rows: in one piece, or two if they differ in depth."""
         positions = self.pending[:count]
-        if trial := self._trial:
-            watched = int(np.count_nonzero(positions >= trial.plan.question[0]))
-            index = np.searchsorted(trial.visible, positions)
-            segment = Segment(self.slots[trial.visible], index, watched)
-        else:
-            segment = Segment(self.slots, positions)
-        wants_logits = count == len(self.pending) and not trial and self.request.reply is not None
-        return Rows(self.tokens[positions], positions + self.request.offset, segment, wants_logits)
+        if not self.choosing or not self.choosing.scorer:
+            wants_logits = count == len(self.pending) and self.request.reply is not None
+            return [self._rows(positions, Segment(self.slots, positions), wants_logits)]
+        trial = self.choosing.scorer.trial
+        table, index = self.slots[trial.visible], np.searchsorted(trial.visible, positions)
+        watched = int(np.count_nonzero(positions >= trial.watched[0]))
+        if not trial.shallow:
+            return [self._rows(positions, Segment(table, index, watched))]
+        parts = {False: slice(count - watched), True: slice(count - watched, count)}
+        return [
+            self._rows(positions[part], Segment(table, index[part]), shallow=shallow)
+            for shallow, part in parts.items()
+            if len(positions[part])
+        ]
 
     def advance(self, count: int, output: Output) -> None:
-        self.pending = self.pending[count:]
-        if trial := self._trial:
-            if output.mass is not None:
-                trial.observe(output.mass)
-            if not len(self.pending):
-                self._trial, self.pending = None, self._after_repair(trial)
+        """`output` is that of the last piece."""
+        done, self.pending = self.pending[:count], self.pending[count:]
+        repair = self.choosing
+        if not repair or not repair.scorer:
+            return
+        if output.evidence is not None:
+            repair.scorer.observe(done[-len(output.evidence) :], output.evidence)
+        if not len(self.pending):
+            self.labels.mark(repair.chosen(), TokenKind.REPAIRED)
+            rows = self.labels.of(TokenKind.REPAIRED, TokenKind.NEW)
+            self.choosing, self.pending = None, rows[rows >= repair.plan.targets[0]]
+            self._corrections = repair.corrections()
 
     def append(self, token: int, slot: Ints) -> None:
         self.pending = np.array([len(self.tokens)])
@@ -78,26 +108,23 @@ class Sequence:
     def claim(self) -> Claim:
         return Claim(self.slots, self.request.most_slots - len(self.slots))
 
-    def new_positions(self) -> Ints:
-        return np.flatnonzero(self._kinds == NEW)
-
-    def spans(self) -> tuple[Span, ...]:
-        edges = [0, *(np.flatnonzero(np.diff(self._kinds)) + 1).tolist(), len(self._kinds)]
-        return tuple(Span(KINDS[self._kinds[a]], a, b) for a, b in pairwise(edges))
-
     def reading(self) -> Reading:
         """The KV that is final so far. All before the first moved token is exact."""
+        request = self.request
         end = int(self.pending[0]) if len(self.pending) else len(self.tokens)
-        exact = min([end, *np.flatnonzero(self._kinds == MOVED)[:1].tolist()])
+        if self.choosing:
+            end = min(end, int(self.choosing.plan.targets[0]))
+        exact = min([end, *self.labels.of(TokenKind.MOVED)[:1].tolist()])
         if not self.prompt_is_read:  # half a repair is of no use to anyone
             end = exact
+        if exact < end and not self._lineage:
+            self._lineage = Lineage.of(request.namespace, request.prompt, exact)
         copied = self._copied[:end] & (np.arange(end) >= exact)
-        namespace, offset = self.request.namespace, self.request.offset
-        tokens, slots = self.tokens[:end], self.slots[:end]
-        return Reading(namespace, tokens, slots, exact, copied, self._lineage, offset)
+        own = self.tokens[:end], self.slots[:end], exact, copied
+        return Reading(request.namespace, *own, self._lineage, request.offset)
 
-    def _after_repair(self, repair: Repair) -> Ints:
-        """The rows to compute from the first span on."""
-        self._kinds[repair.chosen()] = REPAIRED
-        first = int(repair.plan.targets[0])
-        return first + np.flatnonzero(self._kinds[first:] != MOVED)
+    def _rows(
+        self, positions: Ints, segment: Segment, wants_logits: bool = False, shallow: bool = False
+    ) -> Rows:
+        placed = positions + self.request.offset
+        return Rows(self.tokens[positions], placed, segment, wants_logits, shallow)

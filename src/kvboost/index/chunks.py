@@ -13,17 +13,41 @@ Namespace = bytes
 COPY = -1  # stands for a token in `Chunk.movable` whose KV is a moved or repaired copy
 
 
+def root_key(namespace: Namespace, offset: int = 0) -> bytes:
+    return blake2b(b"%d:%b" % (offset, namespace), digest_size=16, person=b"root").digest()
+
+
+class Keys:
+    """The keys of a text's prefixes. They do not depend on where it is cut into chunks."""
+
+    def __init__(self, root: bytes, tokens: Ints, start: int = 0) -> None:
+        self._hash = blake2b(root, digest_size=16)
+        self._tokens, self._end = tokens, start
+
+    def through(self, end: int) -> bytes:
+        """Ends must be asked for in ascending order."""
+        self._hash.update(self._tokens[self._end : end].astype("<i4").tobytes())
+        self._end = end
+        return self._hash.digest()
+
+
 @dataclass(frozen=True)
 class Lineage:
-    """The approximate KV that grew from one repair.
+    """The approximate KV that grew from one repair, from the position `start` on.
 
     The same tokens repaired for another question have other KV, so each lineage has a chain of
     its own, which no exact lookup can reach. Only a prompt that begins with the whole prompt that
     guided the repair may continue it.
     """
 
+    start: int
     guide_length: int
+    guide_key: bytes
     root: bytes = field(default_factory=lambda: os.urandom(16))
+
+    @classmethod
+    def of(cls, namespace: Namespace, guide: Ints, start: int) -> "Lineage":
+        return cls(start, len(guide), Keys(root_key(namespace), guide).through(len(guide)))
 
 
 @dataclass(frozen=True)
@@ -46,19 +70,7 @@ class Chunk:
     key: bytes  # the same, with its own tokens
     lineage: Lineage | None  # None if it is exact
     position: int
+    partial: bool  # its text ended first, so a longer reading will replace it
     tokens: Ints
     slots: Ints
     movable: Ints  # `tokens`, with COPY for those that may not be moved again
-
-
-def root_key(namespace: Namespace, offset: int = 0) -> bytes:
-    return blake2b(b"%d:%b" % (offset, namespace), digest_size=16, person=b"root").digest()
-
-
-def chain(root: bytes, tokens: Ints, chunk_size: int) -> list[bytes]:
-    """Item `i` is the parent of chunk `i`, and so the key of the one before."""
-    keys = [root]
-    for start in range(0, len(tokens), chunk_size):
-        content = tokens[start : start + chunk_size].astype("<i4").tobytes()
-        keys.append(blake2b(keys[-1] + content, digest_size=16).digest())
-    return keys

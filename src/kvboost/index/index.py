@@ -1,14 +1,16 @@
 """Stores readings as chunks, and finds the prefix of a prompt among them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
-from kvboost.index.chunks import COPY, Chunk, Lineage, Namespace, Reading, chain, root_key
+from kvboost.index.chunks import COPY, Chunk, Keys, Lineage, Namespace, Reading, root_key
+from kvboost.index.cutting import Cutter
 from kvboost.index.eviction import LeastRecentlyUsed
+from kvboost.index.guides import Guides
 from kvboost.index.moved import Anchors, Match
 from kvboost.index.trie import Trie
 
@@ -31,17 +33,23 @@ class Prefix:
         return Prefix(self.slots[:length], self.copied[:length], exact, self.lineage, self.chunks)
 
 
+@dataclass
+class Change:
+    """What an insertion did. Each chunk holds one reference to each of its slots."""
+
+    added: list[Chunk] = field(default_factory=list)
+    released: list[Ints] = field(default_factory=list)  # slots that a chunk no longer holds
+
+
 class Index:
     """Lookups change nothing; `touch` records that a result was used."""
 
-    def __init__(self, chunk_size: int) -> None:
-        self.chunk_size = chunk_size
+    def __init__(self, cutter: Cutter) -> None:
+        self.cutter = cutter
         self._trie = Trie()
-        self._anchors = Anchors(self._trie, chunk_size)
+        self._anchors = Anchors(self._trie)
+        self._guides = Guides()
         self._order = LeastRecentlyUsed()
-        # Chunks in which a lineage's guiding prompt ends, by the exact key of what precedes them.
-        self._guides: dict[bytes, dict[Chunk, Lineage]] = {}
-        self._guide_keys: dict[Chunk, bytes] = {}
 
     def __len__(self) -> int:
         return len(self._trie.by_key)
@@ -51,60 +59,40 @@ class Index:
 
     def exact_prefix(self, namespace: Namespace, tokens: Ints, offset: int = 0) -> Prefix:
         """The longest run of exact KV that `tokens` begin with, to the token."""
-        found = self._follow(root_key(namespace, offset), tokens, Prefix())
-        return Prefix(found.slots, found.copied, len(found), None, found.chunks)
+        found = self._follow(root_key(namespace, offset), tokens, 0, Prefix())
+        return replace(found, exact=len(found))
 
     def continued(self, namespace: Namespace, tokens: Ints, exact: Prefix) -> Prefix:
         """`exact`, followed by approximate KV that was made for a prompt which `tokens` extend."""
-        parents = chain(root_key(namespace), tokens, self.chunk_size)
-        for number in reversed(range(len(exact) // self.chunk_size, len(parents) - 1)):
-            for chunk, lineage in reversed(self._guides.get(parents[number], {}).items()):
-                shared = lineage.guide_length - chunk.position
-                if np.array_equal(chunk.tokens[:shared], tokens[chunk.position :][:shared]):
-                    found = self._follow(lineage.root, tokens, exact)
-                    if len(found) >= lineage.guide_length:
-                        return Prefix(found.slots, found.copied, len(exact), lineage, found.chunks)
+        for lineage in self._guides.extended_by(namespace, tokens):
+            if lineage.start <= len(exact):
+                found = self._follow(lineage.root, tokens, lineage.start, exact)
+                if len(found) >= lineage.guide_length and len(found) > len(exact):
+                    return replace(found, exact=len(exact), lineage=lineage)
         return exact
 
     def moved(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
         return self._anchors.find(namespace, tokens, start)
 
-    def insert(self, reading: Reading) -> tuple[list[Chunk], list[Chunk]]:
-        """Returns the chunks added, and the partial ones that they outgrew and replaced."""
-        size, tokens = self.chunk_size, reading.tokens
-        movable = np.where(reading.copied, COPY, tokens).astype(np.int32)
-        exact_root = root_key(reading.namespace, reading.offset)
-        parts: list[tuple[Lineage | None, int, int]] = [(None, 0, reading.exact)]
+    def text_around(self, chunk: Chunk) -> Ints | None:
+        """The tokens from a prompt's start to a little past `chunk`, if all are cached exactly."""
+        chunks = [chunk, *self._trie.children(chunk.key)[:1]][::-1]
+        while parent := self._trie.by_key.get(chunks[-1].parent):
+            chunks.append(parent)
+        if chunks[-1].parent != root_key(chunk.namespace):
+            return None
+        return np.concatenate([each.tokens for each in reversed(chunks)])
+
+    def insert(self, reading: Reading) -> Change:
+        change, tokens = Change(), reading.tokens
+        used = self._store(reading, None, tokens[: reading.exact], change)
         if reading.exact < len(tokens):
             if reading.lineage is None:
                 raise ValueError("approximate KV cannot be stored without its lineage")
-            parts.append((reading.lineage, reading.exact // size * size, len(tokens)))
-
-        added, replaced, used = [], [], []
-        for lineage, begin, end in parts:
-            keys = chain(lineage.root if lineage else exact_root, tokens[:end], size)
-            for start in range(begin, end, size):
-                own = slice(start, min(start + size, end))
-                parent, key = keys[start // size], keys[start // size + 1]
-                closest, shared = self._trie.closest_child(parent, tokens[own])
-                if closest and shared == own.stop - start:
-                    used.append(closest)
-                    continue
-                if closest and shared == len(closest.tokens):
-                    self.remove(closest)
-                    replaced.append(closest)
-                arrays = (each[own].astype(np.int32) for each in (tokens, reading.slots, movable))
-                chunk = Chunk(
-                    reading.namespace, parent, key, lineage, reading.offset + start, *arrays
-                )
-                self._add(chunk, movable, start)
-                if lineage and start < lineage.guide_length <= own.stop:
-                    guide = self._guide_keys[chunk] = chain(exact_root, tokens[:start], size)[-1]
-                    self._guides.setdefault(guide, {})[chunk] = lineage
-                added.append(chunk)
-                used.append(chunk)
+            used += self._store(reading, reading.lineage, tokens, change)
+            self._guides.add(reading.lineage)
         self.touch(used)
-        return added, replaced
+        return change
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
         self._order.touch(chunks)
@@ -116,29 +104,81 @@ class Index:
         self._trie.remove(chunk)
         self._anchors.remove(chunk)
         self._order.remove(chunk)
-        if guide := self._guide_keys.pop(chunk, None):
-            del self._guides[guide][chunk]
-            if not self._guides[guide]:
-                del self._guides[guide]
+        if chunk.lineage and not self._trie.children(chunk.lineage.root):
+            self._guides.remove(chunk.lineage)
 
-    def _add(self, chunk: Chunk, movable: Ints, start: int) -> None:
+    def _store(
+        self, reading: Reading, lineage: Lineage | None, tokens: Ints, change: Change
+    ) -> list[Chunk]:
+        """Walk one chain, adding what it lacks. Returns the chunks that hold `tokens`."""
+        at = lineage.start if lineage else 0
+        parent = lineage.root if lineage else root_key(reading.namespace, reading.offset)
+        keys, path = Keys(parent, tokens, at), []
+        movable = np.where(reading.copied, COPY, reading.tokens).astype(np.int32)
+        while at < len(tokens):
+            chunk, shared = self._trie.closest_child(parent, tokens[at:])
+            whole = chunk is not None and shared == len(chunk.tokens)
+            if chunk and (at + shared == len(tokens) or (whole and not chunk.partial)):
+                at += shared
+            elif chunk and whole:  # outgrown
+                self._discard(chunk, change)
+                continue
+            elif chunk and self.cutter.splits(shared):
+                chunk = self._split(chunk, shared, keys.through(at + shared), movable[:at], change)
+                at += shared
+            else:
+                end, partial = self.cutter.cut(tokens, at, at + shared)
+                own = (each[at:end].astype(np.int32) for each in (tokens, reading.slots, movable))
+                place = parent, keys.through(end), lineage, reading.offset + at
+                chunk = Chunk(reading.namespace, *place, partial, *own)
+                self._add(chunk, movable, at, change)
+                at = end
+            path.append(chunk)
+            parent = chunk.key
+        return path
+
+    def _split(self, tail: Chunk, at: int, key: bytes, before: Ints, change: Change) -> Chunk:
+        """Give a chunk's first tokens to a new parent, and return it. The rest keeps its age."""
+        self._trie.remove(tail)
+        self._anchors.remove(tail)
+        movable = np.append(before, tail.movable)
+        own = {name: getattr(tail, name)[:at] for name in ("tokens", "slots", "movable")}
+        head = replace(tail, key=key, partial=False, **own)
+        tail.tokens, tail.slots, tail.movable = tail.tokens[at:], tail.slots[at:], tail.movable[at:]
+        tail.parent, tail.position = key, tail.position + at
+        self._add(head, movable, len(before), change)
+        change.released.append(head.slots)
+        if orphan := self._trie.closest_child(key, tail.tokens)[0]:  # of an earlier split here
+            self._discard(orphan, change)
+        self._trie.add(tail)
+        self._anchors.add(tail, movable, len(before) + at)
+        return head
+
+    def _add(self, chunk: Chunk, movable: Ints, start: int, change: Change) -> None:
+        if orphan := self._trie.by_key.get(chunk.key):  # ends alike, but was cut otherwise
+            self._discard(orphan, change)
         self._trie.add(chunk)
         self._anchors.add(chunk, movable, start)
         is_copy = chunk not in self._anchors and bool((chunk.movable == COPY).any())
         self._order.add(chunk, is_copy=is_copy)
+        change.added.append(chunk)
 
-    def _follow(self, root: bytes, tokens: Ints, known: Prefix) -> Prefix:
-        """Extend `known` down the chain that begins at `root`."""
-        size = self.chunk_size
-        parents = chain(root, tokens, size)
+    def _discard(self, chunk: Chunk, change: Change) -> None:
+        self.remove(chunk)
+        change.released.append(chunk.slots)
+
+    def _follow(self, parent: bytes, tokens: Ints, at: int, known: Prefix) -> Prefix:
+        """Extend `known` down the chain that hangs from `parent` and begins at `at`."""
         slots, copied, chunks = [known.slots], [known.copied], list(known.chunks)
-        for start in range(len(known) // size * size, len(tokens), size):
-            chunk, shared = self._trie.closest_child(parents[start // size], tokens[start:][:size])
-            if chunk:
-                fresh = slice(max(0, len(known) - start), shared)
-                slots.append(chunk.slots[fresh])
-                copied.append(chunk.movable[fresh] == COPY)
-                chunks.append(chunk)
-            if shared < size:
+        while True:
+            chunk, shared = self._trie.closest_child(parent, tokens[at:])
+            if not chunk:
                 break
+            fresh = slice(max(0, len(known) - at), shared)
+            slots.append(chunk.slots[fresh])
+            copied.append(chunk.movable[fresh] == COPY)
+            chunks.append(chunk)
+            if shared < len(chunk.tokens):
+                break
+            parent, at = chunk.key, at + shared
         return Prefix(np.concatenate(slots), np.concatenate(copied), chunks=chunks)

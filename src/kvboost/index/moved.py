@@ -42,9 +42,8 @@ def window_hashes(tokens: Ints) -> list[int]:
 
 
 class Anchors:
-    def __init__(self, trie: Trie, chunk_size: int) -> None:
+    def __init__(self, trie: Trie) -> None:
         self._trie = trie
-        self._chunk_size = chunk_size
         # The offset is that of the window's last token, which may have begun in earlier chunks.
         self._tables: dict[Namespace, dict[int, dict[Chunk, int]]] = {}
         self._hashes: dict[Chunk, set[int]] = {}
@@ -109,7 +108,7 @@ class Anchors:
             pieces.append((chunk, high - agreed, high))
             first -= agreed
             chunk = self._trie.by_key.get(chunk.parent) if agreed == high else None
-            high = self._chunk_size
+            high = len(chunk.tokens) if chunk else 0
         pieces.reverse()
 
         chunk, end, low = anchored, at, offset
@@ -117,8 +116,8 @@ class Anchors:
             agreed = common_prefix(chunk.movable[low:], tokens[end:])
             pieces.append((chunk, low, low + agreed))
             end += agreed
-            if low + agreed < self._chunk_size:
+            if low + agreed < len(chunk.tokens):
                 break
-            chunk, _ = self._trie.closest_child(chunk.key, tokens[end : end + self._chunk_size])
+            chunk, _ = self._trie.closest_child(chunk.key, tokens[end:])
             low = 0
         return first, end, pieces

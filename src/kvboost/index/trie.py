@@ -19,9 +19,12 @@ class Trie:
         self.by_key: dict[bytes, Chunk] = {}
         self._children: dict[bytes, list[Chunk]] = {}
 
+    def children(self, parent: bytes) -> list[Chunk]:
+        return self._children.get(parent, [])
+
     def closest_child(self, parent: bytes, tokens: Ints) -> tuple[Chunk | None, int]:
         """The child that shares most leading tokens with `tokens`, and how many."""
-        siblings = self._children.get(parent, [])
+        siblings = self.children(parent)
         at = bisect_left(siblings, tokens.astype(np.int32).tobytes(), key=_order)
         closest, most = None, 0
         for chunk in siblings[max(0, at - 1) : at + 1]:

@@ -65,7 +65,10 @@ class DenseLayer:
         sin: Tensor,
         layer: Tensor,  # [2, kv heads, slots, width]
         layout: Layout,
+        *,
+        only_kv: bool = False,
     ) -> Tensor:
+        """With `only_kv` it stops once the KV is written, and what it returns means nothing."""
         rows, width, native = layout.rows, self._width, self._native
         x, cos, sin = dense_rows(x, self._hidden), dense_rows(cos, width), dense_rows(sin, width)
         if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
@@ -79,6 +82,7 @@ class DenseLayer:
             torch.get_num_threads(),
             *(x.data_ptr(), cos.data_ptr(), sin.data_ptr(), out.data_ptr()),
             *(scratch, scratch + 4 * rows * self._narrow),
+            only_kv,
             *self._fields,
             *attention_fields(layer, layout, self._heads, self._scale, self._window),
         )

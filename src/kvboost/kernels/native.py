@@ -1,5 +1,7 @@
 """The C kernels. Shapes, strides and slots are checked here, since C trusts what it is given."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -96,21 +98,55 @@ class Native(Twins):
         return out
 
     def move(self, pool: Tensor, source: Ints, target: Ints, cos: Tensor, sin: Tensor) -> None:
+        if np.isin(source, target).any():
+            raise ValueError("source and target must be distinct slots of the pool")
+        _check_pool(pool, int(target.max()))
+        self._over_tokens(_native.move, pool, (source, target), cos, sin)
+
+    def sum_groups(
+        self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, sums: Tensor
+    ) -> None:
+        fields = _group_fields(pool, groups, sums)
+        self._over_tokens(_native.sum_groups, pool, (slots, groups), cos, sin, *fields)
+
+    def shift_groups(
+        self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, shifts: Tensor
+    ) -> None:
+        fields = _group_fields(pool, groups, shifts)
+        self._over_tokens(_native.shift_groups, pool, (slots, groups), cos, sin, *fields)
+
+    def _over_tokens(
+        self,
+        kernel: Callable[..., None],
+        pool: Tensor,
+        numbers: tuple[Ints, Ints],  # each token's slot, and one more number that the caller bounds
+        cos: Tensor,
+        sin: Tensor,
+        *more: int,
+    ) -> None:
         layers, _, kv_heads, slots, width = pool.shape
         tokens, half = cos.shape
-        both = np.array([source, target], np.int32)
+        both = np.array(numbers, np.int32)
         if both.shape != (2, tokens) or sin.shape != cos.shape or 2 * half > width:
-            raise ValueError(f"angles {cos.shape} do not fit {len(source)} keys of width {width}")
-        if both.min() < 0 or np.isin(source, target).any():
-            raise ValueError("source and target must be distinct slots of the pool")
-        _check_pool(pool, int(both.max()))
+            raise ValueError(f"angles {cos.shape} do not fit {both.shape[1]} keys of width {width}")
+        if both.min() < 0:
+            raise ValueError(f"slot or group {both.min()} is negative")
+        _check_pool(pool, int(both[0].max()))
         cos, sin = dense_rows(cos, half), dense_rows(sin, half)
-        _native.move(
+        kernel(
             self.variant,
             torch.get_num_threads(),
             *(pool.data_ptr(), both[0].ctypes.data, both[1].ctypes.data),
             *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, width, tokens, half),
+            *more,
         )
+
+
+def _group_fields(pool: Tensor, groups: Ints, vectors: Tensor) -> tuple[int, int]:
+    fits = vectors.shape[:-2] == pool.shape[:3] and groups.max() < vectors.shape[3]
+    if not fits or dense_rows(vectors, pool.shape[4]) is not vectors:
+        raise ValueError(f"{_describe(vectors)} do not fit the pool and its groups")
+    return vectors.data_ptr(), vectors.shape[3]
 
 
 def matrix_fields(matrix: Matrix) -> tuple[int, ...]:

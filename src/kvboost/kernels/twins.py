@@ -40,6 +40,11 @@ class Twins:
     def silu(self, x: Tensor) -> Tensor:
         return functional.silu(x)
 
+    def write(self, k: Tensor, v: Tensor, layer: Tensor, layout: Layout) -> None:
+        """The first half of `attend`."""
+        slots = torch.cat([table[index] for index, table in layout.on_device])
+        layer[:, :, slots] = torch.cat([k, v]).to(layer.dtype)
+
     def attend(
         self,
         q: Tensor,  # [1, heads, rows, width]
@@ -52,10 +57,10 @@ class Twins:
     ) -> Tensor:  # [1, rows, heads, width]
         """Write the rows' KV into the pool, then let each row attend to its own past."""
         dtype = torch.float32 if q.is_cpu else layer.dtype
+        self.write(k, v, layer, layout)
         outputs = []
         for number, (index, table) in enumerate(layout.on_device):
             rows = slice(layout.row_ends[number] - len(index), layout.row_ends[number])
-            layer[:, :, table[index]] = torch.cat([k[:, :, rows], v[:, :, rows]]).to(layer.dtype)
             keys, values = layer.index_select(2, table).to(dtype).split(1)
             queries = q[:, :, rows].to(dtype)
             distance = index[:, None] - torch.arange(len(table), device=q.device)
@@ -81,11 +86,40 @@ class Twins:
         sin: Tensor,
     ) -> None:
         """Copy KV from `source` to `target` slots, turning each key by its token's angles."""
-        half = cos.shape[1]
-        cos, sin = cos.to(pool.device), sin.to(pool.device)
-        old, new = (torch.tensor(each, device=pool.device).long() for each in (source, target))
+        old, new = _indices(pool, source, target)
         for layer in pool:
-            kv = layer[:, :, old].float()
-            x, y = kv[0, ..., :half], kv[0, ..., half : 2 * half]
-            kv[0, ..., : 2 * half] = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)
-            layer[:, :, new] = kv.to(pool.dtype)
+            layer[:, :, new] = _turned(layer[:, :, old], cos, sin).to(pool.dtype)
+
+    def sum_groups(
+        self,
+        pool: Tensor,
+        slots: Ints,
+        groups: Ints,
+        cos: Tensor,
+        sin: Tensor,
+        sums: Tensor,  # [layers, 2, kv heads, groups, width], float32
+    ) -> None:
+        """Add each slot's KV to its group's sum, turning each key back by its token's angles."""
+        where, group = _indices(pool, slots, groups)
+        for layer, own in zip(pool, sums, strict=True):
+            own.index_add_(2, group, _turned(layer[:, :, where], cos, -sin))
+
+    def shift_groups(
+        self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, shifts: Tensor
+    ) -> None:
+        """The reverse: add its group's shift to each slot, turned by its token's angles."""
+        where, group = _indices(pool, slots, groups)
+        for layer, own in zip(pool, shifts, strict=True):
+            shifted = layer[:, :, where] + _turned(own[:, :, group], cos, sin)
+            layer[:, :, where] = shifted.to(pool.dtype)
+
+
+def _indices(pool: Tensor, *arrays: Ints) -> list[Tensor]:
+    return [torch.tensor(each, dtype=torch.long, device=pool.device) for each in arrays]
+
+
+def _turned(kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [2, kv heads, tokens, width]
+    kv, half, cos, sin = kv.float(), cos.shape[1], cos.to(kv.device), sin.to(kv.device)
+    x, y = kv[0, ..., :half], kv[0, ..., half : 2 * half]
+    kv[0, ..., : 2 * half] = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)
+    return kv

@@ -1,7 +1,15 @@
 """Loads a model and runs rows through its own `transformers` modules."""
 
-from kvboost.model.load import best_device, load_pretrained
+from kvboost.model.load import best_device, load_pretrained, load_tokenizer
 from kvboost.model.runner import Output, Rows, Runner
 from kvboost.model.support import check_model
 
-__all__ = ["Output", "Rows", "Runner", "best_device", "check_model", "load_pretrained"]
+__all__ = [
+    "Output",
+    "Rows",
+    "Runner",
+    "best_device",
+    "check_model",
+    "load_pretrained",
+    "load_tokenizer",
+]

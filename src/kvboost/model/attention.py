@@ -15,11 +15,16 @@ from kvboost.kernels import Layout, Twins
 ATTENTION = "kvboost"
 
 
+class Reached(Exception):
+    """Leaves the model's own loop over layers, once a step's last layer has its KV."""
+
+
 @dataclass(frozen=True)
 class Step:
     kernels: Twins
     kv: Tensor  # [layers, 2, kv heads, slots, width]
     layout: Layout
+    last_layer: int | None = None
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -48,6 +53,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     step = current_step.get()
     layer = step.kv[module.layer_idx]
+    if module.layer_idx == step.last_layer:
+        step.kernels.write(key, value, layer, step.layout)
+        raise Reached
     return step.kernels.attend(query, key, value, layer, step.layout, scaling, sliding_window), None
 
 

@@ -10,7 +10,7 @@ from kvboost.kernels import Layout, Segment
 from kvboost.kernels.dense import DenseLayer, DenseParts
 from kvboost.kernels.native import Native
 from kvboost.kv import Shape
-from kvboost.model.attention import Step, current_step
+from kvboost.model.attention import Reached, Step, current_step
 
 PROBE_ROWS = 3
 
@@ -68,6 +68,10 @@ def _parts(layer: Any, width: int, scale: float, window: int | None) -> DensePar
 def _forward(dense: DenseLayer, number: int) -> Any:
     def forward(x: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
         step = current_step.get()
-        return dense(x, *position_embeddings, step.kv[number], step.layout)
+        is_last = number == step.last_layer
+        out = dense(x, *position_embeddings, step.kv[number], step.layout, only_kv=is_last)
+        if is_last:
+            raise Reached
+        return out
 
     return forward

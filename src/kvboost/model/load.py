@@ -17,18 +17,11 @@ def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any
     """The stock model, on the CPU, and its tokenizer."""
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model is named by a string or a path, not by {type(name).__name__}")
-    source: dict[str, Any] = {
-        "revision": options.revision or "main",
-        "token": options.token,
-        "trust_remote_code": options.trust_remote_code,
-    }
+    source = _source(options)
     with _explained(f"{name} is neither a model's folder nor a model that the hub gives"):
         config = AutoConfig.from_pretrained(name, **source)
     check_config(config)
-    with _explained(f"the tokenizer of {name} does not load"):
-        tokenizer = AutoTokenizer.from_pretrained(name, **source)
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise ModelError(f"{name} has no tokenizer files")
+    tokenizer = load_tokenizer(name, options)
     with _explained(f"the weights of {name} do not load"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=options.dtype or "auto", output_loading_info=True, **source
@@ -37,6 +30,14 @@ def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any
     if report["missing_keys"]:  # `transformers` would carry on with random ones
         raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
     return model, tokenizer
+
+
+def load_tokenizer(name: str | os.PathLike[str], options: Options) -> Any:
+    with _explained(f"the tokenizer of {name} does not load"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **_source(options))
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ModelError(f"{name} has no tokenizer files")
+    return tokenizer
 
 
 def best_device(wanted: str | None) -> torch.device:
@@ -51,6 +52,14 @@ def best_device(wanted: str | None) -> torch.device:
     if not 0 <= (device.index or 0) < counts.get(device.type, 0):
         raise OptionError(f"device {wanted} is not present; this machine has {', '.join(present)}")
     return device
+
+
+def _source(options: Options) -> dict[str, Any]:
+    return {
+        "revision": options.revision or "main",
+        "token": options.token,
+        "trust_remote_code": options.trust_remote_code,
+    }
 
 
 @contextmanager

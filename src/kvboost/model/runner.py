@@ -1,6 +1,7 @@
 """The one primitive: compute these rows, write their KV, and let each attend to its own past."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,10 +13,12 @@ from torch import Tensor
 from kvboost.arrays import Ints
 from kvboost.kernels import Layout, Segment, Twins, cpu_kernels
 from kvboost.kv import Pool, Shape
-from kvboost.model.attention import Step
+from kvboost.model.attention import Reached, Step
 from kvboost.model.rotary import Rotary
 from kvboost.model.shadow import shadow_of
 from kvboost.model.support import WeightWatch
+
+EARLY_LAYER = 1  # the first whose KV depends on context
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,15 @@ class Rows:
     positions: Ints
     segment: Segment
     wants_logits: bool  # of its last row
+    shallow: bool = False  # go only as far as the KV of EARLY_LAYER
 
 
 @dataclass(frozen=True)
 class Output:
     logits: Tensor | None  # [vocabulary], on the CPU
-    mass: Tensor | None  # [watched rows, kv heads, table], summed over layers
+    # Of watched rows, their attention summed over layers: [rows, kv heads, table]. Of shallow
+    # rows, the squared change in their values at EARLY_LAYER: [rows].
+    evidence: Tensor | None
 
 
 class Runner:
@@ -66,22 +72,17 @@ class Runner:
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+        """A sequence's shallow rows see its others of the same batch, but not the reverse."""
         self._weights.check()
-        layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
-        tokens = np.concatenate([rows.tokens for rows in batch])
-        positions = np.concatenate([rows.positions for rows in batch])
-        ends = zip(batch, layout.row_ends, strict=True)
-        last_rows = [end - 1 for rows, end in ends if rows.wants_logits]
-        self._rotary.reach(int(positions.max()))
+        deep = iter(self._run_deep([rows for rows in batch if not rows.shallow], pool))
+        shallow = iter(self._run_shallow([rows for rows in batch if rows.shallow], pool))
+        return [next(shallow if rows.shallow else deep) for rows in batch]
 
-        with Step(self.kernels, pool.kv, layout).entered():
-            output = self._shadow(
-                input_ids=self._tensor(tokens)[None],
-                position_ids=self._tensor(positions)[None],
-                logits_to_keep=self._tensor(last_rows),
-                use_cache=False,
-            )
-        logits = iter(output.logits[0].cpu())
+    def _run_deep(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+        if not batch:
+            return []
+        layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
+        logits = iter(self._forward(batch, Step(self.kernels, pool.kv, layout)).cpu())
         return [
             Output(
                 next(logits) if rows.wants_logits else None,
@@ -90,10 +91,56 @@ class Runner:
             for number, rows in enumerate(batch)
         ]
 
+    def _run_shallow(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+        if not batch:
+            return []
+        layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
+        last = min(EARLY_LAYER, self.shape.layers - 1)
+        values, slots = pool.kv[last, 1], self._tensor(layout.table[layout.base + layout.index])
+        before = values[:, slots].float()
+        with suppress(Reached):
+            self._forward(batch, Step(self.kernels, pool.kv, layout, last))
+        change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
+        squared = torch.from_numpy(np.square(change).sum(1))  # NumPy sums each row alike
+        return [Output(None, each) for each in squared.split([len(r.tokens) for r in batch])]
+
+    def _forward(self, batch: Sequence[Rows], step: Step) -> Tensor:  # [wanted rows, vocabulary]
+        tokens = np.concatenate([rows.tokens for rows in batch])
+        positions = np.concatenate([rows.positions for rows in batch])
+        ends = zip(batch, step.layout.row_ends, strict=True)
+        last_rows = [end - 1 for rows, end in ends if rows.wants_logits]
+        self._rotary.reach(int(positions.max()))
+        with step.entered():
+            logits: Tensor = self._shadow(
+                input_ids=self._tensor(tokens)[None],
+                position_ids=self._tensor(positions)[None],
+                logits_to_keep=self._tensor(last_rows),
+                use_cache=False,
+            ).logits
+        return logits[0]
+
     @torch.inference_mode()
     def move(self, pool: Pool, source: Ints, target: Ints, old: Ints, new: Ints) -> None:
         """Copy KV between slots, as if read at positions `new` instead of `old`."""
         self.kernels.move(pool.kv, source, target, *self._rotary.turn(old, new))
+
+    @torch.inference_mode()
+    def sum_groups(
+        self, pool: Pool, slots: Ints, positions: Ints, groups: Ints, count: int
+    ) -> Tensor:
+        """The KV of each of `count` groups, summed with its keys unrotated."""
+        sums = pool.kv.new_zeros((*pool.kv.shape[:3], count, self.shape.width), dtype=torch.float32)
+        angles = self._rotary.turn(np.zeros_like(positions), positions)
+        self.kernels.sum_groups(pool.kv, slots, groups, *angles, sums)
+        return sums  # [layers, 2, kv heads, groups, width]
+
+    @torch.inference_mode()
+    def shift_groups(
+        self, pool: Pool, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor
+    ) -> None:
+        """Add to each slot its group's shift, which is laid out as a sum is."""
+        angles = self._rotary.turn(np.zeros_like(positions), positions)
+        self.kernels.shift_groups(pool.kv, slots, groups, *angles, shifts)
 
     def _tensor(self, values: Ints | list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

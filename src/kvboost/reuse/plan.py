@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.index import Match
+from kvboost.index import Chunk, Match
 
 FEWEST_QUESTION_ROWS, MOST_QUESTION_ROWS = 16, 64
 
@@ -24,6 +24,7 @@ class Plan:
     after_seam: Ints  # how far into its span each target lies
     question: Ints  # the prompt's last rows, which are always computed
     found: Ints  # the targets, and the rows of the question that could have been
+    chunks: list[Chunk]  # that hold the sources
 
 
 def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None:
@@ -41,7 +42,8 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None
     question = np.arange(max(found[count - 1] + 1, length - MOST_QUESTION_ROWS), length)
     if not _pays(count - len(question), length - start):  # the question is read twice
         return None
-    return Plan(found[:count], sources[:count], origins[:count], depth[:count], question, found)
+    moves = found[:count], sources[:count], origins[:count], depth[:count]
+    return Plan(*moves, question, found, [chunk for match in matches for chunk in match.chunks])
 
 
 def worth_continuing(exact: int, continued: int, length: int) -> bool:

@@ -1,41 +1,50 @@
 """Which moved tokens are recomputed in their new context."""
 
+from collections.abc import Callable
+
 import numpy as np
-from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.options import Options, RecomputeStrategy
+from kvboost.reuse.drift import Correction, corrections
 from kvboost.reuse.plan import Plan
+from kvboost.reuse.scorers import EarlyDeviation, QuestionAttention, Scorer
 
-SEAMS_SHARE = 1 / 3  # of the repair budget, at most
+# A strategy is a scorer, and the most of the budget that seams may take before it is asked.
+STRATEGIES: dict[RecomputeStrategy, tuple[Callable[[Plan], Scorer], float]] = {
+    RecomputeStrategy.AUTO: (QuestionAttention, 1 / 3),
+    RecomputeStrategy.SELECTIVE: (EarlyDeviation, 1),
+    RecomputeStrategy.CACHEBLEND: (EarlyDeviation, 0),
+}
 
 
 class Repair:
-    """Spends the budget on the first tokens after each seam, then on what the question reads.
+    """Spends the budget on the first tokens after each seam, and then on the best scored.
 
     A text's first token acts as an attention sink where it was read, and must stop being one.
-    What else matters depends on the question, so its rows run once over the unrepaired KV. That
-    trial sees only KV that exists by then: new text between spans is left out, not read twice.
     """
 
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan = plan
-        targets = plan.targets
-        repairs = options.recompute_strategy is not RecomputeStrategy.NONE
-        self._budget = round(options.recompute_ratio * len(targets)) if repairs else 0
+        scorer, seams_share = STRATEGIES.get(options.recompute_strategy, (None, 0))
+        self.budget = round(options.recompute_ratio * len(plan.targets)) if scorer else 0
+        self._corrects = options.recompute_strategy is RecomputeStrategy.AUTO
         seams = np.count_nonzero(plan.after_seam == 0)
-        per_seam = min(options.recompute_overlap, int(self._budget * SEAMS_SHARE / seams))
-        self._scores = np.where(plan.after_seam < per_seam, np.inf, 0.0)
+        per_seam = min(options.recompute_overlap, int(self.budget * seams_share / seams))
+        self._certain = (plan.after_seam < per_seam) | (self.budget == len(plan.targets))
+        has_choice = self.budget > np.count_nonzero(self._certain)
+        self.scorer = scorer(plan) if scorer and has_choice else None
 
-        self.needs_trial = 0 < self._budget < len(targets)
-        self.visible = np.concatenate([np.arange(targets[0]), targets, plan.question])
+    def corrections(self) -> list[Correction]:
+        return corrections(self.plan, self.chosen()) if self._corrects else []
 
-    def observe(self, mass: Tensor) -> None:  # [question rows, kv heads, visible]
-        """Add where some of the question's rows attended, summed over the layers."""
-        first = self.plan.targets[0]
-        for row in mass[:, :, first : first + len(self._scores)].cpu().numpy():
-            self._scores += row.sum(0)  # row by row, so that the cut into steps changes nothing
+    def certain(self) -> Ints:
+        """The positions that are repaired whatever the scorer says."""
+        return self.plan.targets[self._certain]
 
     def chosen(self) -> Ints:
-        best = np.argsort(-self._scores, kind="stable")[: self._budget]
-        return self.plan.targets[np.sort(best)]
+        """All the positions to repair, once the scorer has seen its trial."""
+        if not self.scorer:
+            return self.certain()
+        scores = np.where(self._certain, np.inf, self.scorer.scores)
+        return self.plan.targets[np.sort(np.argsort(-scores, kind="stable")[: self.budget])]

@@ -2,6 +2,16 @@
 
 from kvboost.text.files import decode_text
 from kvboost.text.prompts import Prompt, PromptEncoder
+from kvboost.text.records import parse_prompts, records
 from kvboost.text.replies import ReplyText
+from kvboost.text.sentences import ends_sentence
 
-__all__ = ["Prompt", "PromptEncoder", "ReplyText", "decode_text"]
+__all__ = [
+    "Prompt",
+    "PromptEncoder",
+    "ReplyText",
+    "decode_text",
+    "ends_sentence",
+    "parse_prompts",
+    "records",
+]

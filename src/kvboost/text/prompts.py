@@ -87,7 +87,7 @@ class PromptEncoder:
     def _render(self, messages: Sequence[Any], for_reply: bool) -> str:
         if len(messages) > self._context:
             raise self._too_long(f"{len(messages):,} messages")
-        plain = [_plain_message(message, place) for place, message in enumerate(messages)]
+        plain = [plain_message(message, place) for place, message in enumerate(messages)]
         if not self._tokenizer.chat_template:
             raise PromptError("this model has no chat template; give the prompt as a string")
         try:
@@ -105,7 +105,7 @@ class PromptEncoder:
         )
 
 
-def _plain_message(message: Any, place: int) -> dict[str, Any]:
+def plain_message(message: Any, place: int) -> dict[str, Any]:
     """The message with its content as one string, which every template understands."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f'message {place} needs a "role" and a "content"')

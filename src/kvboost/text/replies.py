@@ -13,10 +13,16 @@ class ReplyText:
     """Gives out only text that is final: never half a character, nor any part of a stop string."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", prompt_end: list[int], stops: Sequence[str]
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        prompt_end: list[int],
+        stops: Sequence[str],
+        *,
+        keep_special: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
+        self._keep_special = keep_special
         self.text = ""  # all that was given out
         self.stopped = False
         self._held = ""  # may yet turn into a stop string
@@ -59,6 +65,8 @@ class ReplyText:
     def _decode(self, tokens: list[int]) -> str:
         return str(
             self._tokenizer.decode(
-                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                tokens,
+                skip_special_tokens=not self._keep_special,
+                clean_up_tokenization_spaces=False,
             )
         )

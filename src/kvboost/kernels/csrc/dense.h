@@ -46,6 +46,10 @@ static int attention_half(const struct dense *job, int threads) {
     attention.k = (struct heads){k, stride, width};
     attention.v = (struct heads){v, stride, width};
     attention.out = job->narrow;
+    if (job->only_kv) {
+        for (count row = 0; row < rows; row++) write_row(&attention, row);
+        return 0;
+    }
     if (attend(&attention, threads) || project(job->o, job->narrow, job->o.depth, job->wide, rows, threads)) return -1;
     add_rows(job->out, job->x, job->wide, job->o.columns, rows, hidden, threads);
     return 0;
@@ -67,5 +71,5 @@ static int feed_forward_half(const struct dense *job, int threads) {
 }
 
 static int dense(const struct dense *job, int threads) {
-    return attention_half(job, threads) || feed_forward_half(job, threads) ? -1 : 0;
+    return attention_half(job, threads) || (!job->only_kv && feed_forward_half(job, threads)) ? -1 : 0;
 }

@@ -59,11 +59,21 @@ struct move {
     count layers, kv_heads, slots, width, tokens, half;
 };
 
+struct grouped {
+    bf16 *pool;                  /* [layers][2][kv_heads][slots][width] */
+    const int32_t *slot, *group; /* [tokens] */
+    const float *cos, *sin;      /* [tokens][half] */
+    count layers, kv_heads, slots, width, tokens, half;
+    float *vectors; /* [layers][2][kv_heads][groups][width] */
+    count groups;
+};
+
 struct dense {
     const float *x;         /* [rows][hidden] */
     const float *cos, *sin; /* [rows][width] */
     float *out;             /* [rows][hidden] */
     float *narrow, *wide;   /* scratch */
+    count only_kv;          /* stop once the KV is written */
     const float *first_norm, *second_norm;
     float epsilon;
     struct matrix qkv, o, gate_up, down; /* a joined matrix keeps each part's padding */
@@ -78,4 +88,6 @@ struct kernels {
     int (*attend)(const struct attention *, int threads);
     int (*dense)(const struct dense *, int threads);
     int (*move)(const struct move *, int threads);
+    int (*sum_groups)(const struct grouped *, int threads);
+    int (*shift_groups)(const struct grouped *, int threads);
 };

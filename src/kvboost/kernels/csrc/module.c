@@ -65,6 +65,10 @@ static int address(PyObject *number, void *pointer) {
     AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a watch), AT(a mass),      \
         &job.a rows, &job.a heads, &job.a kv_heads, &job.a width, &job.a slots, &job.a mass_width, \
         &job.a window, &job.a scale
+#define TOKENS(first, second)                                                                   \
+    AT(pool), AT(first), AT(second), AT(cos), AT(sin), &job.layers, &job.kv_heads, &job.slots, \
+        &job.width, &job.tokens, &job.half
+#define TOKENS_ "O&O&O&O&O&nnnnnn"
 #define HEADS_ "O&nn"
 #define MATRIX_ "O&O&nnn"
 #define POOL_ "O&O&O&O&O&O&O&nnnnnnnf"
@@ -73,11 +77,12 @@ KERNEL(linear, linear, "O&O&nn" MATRIX_, AT(x), AT(out), &job.rows, &job.x_strid
 KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
 KERNEL(silu, rowwise, "O&O&nn", AT(x), AT(out), &job.rows, &job.width)
 KERNEL(attend, attention, HEADS_ HEADS_ HEADS_ "O&" POOL_, HEADS(q), HEADS(k), HEADS(v), AT(out), POOL())
-KERNEL(dense, dense, "O&O&O&O&O&O&O&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
-       AT(out), AT(narrow), AT(wide), AT(first_norm), AT(second_norm), &job.epsilon, MATRIX(qkv), MATRIX(o),
-       MATRIX(gate_up), MATRIX(down), POOL(attention.))
-KERNEL(move, move, "O&O&O&O&O&nnnnnn", AT(pool), AT(source), AT(target), AT(cos), AT(sin), &job.layers,
-       &job.kv_heads, &job.slots, &job.width, &job.tokens, &job.half)
+KERNEL(dense, dense, "O&O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
+       AT(out), AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
+       MATRIX(qkv), MATRIX(o), MATRIX(gate_up), MATRIX(down), POOL(attention.))
+KERNEL(move, move, TOKENS_, TOKENS(source, target))
+KERNEL(sum_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
+KERNEL(shift_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
 
 static PyMethodDef methods[] = {
     {"variants", variants, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
@@ -87,6 +92,8 @@ static PyMethodDef methods[] = {
     {"attend", attend, METH_VARARGS, NULL},
     {"dense", dense, METH_VARARGS, NULL},
     {"move", move, METH_VARARGS, NULL},
+    {"sum_groups", sum_groups, METH_VARARGS, NULL},
+    {"shift_groups", shift_groups, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,4 +1,4 @@
-/* Copy KV to other slots, turning the keys to their new positions on the way. */
+/* Moved KV: copying it to other positions, and correcting it there. */
 #pragma once
 #include "vector.h"
 
@@ -24,3 +24,38 @@ static int move(const struct move *job, int threads) {
     }
     return 0;
 }
+
+/* Between the pool and one float32 vector per group, which holds its keys unrotated. */
+INLINE void exchange(const struct grouped *job, const int into_pool, int threads) {
+    const count width = job->width, half = job->half, planes = job->layers * 2 * job->kv_heads;
+#pragma omp parallel for num_threads(threads)
+    for (count plane = 0; plane < planes; plane++) {
+        const count turned = plane / job->kv_heads % 2 == 0 ? half : 0;
+        for (count token = 0; token < job->tokens; token++) {
+            bf16 *kv = job->pool + (plane * job->slots + job->slot[token]) * width;
+            float *own = job->vectors + (plane * job->groups + job->group[token]) * width;
+            for (count d = 0; d < turned; d += LANES) {
+                const count left = half - d;
+                floats cos = load_some(job->cos + token * half + d, left);
+                floats sin = load_some(job->sin + token * half + d, left);
+                floats x = from_bf16(load_halves(kv + d, left)), y = from_bf16(load_halves(kv + half + d, left));
+                floats a = load_some(own + d, left), b = load_some(own + half + d, left);
+                if (into_pool) {
+                    store_bf16(kv + d, x + (a * cos - b * sin), left);
+                    store_bf16(kv + half + d, y + (b * cos + a * sin), left);
+                } else {
+                    store_some(own + d, a + (x * cos + y * sin), left);
+                    store_some(own + half + d, b + (y * cos - x * sin), left);
+                }
+            }
+            for (count d = 2 * turned; d < width; d += LANES) {
+                floats sum = from_bf16(load_halves(kv + d, width - d)) + load_some(own + d, width - d);
+                if (into_pool) store_bf16(kv + d, sum, width - d);
+                else store_some(own + d, sum, width - d);
+            }
+        }
+    }
+}
+
+static int sum_groups(const struct grouped *job, int threads) { return exchange(job, 0, threads), 0; }
+static int shift_groups(const struct grouped *job, int threads) { return exchange(job, 1, threads), 0; }

@@ -5,4 +5,4 @@
 #include "move.h"
 #include "rowwise.h"
 
-const struct kernels VARIANT = {linear, rms_norm, silu, attend, dense, move};
+const struct kernels VARIANT = {linear, rms_norm, silu, attend, dense, move, sum_groups, shift_groups};

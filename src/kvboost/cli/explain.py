@@ -1,0 +1,100 @@
+"""`kvboost explain`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.kinds import LOOKS, bar, count_kinds
+from kvboost.cli.terminal import (
+    blamed_on,
+    load_engine,
+    out,
+    print_json,
+    printable,
+    progress,
+    read_prompt,
+    read_prompts,
+    read_text,
+)
+from kvboost.errors import PromptError
+from kvboost.options import DEFAULT_MODEL, Generation, Options
+from kvboost.reports import Explanation, Fork
+from kvboost.results import TokenKind
+
+LONGEST_QUOTE = 200
+
+
+@with_flags(options=Options)
+def explain(
+    options: Given,
+    prompt: Annotated[str | None, typer.Argument(help="Default: the last of --prompts.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="JSON Lines of earlier prompts, to be read in order first.")
+    ] = None,
+    warm: Annotated[list[Path] | None, typer.Option(help="A text file to cache first.")] = None,
+    mode: Annotated[str, typer.Option(help="prefix_cache or chunk_kv_reuse.")] = "chunk_kv_reuse",
+    model: Model = DEFAULT_MODEL,
+    as_json: Json = False,
+) -> None:
+    """Show what a prompt would reuse of earlier ones, and where its exact prefix ends."""
+    Generation.named({"mode": mode})
+    texts = [(str(path), read_text(path)) for path in warm or []]
+    earlier = read_prompts(prompts) if prompts else []
+    if not texts and not earlier:
+        raise PromptError("the cache starts empty, so give what came before: --prompts or --warm")
+    given = earlier and prompt is None and not file
+    place, asked = earlier.pop() if given else ("the prompt", read_prompt(prompt, file))
+
+    with load_engine(model, options) as engine, progress() as report:
+        for name, text in texts:
+            with blamed_on(name, report):
+                engine.warm(text)
+        for name, each in earlier:
+            with blamed_on(name, report):
+                engine.generate(each, 1, mode)
+        with blamed_on(place, report):
+            explanation = engine.explain(asked, 1, mode)
+    if as_json:
+        print_json(asdict(explanation))
+    else:
+        _show(explanation)
+
+
+def _show(explanation: Explanation) -> None:
+    text = Text()
+    for span, words in zip(explanation.spans, explanation.texts, strict=True):
+        shown = printable(words) if out.color_system else f"[{span.kind}: {printable(words)}]"
+        text.append(shown, LOOKS[span.kind][1])
+    out.print(text, soft_wrap=True)
+    counts = count_kinds(explanation.spans)
+    counts[TokenKind.MOVED] = explanation.moved_tokens
+    counts[TokenKind.REPAIRED] = explanation.repaired_tokens
+    out.print("", *bar(counts, out.width), sep="\n")
+    label = "exact" if explanation.exact else "approximate"
+    out.print(f"{explanation.kv_reuse_ratio:.0%} comes from the cache. The result is {label}.")
+    if not explanation.repairs_located:
+        out.print("The pool is full, so only the repairs at seams are shown in the text.")
+    if explanation.fork:
+        _show_fork(explanation.fork)
+
+
+def _show_fork(fork: Fork) -> None:
+    out.print(f"\nThe exact prefix ends at token {fork.position:,}, after {_quote(fork.before)}")
+    out.print(f"  this prompt has: {_quote(fork.prompt_text)}")
+    out.print(f"  the cache has:   {_quote(fork.cached_text)}")
+    if fork.exact_if_moved_to_end:
+        out.print(
+            f"With that part at the end, {fork.exact_if_moved_to_end:,} more tokens would be "
+            f"exact, and {fork.rows_saved_if_moved_to_end:,} fewer would be computed."
+        )
+
+
+def _quote(text: str) -> str:
+    return (
+        repr(text[:LONGEST_QUOTE]) + "..." * (len(text) > LONGEST_QUOTE) if text else "nothing more"
+    )

@@ -1,0 +1,140 @@
+"""`kvboost bench quality` and `kvboost bench chunks`."""
+
+from contextlib import closing
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvboost import checks
+from kvboost.bench.quality.notebook import Notebook
+from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, cases_of
+from kvboost.bench.questions import parse_passages
+from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.terminal import load_engine, print_json, print_table, progress, read_text
+from kvboost.errors import OptionError, PromptError
+from kvboost.options import Options, RecomputeStrategy
+
+if TYPE_CHECKING:
+    from kvboost.bench.quality.rows import Row
+
+NOTEBOOK = Path("~/.cache/kvboost/quality.sqlite")
+
+
+@with_flags(options=Options)
+def quality(
+    options: Given,
+    file: Annotated[
+        Path | None, typer.Argument(help=f"Passages with questions, for: {', '.join(ON_PASSAGES)}.")
+    ] = None,
+    model: Model = SMALL_MODEL,
+    task: Annotated[list[str] | None, typer.Option(help=f"Of: {', '.join(TASKS)}.")] = None,
+    strategy: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
+    ratio: Annotated[list[float] | None, typer.Option(help="Default: --recompute-ratio.")] = None,
+    cases: Annotated[int, typer.Option(min=1, max=100_000, help="For each task.")] = 24,
+    split: Annotated[str, typer.Option(help="tune or test; they share no passage.")] = "test",
+    timed: Annotated[int, typer.Option(min=0, help="Cases to time, for each task.")] = 3,
+    notebook: Annotated[Path, typer.Option(help="Keeps answers, so a run resumes.")] = NOTEBOOK,
+    plot: Annotated[Path | None, typer.Option(help="Draw quality against time, as PNG.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare answers on moved text with a full read's. --task, --strategy and --ratio repeat."""
+    tasks = task or (TASKS if file else GENERATED)
+    tasks = [checks.checked("--task", name, checks.one_of(TASKS)) for name in tasks]
+    checks.checked("--split", split, checks.one_of(SPLITS))
+    own = Options.resolve(options)
+    settings = _settings(own, strategy or [options.get("recompute_strategy")], ratio)
+    passages = parse_passages(read_text(file), str(file)) if file else []
+    for name in tasks:
+        if name in ON_PASSAGES and len(passages) < 2:
+            raise PromptError(f"the task {name} needs a file of at least two passages")
+    if plot:
+        _check_plot(plot, timed)
+
+    with closing(Notebook(notebook.expanduser())) as answers, load_engine(model, options) as engine:
+        from kvboost.bench.measures import machine
+        from kvboost.bench.quality.rows import rows_for
+        from kvboost.bench.quality.run import Examiner
+
+        rows: list[Row] = []
+        with progress() as report:
+            examiner = Examiner(engine, answers, report)
+            for name in tasks:
+                if not (asked := cases_of(name, split, cases, passages, engine.tokenizer)):
+                    raise PromptError(f"the {split} half of {file} holds no questions")
+                rows += rows_for(examiner, name, asked, settings, timed)
+        setting = {"model": model, **machine(engine), "split": split}
+    if as_json:
+        print_json(setting | {"rows": [asdict(row) for row in rows]})
+    else:
+        columns = "task|cases|setting|full|score|difference|same|KL|reused|redone|speed-up|stale"
+        print_table(setting, columns.split("|"), [_cells(row) for row in rows])
+    if plot:
+        from kvboost.bench.quality.plot import plot as draw
+
+        draw(rows, model, plot)
+
+
+def chunks(
+    model: Model = SMALL_MODEL,
+    requests: Annotated[int, typer.Option(min=1, help="For each kind of traffic.")] = 400,
+    cache_tokens: Annotated[int, typer.Option(min=2000, help="The size of the pool.")] = 6000,
+    as_json: Json = False,
+) -> None:
+    """Compare the chunk strategies on hit rate and memory. Only the model's tokenizer is used."""
+    from kvboost.bench.chunking import compare
+    from kvboost.model import load_tokenizer
+
+    with progress() as report:
+        outcomes = compare(
+            load_tokenizer(model, Options.resolve({})), requests, cache_tokens, report
+        )
+    setting = {"model": model, "requests": requests, "cache_tokens": cache_tokens}
+    if as_json:
+        print_json(setting | {"outcomes": [asdict(each) for each in outcomes]})
+        return
+    columns = ["traffic", "strategy", "found", "exact", "chunks", "pool used", "stored per slot"]
+    rows = []
+    for each in outcomes:
+        found = f"{each.found:.1%}", f"{each.exact:.1%}"
+        held = f"{each.chunks:.0f}", f"{each.pool_used:.0%}", f"{each.stored_per_slot:.2f}"
+        rows.append([each.traffic, each.strategy, *found, *held])
+    print_table(setting, columns, rows)
+
+
+def _settings(own: Options, strategies: list[Any], ratios: list[float] | None) -> list[Options]:
+    settings = []
+    for strategy in strategies if any(strategies) else list(RecomputeStrategy):
+        for ratio in [0] if strategy == "none" else ratios or [own.recompute_ratio]:
+            settings.append(replace(own, recompute_strategy=strategy, recompute_ratio=ratio))
+    return list(dict.fromkeys(settings))
+
+
+def _check_plot(path: Path, timed: int) -> None:
+    """Before the run, which is long."""
+    if not find_spec("matplotlib"):
+        raise OptionError("--plot needs matplotlib: run `pip install '.[plot]'` in the clone")
+    if path.suffix != ".png" or not path.parent.is_dir() or not timed:
+        raise OptionError(
+            f"--plot needs a .png in a folder that exists, and --timed above 0: {path}"
+        )
+
+
+def _cells(row: "Row") -> list[str]:
+    gap, same, loss = row.difference, row.same, row.divergence
+    return [
+        row.task,
+        str(row.cases),
+        f"{row.strategy} {row.ratio:g}",
+        f"{100 * row.full_score:.1f}",
+        f"{100 * row.score:.1f}",
+        f"{100 * gap.low:+.1f} to {100 * gap.high:+.1f}",
+        f"{same.mean:.1%} ({100 * same.low:.0f}-{100 * same.high:.0f})",
+        f"{loss.mean:.3f} ({loss.low:.3f}-{loss.high:.3f})",
+        f"{row.reused:.0%}",
+        f"{row.recomputed:.0%}",
+        f"{row.speedup:.1f}x" if row.speedup else "",
+        "" if row.stale is None else str(row.stale),
+    ]

@@ -1,0 +1,155 @@
+"""Makes requests, and drives the loop for the threads that wait on them."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from kvboost.arrays import Ints
+from kvboost.decode import Piece, Reply
+from kvboost.engine.cache import Cache
+from kvboost.engine.idle import IdleWork, exiting
+from kvboost.engine.loop import Loop
+from kvboost.engine.request import Request
+from kvboost.engine.turns import Turns
+from kvboost.errors import BudgetError, ClosedError, PromptError
+from kvboost.index import Cutter, Namespace
+from kvboost.kv import Pool, default_budget
+from kvboost.model import Runner
+from kvboost.options import Generation, Options
+from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence
+
+OnToken = Callable[[int], object]
+
+
+class Driver:
+    def __init__(
+        self, runner: Runner, tokenizer: Any, ends: Iterable[int], options: Options
+    ) -> None:
+        self.options = options
+        self.tokenizer = tokenizer
+        self.encoder = PromptEncoder(tokenizer, runner.vocabulary, runner.context)
+        self._context = runner.context
+        self._end_tokens = frozenset(ends)
+        added = tokenizer.added_tokens_decoder.items()
+        self._special_tokens = {token.content: n for n, token in added if token.special}
+
+        budget = options.max_cache_bytes or default_budget(runner.device)
+        sentences = partial(ends_sentence, tokenizer)
+        cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
+        cache = Cache(Pool(runner.shape, budget, runner.device), cutter, options.max_chunks)
+        self._open_loop: Loop | None = Loop(runner, cache, options)
+        self._turns = Turns()
+        self._idle = IdleWork(options, self._reply, self._run_in_background)
+
+    @property
+    def loop(self) -> Loop:
+        if (loop := self._open_loop) is None:
+            raise ClosedError("the engine is closed; make a new one")
+        return loop
+
+    def request(self, prompt: Prompt, generation: Generation, **fields: Any) -> Request:
+        """A checked request for a reply. `fields` are the request's own."""
+        tokens = self.encoder.encode(prompt)
+        fields.setdefault("namespace", namespace_of(generation.cache_salt))
+        reply = self._reply(tokens, generation)
+        return self.affordable(Request(tokens, mode=generation.mode, reply=reply, **fields))
+
+    def requests(self, prompts: Iterable[Prompt], generation: Generation) -> list[Request]:
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+            raise PromptError(f"expected a list of prompts, not {type(prompts).__name__}")
+        requests = []
+        for number, prompt in enumerate(prompts):
+            try:
+                requests.append(self.request(prompt, generation))
+            except (PromptError, BudgetError) as error:
+                raise type(error)(f"prompts[{number}]: {error}") from None
+        return requests
+
+    def affordable(self, request: Request) -> Request:
+        pool = self.loop.cache.pool
+        if request.most_slots > pool.slots.total:
+            raise BudgetError(
+                f"the prompt and its reply may take {request.most_slots:,} tokens of KV, but the "
+                f"cache holds {pool.slots.total:,}; ask for fewer, or raise max_cache_bytes to at "
+                f"least {request.most_slots * pool.shape.bytes}"
+            )
+        return request
+
+    def finish(self, requests: Sequence[Request]) -> None:
+        deque(self.follow(requests), maxlen=0)
+
+    def follow(
+        self, requests: Sequence[Request], on_token: OnToken | None = None
+    ) -> Generator[Piece, None, None]:
+        """Submit the requests and give out their pieces. However it is left, none runs on."""
+        try:
+            self.loop.arriving.extend(requests)
+            for request in requests:
+                while piece := self._next_piece(request):
+                    if on_token:
+                        on_token(piece.token)
+                    yield piece
+        finally:
+            for request in requests:
+                request.cancelled = True
+            for request in requests:
+                self._idle.after(request)
+
+    @contextmanager
+    def alone(self) -> Iterator[Loop]:
+        with self._turns.between_steps():
+            self.loop.tidy()
+            yield self.loop
+
+    @contextmanager
+    def private_namespace(self) -> Iterator[Namespace]:
+        """For experiments. No request can name it, and it is emptied afterwards."""
+        namespace = b"private:" + os.urandom(16)
+        try:
+            yield namespace
+        finally:
+            with self.alone() as loop:
+                loop.cache.clear(namespace)
+
+    def stats(self) -> dict[str, Any]:
+        with self.alone() as loop:
+            return loop.cache.stats() | self._idle.stats()
+
+    def reset(self) -> None:
+        with self.alone() as loop:
+            self._idle.reset()
+            loop.drop_background()
+            loop.cache.clear()
+
+    def close(self) -> None:
+        with self._turns.between_steps():
+            self._idle.reset()
+            self._open_loop = None
+
+    def _reply(self, tokens: Ints, generation: Generation) -> Reply:
+        text = ReplyText(self.tokenizer, tokens[-8:].tolist(), generation.stop)
+        limit = min(generation.max_new_tokens, self._context - len(tokens) + 1)
+        # A special token leaves no text for a stop string to match.
+        ends = {self._special_tokens[s] for s in generation.stop if s in self._special_tokens}
+        ends.update(() if generation.ignore_eos else self._end_tokens)
+        return Reply(generation, text, ends, limit)
+
+    def _next_piece(self, request: Request) -> Piece | None:
+        self._turns.step_until(lambda: request.pieces or request.over, lambda: self.loop.step())
+        if request.error:
+            raise request.error
+        return request.pieces.popleft() if request.pieces else None
+
+    def _run_in_background(self, request: Request, wanted: Callable[[], bool]) -> None:
+        with self.alone() as loop:
+            if not wanted():  # the cache was reset meanwhile
+                return
+            loop.arriving.append(request)
+        self._turns.step_until(lambda: request.over or exiting(), lambda: self.loop.step())
+
+
+def namespace_of(salt: str | None) -> Namespace:
+    return b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")

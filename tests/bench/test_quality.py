@@ -1,0 +1,47 @@
+from types import SimpleNamespace
+
+import pytest
+
+from kvboost.bench.quality.cases import Case, f1, gives
+from kvboost.bench.quality.rows import Estimate, rows_for
+from kvboost.bench.quality.run import Answer
+from kvboost.bench.quality.tasks import TASKS, cases_of
+from kvboost.bench.questions import Passage
+from kvboost.options import Options
+
+PASSAGES = [Passage(f"<passage {n}>", [(f"Q{n}?", "a")]) for n in range(20)]
+
+
+def test_f1_ignores_case_articles_and_punctuation():
+    assert f1("The Panthers.", "panthers") == 1
+    assert f1("red red car", "a red bus") == pytest.approx(0.4)
+    assert f1("", "bus") == 0
+
+
+def test_a_value_must_stand_whole_and_without_wrong_ones():
+    score = gives(["12", "34"], ["12", "34", "56"])
+    assert [score(each, "") for each in ("34, 12.", "12", "123 34", "12 34 56")] == [1, 0, 0, 0]
+
+
+def test_the_interval_is_that_of_the_mean():
+    estimate = Estimate.of([0, 1] * 50)
+    assert (estimate.mean, estimate.low, estimate.high) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
+
+
+def test_differences_are_paired_and_stale_answers_are_beyond_the_full_reads():
+    cases = [Case("", (), "", gives(["new"]), stale="old")] * 3
+    given = [Answer(text, False, 0, 0, 0, 0) for text in ("old", "old", "new")]
+    examiner = SimpleNamespace(answers=lambda *_: (["old", "new", "new"], [given]))
+    (row,) = rows_for(examiner, "task", cases, [Options()], 0)
+    assert (row.stale, row.difference.mean, row.difference.high) == (1, pytest.approx(-1 / 3), 0)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_cases_are_repeatable_and_the_splits_share_nothing(task, tokenizer):
+    def prompts(split, count):
+        return [case.prompt for case in cases_of(task, split, count, PASSAGES, tokenizer)]
+
+    tune, test = prompts("tune", 9), prompts("test", 9)
+    assert prompts("test", 3) == test[:3]
+    assert not set(tune) & set(test)
+    assert not any(each.text in "".join(tune) and each.text in "".join(test) for each in PASSAGES)

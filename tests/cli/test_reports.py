@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from kvboost.bench.prose import sentences
+from kvboost.bench.quality.tasks import TASKS
+from tests.models import REAL
+
+BODY = " ".join(sentences()[:3]) + " [bold]\x1b[2J"
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\n".join(json.dumps(f"At {n}{n}: {BODY}") for n in range(6)), "utf-16")
+    return path
+
+
+def test_explain_names_the_culprit_and_keeps_text_as_text(kvboost, folder, prompts):
+    code, out, _ = kvboost("explain", "--model", folder, "--prompts", prompts, "--dtype", "float32")
+    assert code == 0
+    assert "[exact: <s>At ]" in out
+    assert "this prompt has: '55'" in out
+    assert "[bold]\\x1b[2J" in out
+    assert "\x1b" not in out
+
+
+def test_explain_takes_a_warmed_file(kvboost, folder, tmp_path):
+    (tmp_path / "doc").write_text(BODY)
+    flags = "--model", folder, "--warm", tmp_path / "doc", "--json"
+    told = json.loads(kvboost("explain", *flags, BODY + "?")[1])
+    assert (told["exact"], told["cached_tokens"]) == (True, told["prompt_tokens"] - 1)
+
+
+def test_audit_exits_1_when_it_flags(kvboost, folder, prompts):
+    code, out, _ = kvboost(
+        "audit", prompts, "--model", folder, "--recompute-strategy", "none", "--tolerance", 0
+    )
+    assert code == 1
+    assert "Worst cases" in out
+    assert "Flagged: mode=chunk_kv_reuse recompute_strategy=none" in out
+    code, out, _ = kvboost("audit", prompts, "--model", folder, "--mode", "prefix_cache", "--json")
+    assert (code, json.loads(out)["recommended"]["changed"]) == (0, 0)
+
+
+@pytest.mark.parametrize("command", [["audit"], ["explain", "--prompts"]])
+def test_a_prompt_that_the_model_refuses_is_named_by_its_line(kvboost, folder, prompts, command):
+    prompts.write_text('"a"\n\n{"prompt": [999]}\n"b"')
+    code, _, err = kvboost(*command, prompts, "--model", folder)
+    assert code == 2
+    assert "prompts.jsonl, line 3: token id 999" in err
+
+
+def test_bench_quality_runs_every_task_and_resumes(kvboost, folder, tmp_path, steps):
+    asked = [{"question": "What?", "answer": "it"}]
+    records = [{"passage": each, "questions": asked} for each in sentences()[:12]]
+    (tmp_path / "q").write_text(json.dumps(records))
+    flags = ["bench", "quality", tmp_path / "q", "--model", folder, "--notebook", tmp_path / "n"]
+    flags += ["--cases", 2, "--strategy", "auto", "--strategy", "none", "--ratio", 1]
+    rows = json.loads(kvboost(*flags, "--json", "--timed", 1, "--plot", tmp_path / "p.png")[1])[
+        "rows"
+    ]
+    assert [row["task"] for row in rows[::2]] == list(TASKS)
+    for whole, none in zip(rows[::2], rows[1::2], strict=True):
+        assert (whole["same"]["low"], whole["divergence"]["high"], whole["recomputed"]) == (1, 0, 1)
+        assert none["divergence"]["mean"] > 0
+        assert none["speedup"] > 0
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    steps.clear()
+    assert "two-passages" in kvboost(*flags, "--timed", 0)[1]
+    assert len(steps) == 1  # the model's fingerprint
+
+
+def test_bench_chunks_compares_every_strategy(kvboost):
+    out = kvboost("bench", "chunks", "--model", REAL, "--requests", 20, "--json")[1]
+    outcomes = {each["strategy"]: each for each in json.loads(out)["outcomes"][4:]}
+    assert all(each["found"] > 0.3 for each in outcomes.values())
+    assert outcomes["document"]["stored_per_slot"] > outcomes["fixed"]["stored_per_slot"]
+    assert (
+        outcomes["document"]["chunks"]
+        < outcomes["fixed"]["chunks"]
+        < outcomes["semantic"]["chunks"]
+    )
