@@ -73,7 +73,7 @@ def test_the_trial_picks_what_the_stock_model_attends_to(serve):
     engine.warm(A + B)
     model.set_attn_implementation("eager")
     (weights,) = model(torch.tensor([prompt]), output_attentions=True).attentions
-    expected = weights[0, :, -20:, 5:215].sum((0, 1)).topk(round(0.15 * 210)).indices + 5
+    expected = weights[0, :, -20:, 5:215].square().sum((0, 1)).topk(round(0.15 * 210)).indices + 5
     assert positions(engine.generate(prompt, 1), TokenKind.REPAIRED) == set(expected.tolist())
 
 

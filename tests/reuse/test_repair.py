@@ -7,6 +7,10 @@ from kvboost.options import Options
 from kvboost.reuse import Repair, plan_moves
 
 
+def is_word(token):
+    return token != 9
+
+
 def plan(spans, length, start=0):
     return plan_moves([Match(a, b, np.arange(a, b), 1000, []) for a, b in spans], start, length)
 
@@ -25,7 +29,7 @@ def test_text_is_not_moved_to_save_little():
 
 
 def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
-    repair = Repair(plan([(10, 110), (120, 220)], 240), Options())
+    repair = Repair(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), is_word)
     wanted = list(range(150, 170))
     mass = torch.zeros(2, 3, len(repair.scorer.trial.visible))
     mass[1, 2, np.searchsorted(repair.scorer.trial.visible, wanted)] = 1
@@ -42,5 +46,43 @@ def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
     ],
 )
 def test_no_trial_is_run_when_there_is_no_choice(options, count):
-    repair = Repair(plan([(10, 210)], 240), Options(**options))
+    repair = Repair(plan([(10, 210)], 240), np.arange(240), Options(**options), is_word)
     assert (repair.scorer, len(repair.chosen())) == (None, count)
+
+
+def records(question, opening=(7, 8, 9)):
+    """Four spans of distinct tokens, each with a phrase in its middle, and a common token."""
+    tokens = np.arange(1000, 1420)
+    tokens[3::10] = 1
+    for start in (50, 150, 250, 350):
+        tokens[start : start + len(opening)] = opening
+    tokens[410] = question
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "extra"),
+    [
+        (records(8), {}, True),
+        (records(9), {}, False),  # punctuation
+        (records(5), {}, False),  # it asks about something else
+        (records(1, (7, 1, 9)), {}, False),  # a common word
+        (records(8, (8,)), {}, False),  # a word that recurs, but no phrase
+        (records(8), {"recompute_strategy": "cacheblend"}, False),
+    ],
+)
+def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, options, extra):
+    made = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
+    repair = Repair(made, tokens, Options(**options), is_word)
+    around = {start + offset for start in (51, 151, 251, 351) for offset in range(-8, 9)}
+    assert (around <= set(repair.certain())) == extra
+    assert len(repair.chosen()) == 60 + extra * len(around)
+
+
+def test_a_question_before_the_text_marks_records_too():
+    tokens = records(5)
+    tokens[2] = 8
+    repair = Repair(
+        plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), is_word
+    )
+    assert {51, 151, 251, 351} <= set(repair.certain())

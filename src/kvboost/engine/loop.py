@@ -1,7 +1,7 @@
 """The step loop. Reading, repair and decoding differ only in the rows that they ask for."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,11 +26,13 @@ LOOK_AHEAD = 64  # waiting requests that a later one may overtake
 class Loop:
     """Any thread may append to `arriving`; all else is for one thread at a time."""
 
-    def __init__(self, runner: Runner, cache: Cache, options: Options) -> None:
+    def __init__(
+        self, runner: Runner, cache: Cache, options: Options, is_word: Callable[[int], bool]
+    ) -> None:
         self.runner = runner
         self.cache = cache
         self.arriving: deque[Request] = deque()
-        self._options = options
+        self._options, self._is_word = options, is_word
         self._waiting: list[Request] = []
         self._running: list[Sequence] = []
 
@@ -142,7 +144,8 @@ class Loop:
     def _start(self, request: Request, prefix: Prefix) -> None:
         pool, needed = self.cache.pool, len(request.prompt) - len(prefix)
         plan = self._plan(request, prefix)
-        repair = Repair(plan, request.repair or self._options) if plan else None
+        options = request.repair or self._options
+        repair = Repair(plan, request.prompt, options, self._is_word) if plan else None
         if not request.dry:
             self.cache.index.touch([*prefix.chunks, *(plan.chunks if plan else ())])
         # Text to warm may be all cached. A dry request needs only its trial, and may not evict.

@@ -40,8 +40,7 @@ class Sequence:
         if repair:
             self._copied[repair.plan.found] = True
         if repair and repair.scorer:
-            leading, trial = np.arange(len(prefix), repair.plan.targets[0]), repair.scorer.trial
-            self.pending = np.concatenate([leading, trial.rows])
+            self.pending = np.concatenate([repair.plan.leading, repair.scorer.trial.rows])
         self._corrections = repair.corrections() if repair and not self.choosing else []
         self._unrepaired: Tensor | None = None  # the sums of the next correction's samples
 

@@ -33,7 +33,8 @@ class Segment:
 class Layout:
     """The segments of a step, checked once and shared by every layer.
 
-    Attention adds to `mass` the weight that each watched row gave each place of its table.
+    Attention adds to `mass` the square of the weight that each head of a watched row gave each
+    place of its table.
     """
 
     def __init__(self, segments: Sequence[Segment], kv_heads: int, device: torch.device) -> None:

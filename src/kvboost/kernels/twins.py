@@ -74,7 +74,8 @@ class Twins:
                 grouped = queries[0, :, -watched:].unflatten(0, (layer.shape[1], -1))
                 scores = torch.einsum("hgrd,hkd->hgrk", grouped, keys[0]).float() * scale
                 weights = scores.masked_fill(~seen[-watched:], -torch.inf).softmax(-1)
-                layout.mass_of(number)[:, :, : len(table)] += weights.sum(1).transpose(0, 1)
+                mass = layout.mass_of(number)[:, :, : len(table)]
+                mass += weights.square().sum(1).transpose(0, 1)
         return torch.cat(outputs, 2).transpose(1, 2).float()
 
     def move(

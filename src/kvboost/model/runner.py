@@ -35,8 +35,8 @@ class Rows:
 @dataclass(frozen=True)
 class Output:
     logits: Tensor | None  # [vocabulary], on the CPU
-    # Of watched rows, their attention summed over layers: [rows, kv heads, table]. Of shallow
-    # rows, the squared change in their values at EARLY_LAYER: [rows].
+    # Of watched rows, their squared attention summed over layers: [rows, kv heads, table]. Of
+    # shallow rows, the squared change in their values at EARLY_LAYER: [rows].
     evidence: Tensor | None
 
 

@@ -23,6 +23,7 @@ class Plan:
     origins: Ints
     after_seam: Ints  # how far into its span each target lies
     question: Ints  # the prompt's last rows, which are always computed
+    leading: Ints  # new rows before the first target
     found: Ints  # the targets, and the rows of the question that could have been
     chunks: list[Chunk]  # that hold the sources
 
@@ -43,7 +44,13 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None
     if not _pays(count - len(question), length - start):  # the question is read twice
         return None
     moves = found[:count], sources[:count], origins[:count], depth[:count]
-    return Plan(*moves, question, found, [chunk for match in matches for chunk in match.chunks])
+    return Plan(
+        *moves,
+        question,
+        np.arange(start, found[0]),
+        found,
+        [chunk for match in matches for chunk in match.chunks],
+    )
 
 
 def worth_continuing(exact: int, continued: int, length: int) -> bool:

@@ -30,7 +30,11 @@ class Scorer(Protocol):
 
 
 class QuestionAttention:
-    """What the question attends to over the unrepaired KV (as in ProphetKV, arXiv 2602.02579)."""
+    """What the question attends to over the unrepaired KV (as in ProphetKV, arXiv 2602.02579).
+
+    Weights are squared, so that one head's close look counts for more than many glances. The trial
+    sees only KV that exists by then: new text between spans is left out, not read twice.
+    """
 
     def __init__(self, plan: Plan) -> None:
         visible = np.concatenate([np.arange(plan.targets[0]), plan.targets, plan.question])

@@ -1,4 +1,4 @@
-"""Where sentences and paragraphs end."""
+"""Which tokens are words, and where sentences and paragraphs end."""
 
 import re
 from typing import TYPE_CHECKING
@@ -13,6 +13,12 @@ _CLOSERS = "\"')\\]\u201d\u2019\u300d\u300f\uff09"
 _SURE_END = re.compile(f"(\n|[\u3002\uff01\uff1f\u0964\u0965][{_CLOSERS}]*)\\Z")
 _LIKELY_END = re.compile(f"[.!?][{_CLOSERS}]*\\Z")
 _CONTEXT = 6  # tokens; one character may take three
+
+
+def is_word(tokenizer: "PreTrainedTokenizerBase", token: int) -> bool:
+    """Whether it has a letter, or part of a character that may be one."""
+    text = str(tokenizer.decode([token], skip_special_tokens=True))
+    return any(each.isalpha() or each == "\N{REPLACEMENT CHARACTER}" for each in text)
 
 
 def ends_sentence(tokenizer: "PreTrainedTokenizerBase", tokens: Ints, end: int) -> bool:

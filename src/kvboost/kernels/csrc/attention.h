@@ -151,9 +151,9 @@ static void add_mass(const struct task *t, count block) {
             float *mass = job->mass + (line * job->kv_heads + t->kv_head) * job->mass_width + block;
             const floats share = 1 / t->sum[query + i];
             for (count key = 0; key < MIN(BLOCK, seen); key += LANES) {
-                floats weight = power_of_two(
+                floats weight = share * power_of_two(
                     fused(load(scores[i] + key), splat(job->scale * LOG2_E), -t->top[query + i]));
-                store_some(mass + key, fused(weight, share, load_some(mass + key, seen - key)), seen - key);
+                store_some(mass + key, fused(weight, weight, load_some(mass + key, seen - key)), seen - key);
             }
         }
     }

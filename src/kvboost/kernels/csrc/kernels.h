@@ -46,7 +46,7 @@ struct attention {
     const int32_t *base;  /* [rows]: where the row's sequence starts in `table` */
     const int32_t *index; /* [rows]: the row's place in its sequence, ascending within one */
     const int32_t *watch; /* [rows]: the row's line in `mass`, or -1 */
-    float *mass;          /* [watched rows][kv_heads][mass_width], added to */
+    float *mass;          /* [watched rows][kv_heads][mass_width]: squared weights are added */
     float *out;           /* [rows][heads][width] */
     count rows, heads, kv_heads, width, slots, mass_width, window;
     float scale;
