@@ -71,13 +71,22 @@ class Replay:
         return full / sum(each.reused_ttft_ms for each in self.comparisons)
 
     @property
+    def approximate(self) -> int:
+        """How many of the prompts used moved text."""
+        return sum(not each.exact for each in self.comparisons)
+
+    @property
     def changed(self) -> float:
-        """The share of answers that differ from a full read's."""
-        return fmean(not each.same for each in self.comparisons)
+        """The share of the judged answers that differ from a full read's."""
+        return fmean(not each.same for each in self._judged())
 
     @property
     def divergence(self) -> float:
-        return fmean(each.divergence for each in self.comparisons)
+        return fmean(each.divergence for each in self._judged())
+
+    def _judged(self) -> list[Comparison]:
+        """The approximate ones, if there are any: exact ones would only hide their loss."""
+        return [each for each in self.comparisons if not each.exact] or list(self.comparisons)
 
     def worst(self, count: int = 3) -> list[Comparison]:
         """Changed answers, the most divergent first."""

@@ -24,12 +24,34 @@ def test_a_value_must_stand_whole_and_without_wrong_ones():
 
 
 def test_the_interval_is_that_of_the_mean():
-    estimate = Estimate.of([0, 1] * 50)
+    estimate = Estimate.of([0, 1] * 50, range(100))
     assert (estimate.mean, estimate.low, estimate.high) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
 
 
+def test_cases_of_one_context_count_as_one():
+    alone = Estimate.of([0, 1] * 10, range(20))
+    assert Estimate.of([0, 1] * 50, [*range(20)] * 5) == alone
+
+
+def test_a_share_of_all_is_not_certain():
+    estimate = Estimate.of_share([True] * 20, range(20))
+    assert (estimate.low, estimate.high) == pytest.approx((0.839, 1), abs=0.001)
+
+
+def test_every_question_is_asked_once_and_beside_its_passage(tokenizer):
+    passages = [
+        Passage(f"<passage {n}>", [(f"Q{n}.{k}?", "a") for k in range(n % 3)]) for n in range(40)
+    ]
+    cases = cases_of("qa", "test", 999, passages, tokenizer)
+    asked = [(each.text, question) for each in passages[20:] for question, _ in each.questions]
+    assert len(cases) == len(asked)
+    for passage, question in asked:
+        (prompt,) = [case.prompt for case in cases if question in case.prompt]
+        assert (prompt.count(passage), prompt.count("<passage")) == (1, 6)
+
+
 def test_differences_are_paired_and_stale_answers_are_beyond_the_full_reads():
-    cases = [Case("", (), "", gives(["new"]), stale="old")] * 3
+    cases = [Case("", (), "", gives(["new"]), stale="old", context=n) for n in range(3)]
     given = [Answer(text, False, 0, 0, 0, 0) for text in ("old", "old", "new")]
     examiner = SimpleNamespace(answers=lambda *_: (["old", "new", "new"], [given]))
     (row,) = rows_for(examiner, "task", cases, [Options()], 0)

@@ -62,7 +62,11 @@ def test_bench_quality_runs_every_task_and_resumes(kvboost, folder, tmp_path, st
     ]
     assert [row["task"] for row in rows[::2]] == list(TASKS)
     for whole, none in zip(rows[::2], rows[1::2], strict=True):
-        assert (whole["same"]["low"], whole["divergence"]["high"], whole["recomputed"]) == (1, 0, 1)
+        assert (whole["same"]["mean"], whole["divergence"]["high"], whole["recomputed"]) == (
+            1,
+            0,
+            1,
+        )
         assert none["divergence"]["mean"] > 0
         assert none["speedup"] > 0
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

@@ -39,6 +39,15 @@ def test_audit_neither_uses_nor_leaves_anything_in_the_cache(serve):
 def test_moved_text_is_not_recommended_where_none_was_moved(serve):
     audit = serve().audit([text(0, 200), text(0, 210)], 4)
     assert (audit.passed, audit.recommended.mode) == (True, "prefix_cache")
+    assert audit.audited.approximate == 0
+
+
+def test_exact_prompts_do_not_hide_the_loss_of_an_approximate_one(serve):
+    a, b = text(0, 100), text(1, 100)
+    audit = serve(recompute_strategy="none").audit([a + b] * 9 + [[1, *b, *a, 2]], 8)
+    last = audit.audited.comparisons[-1]
+    assert (audit.passed, audit.audited.approximate, audit.audited.changed) == (False, 1, 1)
+    assert audit.audited.divergence == last.divergence
 
 
 def test_bad_input_is_refused_before_any_replay(serve, steps):

@@ -117,6 +117,14 @@ def test_live_audit_compares_approximate_replies_with_full_reads(serve):
     assert stats["audit_divergence"] == pytest.approx(loss, rel=1e-3)
 
 
+def test_live_audit_does_not_heal_unless_asked_to(serve):
+    engine = serve(audit_rate=1)
+    engine.warm(A + B)
+    engine.generate(PROMPT, 2)
+    assert settle(engine)["audited_requests"] == 1
+    assert not engine.explain(PROMPT).exact
+
+
 def test_a_program_ends_cleanly_while_healing(folder):
     program = f"""
 import time, kvboost

@@ -23,6 +23,8 @@ from kvboost.cli.terminal import (
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Audit, Replay
 
+_SUMMARY = "speedup", "approximate", "changed", "divergence"
+
 
 @with_flags(options=Options)
 def audit(
@@ -55,7 +57,7 @@ def audit(
 
 
 def _plain(replay: Replay) -> dict[str, Any]:
-    summary = {name: getattr(replay, name) for name in ("speedup", "changed", "divergence")}
+    summary = {name: getattr(replay, name) for name in _SUMMARY}
     return summary | asdict(replay)
 
 
@@ -75,13 +77,14 @@ def _show(result: Audit, model: str, places: tuple[str, ...]) -> None:
             if each.recompute_strategy
             else each.mode,
             f"{each.speedup:.1f}x",
+            str(each.approximate),
             f"{each.changed:.0%}",
             f"{each.divergence:.3f}",
             "passed" if each.passed else "flagged",
         ]
         for each in result.replays
     ]
-    columns = ["setting", "first token", "answers changed", "KL", ""]
+    columns = ["setting", "first token", "approximate", "answers changed", "KL", ""]
     print_table({"model": model, "prompts": len(places)}, columns, rows)
     if worst := result.audited.worst():
         table = Table("prompt", "full read", "with reuse", title="Worst cases", show_lines=True)
@@ -93,5 +96,7 @@ def _show(result: Audit, model: str, places: tuple[str, ...]) -> None:
             )
             table.add_row(*(Text(printable(cell), overflow="fold") for cell in cells))
         out.print(table)
+    if result.audited.recompute_strategy and not result.audited.approximate:
+        out.print("No prompt used moved text, so this says nothing about its quality.")
     out.print(f"{'Passed' if result.passed else 'Flagged'}: {_setting(result.audited)}")
     out.print(f"Recommended: {_setting(result.recommended)}")

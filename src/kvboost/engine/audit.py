@@ -50,9 +50,8 @@ def audit(
         )
 
     own = driver.options
-    driver.finish(
-        [driver.request(prompts[0][:64], Generation(2, GenerationMode.BASELINE))]
-    )  # warm up
+    warm_up = driver.request(prompts[0][:64], Generation(2, GenerationMode.BASELINE))
+    driver.finish([warm_up])
     full = answers(GenerationMode.BASELINE, own)
     lossless = replay(GenerationMode.PREFIX_CACHE, own)
     if generation.mode is GenerationMode.PREFIX_CACHE:
@@ -68,8 +67,7 @@ def audit(
             replay(GenerationMode.CHUNK_KV_REUSE, replace(guided, recompute_ratio=ratio))
         )
     last = replays[-1]
-    moved = any(not each.exact for each in last.comparisons)
-    pays = last.passed and moved and last.speedup >= LEAST_GAIN * lossless.speedup
+    pays = last.passed and last.approximate and last.speedup >= LEAST_GAIN * lossless.speedup
     return Audit(replays[1], last if pays else lossless, tuple(replays))
 
 

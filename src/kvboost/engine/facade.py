@@ -144,7 +144,10 @@ class KVBoost:
         *,
         cache_salt: str | None = None,
     ) -> Explanation:
-        """What `generate` would reuse now, and where the exact prefix ends. It changes nothing."""
+        """What `generate` would reuse now, and where the exact prefix ends.
+
+        It stores and evicts nothing. Healing may go on afterwards, and make more of a prompt exact.
+        """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
         request = self._driver.request(prompt, Generation.named(values), dry=True, counted=False)
         return explain(self._driver, request)
@@ -161,7 +164,8 @@ class KVBoost:
     ) -> Audit:
         """Replay `prompts` in order, greedily, with reuse and without, and recommend a setting.
 
-        A setting passes if first tokens stay close, and at most `tolerance` of the answers change.
+        A setting passes if first tokens stay close, and at most `tolerance` of the answers that
+        used moved text change. The replays share the pool, so they may evict other text.
         """
         tolerance = checks.checked("tolerance", tolerance, checks.share)
         generation = Generation.named(

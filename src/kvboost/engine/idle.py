@@ -110,8 +110,8 @@ class IdleWork:
             reply = self._make_reply(prompt, greedy)
         elif given:  # the last token has no KV yet, and may not have a slot or a position
             prompt = np.append(prompt, given.tokens[:-1]).astype(np.int32)
-        mode = GenerationMode.PREFIX_CACHE
-        return Request(prompt, served.namespace, mode, reply, counted=False, background=True)
+        quiet = partial(Request, counted=False, keeps=self._options.heal, background=True)
+        return quiet(prompt, served.namespace, GenerationMode.PREFIX_CACHE, reply)
 
     def _record(self, chore: Chore, request: Request) -> None:
         exact, given = request.reply, chore.served.reply

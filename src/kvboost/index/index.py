@@ -148,7 +148,7 @@ class Index:
         tail.parent, tail.position = key, tail.position + at
         self._add(head, movable, len(before), change)
         change.released.append(head.slots)
-        if orphan := self._trie.closest_child(key, tail.tokens)[0]:  # of an earlier split here
+        while orphan := self._trie.closest_child(key, tail.tokens)[0]:  # of earlier splits here
             self._discard(orphan, change)
         self._trie.add(tail)
         self._anchors.add(tail, movable, len(before) + at)

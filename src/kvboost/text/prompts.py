@@ -76,11 +76,7 @@ class PromptEncoder:
         return self._ids(text, specials)
 
     def _ids(self, text: str, specials: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            bad = ascii(text[error.start])
-            raise PromptError(f"the prompt holds {bad}, which is not valid Unicode") from None
+        checked_text(text)
         with self._lock:
             return list(self._tokenizer.encode(text, add_special_tokens=specials, verbose=False))
 
@@ -105,6 +101,15 @@ class PromptEncoder:
         )
 
 
+def checked_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        bad = ascii(text[error.start])
+        raise PromptError(f"the prompt holds {bad}, which is not valid Unicode") from None
+    return text
+
+
 def plain_message(message: Any, place: int) -> dict[str, Any]:
     """The message with its content as one string, which every template understands."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -118,4 +123,4 @@ def plain_message(message: Any, place: int) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise PromptError(f'the "content" of message {place} must be a string or parts of text')
-    return {**message, "content": content}
+    return {**message, "content": checked_text(content)}

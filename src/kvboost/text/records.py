@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from kvboost.checks import shown
 from kvboost.errors import PromptError
-from kvboost.text.prompts import Prompt, plain_message
+from kvboost.text.prompts import Prompt, checked_text, plain_message
 
 _SPACE = re.compile(r"[ \t\n]*")
+_ONE_ARRAY = "a file that opens with [ must be one array; write a line of JSON Lines as an object"
 
 
 def records(text: str, name: str) -> Iterator[tuple[str, Any]]:
@@ -39,13 +41,13 @@ def records(text: str, name: str) -> Iterator[tuple[str, Any]]:
         elif at < len(text) and (text[at] != "]" if in_array else "\n" not in text[end:at]):
             raise PromptError(f"{place(at)}: not JSON (more follows a record)")
     if in_array and text[at:].strip() != "]":
-        raise PromptError(f"{place(at)}: not JSON (a file that opens with [ must be one array)")
+        raise PromptError(f"{place(at)}: not JSON ({_ONE_ARRAY})")
 
 
 def parse_prompts(text: str, name: str) -> list[tuple[str, Prompt]]:
     """Strings, `{"prompt"}`, `{"messages"}` or OpenAI batch lines, each with its place."""
     prompts = []
-    for place, record in records(text, name):
+    for place, record in list(records(text, name)):  # the file's form is judged first
         try:
             prompts.append((place, _prompt_of(record)))
         except PromptError as error:
@@ -62,6 +64,13 @@ def _prompt_of(record: Any) -> Prompt:
         raise PromptError(
             'expected a string that is not empty, or an object with either "prompt" or "messages"'
         )
-    if isinstance(prompt, str) or all(type(each) is int for each in prompt):
-        return prompt
+    if not body.get("messages"):
+        if isinstance(prompt, str):
+            return checked_text(prompt)
+        if all(type(each) is int for each in prompt):
+            if min(prompt) < 0:
+                raise PromptError(f"token id {shown(min(prompt))} is negative")
+            return prompt
+    elif isinstance(prompt, str):
+        raise PromptError('"messages" must be a list; give a string as "prompt"')
     return [plain_message(message, number) for number, message in enumerate(prompt)]

@@ -19,6 +19,7 @@ class Case:
     reply_tokens: int = 16
     stop: tuple[str, ...] = ("\n",)
     stale: str | None = None  # a value that only the cached text has
+    context: int = 0  # cases of one corpus and context are alike, and count as one in intervals
 
 
 class Writer:

@@ -11,7 +11,7 @@ PEOPLE = ("Alice", "Bruno", "Clara", "David", "Elena", "Felix", "Grace", "Hugo",
 FIRMS = ("Falcon", "Maple", "Orion", "Granite", "Lotus", "Zephyr", "Cobalt", "Juniper")
 CITIES = ("Oslo", "Lima", "Cairo", "Dublin", "Tokyo", "Madrid", "Sydney", "Toronto")
 HEADER = "Answer the question from the notes."
-NOTES, CASES_PER_CORPUS = 5, 8
+NOTES, CASES_PER_CORPUS = 5, 4
 
 
 def keys(write: Writer, chance: Random) -> Iterator[Case]:
@@ -21,10 +21,11 @@ def keys(write: Writer, chance: Random) -> Iterator[Case]:
         codes = dict(zip(people, _codes(chance, len(people)), strict=True))
         pairs = [people[n::NOTES] for n in range(NOTES)]
         notes = _notes(chance, [[_code_of(each, codes[each]) for each in pair] for pair in pairs])
+        moved = _shuffled(chance, notes)
         for _ in range(CASES_PER_CORPUS):
             a, b, c = (chance.choice(pair) for pair in chance.sample(pairs, 3))
             question = f"Question: What are the door codes of {a}, {b} and {c}?"
-            prompt = write(HEADER, [*_shuffled(chance, notes), question], f"{a}:")
+            prompt = write(HEADER, [*moved, question], f"{a}:")
             score = gives([codes[a], codes[b], codes[c]], list(codes.values()))
             yield Case(f"keys {corpus}", (write(HEADER, notes),), prompt, score, 32, stop=())
 
@@ -37,10 +38,10 @@ def two_passages(write: Writer, chance: Random) -> Iterator[Case]:
         seats = [[f"The company {a} is based in {b}."] for a, b in zip(firms, cities, strict=True)]
         notes = _notes(chance, jobs + seats)
         seen = write(HEADER, notes[:3]), write(HEADER, notes[3:])
-        for number in range(CASES_PER_CORPUS):
-            person, city = people[number % 3], cities[number % 3]
+        moved = _shuffled(chance, notes)
+        for person, city in zip(people, cities, strict=True):
             question = f"Question: Which company does {person} work for, and where is it based?"
-            prompt = write(HEADER, [*_shuffled(chance, notes), question], f"{person} works for")
+            prompt = write(HEADER, [*moved, question], f"{person} works for")
             yield Case(f"two {corpus}", seen, prompt, gives([city], cities), 20)
 
 

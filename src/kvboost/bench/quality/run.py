@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from kvboost import reuse
+import kvboost
 from kvboost.bench.quality.cases import Case
 from kvboost.bench.quality.notebook import Notebook
 from kvboost.decode import divergence
@@ -17,7 +18,14 @@ from kvboost.engine import KVBoost
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.results import GenerationResult
 
-BATCH = 8  # replies that are decoded together
+BATCH = 12  # replies that are decoded together
+DECIDING = (
+    "engine",
+    "index",
+    "kernels",
+    "model",
+    "reuse",
+)  # packages that a reused answer rests on
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,9 @@ class Examiner:
         # Logits tell apart weights, dtypes and kernels; the source tells apart repairs.
         probe = engine.generate("The model's fingerprint", 1, GenerationMode.BASELINE)
         self._model = blake2b(probe.first_token_logits.numpy().tobytes()).hexdigest()
-        files = sorted(Path(reuse.__file__).parent.glob("*.py"))
-        self._repair = blake2b(b"".join(file.read_bytes() for file in files)).hexdigest()
+        root = Path(kvboost.__file__).parent
+        files = sorted(file for name in DECIDING for file in (root / name).glob("*.py"))
+        self._source = blake2b(b"".join(file.read_bytes() for file in files)).hexdigest()
 
     def answers(
         self, task: str, cases: Sequence[Case], settings: Sequence[Options]
@@ -60,16 +69,18 @@ class Examiner:
         """Of the first token, alone on the machine, over a full read made just before."""
         self.report(f"{task}: timing")
         brief = [replace(case, reply_tokens=1)]
-        full = self._ask(brief, None)[0].ttft_ms
-        return [full / self._ask(brief, setting)[0].ttft_ms for setting in settings]
+        full = self._ask(brief, GenerationMode.BASELINE)[0].ttft_ms
+        return [full / self._reuse(brief, setting)[0].ttft_ms for setting in settings]
 
     def _full_reads(self, cases: Sequence[Case]) -> list[tuple[str, torch.Tensor]]:
         keys = [(self._model, case.prompt, case.reply_tokens, case.stop) for case in cases]
         kept = [self._notebook.get(*key) for key in keys]
         missing = [number for number, entry in enumerate(kept) if not entry]
-        for number, result in zip(
-            missing, self._ask([cases[n] for n in missing], None), strict=True
-        ):
+        with self._engine._driver.private_namespace() as own:  # a common prefix is read once
+            results = self._ask(
+                [cases[n] for n in missing], GenerationMode.PREFIX_CACHE, namespace=own
+            )
+        for number, result in zip(missing, results, strict=True):
             value = {"text": result.output_text, "tokens": result.token_ids}
             data = result.first_token_logits.numpy().tobytes()
             self._notebook.put(*keys[number], value=value, data=data)
@@ -82,13 +93,8 @@ class Examiner:
     def _reused_reads(
         self, cases: Sequence[Case], full: Sequence[tuple[str, torch.Tensor]], setting: Options
     ) -> list[Answer]:
-        how = (setting.recompute_strategy, setting.recompute_ratio, setting.recompute_overlap)
-        key = (
-            self._model,
-            self._repair,
-            how,
-            [(c.seen, c.prompt, c.reply_tokens, c.stop) for c in cases],
-        )
+        asked = [(case.seen, case.prompt, case.reply_tokens, case.stop) for case in cases]
+        key = self._model, self._source, repr(setting), asked
         if kept := self._notebook.get(*key):
             return [Answer(**each) for each in kept[0]]
         answers = [
@@ -101,26 +107,27 @@ class Examiner:
                 / max(1, result.repaired_tokens + result.moved_tokens),
                 repaired_tokens=result.repaired_tokens,
             )
-            for result, (text, logits) in zip(self._ask(cases, setting), full, strict=True)
+            for result, (text, logits) in zip(self._reuse(cases, setting), full, strict=True)
         ]
         self._notebook.put(*key, value=[asdict(each) for each in answers])
         return answers
 
-    def _ask(self, cases: Sequence[Case], setting: Options | None) -> list[GenerationResult]:
-        """With no setting, as full reads."""
-        driver = self._engine._driver
-        mode = GenerationMode.CHUNK_KV_REUSE if setting else GenerationMode.BASELINE
-        for case in cases if setting else ():
+    def _reuse(self, cases: Sequence[Case], setting: Options) -> list[GenerationResult]:
+        for case in cases:
             for text in case.seen:
                 self._engine.warm(text, cache_salt=case.corpus)
-        entered = time.perf_counter()
+        return self._ask(cases, GenerationMode.CHUNK_KV_REUSE, repair=setting, keeps=False)
+
+    def _ask(
+        self, cases: Sequence[Case], mode: GenerationMode, **fields: Any
+    ) -> list[GenerationResult]:
+        driver, entered = self._engine._driver, time.perf_counter()
         requests = [
             driver.request(
                 case.prompt,
                 Generation(case.reply_tokens, mode, stop=case.stop, cache_salt=case.corpus),
-                repair=setting,
-                keeps=False,
                 counted=False,
+                **fields,
             )
             for case in cases
         ]

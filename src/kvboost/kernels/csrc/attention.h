@@ -21,7 +21,8 @@ struct task {
     operand *q;         /* [queries][padded] */
     float *out;         /* [queries][padded] */
     floats *top, *sum;  /* [queries]: the largest score so far; lanes that add up to the divisor */
-    char *keys, *values; /* one block, as packed matrices */
+    char *gathered;     /* a block's keys, and then its values */
+    float *wide;        /* the same in F32 */
 };
 
 INLINE count row_of(const struct task *t, count query) { return t->row + query / t->group; }
@@ -30,6 +31,9 @@ INLINE count last_seen(const struct task *t, count query) { return t->job->index
 INLINE count first_seen(const struct task *t, count query) {
     return t->job->window ? MAX(0, last_seen(t, query) - t->job->window + 1) : 0;
 }
+
+/* Without a BF16 multiplier, many queries share the cost of turning a block into F32. */
+INLINE int widens(const struct task *t) { return sizeof(operand) == sizeof(float) && t->queries >= 24; }
 
 INLINE const float *head_at(struct heads x, count row, count head) {
     return x.data + row * x.row_stride + head * x.head_stride;
@@ -47,12 +51,13 @@ INLINE const bf16 *fetch(const struct task *t, const bf16 *layer, count place) {
 }
 
 /* Keys become the columns of a matrix whose depth is the head's width. */
-static void gather_keys(const struct task *t, count block) {
+static struct panels gather_keys(const struct task *t, count block) {
+    const struct panels keys = {t->gathered, t->padded / 2 * step_bytes(BF16), t->job->width, BF16};
     const count pairs = t->job->width / 2;
     for (count key = 0; key < BLOCK; key += LANES) {
         const bf16 *from[LANES];
         for (int i = 0; i < LANES; i++) from[i] = fetch(t, t->job->keys, block + key + i);
-        char *to = t->keys + (key / PANEL * (t->padded / 2) * PANEL + key % PANEL) * 4;
+        char *to = t->gathered + key / PANEL * keys.stride + key % PANEL * 4;
         for (count pair = 0; pair < pairs; pair += LANES) {
             floats square[LANES];
             UNROLL for (int i = 0; i < LANES; i++) square[i] = load_some(from[i] + 2 * pair, pairs - pair);
@@ -60,33 +65,36 @@ static void gather_keys(const struct task *t, count block) {
             UNROLL for (int i = 0; i < LANES; i++) store(to + (pair + i) * PANEL * 4, square[i]);
         }
     }
+    return widens(t) ? widened(keys, BLOCK, t->wide) : keys;
 }
 
 /* Values become the depth of a matrix whose columns are the head's width. */
-static void gather_values(const struct task *t, count block) {
+static struct panels gather_values(const struct task *t, count block) {
     const count width = t->job->width, padded = t->padded;
+    char *gathered = t->gathered + BLOCK * padded * sizeof(bf16);
+    const struct panels values = {gathered, BLOCK / 2 * step_bytes(BF16), BLOCK, BF16};
     for (count key = 0; key < BLOCK; key += 2) {
         const bf16 *even = fetch(t, t->job->values, block + key), *odd = fetch(t, t->job->values, block + key + 1);
-        char *to = t->values + key / 2 * PANEL * 4;
+        char *to = gathered + key / 2 * PANEL * 4;
         for (size_t d = 0; d < (size_t)padded; d += LANES) {
             const count left = width - (count)d, at = left > 0 ? d : 0;
             words both = widen(load_halves(even + at, left)) | widen(load_halves(odd + at, left)) << 16;
             store(to + (d / PANEL * (BLOCK / 2) * PANEL + d % PANEL) * 4, (floats)both);
         }
     }
+    return widens(t) ? widened(values, padded, t->wide + BLOCK * padded) : values;
 }
 
 /* Unscaled scores of `n` queries against the gathered block. False if they see none of it. */
-static int score(const struct task *t, count block, count query, count n, float scores[][BLOCK]) {
+static int score(const struct task *t, struct panels keys, count block, count query, count n, float scores[][BLOCK]) {
     if (last_seen(t, query + n - 1) < block || first_seen(t, query) >= block + BLOCK) return 0;
-    const count panel_bytes = t->padded / 2 * step_bytes(BF16);
     for (count key = 0; key < BLOCK; key += GROUP) {
         struct product p = {
             .a = t->q + query * t->padded, .a_stride = t->padded,
-            .b = t->keys + key / PANEL * panel_bytes, .panel_bytes = panel_bytes, .depth = t->job->width,
+            .b = from_column(keys, key),
             .out = scores[0] + key, .out_stride = BLOCK,
         };
-        multiply(&p, BF16, n);
+        multiply(&p, n);
     }
     if (last_seen(t, query) >= block + BLOCK - 1 && first_seen(t, query + n - 1) <= block) return 1;
     for (count i = 0; i < n; i++) {
@@ -98,13 +106,14 @@ static int score(const struct task *t, count block, count query, count n, float 
 }
 
 static void add_block(const struct task *t, count block) {
+    const struct panels keys = gather_keys(t, block), values = gather_values(t, block);
     const floats scale = splat(t->job->scale * LOG2_E);
     _Alignas(64) float scores[TILE_ROWS][BLOCK];
     _Alignas(64) operand weights[TILE_ROWS][BLOCK];
 
     for (count query = 0; query < t->queries; query += TILE_ROWS) {
         const count n = MIN(TILE_ROWS, t->queries - query);
-        if (!score(t, block, query, n, scores)) continue;
+        if (!score(t, keys, block, query, n, scores)) continue;
         floats tops[TILE_ROWS];
         for (count i = 0; i < n; i++) {
             floats top = load(scores[i]);
@@ -124,15 +133,14 @@ static void add_block(const struct task *t, count block) {
             float *out = t->out + (query + i) * t->padded;
             for (count d = 0; d < t->padded; d += LANES) store(out + d, load(out + d) * fade);
         }
-        const count panel_bytes = BLOCK / 2 * step_bytes(BF16);
         for (count d = 0; d < t->padded; d += GROUP) {
             float *out = t->out + query * t->padded + d;
             struct product p = {
                 .a = weights, .a_stride = BLOCK,
-                .b = t->values + d / PANEL * panel_bytes, .panel_bytes = panel_bytes, .depth = BLOCK,
+                .b = from_column(values, d),
                 .start = out, .start_stride = t->padded, .out = out, .out_stride = t->padded,
             };
-            multiply(&p, BF16, n);
+            multiply(&p, n);
         }
     }
 }
@@ -140,11 +148,12 @@ static void add_block(const struct task *t, count block) {
 /* A weight is known only once the softmax is complete, so watched rows are scored a second time. */
 static void add_mass(const struct task *t, count block) {
     const struct attention *job = t->job;
+    const struct panels keys = gather_keys(t, block);
     _Alignas(64) float scores[TILE_ROWS][BLOCK];
 
     for (count query = 0; query < t->queries; query += TILE_ROWS) {
         const count n = MIN(TILE_ROWS, t->queries - query);
-        if (!score(t, block, query, n, scores)) continue;
+        if (!score(t, keys, block, query, n, scores)) continue;
         for (count i = 0; i < n; i++) {
             const count line = job->watch[row_of(t, query + i)], seen = last_seen(t, query + i) + 1 - block;
             if (line < 0 || seen <= 0) continue;
@@ -173,21 +182,14 @@ static void run_task(const struct task *t) {
         t->sum[query] = splat(0);
         watched |= job->watch[row_of(t, query)] >= 0;
     }
-    for (count block = first_block; block < t->length; block += BLOCK) {
-        gather_keys(t, block);
-        gather_values(t, block);
-        add_block(t, block);
-    }
+    for (count block = first_block; block < t->length; block += BLOCK) add_block(t, block);
     for (count query = 0; query < t->queries; query++) {
         float *out = job->out + (row_of(t, query) * job->heads + head_of(t, query)) * job->width;
         t->sum[query] = sum_of_lanes(t->sum[query]);
         for (count d = 0; d < job->width; d += LANES)
             store_some(out + d, load(t->out + query * t->padded + d) / t->sum[query], job->width - d);
     }
-    for (count block = first_block; watched && block < t->length; block += BLOCK) {
-        gather_keys(t, block);
-        add_mass(t, block);
-    }
+    for (count block = first_block; watched && block < t->length; block += BLOCK) add_mass(t, block);
 }
 
 static void write_row(const struct attention *job, count row) {
@@ -205,7 +207,7 @@ static int attend(const struct attention *job, int threads) {
     const count task_rows = MIN(job->rows, MAX(1, TASK_QUERIES / group)), queries = task_rows * group;
     const count block_bytes = BLOCK * padded * sizeof(bf16);
     const count scratch_bytes =
-        ROUND_UP(2 * block_bytes + queries * (2 * sizeof(floats) + padded * (sizeof(float) + sizeof(operand))), 64);
+        ROUND_UP(6 * block_bytes + queries * (2 * sizeof(floats) + padded * (sizeof(float) + sizeof(operand))), 64);
     count *starts = malloc((job->rows + 1) * sizeof(count)), runs = 0;
     int failed = 0;
     if (!starts) return -1;
@@ -215,10 +217,10 @@ static int attend(const struct attention *job, int threads) {
 
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
-        struct task t = {.job = job, .group = group, .padded = padded, .keys = allocate(scratch_bytes)};
-        if (t.keys) {
-            t.values = t.keys + block_bytes;
-            t.out = (float *)(t.values + block_bytes);
+        struct task t = {.job = job, .group = group, .padded = padded, .gathered = allocate(scratch_bytes)};
+        if (t.gathered) {
+            t.wide = (float *)(t.gathered + 2 * block_bytes);
+            t.out = t.wide + 2 * BLOCK * padded;
             t.q = (operand *)(t.out + queries * padded);
             t.top = (floats *)(t.q + queries * padded);
             t.sum = t.top + queries;
@@ -238,7 +240,7 @@ static int attend(const struct attention *job, int threads) {
             t.length = job->index[starts[run + 1] - 1] + 1;
             if (!failed) run_task(&t);
         }
-        free(t.keys);
+        free(t.gathered);
     }
     free(starts);
     return -failed;

@@ -25,14 +25,14 @@ static void linear_group(const struct linear *job, const void *a, count a_stride
             float *out = job->out + row * w->columns + column;
             struct product p = {
                 .a = (const char *)a + (row * a_stride + k) * a_size, .a_stride = a_stride,
-                .b = block, .panel_bytes = panel_bytes, .depth = depth,
+                .b = {block, panel_bytes, depth, w->format},
                 .start = k ? out : w->bias ? w->bias + column : NULL,
                 .start_stride = k ? w->columns : 0,
                 .out = out, .out_stride = w->columns,
                 .ahead = t < sharers ? next + block_bytes * t / sharers : NULL,
                 .ahead_step = step_bytes(w->format) / sharers,
             };
-            multiply(&p, w->format, end - row);
+            multiply(&p, end - row);
         }
     }
 }

@@ -7,14 +7,25 @@
 
 enum { TILE_ROWS = MIN(6, ACCUMULATORS / 2) };
 
+struct panels {
+    const char *data;
+    count stride; /* in bytes */
+    count depth;
+    enum format format;
+};
+
+INLINE struct panels from_column(struct panels b, count column) {
+    b.data += column / PANEL * b.stride;
+    return b;
+}
+
 /* out = start + a b, for up to TILE_ROWS rows and one GROUP of columns. */
 struct product {
-    const void *a;      /* rows of `operand` for BF16, of float otherwise */
-    const char *b;      /* the group's first panel */
+    const void *a; /* rows of `operand` for BF16, of float otherwise */
+    struct panels b;
     const float *start; /* NULL for zeros; may be `out` */
     float *out;
     count a_stride, start_stride, out_stride; /* in elements */
-    count panel_bytes, depth;
     const char *ahead; /* panels to prefetch meanwhile, `ahead_step` bytes further per step */
     count ahead_step;
 };
@@ -23,18 +34,37 @@ struct product {
 INLINE count step_bytes(enum format format) { return format == F16 ? 2 * PANEL : 4 * PANEL; }
 INLINE count steps(enum format format, count depth) { return format == BF16 ? (depth + 1) / 2 : depth; }
 
+INLINE floats half_of_pairs(floats pairs, int odd) {
+    return (floats)(odd ? (words)pairs & 0xffff0000 : (words)pairs << 16);
+}
+
+/* The same BF16 panels as F32, in `to`. A product with them has the same bits. */
+INLINE struct panels widened(struct panels b, count columns, float *to) {
+    const count depth = ROUND_UP(b.depth, 2);
+    for (count panel = 0; panel < columns / PANEL; panel++)
+        for (count k = 0; k < depth; k += 2)
+            UNROLL for (int column = 0; column < PANEL; column += LANES) {
+                const floats pairs = load(b.data + panel * b.stride + (k / 2 * PANEL + column) * 4);
+                for (int odd = 0; odd < 2; odd++)
+                    store(to + (panel * depth + k + odd) * PANEL + column, half_of_pairs(pairs, odd));
+            }
+    return (struct panels){(const char *)to, depth * step_bytes(F32), b.depth, F32};
+}
+
 INLINE void tile(const struct product *p, const enum format format, const int rows, const int vectors,
                  const int column) {
     floats sum[TILE_ROWS][GROUP / LANES], b[GROUP / LANES];
 #define EACH_ROW UNROLL for (int r = 0; r < rows; r++)
 #define EACH_VECTOR UNROLL for (int v = 0; v < vectors; v++)
 #define COLUMN (column + v * LANES)
-#define B_AT (p->b + COLUMN / PANEL * p->panel_bytes + (k * PANEL + COLUMN % PANEL) * (step_bytes(format) / PANEL))
+#define B_AT (p->b.data + COLUMN / PANEL * p->b.stride + (k * PANEL + COLUMN % PANEL) * (step_bytes(format) / PANEL))
     EACH_ROW EACH_VECTOR sum[r][v] = p->start ? load(p->start + r * p->start_stride + COLUMN) : splat(0);
 
-    for (count k = 0, end = steps(format, p->depth); k < end; k++) {
+    const count end = steps(format, p->b.depth);
+#pragma GCC unroll 2
+    for (count k = 0; k < end; k++) {
         if (p->ahead) EACH_VECTOR if (v * LANES % PANEL == 0)
-            __builtin_prefetch(p->ahead + COLUMN / PANEL * p->panel_bytes + k * p->ahead_step, 0, 2);
+            __builtin_prefetch(p->ahead + COLUMN / PANEL * p->b.stride + k * p->ahead_step, 0, 2);
         if (format != BF16) {
             EACH_VECTOR b[v] = format == F16 ? from_f16(load_halves(B_AT, LANES)) : load(B_AT);
             EACH_ROW {
@@ -53,8 +83,8 @@ INLINE void tile(const struct product *p, const enum format format, const int ro
             EACH_VECTOR sum[r][v] = _mm512_dpbf16_ps(sum[r][v], a, (__m512bh)b[v]);
         }
 #else
-        UNROLL for (int odd = 1; odd >= 0; odd--) { /* the order of the hardware's dot product */
-            EACH_VECTOR b[v] = (floats)(odd ? (words)load(B_AT) & 0xffff0000 : (words)load(B_AT) << 16);
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+            EACH_VECTOR b[v] = half_of_pairs(load(B_AT), odd);
             EACH_ROW {
                 floats a = splat(pairs[r * p->a_stride + odd]);
                 EACH_VECTOR sum[r][v] = fused(a, b[v], sum[r][v]);
@@ -88,8 +118,8 @@ INLINE void multiply_as(const struct product *p, const enum format format, count
     }
 }
 
-static void multiply(const struct product *p, enum format format, count rows) {
-    if (format == BF16) multiply_as(p, BF16, rows);
-    else if (format == F16) multiply_as(p, F16, rows);
+static void multiply(const struct product *p, count rows) {
+    if (p->b.format == BF16) multiply_as(p, BF16, rows);
+    else if (p->b.format == F16) multiply_as(p, F16, rows);
     else multiply_as(p, F32, rows);
 }

@@ -23,7 +23,7 @@ typedef __m256i x86_halves;
 #include <immintrin.h>
 #define X86(name) _mm256_##name
 #define LANES 8
-#define ACCUMULATORS 10
+#define ACCUMULATORS 12
 #define ZIP(i) i, i + 8, i + 1, i + 9, i + 2, i + 10, i + 3, i + 11
 typedef __m128i x86_halves;
 #else
