@@ -10,7 +10,7 @@ SOURCE = Path("src/kvboost/kernels/csrc")
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
-VARIANTS = {"portable": []}
+VARIANTS = {"neon" if platform.machine() in ("aarch64", "arm64") else "portable": []}
 if platform.machine() == "x86_64":
     VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 

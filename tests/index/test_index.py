@@ -63,6 +63,17 @@ def test_the_exact_prefix_ends_at_the_first_differing_token(size, strategy, stor
         assert stored[number][: place + 1] == prompt[: place + 1]
 
 
+def test_a_split_replaces_every_orphan_of_an_earlier_one():
+    index, start = Index(Cutter(64, ChunkStrategy.ADAPTIVE)), text(0, 10)
+    store(index, [*start, 1, 2, 3, 4])
+    store(index, [*start, 9], 1)
+    store(index, [*start, 1, 2, 7, 7], 2)
+    index.remove(prefix(index, start).chunks[0])
+    store(index, [*start, 1, 2], 3)
+    store(index, [*start, 8], 4)
+    assert sorted(each.tokens.tolist() for each in index) == [[1, 2], [8], [9], start]
+
+
 cuts = st.tuples(st.integers(0, 2), st.integers(0, 150), st.integers(0, 120), st.integers(0, 9))
 
 

@@ -14,12 +14,20 @@ def test_the_fastest_variant_is_the_default_except_in_float32(serve):
 
 
 def test_a_variable_forces_other_kernels(serve, monkeypatch):
-    for name in ("portable", "pytorch"):
+    for name in (variants()[-1], "pytorch"):
         monkeypatch.setenv("KVBOOST_KERNELS", name)
         assert serve(dtype=None).kernels == name
     monkeypatch.setenv("KVBOOST_KERNELS", "mmx")
-    with pytest.raises(OptionError, match=r"'mmx'.*portable"):
+    with pytest.raises(OptionError, match=r"'mmx'.*pytorch"):
         serve(dtype=None)
+
+
+def test_threads_follow_torch_up_to_the_containers_quota(monkeypatch):
+    monkeypatch.setattr("kvboost.kernels.native.cores_allowed", lambda: [6, 4])
+    native = kernels.cpu_kernels()
+    for asked, used in ((3, 3), (64, 4)):
+        monkeypatch.setattr("torch.get_num_threads", lambda asked=asked: asked)
+        assert native.threads == used
 
 
 def test_without_the_extension_the_twins_serve_after_one_warning(serve, model, monkeypatch):

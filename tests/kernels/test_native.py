@@ -1,4 +1,4 @@
-"""Every variant that this machine runs, against its twin."""
+"""Every variant against its twin."""
 
 import numpy as np
 import pytest
@@ -9,12 +9,6 @@ from kvboost.kernels.native import Native, variants
 
 CPU = torch.device("cpu")
 twin = Twins()
-
-
-@pytest.fixture(params=variants())
-def native(request):
-    torch.manual_seed(0)
-    return Native(request.param)
 
 
 def rounded(*shape):
@@ -93,6 +87,32 @@ def test_a_row_attends_the_same_in_any_company(native, window):
     whole = attend(list(range(400)))
     for rows in ([0], [127], [128], [399], [3, 129, 130, 290, 398], list(range(101, 333))):
         assert torch.equal(attend(rows), whole[:, rows])
+
+
+@pytest.mark.parametrize("window", [None, 140])
+@pytest.mark.parametrize("seed", range(3))
+def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + 2 * seed)
+    chance, segments = np.random.default_rng(seed), []
+    for number in range(1, 13):
+        shared, own = chance.choice([0, 127, 128, 255, 256, 300, 300]), chance.choice([1, 2, 140])
+        table = np.append(np.arange(shared), 300 * number + np.arange(own))
+        rows = np.arange(len(table))[-chance.choice([1, own]) :]
+        segments.append(Segment(table, rows, watched=number % 2))
+    together = Layout(segments, 2, CPU)
+    q, k, v = (torch.randn(1, n, together.rows, 8) for n in (6, 2, 2))
+    layer = torch.randn(2, 2, 3900, 8).bfloat16()
+    whole = native.attend(q, k, v, layer, together, 0.5, window)
+    for number, (segment, end) in enumerate(zip(segments, together.row_ends, strict=True)):
+        alone, rows = Layout([segment], 2, CPU), slice(end - len(segment.index), end)
+        out = native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, alone, 0.5, window)
+        assert torch.equal(out, whole[:, rows])
+        assert not segment.watched or torch.equal(alone.mass_of(0), together.mass_of(number))
+
+
+def test_the_probe_counts_its_operations(native):
+    data = torch.ones(1001)
+    assert native.probe(data, 0) == 0 < native.probe(data, 2) == 2 * native.probe(data, 1)
 
 
 @pytest.mark.parametrize(("width", "half"), [(64, 32), (24, 12), (80, 10)])

@@ -17,7 +17,7 @@ from kvboost.engine.explain import explain
 from kvboost.engine.request import Request
 from kvboost.engine.stream import Stream
 from kvboost.errors import ContextLengthError, ModelError, OptionError, PromptError
-from kvboost.model import Runner, best_device, check_model, load_pretrained
+from kvboost.model import Runner, best_device, check_model, hand_over, load_pretrained
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
 from kvboost.reports import Audit, Explanation
 from kvboost.results import GenerationResult
@@ -61,7 +61,7 @@ class KVBoost:
         resolved = Options.resolve(options)
         device = best_device(resolved.device)
         model, tokenizer = load_pretrained(model_name, resolved)
-        return cls(model, tokenizer, **(options | {"device": device}))
+        return cls(hand_over(model), tokenizer, **(options | {"device": device}))
 
     def warm(self, text: Prompt, position_offset: int = 0, *, cache_salt: str | None = None) -> int:
         """Read `text` exactly and cache it. Returns the number of new chunks.

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.native import Native, attention_fields, dense_rows, matrix_fields
+from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.twins import Matrix
 
 
@@ -49,7 +50,7 @@ class DenseLayer:
         self._heads, self._kv_heads = p.q.outputs // p.width, p.k.outputs // p.width
         # C is given the addresses of these.
         self._norms = [dense_rows(norm, hidden) for norm in p.norms]
-        self._matrices = _joined([p.q, p.k, p.v]), p.o, _joined([p.gate, p.up]), p.down
+        self._matrices = _laid_out([[p.q, p.k, p.v], [p.o], [p.gate, p.up], [p.down]])
         self._fields = [
             *(norm.data_ptr() for norm in self._norms),
             p.epsilon,
@@ -79,7 +80,7 @@ class DenseLayer:
         scratch = native.scratch(rows * (self._narrow + self._wide))
         _native.dense(
             native.variant,
-            torch.get_num_threads(),
+            native.threads,
             *(x.data_ptr(), cos.data_ptr(), sin.data_ptr(), out.data_ptr()),
             *(scratch, scratch + 4 * rows * self._narrow),
             only_kv,
@@ -93,13 +94,21 @@ def _columns(matrix: Matrix) -> int:
     return matrix.weight.shape[0] * matrix.weight.shape[2]
 
 
-def _joined(matrices: Sequence[Matrix]) -> Matrix:
+def _laid_out(groups: Sequence[Sequence[Matrix]]) -> list[Matrix]:
+    """Each group joined, and all in one run of memory, in the order that a step reads them."""
+    sizes = [sum(matrix.weight.nbytes for matrix in group) for group in groups]
+    return list(map(_joined, groups, weight_bytes(sum(sizes)).split(sizes)))
+
+
+def _joined(matrices: Sequence[Matrix], memory: Tensor) -> Matrix:
     """Side by side, each with its padding."""
     if len({(matrix.weight.dtype, matrix.bias is None) for matrix in matrices}) > 1:
         raise ValueError("matrices of different kinds cannot be joined")
     biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    first = matrices[0].weight
+    weight = memory.view(first.dtype).view(-1, *first.shape[1:])
     return Matrix(
-        torch.cat([matrix.weight for matrix in matrices]),
+        torch.cat([matrix.weight for matrix in matrices], out=weight),
         torch.cat(biases) if biases else None,
         sum(map(_columns, matrices)),
         matrices[0].inputs,

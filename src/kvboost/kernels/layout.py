@@ -68,7 +68,8 @@ class Layout:
     @cached_property
     def addresses(self) -> list[int]:
         """Of `table`, `base`, `index` and `watch`, for the native kernel."""
-        return [each.ctypes.data for each in (self.table, self.base, self.index, self.watch)]
+        arrays = self.table, self.base, self.index, self.watch
+        return [torch.from_numpy(each).data_ptr() for each in arrays]
 
     @cached_property
     def on_device(self) -> list[tuple[Tensor, Tensor]]:

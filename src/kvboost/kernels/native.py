@@ -1,5 +1,6 @@
 """The C kernels. Shapes, strides and slots are checked here, since C trusts what it is given."""
 
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -8,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvboost.arrays import Ints
+from kvboost.containers import cores_allowed
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
+from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.twins import Matrix, Twins
 
 # As in csrc/kernels.h.
@@ -29,6 +32,11 @@ class Native(Twins):
         self.name = variant
         self.variant = variants().index(variant)
         self._scratch = torch.empty(0, dtype=torch.float32)
+        self._most_threads = min(cores_allowed(), default=sys.maxsize)
+
+    @property
+    def threads(self) -> int:
+        return min(torch.get_num_threads(), self._most_threads)
 
     def scratch(self, floats: int) -> int:
         """The address of memory that is good until the next call."""
@@ -44,14 +52,15 @@ class Native(Twins):
         panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
         if bias is not None:
             bias = functional.pad(bias.float(), (0, -outputs % GROUP))
-        return Matrix(panels.contiguous(), bias, outputs, inputs)
+        packed = weight_bytes(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
+        return Matrix(packed, bias, outputs, inputs)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = dense_rows(x, matrix.inputs)
         columns = matrix.weight.shape[0] * PANEL
         out = x.new_empty((*x.shape[:-1], columns))
         fields = x.data_ptr(), out.data_ptr(), x.numel() // matrix.inputs, matrix.inputs
-        _native.linear(self.variant, torch.get_num_threads(), *fields, *matrix_fields(matrix))
+        _native.linear(self.variant, self.threads, *fields, *matrix_fields(matrix))
         return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -63,14 +72,14 @@ class Native(Twins):
         x, weight = dense_rows(x, width), dense_rows(weight, width)
         out = torch.empty_like(x)
         fields = x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // width, width
-        _native.rms_norm(self.variant, torch.get_num_threads(), *fields, epsilon)
+        _native.rms_norm(self.variant, self.threads, *fields, epsilon)
         return out
 
     def silu(self, x: Tensor) -> Tensor:
         x = dense_rows(x, x.shape[-1])
         out = torch.empty_like(x)
-        fields = x.data_ptr(), out.data_ptr(), 1, x.numel()
-        _native.silu(self.variant, torch.get_num_threads(), *fields)
+        fields = x.data_ptr(), 0, out.data_ptr(), 1, x.numel()
+        _native.silu(self.variant, self.threads, *fields)
         return out
 
     def attend(
@@ -88,7 +97,7 @@ class Native(Twins):
         out = q.new_empty((1, rows, heads, width))
         _native.attend(
             self.variant,
-            torch.get_num_threads(),
+            self.threads,
             *_strided(q, (1, heads, rows, width)),
             *_strided(k, (1, kv_heads, rows, width)),
             *_strided(v, (1, kv_heads, rows, width)),
@@ -115,6 +124,14 @@ class Native(Twins):
         fields = _group_fields(pool, groups, shifts)
         self._over_tokens(_native.shift_groups, pool, (slots, groups), cos, sin, *fields)
 
+    def probe(self, data: Tensor, rounds: int) -> float:
+        """Read `data` and multiply in registers, to be timed. Returns the operations done."""
+        data, out = dense_rows(data, data.numel()), torch.empty(2, dtype=torch.float64)
+        _native.probe(
+            self.variant, self.threads, data.data_ptr(), len(data), rounds, out.data_ptr()
+        )
+        return float(out[0])
+
     def _over_tokens(
         self,
         kernel: Callable[..., None],
@@ -135,8 +152,8 @@ class Native(Twins):
         cos, sin = dense_rows(cos, half), dense_rows(sin, half)
         kernel(
             self.variant,
-            torch.get_num_threads(),
-            *(pool.data_ptr(), both[0].ctypes.data, both[1].ctypes.data),
+            self.threads,
+            *(pool.data_ptr(), *(each.data_ptr() for each in torch.from_numpy(both))),
             *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, width, tokens, half),
             *more,
         )

@@ -25,6 +25,10 @@ class Twins:
 
     name = "pytorch"
 
+    @property
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:  # [outputs, inputs]
         return Matrix(weight, None if bias is None else bias.to(weight), *weight.shape)
 

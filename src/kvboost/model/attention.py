@@ -20,11 +20,20 @@ class Reached(Exception):
 
 
 @dataclass(frozen=True)
+class Final:
+    """The rows that want logits. Of the others, the model's last layer need give only the KV."""
+
+    rows: list[int]
+    layout: Layout | None  # of those rows alone, if there are any
+
+
+@dataclass(frozen=True)
 class Step:
     kernels: Twins
     kv: Tensor  # [layers, 2, kv heads, slots, width]
     layout: Layout
     last_layer: int | None = None
+    final: Final | None = None
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -47,7 +47,7 @@ def fuse_layers(shadow: Any, variant: str, shape: Shape) -> int:
             except ValueError:
                 continue
             if torch.equal(dense(x, *turn, kv[number], layout), expected):
-                vars(layer).update(forward=_forward(dense, number), _modules={})
+                vars(layer).update(forward=_forward(dense, number, shape.layers), _modules={})
                 fused += 1
     return fused
 
@@ -65,13 +65,17 @@ def _parts(layer: Any, width: int, scale: float, window: int | None) -> DensePar
     return DenseParts(norms, epsilon, q, k, v, o, gate, up, down, width, scale, window)
 
 
-def _forward(dense: DenseLayer, number: int) -> Any:
+def _forward(dense: DenseLayer, number: int, layers: int) -> Any:
     def forward(x: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
         step = current_step.get()
-        is_last = number == step.last_layer
-        out = dense(x, *position_embeddings, step.kv[number], step.layout, only_kv=is_last)
-        if is_last:
+        stops, final = number == step.last_layer, step.final if number == layers - 1 else None
+        inputs, kv = (x, *position_embeddings), step.kv[number]
+        out = dense(*inputs, kv, step.layout, only_kv=stops or bool(final))
+        if stops:
             raise Reached
+        if final and final.layout:
+            rows, cos, sin = (each[:, final.rows] for each in inputs)
+            out[:, final.rows] = dense(rows, cos, sin, kv, final.layout)
         return out
 
     return forward

@@ -13,7 +13,8 @@ from torch import Tensor
 from kvboost.arrays import Ints
 from kvboost.kernels import Layout, Segment, Twins, cpu_kernels
 from kvboost.kv import Pool, Shape
-from kvboost.model.attention import Reached, Step
+from kvboost.model.attention import Final, Reached, Step
+from kvboost.model.load import is_handed_over
 from kvboost.model.rotary import Rotary
 from kvboost.model.shadow import shadow_of
 from kvboost.model.support import WeightWatch
@@ -42,7 +43,7 @@ class Output:
 
 class Runner:
     def __init__(self, model: Any, device: torch.device, dtype: str | None) -> None:
-        config = model.config
+        self.config = config = model.config
         self.device = device
         self.context: int = config.max_position_embeddings
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
@@ -60,7 +61,7 @@ class Runner:
         self._weights = WeightWatch(model)
         self._rotary = Rotary(model.model.rotary_emb, device)
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
-        self._shadow = shadow_of(model, self.kernels, self._rotary, place)
+        self._shadow = shadow_of(model, self.kernels, self._rotary, place, is_handed_over(model))
         self.fused_layers = 0
         if not on_twins:
             from kvboost.model.fuse import fuse_layers  # needs the C extension
@@ -82,7 +83,8 @@ class Runner:
         if not batch:
             return []
         layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
-        logits = iter(self._forward(batch, Step(self.kernels, pool.kv, layout)).cpu())
+        step = Step(self.kernels, pool.kv, layout, final=self._final(batch, layout))
+        logits = iter(self._forward(batch, step).cpu())
         return [
             Output(
                 next(logits) if rows.wants_logits else None,
@@ -90,6 +92,15 @@ class Runner:
             )
             for number, rows in enumerate(batch)
         ]
+
+    def _final(self, batch: Sequence[Rows], layout: Layout) -> Final | None:
+        """None if the last layer may as well run all the rows."""
+        if not self.fused_layers or layout.line_ends[-1] or layout.rows < 4 * len(batch):
+            return None
+        wanting = [rows.segment for rows in batch if rows.wants_logits]
+        ends = [Segment(each.table, each.index[-1:]) for each in wanting]
+        own = Layout(ends, self.shape.heads, self.device) if ends else None
+        return Final(_logit_rows(batch, layout), own)
 
     def _run_shallow(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         if not batch:
@@ -107,14 +118,12 @@ class Runner:
     def _forward(self, batch: Sequence[Rows], step: Step) -> Tensor:  # [wanted rows, vocabulary]
         tokens = np.concatenate([rows.tokens for rows in batch])
         positions = np.concatenate([rows.positions for rows in batch])
-        ends = zip(batch, step.layout.row_ends, strict=True)
-        last_rows = [end - 1 for rows, end in ends if rows.wants_logits]
         self._rotary.reach(int(positions.max()))
         with step.entered():
             logits: Tensor = self._shadow(
                 input_ids=self._tensor(tokens)[None],
                 position_ids=self._tensor(positions)[None],
-                logits_to_keep=self._tensor(last_rows),
+                logits_to_keep=self._tensor(_logit_rows(batch, step.layout)),
                 use_cache=False,
             ).logits
         return logits[0]
@@ -144,6 +153,10 @@ class Runner:
 
     def _tensor(self, values: Ints | list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+def _logit_rows(batch: Sequence[Rows], layout: Layout) -> list[int]:
+    return [end - 1 for rows, end in zip(batch, layout.row_ends, strict=True) if rows.wants_logits]
 
 
 def _place(weight: Tensor, device: torch.device, dtype: torch.dtype, on_twins: bool) -> Tensor:

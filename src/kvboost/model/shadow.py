@@ -1,4 +1,4 @@
-"""A second tree of a model's modules that runs on KVBoost's kernels. The original is untouched."""
+"""A second tree of a model's modules that runs on KVBoost's kernels."""
 
 import copy
 from collections.abc import Callable
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from kvboost.kernels import Matrix, Twins
+from kvboost.kernels import Matrix, Twins, give_up
 from kvboost.model.attention import ATTENTION
 from kvboost.model.rotary import Rotary
 
 
 def shadow_of(
-    model: Any, kernels: Twins, rotary: Rotary, place: Callable[[Tensor], Tensor]
+    model: Any, kernels: Twins, rotary: Rotary, place: Callable[[Tensor], Tensor], consume: bool
 ) -> nn.Module:
-    """`place` gives a weight the device and dtype that it is multiplied in."""
+    """`place` gives a weight the device and dtype that it is multiplied in.
+
+    With `consume` the model is of no further use: each weight is given up once it is packed.
+    """
     config = copy.deepcopy(model.config)
     config.output_attentions = config.output_hidden_states = False
     config.return_dict = True
@@ -27,7 +30,10 @@ def shadow_of(
 
     def pack(linear: nn.Linear) -> Matrix:
         bias = None if linear.bias is None else linear.bias.detach().to(device)
-        return kernels.pack(place(linear.weight.detach()), bias)
+        matrix = kernels.pack(place(linear.weight.detach()), bias)
+        if consume and matrix.weight.data_ptr() != linear.weight.data_ptr():
+            give_up(linear.weight)
+        return matrix
 
     head = pack(model.lm_head)
 

@@ -1,9 +1,10 @@
 /* Causal attention straight from the pool, for dense and scattered rows alike.
  *
- * A task is some rows of one sequence with all the query heads of one KV head. It gathers a BLOCK
- * of slots into panels and keeps a running softmax per query. Blocks are aligned to places in the
- * sequence, and a key that a query cannot see weighs exactly 0, so the result of a query does not
- * depend on the other queries of its task. */
+ * A task is some rows with all the query heads of one KV head. It gathers a BLOCK of slots into
+ * panels and keeps a running softmax per query. Rows of sequences with a common prefix share a task,
+ * and gather the blocks of that prefix once. Blocks are aligned to places in the sequence, and a key
+ * that a query cannot see weighs exactly 0, so the result of a query does not depend on the other
+ * queries of its task. */
 #pragma once
 #include <math.h>
 
@@ -13,10 +14,11 @@ enum { BLOCK = 128, TASK_QUERIES = 192 };
 
 struct task {
     const struct attention *job;
-    const int32_t *table;
     count row, queries, kv_head;
     count group, padded; /* query heads per KV head; the width in whole GROUPs */
-    count length;        /* keys that the last row sees, and so that are written */
+    /* Of the last row: its slots, and how many of them it sees, which are therefore written. */
+    const int32_t *table;
+    count length;
     /* Scratch. */
     operand *q;         /* [queries][padded] */
     float *out;         /* [queries][padded] */
@@ -168,9 +170,35 @@ static void add_mass(const struct task *t, count block) {
     }
 }
 
+/* Whether a row may use the block as it is gathered for the row before, and the reverse. */
+static int follows(const struct attention *job, count row, count block) {
+    const int32_t *base = job->base + row, *index = job->index + row;
+    if (base[-1] == base[0]) return 1;
+    return !job->window && MIN(index[-1], index[0]) >= block + BLOCK - 1 &&
+           !memcmp(job->table + base[-1] + block, job->table + base[0] + block, BLOCK * sizeof(int32_t));
+}
+
+/* Calls `add` for each block, on each run of the task's rows that have it in common. */
+INLINE void each_block(const struct task *t, void add(const struct task *, count)) {
+    const struct attention *job = t->job;
+    const count rows_end = row_of(t, t->queries);
+    for (count block = first_seen(t, 0) / BLOCK * BLOCK, more = 1; more; block += BLOCK) {
+        more = 0;
+        for (count row = t->row, end = row + 1; row < rows_end; row = end++) {
+            while (end < rows_end && follows(job, end, block)) end++;
+            const count skipped = (row - t->row) * t->group;
+            struct task part = *t;
+            part.row = row, part.queries = (end - row) * t->group;
+            part.table = job->table + job->base[end - 1], part.length = job->index[end - 1] + 1;
+            part.q += skipped * t->padded, part.out += skipped * t->padded;
+            part.top += skipped, part.sum += skipped;
+            if (block < part.length) add(&part, block), more = 1;
+        }
+    }
+}
+
 static void run_task(const struct task *t) {
     const struct attention *job = t->job;
-    const count first_block = first_seen(t, 0) / BLOCK * BLOCK;
     int watched = 0;
 
     memset(t->out, 0, t->queries * t->padded * sizeof(float));
@@ -182,14 +210,14 @@ static void run_task(const struct task *t) {
         t->sum[query] = splat(0);
         watched |= job->watch[row_of(t, query)] >= 0;
     }
-    for (count block = first_block; block < t->length; block += BLOCK) add_block(t, block);
+    each_block(t, add_block);
     for (count query = 0; query < t->queries; query++) {
         float *out = job->out + (row_of(t, query) * job->heads + head_of(t, query)) * job->width;
         t->sum[query] = sum_of_lanes(t->sum[query]);
         for (count d = 0; d < job->width; d += LANES)
             store_some(out + d, load(t->out + query * t->padded + d) / t->sum[query], job->width - d);
     }
-    for (count block = first_block; watched && block < t->length; block += BLOCK) add_mass(t, block);
+    if (watched) each_block(t, add_mass);
 }
 
 static void write_row(const struct attention *job, count row) {
@@ -204,7 +232,9 @@ static void write_row(const struct attention *job, count row) {
 
 static int attend(const struct attention *job, int threads) {
     const count group = job->heads / job->kv_heads, padded = ROUND_UP(job->width, GROUP);
-    const count task_rows = MIN(job->rows, MAX(1, TASK_QUERIES / group)), queries = task_rows * group;
+    const count least_runs = (threads + job->kv_heads - 1) / job->kv_heads; /* that leave no thread idle */
+    const count task_rows = MAX(1, MIN((job->rows + least_runs - 1) / least_runs, TASK_QUERIES / group));
+    const count queries = task_rows * group;
     const count block_bytes = BLOCK * padded * sizeof(bf16);
     const count scratch_bytes =
         ROUND_UP(6 * block_bytes + queries * (2 * sizeof(floats) + padded * (sizeof(float) + sizeof(operand))), 64);
@@ -212,7 +242,7 @@ static int attend(const struct attention *job, int threads) {
     int failed = 0;
     if (!starts) return -1;
     for (count row = 0; row < job->rows; row++)
-        if (!row || job->base[row] != job->base[row - 1] || row - starts[runs - 1] == task_rows) starts[runs++] = row;
+        if (!row || !follows(job, row, 0) || row - starts[runs - 1] == task_rows) starts[runs++] = row;
     starts[runs] = job->rows;
 
 #pragma omp parallel num_threads(threads) reduction(| : failed)
@@ -236,8 +266,6 @@ static int attend(const struct attention *job, int threads) {
             t.kv_head = i % job->kv_heads;
             t.row = starts[run];
             t.queries = (starts[run + 1] - t.row) * group;
-            t.table = job->table + job->base[t.row];
-            t.length = job->index[starts[run + 1] - 1] + 1;
             if (!failed) run_task(&t);
         }
         free(t.gathered);

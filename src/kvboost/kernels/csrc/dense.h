@@ -6,7 +6,7 @@
 #include "rowwise.h"
 
 static int project(struct matrix matrix, const float *x, count x_stride, float *out, count rows, int threads) {
-    return linear(&(struct linear){x, out, matrix, rows, x_stride}, threads);
+    return linear(&(struct linear){x, out, rows, x_stride, matrix}, threads);
 }
 
 static void rotate_heads(float *heads, count n, count width, const float *cos, const float *sin) {

@@ -1,4 +1,5 @@
-/* The calls that every instruction set implements. `native.py` checks all arguments first. */
+/* The calls that every instruction set implements. `native.py` checks all arguments first,
+ * and passes a job's fields in the order that they have here. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -21,8 +22,8 @@ struct matrix {
 struct linear {
     const float *x; /* [rows][depth], the rows `x_stride` apart */
     float *out;     /* [rows][columns] */
-    struct matrix matrix;
     count rows, x_stride;
+    struct matrix matrix;
 };
 
 struct rowwise {
@@ -41,13 +42,13 @@ struct heads {
 
 struct attention {
     struct heads q, k, v;
+    float *out;           /* [rows][heads][width] */
     bf16 *keys, *values;  /* one layer of the pool: [kv_heads][slots][width] */
     const int32_t *table; /* the sequences' slots, end to end */
     const int32_t *base;  /* [rows]: where the row's sequence starts in `table` */
     const int32_t *index; /* [rows]: the row's place in its sequence, ascending within one */
     const int32_t *watch; /* [rows]: the row's line in `mass`, or -1 */
     float *mass;          /* [watched rows][kv_heads][mass_width]: squared weights are added */
-    float *out;           /* [rows][heads][width] */
     count rows, heads, kv_heads, width, slots, mass_width, window;
     float scale;
 };
@@ -80,6 +81,12 @@ struct dense {
     struct attention attention;          /* without q, k, v and out */
 };
 
+struct probe {
+    const float *data;
+    count size, rounds;
+    double *out; /* the operations done, and a sum that keeps the compiler from dropping them */
+};
+
 /* Each returns 0, or -1 if it ran out of memory. */
 struct kernels {
     int (*linear)(const struct linear *, int threads);
@@ -90,4 +97,5 @@ struct kernels {
     int (*move)(const struct move *, int threads);
     int (*sum_groups)(const struct grouped *, int threads);
     int (*shift_groups)(const struct grouped *, int threads);
+    int (*probe)(const struct probe *, int threads);
 };

@@ -5,7 +5,7 @@
 
 #include "kernels.h"
 
-extern const struct kernels avx512_bf16, avx512, avx2, portable;
+extern const struct kernels avx512_bf16, avx512, avx2, neon, portable;
 
 /* What this processor can run, fastest first. */
 static struct {
@@ -25,7 +25,11 @@ static void find_usable(void) {
     if (has_avx512) OFFER(avx512);
     if (has_avx2) OFFER(avx2);
 #endif
+#if defined(__aarch64__)
+    OFFER(neon);
+#else
     OFFER(portable);
+#endif
 }
 
 static PyObject *variants(PyObject *self, PyObject *unused) {
@@ -75,7 +79,7 @@ static int address(PyObject *number, void *pointer) {
 
 KERNEL(linear, linear, "O&O&nn" MATRIX_, AT(x), AT(out), &job.rows, &job.x_stride, MATRIX(matrix))
 KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
-KERNEL(silu, rowwise, "O&O&nn", AT(x), AT(out), &job.rows, &job.width)
+KERNEL(silu, rowwise, "O&O&O&nn", AT(x), AT(weight), AT(out), &job.rows, &job.width)
 KERNEL(attend, attention, HEADS_ HEADS_ HEADS_ "O&" POOL_, HEADS(q), HEADS(k), HEADS(v), AT(out), POOL())
 KERNEL(dense, dense, "O&O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
        AT(out), AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
@@ -83,6 +87,7 @@ KERNEL(dense, dense, "O&O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_,
 KERNEL(move, move, TOKENS_, TOKENS(source, target))
 KERNEL(sum_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
 KERNEL(shift_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
+KERNEL(probe, probe, "O&nnO&", AT(data), &job.size, &job.rounds, AT(out))
 
 static PyMethodDef methods[] = {
     {"variants", variants, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
@@ -94,6 +99,7 @@ static PyMethodDef methods[] = {
     {"move", move, METH_VARARGS, NULL},
     {"sum_groups", sum_groups, METH_VARARGS, NULL},
     {"shift_groups", shift_groups, METH_VARARGS, NULL},
+    {"probe", probe, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

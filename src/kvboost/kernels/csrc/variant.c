@@ -3,6 +3,7 @@
 #include "dense.h"
 #include "linear.h"
 #include "move.h"
+#include "probe.h"
 #include "rowwise.h"
 
-const struct kernels VARIANT = {linear, rms_norm, silu, attend, dense, move, sum_groups, shift_groups};
+const struct kernels VARIANT = {linear, rms_norm, silu, attend, dense, move, sum_groups, shift_groups, probe};

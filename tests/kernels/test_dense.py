@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+
+from kvboost.kernels import Layout, Segment, Twins
+from kvboost.kernels.dense import DenseLayer, DenseParts
+
+ROWS = 45
+
+
+@pytest.mark.parametrize(("hidden", "inner", "width"), [(64, 128, 16), (50, 77, 6)])
+def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
+    shapes = [(4 * width, hidden), *[(2 * width, hidden)] * 2, (hidden, 4 * width)]
+    shapes += [(inner, hidden), (inner, hidden), (hidden, inner)]
+    weights = [(0.1 * torch.randn(shape)).half() for shape in shapes]
+    norms, x = (1 + torch.rand(2, hidden)).unbind(), torch.randn(1, ROWS, hidden)
+    angles = (6 * torch.rand(1, ROWS, width // 2)).repeat(1, 1, 2)
+    layout = Layout([Segment(np.arange(ROWS), np.arange(ROWS))], 2, x.device)
+    kv, twin = torch.zeros(2, 2, 2, ROWS, width, dtype=torch.bfloat16), Twins()
+    packed = [native.pack(weight, None) for weight in weights]
+    fused = DenseLayer(native, DenseParts(norms, 1e-5, *packed, width, 0.3, None))
+
+    def turned(heads):
+        low, high = heads.chunk(2, -1)
+        return heads * angles.cos() + torch.cat([-high, low], -1) * angles.sin()
+
+    *qkv, o, gate, up, down = (weight.float().T for weight in weights)
+    normed = twin.rms_norm(x, norms[0], 1e-5)
+    q, k, v = ((normed @ each).unflatten(-1, (-1, width)).transpose(1, 2) for each in qkv)
+    y = x + twin.attend(turned(q), turned(k), v, kv[0], layout, 0.3, None).flatten(2) @ o
+    normed = twin.rms_norm(y, norms[1], 1e-5)
+    expected = y + (twin.silu(normed @ gate) * (normed @ up)) @ down
+
+    out = fused(x, angles.cos(), angles.sin(), kv[1], layout)
+    torch.testing.assert_close(out, expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(kv[1], kv[0])

@@ -1,0 +1,83 @@
+"""Stands in for the extension, and runs its C in another process: emulated, or under sanitizers.
+
+Every field of a job is eight bytes. A field that is an address travels with its whole buffer.
+"""
+
+import ctypes
+import struct
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kvboost import kernels
+
+SOURCE = Path(kernels.__file__).parent / "csrc"
+KERNELS = ["linear", "rms_norm", "silu", "attend", "dense", "move"]
+KERNELS += ["sum_groups", "shift_groups", "probe"]
+POOL_FIELDS, FIELDS_SET_BY_DENSE = 15, 10
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+TARGETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+SANITIZED = ["gcc", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+
+
+class Worker:
+    def __init__(self, variant, emulated, folder):
+        program = folder / "worker"
+        build = [ARM_COMPILER, "-O3", "-static"] if emulated else SANITIZED
+        flags = ["-std=gnu11", "-fopenmp", "-ffp-contract=off", f"-DVARIANT={variant}"]
+        files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
+        subprocess.run([*build, *flags, *TARGETS.get(variant, []), *files], check=True)
+        self.variants = lambda: [variant]
+        self._command = [EMULATOR] * emulated + [program]
+        self._process, self._buffers = None, {}
+        for number, name in enumerate(KERNELS):
+            setattr(self, name, partial(self._call, number))
+
+    def install(self, monkeypatch):
+        data_ptr, self._buffers = torch.Tensor.data_ptr, {}
+
+        def noted(tensor):
+            storage = tensor.untyped_storage()
+            self._buffers[storage.data_ptr()] = storage
+            return data_ptr(tensor)
+
+        monkeypatch.setattr(torch.Tensor, "data_ptr", noted)
+        monkeypatch.setattr("kvboost.kernels.native._native", self)
+        monkeypatch.setattr("kvboost.kernels.dense._native", self)
+        # LeakSanitizer needs ptrace, which containers may forbid.
+        settings = {"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(self._command, **pipes)
+        return self._process
+
+    def _call(self, kernel, _variant, threads, *fields):
+        if KERNELS[kernel] == "dense":
+            fields = *fields[:-POOL_FIELDS], *[0] * FIELDS_SET_BY_DENSE, *fields[-POOL_FIELDS:]
+        sent, words = {}, b""
+        for field in fields:
+            if isinstance(field, float):
+                words += struct.pack("qf4x", -1, field)
+                continue
+            buffer, offset = -1, field
+            for start, storage in self._buffers.items():
+                if start <= field < start + storage.nbytes():
+                    sent[start] = storage.nbytes()
+                    buffer, offset = list(sent).index(start), field - start
+            words += struct.pack("qq", buffer, offset)
+        to, back = self._process.stdin, self._process.stdout
+        to.write(struct.pack("4q", kernel, threads, len(sent), len(fields)))
+        for start, size in sent.items():
+            to.write(struct.pack("q", size) + ctypes.string_at(start, size))
+        to.write(words)
+        to.flush()
+        for start, size in sent.items():
+            data = back.read(size)
+            assert len(data) == size, "the kernel died; its report is on standard error"
+            ctypes.memmove(start, data, size)
