@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo bench lint test
+.PHONY: install llama demo bench lint test
 
 install: $(INSTALLED)
 
@@ -13,8 +13,16 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard src/kvboost/ker
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo bench: install
-	$(BIN)/kvboost $@
+# The benchmark's other peer. pip compiles it for this processor, which takes minutes.
+llama: install
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF CMAKE_BUILD_PARALLEL_LEVEL=$$(getconf _NPROCESSORS_ONLN) \
+		$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[llama]'
+
+demo: install
+	$(BIN)/kvboost demo
+
+bench: llama
+	$(BIN)/kvboost bench
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 
 from kvboost import GenerationResult, KVBoost
-from kvboost.bench.workloads import NAMES
+from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli.terminal import printable
 from tests.models import REAL
 
@@ -80,11 +80,32 @@ def test_the_demo_shows_each_kind_of_reuse(kvboost):
 
 
 def test_bench_races_every_workload_on_the_same_answers(kvboost, folder):
-    code, out, _ = kvboost("bench", "--model", folder, "--passages", 3, "--rounds", 2, "--json")
-    outcomes = {each["workload"]: each for each in json.loads(out)["workloads"]}
+    flags = "--passages", 3, "--rounds", 2, "--peer", "transformers", "--json"
+    flags += "--recompute-strategy", "selective"  # to `auto`, single bytes look like records
+    code, out, _ = kvboost("bench", "--model", folder, *flags)
+    outcomes = {each["workload"]: each for each in json.loads(out)["race"]}
     assert (code, tuple(outcomes)) == (0, NAMES)
     for name, outcome in outcomes.items():
+        peer = outcome["peers"]["transformers"]
         assert (outcome["reused"] > 0.6) == (name not in ("cold", "short"))
-        assert outcome["divergence"] < 0.01 or name in ("header", "rag")
-        assert outcome["speedup"] == outcome["peer"]["median"] / outcome["kvboost"]["median"]
-    assert "short" in kvboost("bench", "--model", folder, "--workload", "short")[1]
+        assert outcome["exact"] == (name not in ("header", "rag"))
+        assert outcome["divergence"] < 0.01 or not outcome["exact"]
+        assert outcome["speedup"] == peer["median"] / outcome["kvboost"]["median"]
+
+
+def test_bench_quick_runs_one_of_everything(kvboost, folder, tmp_path):
+    flags = "--model", folder, "--sweep-model", folder, "--plot", tmp_path / "p.png"
+    code, out, err = kvboost("bench", "--quick", *flags)
+    assert code == 0
+    for title in ("The race", "One request", "By length", "A miss", "Matching", "Memory", "floor"):
+        assert title in out
+    assert ("llama.cpp" in out) != ("llama.cpp is left out" in err)
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "flags", [("--part", "x"), ("--peer", "x"), ("--plot", "p.png", "--part", "lengths")]
+)
+def test_bench_refuses_bad_flags_before_a_model_loads(kvboost, flags):
+    code, _, err = kvboost("bench", "--model", "no such model", *flags)
+    assert (code, flags[0] in err) == (2, True)

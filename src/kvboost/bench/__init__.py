@@ -1,1 +1,1 @@
-"""Measures the engine: its speed against `transformers`, and what moved text costs in quality."""
+"""Measures the engine: its speed against its peers, and what moved text costs in quality."""

@@ -6,8 +6,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kvboost.engine import KVBoost
 
 
@@ -18,7 +16,6 @@ def machine(engine: KVBoost) -> dict[str, Any]:
         "processor": named[1] if named else platform.processor() or platform.machine(),
         "device": str(engine.device),
         "kernels": engine.kernels,
-        "threads": torch.get_num_threads(),
-        "torch": version("torch"),
-        "transformers": version("transformers"),
+        "threads": engine._driver.loop.runner.kernels.threads,
+        **{name: version(name) for name in ("torch", "transformers")},
     }

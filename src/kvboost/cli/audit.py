@@ -85,7 +85,7 @@ def _show(result: Audit, model: str, places: tuple[str, ...]) -> None:
         for each in result.replays
     ]
     columns = ["setting", "first token", "approximate", "answers changed", "KL", ""]
-    print_table({"model": model, "prompts": len(places)}, columns, rows)
+    print_table(f"model {model}, prompts {len(places)}", columns, rows)
     if worst := result.audited.worst():
         table = Table("prompt", "full read", "with reuse", title="Worst cases", show_lines=True)
         for each in worst:

@@ -1,8 +1,7 @@
 """`kvboost bench quality` and `kvboost bench chunks`."""
 
 from contextlib import closing
-from dataclasses import asdict, replace
-from importlib.util import find_spec
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +12,15 @@ from kvboost.bench.quality.notebook import Notebook
 from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, cases_of
 from kvboost.bench.questions import parse_passages
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
-from kvboost.cli.terminal import load_engine, print_json, print_table, progress, read_text
+from kvboost.cli.terminal import (
+    check_plot,
+    listed,
+    load_engine,
+    print_json,
+    print_table,
+    progress,
+    read_text,
+)
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
 
@@ -51,7 +58,9 @@ def quality(
         if name in ON_PASSAGES and len(passages) < 2:
             raise PromptError(f"the task {name} needs a file of at least two passages")
     if plot:
-        _check_plot(plot, timed)
+        check_plot(plot)
+        if not timed:
+            raise OptionError("--plot draws quality against time, so --timed must be above 0")
 
     with closing(Notebook(notebook.expanduser())) as answers, load_engine(model, options) as engine:
         from kvboost.bench.measures import machine
@@ -67,10 +76,10 @@ def quality(
                 rows += rows_for(examiner, name, asked, settings, timed)
         setting = {"model": model, **machine(engine), "split": split}
     if as_json:
-        print_json(setting | {"rows": [asdict(row) for row in rows]})
+        print_json(setting | {"rows": rows})
     else:
         columns = "task|cases|setting|full|score|difference|same|KL|reused|redone|speed-up|stale"
-        print_table(setting, columns.split("|"), [_cells(row) for row in rows])
+        print_table(listed(setting), columns.split("|"), [_cells(row) for row in rows])
     if plot:
         from kvboost.bench.quality.plot import plot as draw
 
@@ -93,7 +102,7 @@ def chunks(
         )
     setting = {"model": model, "requests": requests, "cache_tokens": cache_tokens}
     if as_json:
-        print_json(setting | {"outcomes": [asdict(each) for each in outcomes]})
+        print_json(setting | {"outcomes": outcomes})
         return
     columns = ["traffic", "strategy", "found", "exact", "chunks", "pool used", "stored per slot"]
     rows = []
@@ -101,7 +110,7 @@ def chunks(
         found = f"{each.found:.1%}", f"{each.exact:.1%}"
         held = f"{each.chunks:.0f}", f"{each.pool_used:.0%}", f"{each.stored_per_slot:.2f}"
         rows.append([each.traffic, each.strategy, *found, *held])
-    print_table(setting, columns, rows)
+    print_table(listed(setting), columns, rows)
 
 
 def _settings(own: Options, strategies: list[Any], ratios: list[float] | None) -> list[Options]:
@@ -110,16 +119,6 @@ def _settings(own: Options, strategies: list[Any], ratios: list[float] | None) -
         for ratio in [0] if strategy == "none" else ratios or [own.recompute_ratio]:
             settings.append(replace(own, recompute_strategy=strategy, recompute_ratio=ratio))
     return list(dict.fromkeys(settings))
-
-
-def _check_plot(path: Path, timed: int) -> None:
-    """Before the run, which is long."""
-    if not find_spec("matplotlib"):
-        raise OptionError("--plot needs matplotlib: run `pip install '.[plot]'` in the clone")
-    if path.suffix != ".png" or not path.parent.is_dir() or not timed:
-        raise OptionError(
-            f"--plot needs a .png in a folder that exists, and --timed above 0: {path}"
-        )
 
 
 def _cells(row: "Row") -> list[str]:

@@ -5,15 +5,18 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from kvboost.errors import BudgetError, PromptError
+from kvboost.errors import BudgetError, OptionError, PromptError
 from kvboost.options import Options
 from kvboost.text import Prompt, decode_text, parse_prompts
 
@@ -32,11 +35,15 @@ def printable(text: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value))
+    print(json.dumps(value, default=asdict))
 
 
-def print_table(setting: dict[str, Any], columns: list[str], rows: list[list[str]]) -> None:
-    out.print(printable(", ".join(f"{name} {value}" for name, value in setting.items())))
+def listed(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in setting.items())
+
+
+def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
+    out.print(printable(title))
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
     for number, column in enumerate(columns):
         table.add_column(column, justify="right" if number else "left", overflow="fold")
@@ -104,6 +111,28 @@ def progress() -> Iterator[Callable[[str], None]]:
         return
     with err.status("", refresh_per_second=2) as status:
         yield lambda message: status.update(Text(message))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """It is drawn only when told something, so that no thread runs during a timing."""
+    if not err.is_terminal:
+        yield lambda message, share: err.print(f"{share:4.0%} {printable(message)}")
+        return
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=err, transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda message, share: bar.update(
+            task, description=printable(message), completed=share, refresh=True
+        )
+
+
+def check_plot(path: Path) -> None:
+    """Before the run, which is long."""
+    if not find_spec("matplotlib"):
+        raise OptionError("--plot needs matplotlib: run `pip install '.[plot]'` in the clone")
+    if path.suffix != ".png" or not path.parent.is_dir() or path.is_dir():
+        raise OptionError(f"--plot needs a .png in a folder that exists: {path}")
 
 
 def duration(milliseconds: float) -> str:

@@ -4,6 +4,9 @@ import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
+from kvboost.arrays import common_prefix
 from kvboost.bench import prose
 
 if TYPE_CHECKING:
@@ -26,6 +29,16 @@ class Workload:
     timed: Literal["first token", "decoding", "all tokens"] = "first token"
     new_tokens: int = 1
 
+    def best_prefix(self, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, str]:
+        """What a prefix cache can use: so many tokens of one seen text, for all the prompts."""
+        prompts = [np.array(tokenizer.encode(prompt)[:-1]) for prompt in self.prompts]
+
+        def shared(text: str) -> int:
+            seen = np.array(tokenizer.encode(text))
+            return min(common_prefix(seen, prompt) for prompt in prompts)
+
+        return max(((shared(text), text) for text in self.seen), default=(0, ""))
+
 
 def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Workload]:
     """`per_prompt` passages make the document."""
@@ -33,12 +46,9 @@ def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Wor
     document, others = passages[:per_prompt], passages[per_prompt : 2 * per_prompt]
     retrieved = random.Random(0).sample(document + others, per_prompt)
 
-    def ask(texts: list[str], question: str = QUESTION, header: str = HEADER) -> str:
-        return "\n\n".join([header, *texts, f"{question}\nAnswer:"])
-
-    first, again = ask(document), ask(document, NEW_QUESTION)
+    first, again = _ask(document), _ask(document, NEW_QUESTION)
     system = [passages[0], _words(passages[1], 36)]
-    questions = tuple(ask(document, f"{n}. Name one rule it gives.") for n in range(1, 9))
+    questions = tuple(_ask(document, f"{n}. Name one rule it gives.") for n in range(1, 9))
     turns = [
         f"User: Explain part {n + 1} of the manual, please.\nAssistant: {_words(text, 132)}\n"
         for n, text in enumerate(passages[:7])
@@ -48,14 +58,35 @@ def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Wor
     return [
         Workload("cold", (), (first,)),
         Workload("document", (first,), (again,)),
-        Workload("header", (first,), (ask(document, header=NEW_HEADER),)),
-        Workload("rag", (first, ask(others)), (ask(retrieved, NEW_QUESTION),)),
+        Workload("header", (first,), (_ask(document, header=NEW_HEADER),)),
+        Workload("rag", (first, _ask(others)), (_ask(retrieved, NEW_QUESTION),)),
         Workload("chat", (history,), (f"{history}{last_turn}Assistant:",)),
         Workload("short", (), (_words(passages[0], 24),)),
-        Workload("system", (ask(system),), (ask(system, NEW_QUESTION),)),
+        Workload("system", (_ask(system),), (_ask(system, NEW_QUESTION),)),
         Workload("decode", (first,), (again,), "decoding", 32),
         Workload("batch", (first,), questions, "all tokens", 64),
     ]
+
+
+def of_length(tokenizer: "PreTrainedTokenizerBase", tokens: int) -> list[Workload]:
+    """`cold`, `document` and `header` on a prompt of about so many tokens."""
+    text = "\n\n".join(prose.passages(tokenizer, tokens // prose.PASSAGE_TOKENS + 1))
+    room = max(1, tokens - len(tokenizer.encode(_ask([""]))))
+    document = [
+        str(
+            tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False)[:room])
+        )
+    ]
+    first = _ask(document)
+    return [
+        Workload("cold", (), (first,)),
+        Workload("document", (first,), (_ask(document, NEW_QUESTION),)),
+        Workload("header", (first,), (_ask(document, header=NEW_HEADER),)),
+    ]
+
+
+def _ask(texts: list[str], question: str = QUESTION, header: str = HEADER) -> str:
+    return "\n\n".join([header, *texts, f"{question}\nAnswer:"])
 
 
 def _words(text: str, count: int) -> str:

@@ -1,69 +1,17 @@
-"""The engines that the speed benchmark races, behind one interface."""
+"""The stock `transformers` model as a contender."""
 
 import time
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
-from kvboost.arrays import common_prefix
-from kvboost.bench.workloads import Workload
-from kvboost.engine import KVBoost
+from kvboost.bench.speed.contenders import Contender, Run
+from kvboost.bench.speed.workloads import Workload
 
 # A prefix under this share of the prompt only slows `transformers`, which then needs a mask.
 USEFUL_PREFIX = 0.05
-
-
-@dataclass(frozen=True)
-class Run:
-    first_token_at: float | None  # `perf_counter`; None for a batch
-    logits: Tensor  # of the first prompt's first token
-    reused: float
-
-
-class Contender(Protocol):
-    name: str
-    caches: bool
-
-    def suits(self, workload: Workload) -> bool: ...
-
-    def prepare(self, workload: Workload) -> None:
-        """Not timed."""
-
-    def run(self, workload: Workload) -> Run: ...
-
-
-class Ours:
-    name = "KVBoost"
-    caches = True
-
-    def __init__(self, engine: KVBoost) -> None:
-        self._engine = engine
-
-    def suits(self, workload: Workload) -> bool:
-        return True
-
-    def prepare(self, workload: Workload) -> None:
-        self._engine.reset_cache()
-        for text in workload.seen:
-            self._engine.warm(text)
-
-    def run(self, workload: Workload) -> Run:
-        engine, prompts, count = self._engine, workload.prompts, workload.new_tokens
-        times: list[float] = []
-        if len(prompts) > 1:
-            result = engine.generate_batch(prompts, count, ignore_eos=True)[0]
-        else:
-            result = engine.generate(
-                prompts[0],
-                count,
-                ignore_eos=True,
-                on_token=lambda _: times.append(time.perf_counter()),
-            )
-        return Run(times[0] if times else None, result.first_token_logits, result.kv_reuse_ratio)
 
 
 class Transformers:
@@ -71,6 +19,8 @@ class Transformers:
 
     Its cache is cut to the prompt and copied for a batch before the clock starts.
     """
+
+    family = "transformers"
 
     def __init__(
         self,
@@ -89,14 +39,15 @@ class Transformers:
     def suits(self, workload: Workload) -> bool:
         if not self.caches:
             return workload.timed == "first token"
-        return self._best_prefix(workload)[0] > USEFUL_PREFIX * self._ids(workload.prompts).shape[1]
+        shared, _ = workload.best_prefix(self._tokenizer)
+        return shared > USEFUL_PREFIX * self._ids(workload.prompts).shape[1]
 
     @torch.inference_mode()
     def prepare(self, workload: Workload) -> None:
         self._cache, self._cached = None, 0
         if not self.caches:
             return
-        self._cached, text = self._best_prefix(workload)
+        self._cached, text = workload.best_prefix(self._tokenizer)
         if text not in self._read:
             whole = DynamicCache()
             self._model(self._ids((text,)), cache=whole, logits_to_keep=1)
@@ -124,15 +75,6 @@ class Transformers:
 
     def _ids(self, texts: tuple[str, ...]) -> Tensor:
         return torch.tensor(self._tokenizer(list(texts)).input_ids, device=self._model.device)
-
-    def _best_prefix(self, workload: Workload) -> tuple[int, str]:
-        prompts = self._ids(workload.prompts)[:, :-1].cpu().numpy()
-
-        def shared(text: str) -> int:
-            seen = np.array(self._tokenizer.encode(text))
-            return min(common_prefix(seen, prompt) for prompt in prompts)
-
-        return max(((shared(text), text) for text in workload.seen), default=(0, ""))
 
 
 def stock_peers(models: list[Any], tokenizer: Any) -> list[Contender]:

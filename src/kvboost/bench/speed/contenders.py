@@ -1,0 +1,62 @@
+"""What the race asks of an engine, and KVBoost's entry."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from kvboost.bench.speed.workloads import Workload
+from kvboost.engine import KVBoost
+from kvboost.results import GenerationResult
+
+
+@dataclass(frozen=True)
+class Run:
+    first_token_at: float | None  # `perf_counter`; None for a batch
+    logits: Tensor  # of the first prompt's first token
+    reused: float
+
+
+class Contender(Protocol):
+    name: str
+    family: str  # the name without the setting
+    caches: bool
+
+    def suits(self, workload: Workload) -> bool: ...
+
+    def prepare(self, workload: Workload) -> None:
+        """Not timed."""
+
+    def run(self, workload: Workload) -> Run: ...
+
+
+class Ours:
+    name = family = "KVBoost"
+    caches = True
+
+    def __init__(self, engine: KVBoost) -> None:
+        self._engine = engine
+        self.results: list[GenerationResult] = []  # of the last run
+
+    def suits(self, workload: Workload) -> bool:
+        return True
+
+    def prepare(self, workload: Workload) -> None:
+        self._engine.reset_cache()
+        for text in workload.seen:
+            self._engine.warm(text)
+
+    def run(self, workload: Workload) -> Run:
+        engine, prompts, count = self._engine, workload.prompts, workload.new_tokens
+        times: list[float] = []
+        if len(prompts) > 1:
+            self.results = engine.generate_batch(prompts, count, ignore_eos=True)
+        else:
+            timed: Any = {
+                "ignore_eos": True,
+                "on_token": lambda _: times.append(time.perf_counter()),
+            }
+            self.results = [engine.generate(prompts[0], count, **timed)]
+        result = self.results[0]
+        return Run(times[0] if times else None, result.first_token_logits, result.kv_reuse_ratio)

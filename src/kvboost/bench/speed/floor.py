@@ -1,0 +1,73 @@
+"""The least time that a workload could take, at the machine's measured peak and bandwidth."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+
+from kvboost.bench.speed.workloads import Workload
+from kvboost.kernels import Twins
+from kvboost.kernels.pages import weight_bytes
+from kvboost.model import Runner
+from kvboost.results import GenerationResult, TokenKind
+
+if TYPE_CHECKING:
+    from kvboost.kernels.native import Native
+
+BYTES, ROUNDS, TRIES = 1 << 30, 10_000_000, 20  # far more bytes than a processor caches
+
+
+@dataclass(frozen=True)
+class Limits:
+    gflops: float
+    gigabytes_per_second: float
+
+
+def measure_limits(kernels: Twins) -> Limits | None:
+    """The best of many tries, on the engine's threads. None without the C kernels."""
+    if type(kernels) is Twins:
+        return None
+    native, data = cast("Native", kernels), weight_bytes(BYTES).view(torch.float32).fill_(1)
+    peak = bandwidth = 0.0
+    for _ in range(TRIES):
+        start = time.perf_counter()
+        operations = native.probe(data[:1], ROUNDS)
+        middle = time.perf_counter()
+        native.probe(data, 0)
+        bandwidth = max(bandwidth, BYTES / (time.perf_counter() - middle))
+        peak = max(peak, operations / (middle - start))
+    return Limits(peak / 1e9, bandwidth / 1e9)
+
+
+def floor_ms(
+    limits: Limits, runner: Runner, workload: Workload, results: Sequence[GenerationResult]
+) -> float:
+    """For the rows that `results` computed, in the unit of the workload's timing."""
+    config, shape = runner.config, runner.shape
+    hidden, query = config.hidden_size, config.num_attention_heads * shape.width
+    kv = 2 * shape.heads * shape.width
+    layer = hidden * (2 * query + kv + 3 * config.intermediate_size)
+    head = hidden * runner.vocabulary
+
+    def one_pass(keys_seen: Sequence[int]) -> float:
+        """The last layer gives all rows their KV, and runs in full only for the logits."""
+        rows, last = len(keys_seen), len(results)
+        products = rows * ((shape.layers - 1) * layer + hidden * kv) + last * (layer + head)
+        products += 2 * query * (shape.layers - 1) * sum(keys_seen)
+        read = 2 * (shape.layers * layer + head) + max(keys_seen) * shape.bytes
+        return float(max(2 * products / limits.gflops, read / limits.gigabytes_per_second)) / 1e6
+
+    computed = (
+        np.arange(span.start, span.end) + 1
+        for result in results
+        for span in result.spans
+        if span.kind in (TokenKind.NEW, TokenKind.REPAIRED)
+    )
+    reading = one_pass(np.concatenate(list(computed)).tolist())
+    step = one_pass([result.prompt_tokens + workload.new_tokens // 2 for result in results])
+    if workload.timed == "decoding":
+        return step
+    return (reading + (workload.new_tokens - 1) * step) / (workload.new_tokens * len(results))

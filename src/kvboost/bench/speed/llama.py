@@ -1,0 +1,140 @@
+"""llama.cpp as a contender, through its C interface."""
+
+import ctypes
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+import torch
+
+from kvboost.bench.speed.contenders import Contender, Run
+from kvboost.bench.speed.gguf_file import write_gguf
+from kvboost.bench.speed.workloads import Workload
+from kvboost.errors import ModelError
+
+BATCH = 2048  # llama.cpp's default, which it cuts into passes of 512
+SEQUENCES = 8
+
+Row = tuple[int, int, int, bool]  # token, position, sequence, and whether it wants logits
+
+
+class LlamaCpp:
+    """A bare greedy loop. A batch's sequences share the cells of their prefix in one KV cache."""
+
+    family = "llama.cpp"
+    caches = True
+
+    def __init__(self, model: Any, kind: str, flash: bool, tokenizer: Any, threads: int) -> None:
+        self.name = f"llama.cpp, {kind}, flash attention {'on' if flash else 'off'}"
+        self._model, self._tokenizer = model, tokenizer
+        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._settings = settings = llama.llama_context_default_params()
+        settings.n_ctx, settings.n_batch = 0, BATCH
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.n_seq_max, settings.kv_unified = SEQUENCES, True
+        settings.flash_attn_type = (
+            llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
+        self._batch = llama.llama_batch_init(BATCH, 0, 1)
+        self._context: Any = None
+        self._states: dict[str, Any] = {}  # the KV of texts that it has read
+        self._cached = 0
+
+    def suits(self, workload: Workload) -> bool:
+        return True
+
+    def prepare(self, workload: Workload) -> None:
+        self._cached, text = workload.best_prefix(self._tokenizer)
+        seen = self._tokenizer.encode(text) if self._cached else []
+        rest = (len(each) - self._cached + workload.new_tokens for each in self._ids(workload))
+        memory = self._emptied(cells=len(seen) + sum(rest))
+        if not self._cached:
+            return
+        if (state := self._states.get(text)) is None:
+            self._decode([(token, at, 0, False) for at, token in enumerate(seen)])
+            state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
+            llama.llama_state_seq_get_data(self._context, state, len(state), 0)
+            self._states[text] = state
+        elif not llama.llama_state_seq_set_data(self._context, state, len(state), 0):
+            raise ModelError("llama.cpp did not take back its own KV")
+        llama.llama_memory_seq_rm(memory, 0, self._cached, -1)
+        for sequence in range(1, len(workload.prompts)):
+            llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+
+    def run(self, workload: Workload) -> Run:
+        prompts = self._ids(workload)
+        first = logits = self._decode(
+            [
+                (prompt[at], at, sequence, at == len(prompt) - 1)
+                for sequence, prompt in enumerate(prompts)
+                for at in range(self._cached, len(prompt))
+            ]
+        )
+        first_at = time.perf_counter()
+        for step in range(workload.new_tokens - 1):
+            pairs = enumerate(zip(logits, prompts, strict=True))
+            logits = self._decode(
+                [(int(x.argmax()), len(p) + step, n, True) for n, (x, p) in pairs]
+            )
+        self._tokenizer.decode([int(logits[0].argmax())])
+        return Run(first_at, torch.from_numpy(first[0]), self._cached / len(prompts[0]))
+
+    def close(self) -> None:
+        llama.llama_batch_free(self._batch)
+        llama.llama_free(self._context)
+
+    def _ids(self, workload: Workload) -> Any:
+        return self._tokenizer(list(workload.prompts)).input_ids
+
+    def _emptied(self, cells: int) -> Any:
+        """The KV cache, with room for so many tokens."""
+        if cells > self._settings.n_ctx:
+            llama.llama_free(self._context)
+            self._settings.n_ctx = cells + 512
+            self._context = llama.llama_init_from_model(self._model, self._settings)
+            if not self._context:
+                raise ModelError(f"{self.name} made no context for {cells:,} tokens")
+            self._decode([(0, 0, 0, True)])  # a context's first pass allocates
+        memory = llama.llama_get_memory(self._context)
+        llama.llama_memory_clear(memory, True)
+        return memory
+
+    def _decode(self, rows: Sequence[Row]) -> list[Any]:
+        batch, logits = self._batch, []
+        for start in range(0, len(rows), BATCH):
+            part = rows[start : start + BATCH]
+            batch.n_tokens = len(part)
+            for n, row in enumerate(part):
+                batch.token[n], batch.pos[n], batch.seq_id[n][0], batch.logits[n] = row
+                batch.n_seq_id[n] = 1
+            if status := llama.llama_decode(self._context, batch):
+                raise ModelError(f"{self.name} failed to decode, with status {status}")
+            for n in (n for n, row in enumerate(part) if row[3]):
+                pointer = llama.llama_get_logits_ith(self._context, n)
+                logits.append(np.ctypeslib.as_array(pointer, (self._vocabulary,)).copy())
+        return logits
+
+
+@contextmanager
+def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Contender]]:
+    """In both 16-bit formats, with flash attention and without."""
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama.llama_backend_init()
+    with ExitStack() as stack:
+        folder, peers = Path(stack.enter_context(TemporaryDirectory(prefix="kvboost-"))), []
+        for kind in ("float16", "bfloat16"):
+            write_gguf(model, getattr(torch, kind), path := folder / f"{kind}.gguf")
+            settings = llama.llama_model_default_params()
+            if not (loaded := llama.llama_model_load_from_file(bytes(path), settings)):
+                raise ModelError("llama.cpp did not load the model; race with --peer transformers")
+            stack.callback(llama.llama_model_free, loaded)
+            for flash in (True, False):
+                peers.append(LlamaCpp(loaded, kind, flash, tokenizer, threads))
+                stack.callback(peers[-1].close)
+        yield [*peers]

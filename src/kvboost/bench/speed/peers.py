@@ -1,0 +1,40 @@
+"""Loads the peers that can race a model here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from kvboost.bench.speed.contenders import Contender
+from kvboost.bench.speed.stock import stock_peers
+from kvboost.engine import KVBoost
+from kvboost.model import load_pretrained
+
+
+def why_no_llama(engine: KVBoost) -> str | None:
+    if not (find_spec("llama_cpp") and find_spec("gguf")):
+        return "it is not installed: run `pip install '.[llama]'` in the clone"
+    from kvboost.bench.speed.gguf_file import can_write
+
+    if engine.device.type != "cpu" or not can_write(engine._driver.loop.runner.config):
+        return "it is raced only on a CPU, with plain Llama models"
+    return None
+
+
+@contextmanager
+def load_peers(name: str, engine: KVBoost, families: Sequence[str]) -> Iterator[list[Contender]]:
+    def load(dtype: str | None) -> Any:
+        return load_pretrained(name, replace(engine.options, dtype=dtype))[0]
+
+    peers: list[Contender] = []
+    with ExitStack() as stack:
+        if "llama.cpp" in families and not why_no_llama(engine):
+            from kvboost.bench.speed.llama import llama_peers
+
+            threads = engine._driver.loop.runner.kernels.threads
+            peers += stack.enter_context(llama_peers(load(None), engine.tokenizer, threads))
+        if "transformers" in families:
+            models = [load(dtype).to(engine.device) for dtype in ("bfloat16", "float32")]
+            peers += stock_peers(models, engine.tokenizer)
+        yield peers

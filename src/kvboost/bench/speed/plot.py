@@ -1,0 +1,36 @@
+"""The race as bars."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from kvboost.bench.speed.race import Outcome
+
+COLOURS = {"KVBoost": "C0", "llama.cpp": "C1", "transformers": "C7"}
+
+
+def plot(outcomes: Sequence[Outcome], title: str, path: Path) -> None:
+    """Each workload's times as multiples of KVBoost's, with the range of the rounds."""
+    figure = Figure(figsize=(8, 1.5 + 0.55 * len(outcomes)), layout="constrained")
+    axes = figure.add_subplot(xlabel="time, as a multiple of KVBoost's (shorter is faster)")
+    for place, (name, colour) in enumerate(COLOURS.items()):
+        for row, outcome in enumerate(outcomes):
+            if timing := ({"KVBoost": outcome.kvboost} | outcome.peers).get(name):
+                unit, y = outcome.kvboost.median, row + 0.27 * (place - 1)
+                spread = [
+                    [(timing.median - timing.least) / unit],
+                    [(timing.most - timing.median) / unit],
+                ]
+                label = "" if row else name
+                bar = axes.barh(
+                    y, timing.median / unit, 0.25, xerr=spread, color=colour, label=label
+                )
+                axes.bar_label(bar, fmt="%.1f", padding=3, fontsize=8)
+    names = [each.workload + ("" if each.exact else "\n(approximate)") for each in outcomes]
+    axes.set_yticks(range(len(outcomes)), names)
+    axes.invert_yaxis()
+    axes.margins(x=0.08, y=0.02)
+    axes.legend()
+    figure.suptitle(title, parse_math=False)
+    figure.savefig(path, dpi=100)

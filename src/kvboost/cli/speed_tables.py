@@ -1,0 +1,95 @@
+"""The speed benchmark's results as tables."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from kvboost.bench.speed.plan import PEERS
+from kvboost.cli.terminal import duration, listed, out, print_table, printable
+
+if TYPE_CHECKING:
+    from kvboost.bench.speed.breakdown import Breakdown
+    from kvboost.bench.speed.race import Outcome, Timing
+    from kvboost.bench.speed.run import Overheads
+
+
+def show(setting: dict[str, Any], parts: dict[str, Any]) -> None:
+    out.print(printable(listed(setting)))
+    if "race" in parts:
+        _race("The race", parts["race"])
+        for outcome in (each for each in parts["race"] if each.peers):
+            fastest = "; ".join(each.name for each in outcome.peers.values())
+            out.print(f"{outcome.workload}: {fastest}", style="dim")
+    if parts.get("breakdown"):
+        _breakdown(parts["breakdown"])
+    if "lengths" in parts:
+        _race("By length", parts["lengths"])
+    for model, outcomes in parts.get("models", {}).items():
+        _race(model, outcomes)
+    if "overheads" in parts:
+        _overheads(parts["overheads"])
+
+
+def _race(title: str, outcomes: Sequence["Outcome"]) -> None:
+    rows = [_race_row(each) for each in outcomes]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    print_table(title, columns, [[row[name] for name in columns] for row in rows])
+
+
+def _race_row(outcome: "Outcome") -> dict[str, str]:
+    def figure(milliseconds: float) -> str:
+        is_rate = outcome.timed != "first token"
+        return f"{1000 / milliseconds:.1f}/s" if is_rate else duration(milliseconds)
+
+    def with_spread(timing: "Timing | None") -> str:
+        if not timing:
+            return ""
+        spread = (timing.most - timing.least) / 2 / timing.median
+        return figure(timing.median) + (f" ±{spread:.0%}" if spread else "")
+
+    uncached = outcome.speedup_over_no_cache
+    return {
+        "workload": outcome.workload,
+        "tokens": f"{outcome.prompt_tokens:,}",
+        "reused": f"{outcome.reused:.0%}",
+        "exact": "yes" if outcome.exact else "no",
+        "KL": "" if outcome.divergence is None else f"{outcome.divergence:.3f}",
+        "floor": figure(outcome.floor) if outcome.floor else "",
+        "KVBoost": with_spread(outcome.kvboost),
+        **{name: with_spread(outcome.peers.get(name)) for name in PEERS},
+        "speed-up": f"{outcome.speedup:.2f}x" if outcome.speedup else "",
+        "over no cache": f"{uncached:.1f}x" if uncached else "",
+    }
+
+
+def _breakdown(found: Sequence["Breakdown"]) -> None:
+    rows = [
+        [each.workload, *(f"{ms:.1f}" for ms in (*each.stages.values(), each.total))]
+        for each in found
+    ]
+    print_table("One request, in ms", ["workload", *found[0].stages, "total"], rows)
+
+
+def _overheads(found: "Overheads") -> None:
+    rows = [
+        [
+            f"{m.prompt_tokens:,}",
+            *(f"{ms:.2f}" for ms in (m.passes, m.rest_in_baseline, m.rest_on_miss)),
+            f"{m.overhead:.2%}",
+        ]
+        for m in found.misses
+    ]
+    columns = ["tokens", "passes", "rest in baseline", "rest on a miss", "overhead"]
+    print_table("A miss, in ms", columns, rows)
+    rows = [
+        [f"{m.cached_tokens:,}", *(f"{ms:.2f}" for ms in (m.miss, m.prefix, m.passages))]
+        for m in found.matching
+    ]
+    print_table("Matching 8,000 tokens, in ms", ["cached", "miss", "prefix", "passages"], rows)
+    rows = [
+        [str(number), f"{turn.prompt_tokens:,}", f"{turn.reused:.0%}", duration(turn.ttft_ms)]
+        for number, turn in enumerate(found.conversation, 1)
+    ]
+    print_table("A conversation", ["turn", "tokens", "reused", "first token"], rows)
+    peak, weights, cache = found.memory.peak, found.memory.weights, found.memory.cache
+    row = [f"{each:,.0f}" for each in (peak, weights, cache, peak - weights - cache)]
+    print_table("Memory, in MB", ["peak", "weights", "cache", "the rest"], [row])

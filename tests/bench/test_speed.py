@@ -1,0 +1,86 @@
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvboost.bench.speed import race
+from kvboost.bench.speed.breakdown import stages_timed
+from kvboost.bench.speed.contenders import Ours, Run
+from kvboost.bench.speed.floor import Limits, floor_ms
+from kvboost.bench.speed.stock import stock_peers
+from kvboost.bench.speed.workloads import Workload
+from tests.models import stock_logits, text, tiny_model
+from tests.tools import needs
+
+ONE = Workload("", ("other", "a long document, then"), ("a long document, why?",))
+BATCH = Workload("", ONE.seen, ("a long document, why?", "a long document, how?"), "all tokens", 5)
+
+
+def test_each_peer_reuses_its_prefix_and_gives_the_full_reads_logits(model, tokenizer):
+    expected = stock_logits(model, tokenizer.encode(ONE.prompts[0]))[0]
+    for peer in stock_peers([model], tokenizer) * 2:
+        peer.prepare(ONE)
+        run = peer.run(ONE)
+        assert run.reused == (18 / 22 if peer.caches else 0)
+        torch.testing.assert_close(run.logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
+    needs("llama-cpp-python", find_spec("llama_cpp"))
+    from kvboost.bench.speed.llama import llama_peers
+
+    model = tiny_model(tie_word_embeddings=tied, intermediate_size=96)
+    expected = stock_logits(model, tokenizer.encode(ONE.prompts[0]))[0]
+    with llama_peers(model, tokenizer, 2) as peers:
+        assert len(peers) == 4
+        for peer in peers:
+            for workload in (ONE, BATCH, Workload("", (), ONE.prompts), ONE):
+                peer.prepare(workload)
+                run = peer.run(workload)
+                assert run.reused == (18 / 22 if workload.seen else 0)
+                torch.testing.assert_close(run.logits, expected, atol=0.1, rtol=0)
+
+
+def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeypatch):
+    timed, costs = [], {"KVBoost": 2, "a slow": 50, "a near": 12, "a best": 10, "b only": 40}
+
+    def fake(contender, workload):
+        timed.append((workload.name, contender.name))
+        if isinstance(contender, Ours):
+            contender.run(workload)
+        return Run(None, torch.zeros(3), 0), costs[contender.name]
+
+    class Peer(SimpleNamespace):
+        __hash__ = object.__hash__
+
+    monkeypatch.setattr(race, "_time", fake)
+    peers = [Peer(name=n, family=n[0], caches=True, suits=bool) for n in list(costs)[1:]]
+    asked = [Workload(name, (), ("x" * n,)) for name, n in (("1", 600), ("2", 600), ("short", 9))]
+    outcome = race.Race(serve(), peers, None).run(asked, 2, lambda *_: None)[0]
+    assert (outcome.speedup, outcome.peers["a"].name, outcome.peers["b"].median) == (
+        5,
+        "a best",
+        40,
+    )
+    assert [name for name, peer in timed if name and peer == "a slow"] == ["1", "short"]
+    assert sum(bool(name) and peer == "a near" for name, peer in timed) == 6
+
+
+def test_the_floor_is_the_slower_of_arithmetic_and_memory(serve, model):
+    engine = serve(dtype=None)
+    runner, results = engine._driver.loop.runner, [engine.generate(text(0, 1), 1)]
+    weights = sum(each.numel() for each in model.parameters() if each.ndim == 2)
+    by_memory = floor_ms(Limits(1e9, 1), runner, ONE, results)
+    assert by_memory == pytest.approx((2 * weights + runner.shape.bytes) / 1e6)
+    assert floor_ms(Limits(1, 1e9), runner, ONE, results) == pytest.approx(2 * weights / 1e6, 0.05)
+
+
+def test_only_moved_text_spends_time_on_rotating(serve):
+    engine = serve()
+    with stages_timed() as cold:
+        engine.generate(text(0, 300), 1)
+    with stages_timed() as moved:
+        engine.generate([1, *text(0, 300)], 1)
+    assert cold["rotate"] == 0 < min(moved.values())
