@@ -78,11 +78,12 @@ static struct panels gather_values(const struct task *t, count block) {
     for (count key = 0; key < BLOCK; key += 2) {
         const bf16 *even = fetch(t, t->job->values, block + key), *odd = fetch(t, t->job->values, block + key + 1);
         char *to = gathered + key / 2 * PANEL * 4;
-        for (size_t d = 0; d < (size_t)padded; d += LANES) {
-            const count left = width - (count)d, at = left > 0 ? d : 0;
-            words both = widen(load_halves(even + at, left)) | widen(load_halves(odd + at, left)) << 16;
-            store(to + (d / PANEL * (BLOCK / 2) * PANEL + d % PANEL) * 4, (floats)both);
-        }
+        for (count panel = 0; panel < padded; panel += PANEL, to += values.stride)
+            UNROLL for (int column = 0; column < PANEL; column += LANES) {
+                const count d = panel + column, at = d < width ? d : 0;
+                words both = widen(load_halves(even + at, width - d)) | widen(load_halves(odd + at, width - d)) << 16;
+                store(to + column * 4, (floats)both);
+            }
     }
     return widens(t) ? widened(values, padded, t->wide + BLOCK * padded) : values;
 }

@@ -78,9 +78,14 @@ INLINE floats load_some(const void *from, count n) {
 INLINE void store_some(float *to, floats x, count n) { COPY_SOME(to, &x, n, 4); }
 
 INLINE halves load_halves(const void *from, count n) {
-    halves x = {0};
-    COPY_SOME(&x, from, n, 2);
-    return x;
+    if (__builtin_expect(n >= LANES, 1)) {
+        halves whole; /* apart from `some`, which the compiler keeps in memory */
+        memcpy(&whole, from, sizeof whole);
+        return whole;
+    }
+    halves some = {0};
+    COPY_SOME(&some, from, n, 2);
+    return some;
 }
 
 INLINE void *allocate(size_t bytes) { return aligned_alloc(64, ROUND_UP(bytes + 1, 64)); }
