@@ -22,7 +22,8 @@ def test_linear_equals_its_twin_and_ignores_other_rows(native, dtype, outputs, i
     for bias in (None, torch.randn(outputs)):
         matrix = native.pack(weight, bias)
         whole = native.linear(x, matrix)
-        operand = x.bfloat16().float() if dtype == torch.bfloat16 else x
+        rounds = (dtype, native.name) == (torch.bfloat16, "avx512_bf16")
+        operand = x.bfloat16().float() if rounds else x
         expected = twin.linear(operand, twin.pack(weight.float(), bias))
         torch.testing.assert_close(whole, expected, atol=5e-4, rtol=1e-5)
         for rows in range(14):

@@ -39,25 +39,25 @@ static void linear_group(const struct linear *job, const void *a, count a_stride
 
 static int linear(const struct linear *job, int threads) {
     const struct matrix *w = &job->matrix;
-    const int rounds = w->format == BF16;
+    const int copies = w->format == BF16;
     /* The odd multiple of 32 keeps a tile's rows out of each other's cache sets. */
-    const count stride = rounds ? ROUND_UP(w->depth, 64) + 32 : job->x_stride;
-    operand *rounded = rounds ? allocate(job->rows * stride * sizeof(operand)) : NULL;
-    if (rounds && !rounded) return -1;
+    const count stride = copies ? ROUND_UP(w->depth, 64) + 32 : job->x_stride;
+    operand *operands = copies ? allocate(job->rows * stride * sizeof(operand)) : NULL;
+    if (copies && !operands) return -1;
 
 #pragma omp parallel num_threads(threads)
     {
-        if (rounds) {
+        if (copies) {
 #pragma omp for schedule(static)
             for (count row = 0; row < job->rows; row++)
                 for (count k = 0; k < w->depth; k += LANES)
-                    store_operand(rounded + row * stride + k,
+                    store_operand(operands + row * stride + k,
                                   load_some(job->x + row * job->x_stride + k, w->depth - k));
         }
 #pragma omp for schedule(static) nowait
         for (count column = 0; column < w->columns; column += GROUP)
-            linear_group(job, rounds ? (const void *)rounded : job->x, stride, column);
+            linear_group(job, copies ? (const void *)operands : job->x, stride, column);
     }
-    free(rounded);
+    free(operands);
     return 0;
 }

@@ -118,7 +118,7 @@ INLINE floats from_f16(halves x) {
 
 INLINE floats from_bf16(halves x) { return (floats)(widen(x) << 16); }
 
-/* An `operand` is an activation rounded to bfloat16, held as the multiplier wants it. */
+/* An `operand` is an activation as it meets bfloat16: rounded only if the multiplier needs that. */
 #if defined(__AVX512BF16__)
 typedef bf16 operand;
 INLINE halves to_bf16(floats x) { return (halves)_mm512_cvtneps_pbh(x); }
@@ -128,11 +128,10 @@ INLINE void store_operand(operand *to, floats x) {
 }
 #else
 typedef float operand;
-INLINE words round_to_even(floats x) {
-    return ((words)x + 0x7fff + ((words)x >> 16 & 1)) & 0xffff0000;
+INLINE halves to_bf16(floats x) { /* to the nearest, and ties to even */
+    return __builtin_convertvector(((words)x + 0x7fff + ((words)x >> 16 & 1)) >> 16, halves);
 }
-INLINE halves to_bf16(floats x) { return __builtin_convertvector(round_to_even(x) >> 16, halves); }
-INLINE void store_operand(operand *to, floats x) { store(to, (floats)round_to_even(x)); }
+INLINE void store_operand(operand *to, floats x) { store(to, x); }
 #endif
 
 INLINE void store_bf16(bf16 *to, floats x, count n) {
