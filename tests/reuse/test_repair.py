@@ -7,8 +7,8 @@ from kvboost.options import Options
 from kvboost.reuse import Repair, plan_moves
 
 
-def is_word(token):
-    return token != 9
+def spelling(token):
+    return {9: ",", 10: "\n"}.get(token, "word")
 
 
 def plan(spans, length, start=0):
@@ -29,7 +29,7 @@ def test_text_is_not_moved_to_save_little():
 
 
 def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
-    repair = Repair(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), is_word)
+    repair = Repair(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), spelling)
     wanted = list(range(150, 170))
     mass = torch.zeros(2, 3, len(repair.scorer.trial.visible))
     mass[1, 2, np.searchsorted(repair.scorer.trial.visible, wanted)] = 1
@@ -46,7 +46,7 @@ def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
     ],
 )
 def test_no_trial_is_run_when_there_is_no_choice(options, count):
-    repair = Repair(plan([(10, 210)], 240), np.arange(240), Options(**options), is_word)
+    repair = Repair(plan([(10, 210)], 240), np.arange(240), Options(**options), spelling)
     assert (repair.scorer, len(repair.chosen())) == (None, count)
 
 
@@ -73,16 +73,24 @@ def records(question, opening=(7, 8, 9)):
 )
 def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, options, extra):
     made = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
-    repair = Repair(made, tokens, Options(**options), is_word)
+    repair = Repair(made, tokens, Options(**options), spelling)
     around = {start + offset for start in (51, 151, 251, 351) for offset in range(-8, 9)}
     assert (around <= set(repair.certain())) == extra
     assert len(repair.chosen()) == 60 + extra * len(around)
+
+
+@pytest.mark.parametrize("line_break", [True, False])
+def test_records_that_moved_together_count_if_they_stand_on_separate_lines(line_break):
+    tokens = records(8)
+    tokens[100] = 10 if line_break else 11
+    repair = Repair(plan([(0, 200), (200, 400)], 420), tokens, Options(), spelling)
+    assert ({51, 151, 251, 351} <= set(repair.certain())) == line_break
 
 
 def test_a_question_before_the_text_marks_records_too():
     tokens = records(5)
     tokens[2] = 8
     repair = Repair(
-        plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), is_word
+        plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), spelling
     )
     assert {51, 151, 251, 351} <= set(repair.certain())

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from kvboost.arrays import Ints
@@ -19,7 +19,7 @@ from kvboost.index import Cutter, Namespace
 from kvboost.kv import Pool, default_budget
 from kvboost.model import Runner
 from kvboost.options import Generation, Options
-from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence, is_word
+from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence, spelling
 
 OnToken = Callable[[int], object]
 
@@ -40,7 +40,9 @@ class Driver:
         sentences = partial(ends_sentence, tokenizer)
         cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
         cache = Cache(Pool(runner.shape, budget, runner.device), cutter, options.max_chunks)
-        self._open_loop: Loop | None = Loop(runner, cache, options, partial(is_word, tokenizer))
+        self._open_loop: Loop | None = Loop(
+            runner, cache, options, lru_cache(None)(partial(spelling, tokenizer))
+        )
         self._turns = Turns()
         self._idle = IdleWork(options, self._reply, self._run_in_background)
 

@@ -27,12 +27,12 @@ class Loop:
     """Any thread may append to `arriving`; all else is for one thread at a time."""
 
     def __init__(
-        self, runner: Runner, cache: Cache, options: Options, is_word: Callable[[int], bool]
+        self, runner: Runner, cache: Cache, options: Options, spelling: Callable[[int], str]
     ) -> None:
         self.runner = runner
         self.cache = cache
         self.arriving: deque[Request] = deque()
-        self._options, self._is_word = options, is_word
+        self._options, self._spelling = options, spelling
         self._waiting: list[Request] = []
         self._running: list[Sequence] = []
 
@@ -145,7 +145,7 @@ class Loop:
         pool, needed = self.cache.pool, len(request.prompt) - len(prefix)
         plan = self._plan(request, prefix)
         options = request.repair or self._options
-        repair = Repair(plan, request.prompt, options, self._is_word) if plan else None
+        repair = Repair(plan, request.prompt, options, self._spelling) if plan else None
         if not request.dry:
             self.cache.index.touch([*prefix.chunks, *(plan.chunks if plan else ())])
         # Text to warm may be all cached. A dry request needs only its trial, and may not evict.

@@ -7,6 +7,7 @@ such records again does.
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from kvboost.arrays import Ints
 from kvboost.reuse.plan import MOST_QUESTION_ROWS, Plan
 
-LEAST_PLACES = 3  # spans, or stretches of other text, in which the same phrase stands
+LEAST_PLACES = 3  # in which the same phrase stands, with a seam or a line break between them
 REACH = 8  # tokens on each side of the word
 
 
-def in_records(plan: Plan, tokens: Ints, is_word: Callable[[int], bool]) -> NDArray[np.bool_]:
+def in_records(plan: Plan, tokens: Ints, spelling: Callable[[int], str]) -> NDArray[np.bool_]:
     """For each target, whether it is near a word of the question that marks such records.
 
     A word does so if most of its uses are in phrases, of three tokens, that recur across seams.
@@ -29,19 +30,30 @@ def in_records(plan: Plan, tokens: Ints, is_word: Callable[[int], bool]) -> NDAr
     edges[targets[plan.after_seam == 0]] = edges[np.setdiff1d(targets + 1, targets)] = 1
     place, text = np.cumsum(edges).tolist(), tokens[:end].tolist()
 
+    def recurs(uses: list[int]) -> bool:
+        if len(uses) < LEAST_PLACES or place[uses[0]] == place[uses[-1]]:
+            return False
+        apart = (
+            place[a] != place[b] or any("\n" in spelling(token) for token in text[a:b])
+            for a, b in pairwise(uses)
+        )
+        return 1 + sum(apart) >= LEAST_PLACES
+
     marked = np.zeros(len(tokens), np.bool_)
     asked = tokens[np.append(plan.leading[-MOST_QUESTION_ROWS:], plan.question)]
-    for word in filter(is_word, set(asked.tolist())):
+    for word in (token for token in set(asked.tolist()) if _is_word(spelling(token))):
         uses = np.flatnonzero(tokens[:end] == word).tolist()
         phrases: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for use in uses:
             for start in range(max(0, use - 2), min(use + 1, end - 2)):
                 phrases[tuple(text[start : start + 3])].append(use)
-        recurring = (
-            own for own in phrases.values() if len({place[n] for n in own}) >= LEAST_PLACES
-        )
-        records = {use for own in recurring for use in own}
+        records = {use for own in phrases.values() if recurs(own) for use in own}
         if 2 * len(records) > len(uses):
             for use in records:
                 marked[max(0, use - REACH) : use + REACH + 1] = True
     return marked[targets]
+
+
+def _is_word(text: str) -> bool:
+    """Whether it has a letter, or part of a character that may be one."""
+    return any(each.isalpha() or each == "\N{REPLACEMENT CHARACTER}" for each in text)

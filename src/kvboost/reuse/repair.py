@@ -27,7 +27,7 @@ class Repair:
     """
 
     def __init__(
-        self, plan: Plan, tokens: Ints, options: Options, is_word: Callable[[int], bool]
+        self, plan: Plan, tokens: Ints, options: Options, spelling: Callable[[int], str]
     ) -> None:
         self.plan = plan
         scorer, seams_share = STRATEGIES.get(options.recompute_strategy, (None, 0))
@@ -37,7 +37,7 @@ class Repair:
         per_seam = min(options.recompute_overlap, int(self.budget * seams_share / seams))
         self._certain = (plan.after_seam < per_seam) | (self.budget == len(plan.targets))
         if self._is_auto and self.budget:
-            extra = in_records(plan, tokens, is_word) & ~self._certain
+            extra = in_records(plan, tokens, spelling) & ~self._certain
             self.budget = min(len(plan.targets), self.budget + int(np.count_nonzero(extra)))
             self._certain |= extra | (self.budget == len(plan.targets))
         has_choice = self.budget > np.count_nonzero(self._certain)

@@ -4,7 +4,7 @@ from kvboost.text.files import decode_text
 from kvboost.text.prompts import Prompt, PromptEncoder
 from kvboost.text.records import parse_prompts, records
 from kvboost.text.replies import ReplyText
-from kvboost.text.sentences import ends_sentence, is_word
+from kvboost.text.sentences import ends_sentence, spelling
 
 __all__ = [
     "Prompt",
@@ -12,7 +12,7 @@ __all__ = [
     "ReplyText",
     "decode_text",
     "ends_sentence",
-    "is_word",
     "parse_prompts",
     "records",
+    "spelling",
 ]

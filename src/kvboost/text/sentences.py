@@ -15,10 +15,9 @@ _LIKELY_END = re.compile(f"[.!?][{_CLOSERS}]*\\Z")
 _CONTEXT = 6  # tokens; one character may take three
 
 
-def is_word(tokenizer: "PreTrainedTokenizerBase", token: int) -> bool:
-    """Whether it has a letter, or part of a character that may be one."""
-    text = str(tokenizer.decode([token], skip_special_tokens=True))
-    return any(each.isalpha() or each == "\N{REPLACEMENT CHARACTER}" for each in text)
+def spelling(tokenizer: "PreTrainedTokenizerBase", token: int) -> str:
+    """Empty for a special token."""
+    return str(tokenizer.decode([token], skip_special_tokens=True))
 
 
 def ends_sentence(tokenizer: "PreTrainedTokenizerBase", tokens: Ints, end: int) -> bool:
