@@ -1,15 +1,19 @@
 /* A linear layer over packed weights, for any number of rows. */
 #pragma once
+#include <omp.h>
+
 #include "product.h"
 
-/* This much of a group's depth stays in the second-level cache while all rows pass over it. */
-enum { DEPTH_BLOCK = 1024 };
+/* A task is one GROUP of columns for one BAND of rows. So much of the group's depth stays in the
+ * second-level cache while the band passes over it. */
+enum { BAND = 132, DEPTH_BLOCK = 1024 };
 
-static void linear_group(const struct linear *job, const void *a, count a_stride, count column) {
+/* `job->x` holds operands if the weights are BF16. */
+static void linear_task(const struct linear *job, count column, count first, count rows) {
     const struct matrix *w = &job->matrix;
     const count panel_bytes = steps(w->format, w->depth) * step_bytes(w->format);
     const count a_size = w->format == BF16 ? sizeof(operand) : sizeof(float);
-    const count row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
+    const count row_tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     const char *group = (const char *)w->weight + column / PANEL * panel_bytes;
 
     for (count k = 0; k < w->depth; k += DEPTH_BLOCK) {
@@ -20,11 +24,11 @@ static void linear_group(const struct linear *job, const void *a, count a_stride
 
         /* Each tile of rows prefetches its share of the next block, so memory never idles. */
         for (count t = 0; t < row_tiles; t++) {
-            const count row = job->rows * t / row_tiles, end = job->rows * (t + 1) / row_tiles;
+            const count row = first + rows * t / row_tiles, end = first + rows * (t + 1) / row_tiles;
             const count sharers = MIN(row_tiles, 8);
             float *out = job->out + row * w->columns + column;
             struct product p = {
-                .a = (const char *)a + (row * a_stride + k) * a_size, .a_stride = a_stride,
+                .a = (const char *)job->x + (row * job->x_stride + k) * a_size, .a_stride = job->x_stride,
                 .b = {block, panel_bytes, depth, w->format},
                 .start = k ? out : w->bias ? w->bias + column : NULL,
                 .start_stride = k ? w->columns : 0,
@@ -37,26 +41,46 @@ static void linear_group(const struct linear *job, const void *a, count a_stride
     }
 }
 
+/* A thread's run of tasks. Taken in order, they read memory in order, which prefetching needs. */
+struct share {
+    _Alignas(64) _Atomic count next;
+    count end;
+};
+
 static int linear(const struct linear *job, int threads) {
     const struct matrix *w = &job->matrix;
-    const int copies = w->format == BF16;
-    /* The odd multiple of 32 keeps a tile's rows out of each other's cache sets. */
-    const count stride = copies ? ROUND_UP(w->depth, 64) + 32 : job->x_stride;
-    operand *operands = copies ? allocate(job->rows * stride * sizeof(operand)) : NULL;
-    if (copies && !operands) return -1;
+    const count groups = w->columns / GROUP, bands = (job->rows + BAND - 1) / BAND;
+    struct share shares[threads];
+    for (int i = 0; i < threads; i++) {
+        shares[i].next = groups * bands * i / threads;
+        shares[i].end = groups * bands * (i + 1) / threads;
+    }
+    struct linear own = *job;
+    operand *operands = NULL;
+    if (w->format == BF16) {
+        /* The odd multiple of 32 keeps a tile's rows out of each other's cache sets. */
+        own.x_stride = ROUND_UP(w->depth, 64) + 32;
+        own.x = (const void *)(operands = allocate(job->rows * own.x_stride * sizeof(operand)));
+        if (!operands) return -1;
+    }
 
 #pragma omp parallel num_threads(threads)
     {
-        if (copies) {
+        if (operands) {
 #pragma omp for schedule(static)
             for (count row = 0; row < job->rows; row++)
                 for (count k = 0; k < w->depth; k += LANES)
-                    store_operand(operands + row * stride + k,
+                    store_operand(operands + row * own.x_stride + k,
                                   load_some(job->x + row * job->x_stride + k, w->depth - k));
         }
-#pragma omp for schedule(static) nowait
-        for (count column = 0; column < w->columns; column += GROUP)
-            linear_group(job, copies ? (const void *)operands : job->x, stride, column);
+        /* Cores are seldom equally fast, so a thread that ends its own share helps with the others. */
+        for (int i = 0; i < threads; i++) {
+            struct share *share = &shares[(omp_get_thread_num() + i) % threads];
+            for (count task; share->next < share->end && (task = share->next++) < share->end;) {
+                const count band = task / groups, first = job->rows * band / bands;
+                linear_task(&own, task % groups * GROUP, first, job->rows * (band + 1) / bands - first);
+            }
+        }
     }
     free(operands);
     return 0;
