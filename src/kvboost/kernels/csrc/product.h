@@ -100,9 +100,10 @@ INLINE void tile(const struct product *p, const enum format format, const int ro
 #undef B_AT
 }
 
-/* Fewer rows leave registers for wider tiles. */
+/* Fewer rows leave registers for wider tiles. Beside the sums of several rows stand a row of b,
+ * an element of a and a mask; a sum that spills to memory stalls every step. */
 INLINE void tiles(struct product p, const enum format format, const int rows) {
-    const int fit = ACCUMULATORS / rows;
+    const int fit = rows == 1 ? ACCUMULATORS : (REGISTERS - 2) / (rows + 1);
     const int vectors = MIN(GROUP / LANES, fit >= 16 ? 16 : fit >= 8 ? 8 : fit >= 4 ? 4 : 2);
     for (int column = 0; column < GROUP; column += vectors * LANES) tile(&p, format, rows, vectors, column);
 }

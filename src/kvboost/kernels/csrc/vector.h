@@ -15,6 +15,7 @@
 #include <immintrin.h>
 #define X86(name) _mm512_##name
 #define LANES 16
+#define REGISTERS 32
 #define ACCUMULATORS 24
 #define ZIP(i) i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, \
                i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23
@@ -23,6 +24,7 @@ typedef __m256i x86_halves;
 #include <immintrin.h>
 #define X86(name) _mm256_##name
 #define LANES 8
+#define REGISTERS 16
 #define ACCUMULATORS 12
 #define ZIP(i) i, i + 8, i + 1, i + 9, i + 2, i + 10, i + 3, i + 11
 typedef __m128i x86_halves;
@@ -31,8 +33,10 @@ typedef __m128i x86_halves;
 #define ZIP(i) i, i + 4, i + 1, i + 5
 #if defined(__aarch64__)
 #include <arm_neon.h>
+#define REGISTERS 32
 #define ACCUMULATORS 24
 #else
+#define REGISTERS 16
 #define ACCUMULATORS 10
 #endif
 #endif
