@@ -110,8 +110,10 @@ class IdleWork:
             reply = self._make_reply(prompt, greedy)
         elif given:  # the last token has no KV yet, and may not have a slot or a position
             prompt = np.append(prompt, given.tokens[:-1]).astype(np.int32)
-        quiet = partial(Request, counted=False, keeps=self._options.heal, background=True)
-        return quiet(prompt, served.namespace, GenerationMode.PREFIX_CACHE, reply)
+        mode, keeps = GenerationMode.PREFIX_CACHE, self._options.heal
+        return Request(
+            prompt, served.namespace, mode, reply, counted=False, keeps=keeps, background=True
+        )
 
     def _record(self, chore: Chore, request: Request) -> None:
         exact, given = request.reply, chore.served.reply

@@ -64,13 +64,13 @@ def _prompt_of(record: Any) -> Prompt:
         raise PromptError(
             'expected a string that is not empty, or an object with either "prompt" or "messages"'
         )
-    if not body.get("messages"):
-        if isinstance(prompt, str):
-            return checked_text(prompt)
-        if all(type(each) is int for each in prompt):
-            if min(prompt) < 0:
-                raise PromptError(f"token id {shown(min(prompt))} is negative")
-            return prompt
-    elif isinstance(prompt, str):
-        raise PromptError('"messages" must be a list; give a string as "prompt"')
+    is_chat = bool(body.get("messages"))
+    if isinstance(prompt, str):
+        if is_chat:
+            raise PromptError('"messages" must be a list; give a string as "prompt"')
+        return checked_text(prompt)
+    if not is_chat and all(type(each) is int for each in prompt):
+        if min(prompt) < 0:
+            raise PromptError(f"token id {shown(min(prompt))} is negative")
+        return prompt
     return [plain_message(message, number) for number, message in enumerate(prompt)]
