@@ -90,6 +90,30 @@ def test_the_native_path_keeps_only_packed_weights(tokenizer):
     assert engine.verify_correctness()
 
 
+@pytest.mark.parametrize("consume", [False, True])
+def test_a_model_gives_up_its_weights_only_when_told_to(tokenizer, consume):
+    model = tiny_model(dtype=torch.bfloat16)
+    expected = KVBoost(tiny_model(dtype=torch.bfloat16), tokenizer).generate(text(0, 40), 1)
+    result = KVBoost(model, tokenizer, consume=consume).generate(text(0, 40), 1)
+    assert torch.equal(result.first_token_logits, expected.first_token_logits)
+    assert {each.numel() == 0 for each in linear_weights(model)} == {consume}
+
+
+def test_from_pretrained_keeps_one_copy_of_the_weights(tokenizer, tmp_path):
+    class Keeper(KVBoost):
+        def __init__(self, model, tokenizer, **options):
+            super().__init__(model, tokenizer, **options)
+            self.left = sum(each.numel() for each in linear_weights(model))
+
+    tiny_model(dtype=torch.bfloat16).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert Keeper.from_pretrained(tmp_path).left == 0
+
+
+def linear_weights(model):
+    return [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+
+
 def test_the_callers_autocast_does_not_reach_the_cache(serve, model):
     with torch.autocast("cpu"):
         result = serve().generate(text(0, 40), 4)

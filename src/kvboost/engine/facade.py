@@ -17,7 +17,7 @@ from kvboost.engine.explain import explain
 from kvboost.engine.request import Request
 from kvboost.engine.stream import Stream
 from kvboost.errors import ContextLengthError, ModelError, OptionError, PromptError
-from kvboost.model import Runner, best_device, check_model, hand_over, load_pretrained
+from kvboost.model import Runner, best_device, check_model, load_pretrained
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
 from kvboost.reports import Audit, Explanation
 from kvboost.results import GenerationResult
@@ -36,15 +36,26 @@ class KVBoost:
     from any thread, and concurrent calls share forward passes.
     """
 
-    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
-        """Serve a loaded model, on its own device. It keeps working for its owner."""
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        consume: bool = False,
+        **options: Any,
+    ) -> None:
+        """Serve a loaded model, on its own device. It keeps working for its owner.
+
+        With `consume` it does not: its weights are freed as they are packed, to halve the memory.
+        """
         self.options = Options.resolve(options)
+        consume = checks.checked("consume", consume, checks.flag)
         check_model(model)
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise ModelError(f"expected the model's tokenizer, not {type(tokenizer).__name__}")
         self.tokenizer = tokenizer
         self.device = best_device(self.options.device or str(model.device))
-        runner = Runner(model, self.device, self.options.dtype)
+        runner = Runner(model, self.device, self.options.dtype, consume)
         self.kernels = runner.kernels.name
         self.context_length = runner.context
 
@@ -61,7 +72,7 @@ class KVBoost:
         resolved = Options.resolve(options)
         device = best_device(resolved.device)
         model, tokenizer = load_pretrained(model_name, resolved)
-        return cls(hand_over(model), tokenizer, **(options | {"device": device}))
+        return cls(model, tokenizer, consume=True, **(options | {"device": device}))
 
     def warm(self, text: Prompt, position_offset: int = 0, *, cache_salt: str | None = None) -> int:
         """Read `text` exactly and cache it. Returns the number of new chunks.

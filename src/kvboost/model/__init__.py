@@ -1,6 +1,6 @@
 """Loads a model and runs rows through its own `transformers` modules."""
 
-from kvboost.model.load import best_device, hand_over, load_pretrained, load_tokenizer
+from kvboost.model.load import best_device, load_pretrained, load_tokenizer
 from kvboost.model.runner import Output, Rows, Runner
 from kvboost.model.support import check_model
 
@@ -10,7 +10,6 @@ __all__ = [
     "Runner",
     "best_device",
     "check_model",
-    "hand_over",
     "load_pretrained",
     "load_tokenizer",
 ]

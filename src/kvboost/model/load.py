@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -12,8 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from kvboost.errors import ModelError, OptionError
 from kvboost.model.support import check_config
 from kvboost.options import Options
-
-_handed_over: WeakSet[Any] = WeakSet()
 
 
 def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any, Any]:
@@ -33,16 +30,6 @@ def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any
     if report["missing_keys"]:  # `transformers` would carry on with random ones
         raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
     return model, tokenizer
-
-
-def hand_over(model: Any) -> Any:
-    """Mark a model that nobody else holds, so that its weights need never stand in memory twice."""
-    _handed_over.add(model)
-    return model
-
-
-def is_handed_over(model: Any) -> bool:
-    return model in _handed_over
 
 
 def load_tokenizer(name: str | os.PathLike[str], options: Options) -> Any:

@@ -14,7 +14,6 @@ from kvboost.arrays import Ints
 from kvboost.kernels import Layout, Segment, Twins, cpu_kernels
 from kvboost.kv import Pool, Shape
 from kvboost.model.attention import Final, Reached, Step
-from kvboost.model.load import is_handed_over
 from kvboost.model.rotary import Rotary
 from kvboost.model.shadow import shadow_of
 from kvboost.model.support import WeightWatch
@@ -42,7 +41,9 @@ class Output:
 
 
 class Runner:
-    def __init__(self, model: Any, device: torch.device, dtype: str | None) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: str | None, consume: bool = False
+    ) -> None:
         self.config = config = model.config
         self.device = device
         self.context: int = config.max_position_embeddings
@@ -61,7 +62,7 @@ class Runner:
         self._weights = WeightWatch(model)
         self._rotary = Rotary(model.model.rotary_emb, device)
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
-        self._shadow = shadow_of(model, self.kernels, self._rotary, place, is_handed_over(model))
+        self._shadow = shadow_of(model, self.kernels, self._rotary, place, consume)
         self.fused_layers = 0
         if not on_twins:
             from kvboost.model.fuse import fuse_layers  # needs the C extension
@@ -83,8 +84,9 @@ class Runner:
         if not batch:
             return []
         layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
-        step = Step(self.kernels, pool.kv, layout, final=self._final(batch, layout))
-        logits = iter(self._forward(batch, step).cpu())
+        ends = [end - 1 for r, end in zip(batch, layout.row_ends, strict=True) if r.wants_logits]
+        step = Step(self.kernels, pool.kv, layout, final=self._final(batch, layout, ends))
+        logits = iter(self._forward(batch, step, ends).cpu())
         return [
             Output(
                 next(logits) if rows.wants_logits else None,
@@ -93,14 +95,13 @@ class Runner:
             for number, rows in enumerate(batch)
         ]
 
-    def _final(self, batch: Sequence[Rows], layout: Layout) -> Final | None:
+    def _final(self, batch: Sequence[Rows], layout: Layout, ends: list[int]) -> Final | None:
         """None if the last layer may as well run all the rows."""
         if not self.fused_layers or layout.line_ends[-1] or layout.rows < 4 * len(batch):
             return None
         wanting = [rows.segment for rows in batch if rows.wants_logits]
-        ends = [Segment(each.table, each.index[-1:]) for each in wanting]
-        own = Layout(ends, self.shape.heads, self.device) if ends else None
-        return Final(_logit_rows(batch, layout), own)
+        lasts = [Segment(each.table, each.index[-1:]) for each in wanting]
+        return Final(ends, Layout(lasts, self.shape.heads, self.device) if lasts else None)
 
     def _run_shallow(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         if not batch:
@@ -110,12 +111,13 @@ class Runner:
         values, slots = pool.kv[last, 1], self._tensor(layout.table[layout.base + layout.index])
         before = values[:, slots].float()
         with suppress(Reached):
-            self._forward(batch, Step(self.kernels, pool.kv, layout, last))
+            self._forward(batch, Step(self.kernels, pool.kv, layout, last), [])
         change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
         squared = torch.from_numpy(np.square(change).sum(1))  # NumPy sums each row alike
         return [Output(None, each) for each in squared.split([len(r.tokens) for r in batch])]
 
-    def _forward(self, batch: Sequence[Rows], step: Step) -> Tensor:  # [wanted rows, vocabulary]
+    def _forward(self, batch: Sequence[Rows], step: Step, wanted: list[int]) -> Tensor:
+        """The logits of the `wanted` rows: [wanted, vocabulary]."""
         tokens = np.concatenate([rows.tokens for rows in batch])
         positions = np.concatenate([rows.positions for rows in batch])
         self._rotary.reach(int(positions.max()))
@@ -123,7 +125,7 @@ class Runner:
             logits: Tensor = self._shadow(
                 input_ids=self._tensor(tokens)[None],
                 position_ids=self._tensor(positions)[None],
-                logits_to_keep=self._tensor(_logit_rows(batch, step.layout)),
+                logits_to_keep=self._tensor(wanted),
                 use_cache=False,
             ).logits
         return logits[0]
@@ -153,10 +155,6 @@ class Runner:
 
     def _tensor(self, values: Ints | list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
-
-
-def _logit_rows(batch: Sequence[Rows], layout: Layout) -> list[int]:
-    return [end - 1 for rows, end in zip(batch, layout.row_ends, strict=True) if rows.wants_logits]
 
 
 def _place(weight: Tensor, device: torch.device, dtype: torch.dtype, on_twins: bool) -> Tensor:
