@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from kvboost.kernels import Layout, Segment, Twins
-from kvboost.kernels.dense import DenseLayer, DenseParts
+from kvboost.kernels.dense import DenseLayer, DenseParts, run_layers
 
 ROWS = 45
 
@@ -16,9 +16,9 @@ def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
     norms, x = (1 + torch.rand(2, hidden)).unbind(), torch.randn(1, ROWS, hidden)
     angles = (6 * torch.rand(1, ROWS, width // 2)).repeat(1, 1, 2)
     layout = Layout([Segment(np.arange(ROWS), np.arange(ROWS))], 2, x.device)
-    kv, twin = torch.zeros(2, 2, 2, ROWS, width, dtype=torch.bfloat16), Twins()
+    kv, twin = torch.zeros(4, 2, 2, ROWS, width, dtype=torch.bfloat16), Twins()
     packed = [native.pack(weight, None) for weight in weights]
-    fused = DenseLayer(native, DenseParts(norms, 1e-5, *packed, width, 0.3, None))
+    fused = DenseLayer(DenseParts(norms, 1e-5, *packed, width, 0.3, None))
 
     def turned(heads):
         low, high = heads.chunk(2, -1)
@@ -31,6 +31,13 @@ def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
     normed = twin.rms_norm(y, norms[1], 1e-5)
     expected = y + (twin.silu(normed @ gate) * (normed @ up)) @ down
 
-    out = fused(x, angles.cos(), angles.sin(), kv[1], layout)
+    turn = angles.cos(), angles.sin()
+    out = run_layers(native, [fused], x, *turn, kv[1:2], layout)
     torch.testing.assert_close(out, expected, atol=0.05, rtol=0)
     torch.testing.assert_close(kv[1], kv[0])
+
+    assert torch.equal(run_layers(native, [fused] * 2, x, *turn, kv[2:], layout, only_kv=True), out)
+    run_layers(native, [fused], out, *turn, kv[:1], layout)
+    assert torch.equal(kv[2:], kv[[1, 0]])
+    with pytest.raises(ValueError, match="not that of these 2 layers"):
+        run_layers(native, [fused] * 2, x, *turn, kv[3:], layout)

@@ -30,6 +30,13 @@ def test_linear_equals_its_twin_and_ignores_other_rows(native, dtype, outputs, i
             assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
 
 
+@pytest.mark.parametrize("threads", [1, 3, 40])
+def test_any_number_of_threads_does_every_task_of_a_linear_layer(native, threads, monkeypatch):
+    weight, x = torch.randn(300, 40).bfloat16(), rounded(400, 40)
+    monkeypatch.setattr(Native, "threads", threads)
+    torch.testing.assert_close(native.linear(x, native.pack(weight, None)), x @ weight.float().T)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_embeddings_are_read_from_the_packed_head(native, dtype):
     weight, tokens = torch.randn(70, 33).to(dtype), torch.tensor([[0, 69, 16, 15, 0]])
@@ -93,7 +100,7 @@ def test_a_row_attends_the_same_in_any_company(native, window):
 @pytest.mark.parametrize("window", [None, 140])
 @pytest.mark.parametrize("seed", range(3))
 def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + 2 * seed)
+    monkeypatch.setattr(Native, "threads", 1 + 2 * seed)
     chance, segments = np.random.default_rng(seed), []
     for number in range(1, 13):
         shared, own = chance.choice([0, 127, 128, 255, 256, 300, 300]), chance.choice([1, 2, 140])

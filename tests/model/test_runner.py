@@ -139,6 +139,20 @@ def test_a_fused_layer_gives_the_bits_of_its_modules(serve, monkeypatch, family,
     assert torch.equal(results[0].first_token_logits, results[1].first_token_logits)
 
 
+@pytest.mark.parametrize("strategy", ["auto", "cacheblend"])
+@pytest.mark.parametrize("unfused", range(4))
+def test_fused_layers_run_around_one_that_is_not(serve, unfused, strategy):
+    plain, mixed, results = tiny_model(num_hidden_layers=4), tiny_model(num_hidden_layers=4), []
+    mixed.model.layers[unfused].register_forward_hook(lambda *_: None)
+    for model, fused in ((plain, 4), (mixed, 3)):
+        engine = serve(model, dtype=None, recompute_strategy=strategy)
+        assert engine._driver.loop.runner.fused_layers == fused
+        engine.warm(text(0, 300))
+        results.append(engine.generate([1, *text(0, 320)], 3))
+    assert results[0].token_ids == results[1].token_ids
+    assert torch.equal(results[0].first_token_logits, results[1].first_token_logits)
+
+
 def test_a_layer_that_computes_something_else_is_not_fused():
     assert Runner(tiny_model(hidden_act="gelu"), CPU, None).fused_layers == 0
     assert Runner(real_model(), CPU, None).fused_layers == 30

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.native import Native, attention_fields, dense_rows, matrix_fields
+from kvboost.kernels.native import Native, dense_rows, layout_fields, matrix_fields
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.twins import Matrix
 
@@ -31,10 +32,19 @@ class DenseParts:
     window: int | None
 
 
+class _Sizes(NamedTuple):
+    hidden: int
+    heads: int
+    kv_heads: int
+    width: int
+    narrow: int  # floats of scratch for a row, as is `wide`
+    wide: int
+
+
 class DenseLayer:
     """Raises `ValueError` if the parts do not fit together."""
 
-    def __init__(self, native: Native, parts: DenseParts) -> None:
+    def __init__(self, parts: DenseParts) -> None:
         p, hidden = parts, parts.q.inputs
         widths = {m.inputs for m in (p.k, p.v, p.gate, p.up)} | {p.o.outputs, p.down.outputs}
         if (
@@ -45,49 +55,56 @@ class DenseLayer:
             or p.k.outputs % p.width
         ):
             raise ValueError("the layer's matrices do not fit together")
-        self._native = native
-        self._hidden, self._width, self._scale, self._window = hidden, p.width, p.scale, p.window
-        self._heads, self._kv_heads = p.q.outputs // p.width, p.k.outputs // p.width
         # C is given the addresses of these.
         self._norms = [dense_rows(norm, hidden) for norm in p.norms]
         self._matrices = _laid_out([[p.q, p.k, p.v], [p.o], [p.gate, p.up], [p.down]])
-        self._fields = [
+        self.weight_fields = (
             *(norm.data_ptr() for norm in self._norms),
             p.epsilon,
             *(field for matrix in self._matrices for field in matrix_fields(matrix)),
-        ]
-        self._narrow = max(_columns(p.q), _columns(p.down))
-        self._wide = max(map(_columns, self._matrices))
-
-    def __call__(
-        self,
-        x: Tensor,  # [1, rows, hidden]
-        cos: Tensor,  # [1, rows, width]
-        sin: Tensor,
-        layer: Tensor,  # [2, kv heads, slots, width]
-        layout: Layout,
-        *,
-        only_kv: bool = False,
-    ) -> Tensor:
-        """With `only_kv` it stops once the KV is written, and what it returns means nothing."""
-        rows, width, native = layout.rows, self._width, self._native
-        x, cos, sin = dense_rows(x, self._hidden), dense_rows(cos, width), dense_rows(sin, width)
-        if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
-            raise ValueError(f"{x.shape} and {cos.shape} are not the layout's {rows} rows")
-        if layer.shape[1::2] != (self._kv_heads, width):
-            raise ValueError(f"a pool layer of {layer.shape} is not this layer's")
-        out = torch.empty_like(x)
-        scratch = native.scratch(rows * (self._narrow + self._wide))
-        _native.dense(
-            native.variant,
-            native.threads,
-            *(x.data_ptr(), cos.data_ptr(), sin.data_ptr(), out.data_ptr()),
-            *(scratch, scratch + 4 * rows * self._narrow),
-            only_kv,
-            *self._fields,
-            *attention_fields(layer, layout, self._heads, self._scale, self._window),
         )
-        return out
+        self.last_fields = p.window or 0, p.scale
+        scratch = max(_columns(p.q), _columns(p.down)), max(map(_columns, self._matrices))
+        heads = p.q.outputs // p.width, p.k.outputs // p.width
+        self.sizes = _Sizes(hidden, *heads, p.width, *scratch)
+
+
+def run_layers(
+    native: Native,
+    layers: Sequence[DenseLayer],
+    x: Tensor,  # [1, rows, hidden]
+    cos: Tensor,  # [1, rows, width]
+    sin: Tensor,
+    kv: Tensor,  # [layers, 2, kv heads, slots, width]
+    layout: Layout,
+    *,
+    only_kv: bool = False,
+) -> Tensor:
+    """With `only_kv` the last layer stops once its KV is written, and its input is returned.
+
+    All is checked once, here: a layer's weights sweep the caches, so Python between layers is slow.
+    """
+    rows, sizes = layout.rows, layers[0].sizes
+    x = dense_rows(x, sizes.hidden).clone()
+    cos, sin = dense_rows(cos, sizes.width), dense_rows(sin, sizes.width)
+    if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
+        raise ValueError(f"{x.shape} and {cos.shape} are not the layout's {rows} rows")
+    fits = kv.dim() == 5 and kv.shape[::2] == (len(layers), sizes.kv_heads, sizes.width)
+    if not fits or any(layer.sizes != sizes for layer in layers):
+        raise ValueError(f"a pool of {kv.shape} is not that of these {len(layers)} layers")
+    scratch = native.scratch(rows * (sizes.narrow + sizes.wide))
+    first = (
+        *(native.variant, native.threads, x.data_ptr(), cos.data_ptr(), sin.data_ptr()),
+        *(scratch, scratch + 4 * rows * sizes.narrow),
+    )
+    shared = layout_fields(kv, layout, sizes.heads)
+    start, size = kv.data_ptr(), kv.nbytes // len(layers)
+    for number, layer in enumerate(layers):
+        stops, keys = only_kv and number == len(layers) - 1, start + number * size
+        _native.dense(
+            *first, stops, *layer.weight_fields, keys, keys + size // 2, *shared, *layer.last_fields
+        )
+    return x
 
 
 def _columns(matrix: Matrix) -> int:

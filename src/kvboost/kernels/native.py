@@ -102,7 +102,9 @@ class Native(Twins):
             *_strided(k, (1, kv_heads, rows, width)),
             *_strided(v, (1, kv_heads, rows, width)),
             out.data_ptr(),
-            *attention_fields(layer, layout, heads, scale, window),
+            *(layer.data_ptr(), layer.data_ptr() + layer.nbytes // 2),
+            *layout_fields(layer, layout, heads),
+            *(window or 0, scale),
         )
         return out
 
@@ -171,16 +173,15 @@ def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
     return weight.data_ptr(), bias, matrix.inputs, weight.shape[0] * PANEL, FORMATS[weight.dtype]
 
 
-def attention_fields(
-    layer: Tensor, layout: Layout, heads: int, scale: float, window: int | None
-) -> tuple[float, ...]:
-    _check_pool(layer, layout.highest_slot)
-    _, kv_heads, slots, width = layer.shape
-    mass, keys = layout.mass, layer.data_ptr()
+def layout_fields(kv: Tensor, layout: Layout, heads: int) -> tuple[int, ...]:
+    """The part of an attention job that all layers share. `kv` is one layer or several."""
+    _check_pool(kv, layout.highest_slot)
+    kv_heads, slots, width = kv.shape[-3:]
+    mass = layout.mass
     if heads % kv_heads or width % 2 or mass.shape[1] != kv_heads or not mass.is_cpu:
-        raise ValueError(f"{heads} heads and this layout do not fit a pool layer of {layer.shape}")
-    addresses = keys, keys + layer.nbytes // 2, *layout.addresses, mass.data_ptr()
-    return *addresses, layout.rows, heads, kv_heads, width, slots, mass.shape[2], window or 0, scale
+        raise ValueError(f"{heads} heads and this layout do not fit a pool of {kv.shape}")
+    sizes = layout.rows, heads, kv_heads, width, slots, mass.shape[2]
+    return *layout.addresses, mass.data_ptr(), *sizes
 
 
 def dense_rows(x: Tensor, width: int) -> Tensor:

@@ -59,7 +59,7 @@ class Runner:
             width=model.model.layers[0].self_attn.head_dim,
             dtype=weights if keeps_own else torch.bfloat16,
         )
-        self._weights = WeightWatch(model)
+        self._weights = None if consume else WeightWatch(model)
         self._rotary = Rotary(model.model.rotary_emb, device)
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
         self._shadow = shadow_of(model, self.kernels, self._rotary, place, consume)
@@ -75,7 +75,8 @@ class Runner:
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         """A sequence's shallow rows see its others of the same batch, but not the reverse."""
-        self._weights.check()
+        if self._weights:
+            self._weights.check()
         deep = iter(self._run_deep([rows for rows in batch if not rows.shallow], pool))
         shallow = iter(self._run_shallow([rows for rows in batch if rows.shallow], pool))
         return [next(shallow if rows.shallow else deep) for rows in batch]

@@ -21,11 +21,10 @@ static void rotate_heads(float *heads, count n, count width, const float *cos, c
         }
 }
 
-static void add_rows(float *out, const float *x, const float *update, count update_stride, count rows,
-                     count width, int threads) {
+static void add_rows(float *x, const float *update, count update_stride, count rows, count width, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
     for (count row = 0; row < rows; row++)
-        for (count d = 0; d < width; d++) out[row * width + d] = x[row * width + d] + update[row * update_stride + d];
+        for (count d = 0; d < width; d++) x[row * width + d] += update[row * update_stride + d];
 }
 
 static int attention_half(const struct dense *job, int threads) {
@@ -51,14 +50,14 @@ static int attention_half(const struct dense *job, int threads) {
         return 0;
     }
     if (attend(&attention, threads) || project(job->o, job->narrow, job->o.depth, job->wide, rows, threads)) return -1;
-    add_rows(job->out, job->x, job->wide, job->o.columns, rows, hidden, threads);
+    add_rows(job->x, job->wide, job->o.columns, rows, hidden, threads);
     return 0;
 }
 
 static int feed_forward_half(const struct dense *job, int threads) {
     const count rows = job->attention.rows, hidden = job->qkv.depth, stride = job->gate_up.columns;
 
-    rms_norm(&(struct rowwise){job->out, job->second_norm, job->narrow, rows, hidden, job->epsilon}, threads);
+    rms_norm(&(struct rowwise){job->x, job->second_norm, job->narrow, rows, hidden, job->epsilon}, threads);
     if (project(job->gate_up, job->narrow, hidden, job->wide, rows, threads)) return -1;
 #pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
     for (count row = 0; row < rows; row++) {
@@ -66,7 +65,7 @@ static int feed_forward_half(const struct dense *job, int threads) {
         for (count d = 0; d < stride / 2; d += LANES) store(gate + d, silu_of(load(gate + d)) * load(up + d));
     }
     if (project(job->down, job->wide, stride, job->narrow, rows, threads)) return -1;
-    add_rows(job->out, job->out, job->narrow, job->down.columns, rows, hidden, threads);
+    add_rows(job->x, job->narrow, job->down.columns, rows, hidden, threads);
     return 0;
 }
 

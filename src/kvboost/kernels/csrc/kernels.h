@@ -70,9 +70,8 @@ struct grouped {
 };
 
 struct dense {
-    const float *x;         /* [rows][hidden] */
+    float *x;               /* [rows][hidden], replaced by the layer's output */
     const float *cos, *sin; /* [rows][width] */
-    float *out;             /* [rows][hidden] */
     float *narrow, *wide;   /* scratch */
     count only_kv;          /* stop once the KV is written */
     const float *first_norm, *second_norm;

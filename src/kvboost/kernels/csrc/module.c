@@ -81,8 +81,8 @@ KERNEL(linear, linear, "O&O&nn" MATRIX_, AT(x), AT(out), &job.rows, &job.x_strid
 KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
 KERNEL(silu, rowwise, "O&O&O&nn", AT(x), AT(weight), AT(out), &job.rows, &job.width)
 KERNEL(attend, attention, HEADS_ HEADS_ HEADS_ "O&" POOL_, HEADS(q), HEADS(k), HEADS(v), AT(out), POOL())
-KERNEL(dense, dense, "O&O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
-       AT(out), AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
+KERNEL(dense, dense, "O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
+       AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
        MATRIX(qkv), MATRIX(o), MATRIX(gate_up), MATRIX(down), POOL(attention.))
 KERNEL(move, move, TOKENS_, TOKENS(source, target))
 KERNEL(sum_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
