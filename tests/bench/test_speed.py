@@ -19,7 +19,7 @@ BATCH = Workload("", ONE.seen, ("a long document, why?", "a long document, how?"
 
 def test_each_peer_reuses_its_prefix_and_gives_the_full_reads_logits(model, tokenizer):
     expected = stock_logits(model, tokenizer.encode(ONE.prompts[0]))[0]
-    for peer in stock_peers([model], tokenizer) * 2:
+    for peer in stock_peers([tiny_model(dtype=torch.float64), model], tokenizer) * 2:
         peer.prepare(ONE)
         run = peer.run(ONE)
         assert run.reused == (18 / 22 if peer.caches else 0)
@@ -44,7 +44,8 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
 
 
 def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeypatch):
-    timed, costs = [], {"KVBoost": 2, "a slow": 50, "a near": 12, "a best": 10, "b only": 40}
+    timed, costs = [], {"KVBoost": 2, "a slow": 25, "a near": 12, "a best": 10, "b only": 40}
+    costs["a hopeless"] = 31
 
     def fake(contender, workload):
         timed.append((workload.name, contender.name))
@@ -65,6 +66,7 @@ def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeyp
         40,
     )
     assert [name for name, peer in timed if name and peer == "a slow"] == ["1", "short"]
+    assert [name for name, peer in timed if name and peer == "a hopeless"] == ["short"]
     assert sum(bool(name) and peer == "a near" for name, peer in timed) == 6
 
 

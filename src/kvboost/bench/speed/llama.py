@@ -22,6 +22,7 @@ BATCH = 2048  # llama.cpp's default, which it cuts into passes of 512
 SEQUENCES = 8
 
 Row = tuple[int, int, int, bool]  # token, position, sequence, and whether it wants logits
+States = dict[tuple[str, bool], Any]  # the KV of texts read, with flash attention and without
 
 
 class LlamaCpp:
@@ -30,7 +31,9 @@ class LlamaCpp:
     family = "llama.cpp"
     caches = True
 
-    def __init__(self, model: Any, kind: str, flash: bool, tokenizer: Any, threads: int) -> None:
+    def __init__(
+        self, model: Any, kind: str, flash: bool, tokenizer: Any, threads: int, states: States
+    ) -> None:
         self.name = f"llama.cpp, {kind}, flash attention {'on' if flash else 'off'}"
         self._model, self._tokenizer = model, tokenizer
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -43,7 +46,7 @@ class LlamaCpp:
         )
         self._batch = llama.llama_batch_init(BATCH, 0, 1)
         self._context: Any = None
-        self._states: dict[str, Any] = {}  # the KV of texts that it has read
+        self._states, self._flash = states, flash
         self._cached = 0
 
     def suits(self, workload: Workload) -> bool:
@@ -56,11 +59,11 @@ class LlamaCpp:
         memory = self._emptied(cells=len(seen) + sum(rest))
         if not self._cached:
             return
-        if (state := self._states.get(text)) is None:
+        if (state := self._states.get((text, self._flash))) is None:
             self._decode([(token, at, 0, False) for at, token in enumerate(seen)])
             state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
             llama.llama_state_seq_get_data(self._context, state, len(state), 0)
-            self._states[text] = state
+            self._states[text, self._flash] = state
         elif not llama.llama_state_seq_set_data(self._context, state, len(state), 0):
             raise ModelError("llama.cpp did not take back its own KV")
         llama.llama_memory_seq_rm(memory, 0, self._cached, -1)
@@ -126,6 +129,7 @@ def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Conte
     """In both 16-bit formats, with flash attention and without."""
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama.llama_backend_init()
+    states: States = {}
     with ExitStack() as stack:
         folder, peers = Path(stack.enter_context(TemporaryDirectory(prefix="kvboost-"))), []
         for kind in ("float16", "bfloat16"):
@@ -135,6 +139,6 @@ def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Conte
                 raise ModelError("llama.cpp did not load the model; race with --peer transformers")
             stack.callback(llama.llama_model_free, loaded)
             for flash in (True, False):
-                peers.append(LlamaCpp(loaded, kind, flash, tokenizer, threads))
+                peers.append(LlamaCpp(loaded, kind, flash, tokenizer, threads, states))
                 stack.callback(peers[-1].close)
         yield [*peers]

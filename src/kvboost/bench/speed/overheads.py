@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from transformers.utils import logging
 
 from kvboost.bench import prose
 from kvboost.bench.speed.breakdown import stages_timed
@@ -120,6 +121,7 @@ def memory(engine: KVBoost, name: str, options: dict[str, Any], prompt: str) -> 
 
 
 def _peak(name: str, options: dict[str, Any], prompt: str) -> int:
+    logging.disable_progress_bar()
     KVBoost.from_pretrained(name, **options).generate(prompt, 8)
     status = Path("/proc/self/status")  # Linux's `getrusage` would count the parent's peak
     if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):

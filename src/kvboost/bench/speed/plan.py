@@ -31,5 +31,5 @@ QUICK = Plan(
     models=SIZES[:1],
     cached_tokens=(100_000,),
     turns=3,
-    reply_tokens=16,
+    reply_tokens=8,
 )

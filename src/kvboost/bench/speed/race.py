@@ -13,7 +13,8 @@ from kvboost.engine import KVBoost
 
 # A setting of a peer that is this much slower than another in the first round is not run again;
 # and if that was on a read of LONG tokens, then on no other such read either.
-OUTCLASSED, LONG = 1.5, 500
+OUTCLASSED, LONG = 1.5, 200
+HOPELESS = 3  # so much slower on a short read at the start, it sits out all such reads
 
 Report = Callable[[str, float], None]  # what is being done, and the share that is done
 
@@ -46,10 +47,12 @@ class Outcome:
 class Race:
     def __init__(self, engine: KVBoost, peers: Sequence[Contender], limits: Limits | None) -> None:
         self._engine, self._ours, self._peers, self._limits = engine, Ours(engine), peers, limits
-        self._slow_readers: set[Contender] = set()
         warm_up = Workload("", ("Warm up " * 20,), ("Warm up " * 24,), "decoding", 2)
         for contender in (self._ours, *peers):
             _time(contender, warm_up)
+        heat = Workload("", (), ("Warm up " * 48,))
+        times = {c: min(_time(c, heat)[1] for _ in range(2)) for c in peers if c.suits(heat)}
+        self._slow_readers = _slower(times, HOPELESS)
 
     def run(self, workloads: Sequence[Workload], rounds: int, report: Report) -> list[Outcome]:
         outcomes = []
@@ -78,15 +81,10 @@ class Race:
         return len(tokenizer.encode(workload.prompts[0])) - cached >= LONG
 
     def _drop_outclassed(self, workload: Workload, times: dict[Contender, list[float]]) -> None:
-        firsts = {contender: own[0] for contender, own in times.items()}
-        for one, first in firsts.items():
-            alike = (
-                t for c, t in firsts.items() if (c.family, c.caches) == (one.family, one.caches)
-            )
-            if first > OUTCLASSED * min(alike):
-                del times[one]
-                if self._reads_long(one, workload):
-                    self._slow_readers.add(one)
+        for one in _slower({contender: own[0] for contender, own in times.items()}, OUTCLASSED):
+            del times[one]
+            if self._reads_long(one, workload):
+                self._slow_readers.add(one)
 
     def _outcome(
         self, workload: Workload, timings: dict[Contender, Timing], runs: dict[Contender, Run]
@@ -108,6 +106,15 @@ class Race:
             divergence=divergence(runs[ranked[0]].logits, logits) if ranked else None,
             speedup_over_no_cache=timings[uncached[0]].median / own.median if uncached else None,
         )
+
+
+def _slower(times: dict[Contender, float], factor: float) -> set[Contender]:
+    """Those that take so many times as long as another setting of the same peer."""
+
+    def best_like(one: Contender) -> float:
+        return min(t for c, t in times.items() if (c.family, c.caches) == (one.family, one.caches))
+
+    return {one for one, taken in times.items() if taken > factor * best_like(one)}
 
 
 def _time(contender: Contender, workload: Workload) -> tuple[Run, float]:

@@ -87,7 +87,8 @@ class Benchmark:
 
     @cached_property
     def _workloads(self) -> dict[str, Workload]:
-        return {each.name: each for each in workloads(self._engine.tokenizer, self._plan.passages)}
+        own = workloads(self._engine.tokenizer, self._plan.passages, self._plan.reply_tokens)
+        return {each.name: each for each in own}
 
     def _chosen(self) -> list[Workload]:
         return [each for name, each in self._workloads.items() if name in self._plan.workloads]
@@ -98,6 +99,7 @@ class Benchmark:
             KVBoost.from_pretrained(name, **self._options) as engine,
             load_peers(name, engine, self._plan.peers) as peers,
         ):
-            own = workloads(engine.tokenizer, min(SWEPT_PASSAGES, self._plan.passages))
+            passages = min(SWEPT_PASSAGES, self._plan.passages)
+            own = workloads(engine.tokenizer, passages, self._plan.reply_tokens)
             swept = [each for each in own if each.name in SWEPT_WORKLOADS]
             return Race(engine, peers, self.limits).run(swept, self._plan.rounds, self._report)

@@ -1,6 +1,8 @@
 """The stock `transformers` model as a contender."""
 
+import functools
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -27,9 +29,9 @@ class Transformers:
         model: Any,
         tokenizer: Any,
         cache: Literal["no", "dynamic", "static"],
-        read: dict[str, list[tuple[Tensor, Tensor]]],
+        read: Callable[[str], list[tuple[Tensor, Tensor]]],
     ) -> None:
-        """`read` remembers this model's KV for texts that it has read."""
+        """`read` gives each layer's keys and values for a text."""
         self.name = f"transformers, {str(model.dtype).removeprefix('torch.')}, {cache} cache"
         self.caches = cache != "no"
         self._model, self._tokenizer, self._kind, self._read = model, tokenizer, cache, read
@@ -48,17 +50,13 @@ class Transformers:
         if not self.caches:
             return
         self._cached, text = workload.best_prefix(self._tokenizer)
-        if text not in self._read:
-            whole = DynamicCache()
-            self._model(self._ids((text,)), cache=whole, logits_to_keep=1)
-            layers: list[Any] = whole.layers
-            self._read[text] = [(layer.keys, layer.values) for layer in layers]
         batch, length = self._ids(workload.prompts).shape
         self._cache = DynamicCache()
         if self._kind == "static":
             self._cache = StaticCache(self._model.config, length + workload.new_tokens)
-        for number, pair in enumerate(self._read[text]):
-            keys, values = (each[:, :, : self._cached].repeat(batch, 1, 1, 1) for each in pair)
+        for number, pair in enumerate(self._read(text)):
+            own = (each[:, :, : self._cached].to(self._model.dtype) for each in pair)
+            keys, values = (each.repeat(batch, 1, 1, 1) for each in own)
             self._cache.update(keys, values, number)
 
     @torch.inference_mode()
@@ -78,8 +76,17 @@ class Transformers:
 
 
 def stock_peers(models: list[Any], tokenizer: Any) -> list[Contender]:
-    peers: list[Contender] = []
-    for model in models:
-        read: dict[str, list[tuple[Tensor, Tensor]]] = {}
-        peers += [Transformers(model, tokenizer, k, read) for k in ("no", "dynamic", "static")]
-    return peers
+    """The last model fills the caches of all, since one in bfloat16 may read very slowly."""
+
+    @functools.cache
+    def read(text: str) -> list[tuple[Tensor, Tensor]]:
+        ids, whole = torch.tensor([tokenizer.encode(text)]), DynamicCache()
+        models[-1](ids.to(models[-1].device), cache=whole, logits_to_keep=1)
+        layers: list[Any] = whole.layers
+        return [(layer.keys, layer.values) for layer in layers]
+
+    return [
+        Transformers(model, tokenizer, kind, read)
+        for model in models
+        for kind in ("no", "dynamic", "static")
+    ]

@@ -40,8 +40,10 @@ class Workload:
         return max(((shared(text), text) for text in self.seen), default=(0, ""))
 
 
-def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Workload]:
-    """`per_prompt` passages make the document."""
+def workloads(
+    tokenizer: "PreTrainedTokenizerBase", per_prompt: int, reply_tokens: int = 64
+) -> list[Workload]:
+    """`per_prompt` passages make the document, and no reply is longer than `reply_tokens`."""
     passages = prose.passages(tokenizer, max(2 * per_prompt, 8))
     document, others = passages[:per_prompt], passages[per_prompt : 2 * per_prompt]
     retrieved = random.Random(0).sample(document + others, per_prompt)
@@ -51,7 +53,7 @@ def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Wor
     questions = tuple(_ask(document, f"{n}. Name one rule it gives.") for n in range(1, 9))
     turns = [
         f"User: Explain part {n + 1} of the manual, please.\nAssistant: {_words(text, 132)}\n"
-        for n, text in enumerate(passages[:7])
+        for n, text in enumerate(passages[: min(7, per_prompt)])
     ]
     history = f"{HEADER}\n{''.join(turns)}"
     last_turn = "User: Thank you. Which of those parts should a beginner read first, and why?\n"
@@ -63,8 +65,8 @@ def workloads(tokenizer: "PreTrainedTokenizerBase", per_prompt: int) -> list[Wor
         Workload("chat", (history,), (f"{history}{last_turn}Assistant:",)),
         Workload("short", (), (_words(passages[0], 24),)),
         Workload("system", (_ask(system),), (_ask(system, NEW_QUESTION),)),
-        Workload("decode", (first,), (again,), "decoding", 32),
-        Workload("batch", (first,), questions, "all tokens", 64),
+        Workload("decode", (first,), (again,), "decoding", min(32, reply_tokens)),
+        Workload("batch", (first,), questions, "all tokens", min(64, reply_tokens)),
     ]
 
 
