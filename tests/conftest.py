@@ -1,11 +1,14 @@
 import os
+import time
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
 
-from kvboost import KVBoost
+from kvboost import ClosedError, KVBoost
 from kvboost.model import Runner
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
+from tests.servers import S3, Valkey
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,8 +16,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_outside_options(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("KVBOOST_")]:
+    for name in [name for name in os.environ if name.startswith(("KVBOOST_", "AWS_"))]:
         monkeypatch.delenv(name)
+    # With these, no client looks elsewhere for credentials.
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
 
 
 @pytest.fixture(scope="session")
@@ -48,9 +54,10 @@ def serve(model, tokenizer):
 
     yield make
     for engine in engines:
-        assert_no_leak(engine)
-        engine.reset_cache()
-        assert engine.cache_stats()["free_slots"] == engine.cache_stats()["total_slots"]
+        with suppress(ClosedError):
+            assert_no_leak(engine)
+            engine.reset_cache()
+            assert engine.cache_stats()["free_slots"] == engine.cache_stats()["total_slots"]
 
 
 @pytest.fixture
@@ -69,3 +76,37 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(Runner, "run", spy)
     return seen
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves the time of day forward by so many seconds."""
+    now, ahead = time.time, [0]
+    monkeypatch.setattr(time, "time", lambda: now() + sum(ahead))
+    return ahead.append
+
+
+@pytest.fixture(scope="session")
+def valkey():
+    with Valkey() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with S3() as server:
+        yield server
+
+
+@pytest.fixture(params=["valkey", "s3"])
+def remote(request):
+    """A real server, running and empty."""
+    return request.getfixturevalue(request.param).emptied()
+
+
+@pytest.fixture(params=["disk", "valkey", "s3"])
+def lasting(request, tmp_path):
+    """The options of an empty tier that outlives an engine."""
+    if request.param == "disk":
+        return {"disk_cache_dir": tmp_path / "cache"}
+    return {"remote_cache": request.getfixturevalue(request.param).emptied().url}

@@ -40,8 +40,9 @@ def test_enums_and_torch_values_also_take_their_strings():
     ],
 )
 def test_a_value_out_of_range_is_named(group, name, values):
+    shown = "a string$" if name == "cache_salt" else ".*, not "  # a secret's value is not
     for value in values:
-        with pytest.raises(OptionError, match=f"^{name} must be .*, not "):
+        with pytest.raises(OptionError, match=f"^{name} must be {shown}"):
             group.named({name: value})
 
 

@@ -10,8 +10,9 @@ from kvboost.errors import (
     ModelError,
     OptionError,
     PromptError,
+    StorageError,
 )
-from kvboost.options import ChunkStrategy, GenerationMode, RecomputeStrategy
+from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy
 from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay
 from kvboost.results import GenerationResult, Span, TokenKind
 
@@ -25,6 +26,7 @@ __all__ = [
     "ClosedError",
     "Comparison",
     "ContextLengthError",
+    "Eviction",
     "Explanation",
     "Fork",
     "GenerationMode",
@@ -37,6 +39,7 @@ __all__ = [
     "RecomputeStrategy",
     "Replay",
     "Span",
+    "StorageError",
     "Stream",
     "TokenKind",
 ]

@@ -23,11 +23,12 @@ class Must(Exception):
     """Completes the sentence "<name> must be ..."."""
 
 
-def checked(name: str, value: Any, check: Check) -> Any:
+def checked(name: str, value: Any, check: Check, *, secret: bool = False) -> Any:
     try:
         return check(value)
     except Must as must:
-        raise OptionError(f"{name} must be {must}, not {shown(value)}") from None
+        given = "" if secret else f", not {shown(value)}"
+        raise OptionError(f"{name} must be {must}{given}") from None
 
 
 def shown(value: Any) -> str:
@@ -60,6 +61,7 @@ def number(limits: str, holds: Callable[[float], bool]) -> Check:
 
 
 share = number("from 0 to 1", lambda x: 0 <= x <= 1)
+seconds = number("of seconds, above 0 and up to 1e9", lambda x: 0 < x <= 1e9)
 
 
 def one_of(choices: Iterable[str]) -> Check:

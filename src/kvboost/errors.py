@@ -25,5 +25,9 @@ class ModelError(KVBoostError, ValueError):
     """A model cannot be found, or cannot be served correctly."""
 
 
+class StorageError(KVBoostError, ValueError):
+    """A cache folder cannot be used."""
+
+
 class ClosedError(KVBoostError, RuntimeError):
     """The engine was used after `close`."""

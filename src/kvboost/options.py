@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from enum import StrEnum
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from kvboost import checks
 from kvboost.checks import Check, Must, checked
@@ -35,9 +37,19 @@ class ChunkStrategy(StrEnum):
     ADAPTIVE = "adaptive"  # as fixed, and also where texts are seen to diverge
 
 
+class Eviction(StrEnum):
+    AUTO = "auto"  # by uses, age, size and the cost to recompute
+    LRU = "lru"
+    FREQUENCY = "frequency"  # by uses and age
+    IMPORTANCE = "importance"  # by the norm of the keys, and age
+
+
+REMOTE_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "s3")
+
+
 def _option(default: Any, kind: type, check: Check, help: str, *, secret: bool = False) -> Any:
     """`kind` is what a flag's or a variable's text is read as."""
-    metadata = {"kind": kind, "check": check, "help": help}
+    metadata = {"kind": kind, "check": check, "help": help, "secret": secret}
     return field(default=default, metadata=metadata, repr=not secret)
 
 
@@ -55,6 +67,31 @@ def _token(value: Any) -> str | bool:
     return value if isinstance(value, bool) else checks.text(value)
 
 
+def _bits(value: Any) -> int:
+    if type(value) is int and value in (16, 8, 4):
+        return value
+    raise Must("16, 8 or 4")
+
+
+def _folder(value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if isinstance(path, str) and path and "\0" not in path:
+        return path
+    raise Must("the path of a folder")
+
+
+def _remote(value: Any) -> str:
+    with suppress(ValueError):
+        url = urlsplit(checks.text(value))
+        if url.scheme in REMOTE_SCHEMES and url.hostname and url.port != 0:
+            return str(value)
+    raise Must(f"a URL with a host or a bucket, and one of the schemes {', '.join(REMOTE_SCHEMES)}")
+
+
+def _checked(name: str, value: Any, option: Any) -> Any:
+    return checked(name, value, option.metadata["check"], secret=option.metadata["secret"])
+
+
 class _Checked:
     """A dataclass of `_option` fields. None stands for the default."""
 
@@ -63,7 +100,7 @@ class _Checked:
     def __post_init__(self) -> None:
         for name, each in self.__dataclass_fields__.items():
             value = getattr(self, name)
-            value = each.default if value is None else checked(name, value, each.metadata["check"])
+            value = each.default if value is None else _checked(name, value, each)
             object.__setattr__(self, name, value)
 
     @classmethod
@@ -96,6 +133,26 @@ class Options(_Checked):
         None, str, checks.size, "Limit on all KV, such as 4GiB. Default: a quarter of free memory."
     )
     max_chunks: int | None = _option(None, int, checks.whole(1), "Limit on cached chunks.")
+    eviction: Eviction = _option(  # noqa: RUF009
+        Eviction.AUTO,
+        str,
+        checks.one_of(Eviction),
+        "Which chunks leave the pool first: auto, lru, frequency or importance.",
+    )
+    kv_cache_bits: int = _option(16, int, _bits, "Of KV below the pool: 16, or lossy 8 or 4.")
+    max_host_bytes: int | None = _option(
+        None, str, checks.size, "Host memory for chunks that leave the pool, beside the pool's own."
+    )
+    disk_cache_dir: str | None = _option(None, str, _folder, "Keep chunks in this folder too.")
+    max_disk_bytes: int | None = _option(
+        None, str, checks.size, "Limit on that folder. Default: a quarter of the free disk."
+    )
+    remote_cache: str | None = _option(
+        None, str, _remote, "Share chunks at a valkey://, redis:// or s3:// URL.", secret=True
+    )
+    remote_ttl: float = _option(
+        604_800, float, checks.seconds, "Seconds that a chunk stays in the remote store."
+    )
     max_step_tokens: int = _option(512, int, checks.whole(1), "Most rows in one forward pass.")
     recompute_strategy: RecomputeStrategy = _option(  # noqa: RUF009
         RecomputeStrategy.AUTO,
@@ -124,7 +181,7 @@ class Options(_Checked):
             if each := known.get(variable):
                 if written and values.get(each.name) is None:
                     value = _read(written, each.metadata["kind"])
-                    values[each.name] = checked(variable, value, each.metadata["check"])
+                    values[each.name] = _checked(variable, value, each)
             elif variable.startswith("KVBOOST_") and get_close_matches(variable, known, 1, 0.92):
                 raise _unknown(variable, known)
         return cls.named(values)

@@ -42,7 +42,7 @@ class GenerationResult:
     kv_reuse_ratio: float  # `cached_tokens` over `prompt_tokens`
     moved_tokens: int  # the approximate part of `cached_tokens`
     repaired_tokens: int  # found, but recomputed
-    exact: bool  # no approximate KV contributed
+    exact: bool  # no moved or quantized KV contributed
 
     spans: tuple[Span, ...] = field(repr=False)  # the whole prompt, in order
     first_token_logits: "Tensor" = field(repr=False, compare=False)  # [vocabulary], float32

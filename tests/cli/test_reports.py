@@ -62,11 +62,11 @@ def test_bench_quality_runs_every_task_and_resumes(kvboost, folder, tmp_path, st
     ]
     assert [row["task"] for row in rows[::2]] == list(TASKS)
     for whole, none in zip(rows[::2], rows[1::2], strict=True):
-        assert (whole["same"]["mean"], whole["divergence"]["high"], whole["recomputed"]) == (
-            1,
-            0,
-            1,
-        )
+        figures = whole["same"]["mean"], whole["divergence"]["high"], whole["recomputed"]
+        if none["task"] == "same-passages":  # nothing moves
+            assert figures[:2] == (1, none["divergence"]["high"]) == (1, 0)
+            continue
+        assert figures == (1, 0, 1)
         assert none["divergence"]["mean"] > 0
         assert none["speedup"] > 0
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

@@ -93,7 +93,7 @@ def test_a_batch_computes_a_shared_prefix_once_from_an_empty_cache(serve, model,
 
 
 def test_the_least_recently_used_text_is_evicted(serve):
-    engine = serve(chunk_size=10, max_cache_bytes=100 * TOKEN_BYTES)
+    engine = serve(chunk_size=10, max_cache_bytes=100 * TOKEN_BYTES, eviction="lru")
     engine.warm(text(0, 40))
     engine.warm(text(1, 40))
     engine.generate(text(0, 40), 1)
@@ -142,9 +142,9 @@ def test_verify_correctness_leaves_no_trace_and_can_fail(serve, monkeypatch, dty
     assert engine.verify_correctness() is True
     assert engine.cache_stats() == before
 
-    def store_damaged(cache, reading):
+    def store_damaged(cache, reading, terms):
         cache.pool.kv[:, 1, :, reading.slots] = 0
-        return store(cache, reading)
+        return store(cache, reading, terms)
 
     monkeypatch.setattr(Cache, "store", store_damaged)
     assert engine.verify_correctness() is False

@@ -11,7 +11,7 @@ COUNTS = "prompt_tokens cached_tokens kv_reuse_ratio moved_tokens repaired_token
 
 def state(engine):
     order = engine._driver.loop.cache.index._order
-    return engine.cache_stats(), list(order._originals), list(order._copies)
+    return engine.cache_stats(), dict(order._places)
 
 
 @pytest.mark.parametrize("slots", [620, 100_000])

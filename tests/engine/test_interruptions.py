@@ -65,7 +65,7 @@ def test_ctrl_c_or_a_timeout_anywhere(
     assert_usable(engine, model)
 
 
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize(("name", "number"), [("move", 0), ("attend", 1), ("attend", 22)])
 def test_a_failure_inside_the_model(serve, model, monkeypatch, error, name, number):
     def fail():

@@ -170,7 +170,7 @@ def test_copies_go_first_then_the_least_recent_text_from_its_end():
     index.touch(prefix(index, text(0, 32)).chunks)
     copies, _ = store(index, text(2, 32), exact=0, copied=range(32), guide=32)
     for expected in [*copies[::-1], *old[::-1], *used[::-1]]:
-        assert index.victim() is expected
+        assert next(index.victims()) is expected
         index.remove(expected)
     anchors = index._anchors
     assert not any([anchors._tables, anchors._hashes, index._trie._children])

@@ -8,7 +8,14 @@ from rich.text import Text
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
 from kvboost.cli.generate import as_plain
 from kvboost.cli.kinds import bar, count_kinds
-from kvboost.cli.terminal import duration, load_engine, out, print_json, printable
+from kvboost.cli.terminal import (
+    duration,
+    load_engine,
+    out,
+    print_json,
+    printable,
+    refuse_lasting_tiers,
+)
 from kvboost.options import Options
 
 if TYPE_CHECKING:
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
 @with_flags(options=Options)
 def demo(options: Given, model: Model = SMALL_MODEL, as_json: Json = False) -> None:
     """Answer questions on Python's manual, with the cache and without."""
+    refuse_lasting_tiers(options)
     with load_engine(model, options) as engine:
         from kvboost.bench.scenes import play
 

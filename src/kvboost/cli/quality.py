@@ -20,6 +20,7 @@ from kvboost.cli.terminal import (
     print_table,
     progress,
     read_text,
+    refuse_lasting_tiers,
 )
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
@@ -51,6 +52,7 @@ def quality(
     tasks = task or (TASKS if file else GENERATED)
     tasks = [checks.checked("--task", name, checks.one_of(TASKS)) for name in tasks]
     checks.checked("--split", split, checks.one_of(SPLITS))
+    refuse_lasting_tiers(options)
     own = Options.resolve(options)
     settings = _settings(own, strategy or [options.get("recompute_strategy")], ratio)
     passages = parse_passages(read_text(file), str(file)) if file else []
@@ -75,6 +77,7 @@ def quality(
                     raise PromptError(f"the {split} half of {file} holds no questions")
                 rows += rows_for(examiner, name, asked, settings, timed)
         setting = {"model": model, **machine(engine), "split": split}
+        setting |= {"kv_cache_bits": own.kv_cache_bits}
     if as_json:
         print_json(setting | {"rows": rows})
     else:
@@ -93,6 +96,7 @@ def chunks(
     as_json: Json = False,
 ) -> None:
     """Compare the chunk strategies on hit rate and memory. Only the model's tokenizer is used."""
+    refuse_lasting_tiers({})
     from kvboost.bench.chunking import compare
     from kvboost.model import load_tokenizer
 

@@ -1,8 +1,11 @@
 """Input and output. Results go to standard output, progress to standard error."""
 
+import gzip
+import io
 import json
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -53,11 +56,15 @@ def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
 
 
 def read_text(path: Path | None) -> str:
-    """Of a file, or with None, of standard input."""
+    """Of a file, or with None, of standard input. Either may be gzipped."""
     name = "standard input" if path is None else str(path)
     try:
         with sys.stdin.buffer if path is None else path.open("rb") as file:
             data = file.read(LARGEST_INPUT + 1)
+        if data.startswith(b"\x1f\x8b") and len(data) <= LARGEST_INPUT:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LARGEST_INPUT + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise PromptError(f"{name} is a damaged gzip file") from None
     except OSError as error:
         raise PromptError(f"cannot read {name}: {error.strerror}") from None
     if len(data) > LARGEST_INPUT:
@@ -90,6 +97,17 @@ def blamed_on(place: str, report: Callable[[str], None] | None = None) -> Iterat
         yield
     except (PromptError, BudgetError) as error:
         raise type(error)(f"{place}: {error}") from None
+
+
+def refuse_lasting_tiers(options: dict[str, Any]) -> None:
+    """For a command that empties the cache, or times it from empty."""
+    resolved = Options.resolve(options)
+    for name in ("disk_cache_dir", "remote_cache"):
+        if getattr(resolved, name):
+            raise OptionError(
+                f"this command needs an empty cache: drop --{name.replace('_', '-')}, and unset "
+                f"KVBOOST_{name.upper()}"
+            )
 
 
 def load_engine(model: str, options: dict[str, Any]) -> "KVBoost":

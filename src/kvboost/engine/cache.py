@@ -1,93 +1,182 @@
-"""The index and the pool together, inside their budgets."""
+"""The index, the pool and the tiers together, inside their budgets."""
 
-from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from kvboost.arrays import Ints
 from kvboost.engine.request import Request
-from kvboost.index import Chunk, Cutter, Index, Namespace, Reading
-from kvboost.kv import Pool, Slots
-from kvboost.results import TokenKind
+from kvboost.engine.tally import Tally
+from kvboost.engine.terms import Keeper, Terms
+from kvboost.errors import BudgetError
+from kvboost.index import Change, Chunk, Cutter, Index, Match, Namespace, Prefix, Reading
+from kvboost.kv import Loss, Pool, Slots, free_host_memory
+from kvboost.options import Eviction, GenerationMode, Options
+from kvboost.reuse import worth_continuing
+from kvboost.store import Store
+
+RESERVE = 256 << 20  # bytes of the machine's memory that the cache gives way to keep free
+
+InUse = Callable[[], Iterable[Ints]]  # slots that evicting their chunks would not free
 
 
 class Cache:
     """Each chunk of the index holds one reference to each of its slots."""
 
-    def __init__(self, pool: Pool, cutter: Cutter, max_chunks: int | None) -> None:
-        self.pool = pool
-        self.index = Index(cutter)
-        self._max_chunks = max_chunks
-        self._counts: Counter[str] = Counter()
+    def __init__(self, pool: Pool, tiers: Store, cutter: Cutter, options: Options) -> None:
+        self.pool, self.tiers, self.tally = pool, tiers, Tally()
+        self.index = Index(cutter, options.eviction)
+        self.keeper = Keeper(self.index)
+        self._max_chunks = options.max_chunks
 
-    def take(self, count: int) -> Ints:
+    def prefix(self, request: Request) -> Prefix:
+        if not request.uses_cache:
+            return Prefix()
+        prompt = request.prompt
+        prefix = self.index.exact_prefix(request.namespace, prompt, request.offset)
+        if request.mode is GenerationMode.CHUNK_KV_REUSE:
+            longer = self.index.continued(request.namespace, prompt, prefix)
+            if worth_continuing(len(prefix), len(longer), len(prompt)):
+                prefix = longer
+        return prefix.cut(request.reusable)
+
+    def matches(self, request: Request, prefix: Prefix) -> list[Match]:
+        if request.mode is not GenerationMode.CHUNK_KV_REUSE:
+            return []
+        return self.index.moved(request.namespace, request.prompt, len(prefix))
+
+    def take(self, count: int, in_use: InUse, loss: Loss = Loss.NONE) -> Ints:
         """Fresh slots, evicting chunks until there are enough."""
-        while self.pool.slots.free < count and len(self.index):
-            self._evict()
-        return self.pool.slots.take(count)
+        self.make_room(count, in_use)
+        return self.pool.take(count, loss)
 
-    def store(self, reading: Reading) -> int:
-        """Returns how many chunks were added and fit."""
-        change = self.index.insert(reading)
+    def make_room(self, count: int, in_use: InUse, *, sinks: bool = True) -> None:
+        """As far as it can. Quantized records go last: they hold more tokens for their room."""
+        slots = self.pool.slots
+        if slots.free >= count:
+            return
+        held = np.zeros(slots.touched, np.bool_)
+        for each in in_use():
+            held[each] = True
+        with closing(self.index.victims()) as victims:
+            for chunk in victims:
+                if not held[chunk.slots].all():
+                    self._evict(chunk, sinks)
+                if slots.free >= count:
+                    return
+        while slots.free < count and self.tiers.slots_held:
+            self.tiers.give_way()
+
+    def relieve(self, count: int, in_use: InUse) -> None:
+        """Shrink, if filling `count` more slots would leave the machine short of memory."""
+        if not self.pool.kv.is_cpu:
+            return
+        wanted = RESERVE + count * self.pool.shape.bytes
+        if (short := wanted - free_host_memory()) > 0:
+            self.shrink(-(-short // self.pool.shape.bytes), in_use)
+            while free_host_memory() < wanted and self.tiers.give_way():
+                pass
+
+    def shrink(self, count: int, in_use: InUse) -> None:
+        """Evict so many slots' worth, and give all free memory back to the system."""
+        self.make_room(self.pool.slots.free + count, in_use, sinks=False)
+        self.pool.free_memory()
+
+    def store(self, reading: Reading, terms: Terms | None = None) -> int:
+        """Returns how many chunks were added and fit. A pin that cannot hold raises at the end."""
+        change, most = self.index.insert(reading), self._max_chunks
+        self.account(change)
+        pins = len(self.keeper.pinned.union(change.path)) if terms and terms.pin else 0
+        refused = bool(most and pins > most)
+        if terms:
+            self.keeper.grant(change.path, Terms(terms.pin and not refused, terms.ttl))
+        self.tiers.save(change.path if terms else change.added)
+        self.trim()
+        if refused:
+            raise BudgetError(f"{pins:,} chunks would be pinned, but max_chunks is {most:,}")
+        return sum(chunk in self.index for chunk in change.added)
+
+    def account(self, change: Change) -> None:
+        """Bring the pool's books up to date with the index."""
         for chunk in change.added:
             self.pool.slots.share(chunk.slots)
+            self.keeper.watch(chunk)
+            if self.index.eviction is Eviction.IMPORTANCE:
+                chunk.key_norm = self.pool.key_norm(chunk.slots)
+                self.index.renew([chunk])
         for slots in change.released:
             self.pool.slots.release(slots)
-        kept = set(change.added)
-        while self._max_chunks and len(self.index) > self._max_chunks:
-            kept.discard(self._evict())
-        return len(kept)
 
-    def clear(self, namespace: Namespace | None = None) -> None:
-        """Empty one namespace, or else all of them and the counts."""
-        for chunk in [each for each in self.index if namespace in (None, each.namespace)]:
+    def trim(self) -> None:
+        """Hold `max_chunks`."""
+        with closing(self.index.victims()) as victims:
+            while self._max_chunks and len(self.index) > self._max_chunks:
+                self._evict(next(victims), sinks=True)
+
+    def tidy(self) -> None:
+        """Let go of what has outlived its time."""
+        for chunk in self.keeper.expired():
             self._drop(chunk)
-        if namespace is None:
-            self._counts.clear()
+        self.tiers.tidy()
+
+    def quantize(self, namespace: Namespace) -> None:
+        """Make a namespace's KV what a tier would give back. It is for measuring that loss."""
+        pool, codec = self.pool, self.tiers.codec
+        for chunk in self.index if codec.lossy else ():
+            fresh = pool.loss[chunk.slots] != Loss.QUANTIZED
+            if chunk.namespace == namespace and fresh.any():
+                pool.vacate(chunk.slots)
+                data = memoryview(codec.encode(pool.read(chunk.slots), chunk.position))
+                kv = codec.decode(data, len(chunk.slots), chunk.position)
+                pool.write(chunk.slots[fresh], kv[:, :, :, fresh])
+                pool.loss[chunk.slots] = Loss.QUANTIZED
+
+    def clear(self, namespace: Namespace) -> None:
+        """In the pool, which a private namespace never leaves."""
+        for chunk in [each for each in self.index if each.namespace == namespace]:
+            self._drop(chunk)
+
+    def reset(self) -> None:
+        for chunk in list(self.index):
+            self._drop(chunk)
+        self.tiers.clear()
+        self.tally.clear()
 
     def start_over(self) -> None:
         """Forget all chunks and references, without relying on any of them."""
-        self.index = Index(self.index.cutter)
+        self.tiers.forget_pool()
+        self.index = Index(self.index.cutter, self.index.eviction)
+        self.keeper = Keeper(self.index)
         self.pool.slots = Slots(self.pool.slots.total)
 
-    def count(self, request: Request) -> None:
-        tokens = {kind: request.count(kind) for kind in TokenKind}
-        self._counts.update({f"{kind}_tokens": count for kind, count in tokens.items()})
-        if tokens[TokenKind.MOVED]:
-            self._counts["approximate_hits"] += 1
-        else:
-            self._counts["cache_hits" if tokens[TokenKind.EXACT] else "cache_misses"] += 1
-
     def stats(self) -> dict[str, Any]:
-        slots, counts = self.pool.slots, self._counts
+        slots = self.pool.slots
         # Counted from the chunks, not from the references, so that a leak would show.
         cached = np.zeros(slots.touched, np.bool_)
         for chunk in self.index:
             cached[chunk.slots] = True
-        cached_slots = int(np.count_nonzero(cached))
-        outcomes = {n: counts[n] for n in ("cache_hits", "approximate_hits", "cache_misses")}
-        lookups = max(1, sum(outcomes.values()))
+        cached_slots = int(np.count_nonzero(cached)) + self.tiers.slots_held
         return {
             "hot_chunks": len(self.index),
             "hot_memory_mb": cached_slots * self.pool.shape.bytes / 1e6,
-            **outcomes,
-            "hit_rate": (counts["cache_hits"] + counts["approximate_hits"]) / lookups,
-            "exact_hit_rate": counts["cache_hits"] / lookups,
-            **{f"{kind}_tokens": counts[f"{kind}_tokens"] for kind in TokenKind},
-            "evictions": counts["evictions"],
+            **self.tally.stats(),
             "total_slots": slots.total,
             "free_slots": slots.free,
             "cached_slots": cached_slots,
+            "pinned_slots": len(self.keeper.pinned_slots),
             "bytes_per_token": self.pool.shape.bytes,
+            **self.tiers.stats(),
         }
 
-    def _evict(self) -> Chunk:
-        chunk = self.index.victim()
+    def _evict(self, chunk: Chunk, sinks: bool) -> None:
         self._drop(chunk)
-        self._counts["evictions"] += 1
-        return chunk
+        self.tally["evictions"] += 1
+        if sinks:
+            self.tiers.sink(chunk)
 
     def _drop(self, chunk: Chunk) -> None:
         self.index.remove(chunk)
+        self.keeper.forget(chunk)
         self.pool.slots.release(chunk.slots)

@@ -16,9 +16,10 @@ from kvboost.engine.request import Request
 from kvboost.engine.turns import Turns
 from kvboost.errors import BudgetError, ClosedError, PromptError
 from kvboost.index import Cutter, Namespace
-from kvboost.kv import Pool, default_budget
+from kvboost.kv import Codec, Pool, default_budget
 from kvboost.model import Runner
 from kvboost.options import Generation, Options
+from kvboost.store import PRIVATE, open_store
 from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence, spelling
 
 OnToken = Callable[[int], object]
@@ -26,7 +27,7 @@ OnToken = Callable[[int], object]
 
 class Driver:
     def __init__(
-        self, runner: Runner, tokenizer: Any, ends: Iterable[int], options: Options
+        self, runner: Runner, tokenizer: Any, ends: Iterable[int], options: Options, identity: bytes
     ) -> None:
         self.options = options
         self.tokenizer = tokenizer
@@ -39,7 +40,9 @@ class Driver:
         budget = options.max_cache_bytes or default_budget(runner.device)
         sentences = partial(ends_sentence, tokenizer)
         cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
-        cache = Cache(Pool(runner.shape, budget, runner.device), cutter, options.max_chunks)
+        pool = Pool(runner.shape, budget, runner.device)
+        codec = Codec(runner.shape, options.kv_cache_bits, runner.frequencies)
+        cache = Cache(pool, open_store(options, pool, codec, identity), cutter, options)
         self._open_loop: Loop | None = Loop(
             runner, cache, options, lru_cache(None)(partial(spelling, tokenizer))
         )
@@ -109,7 +112,7 @@ class Driver:
     @contextmanager
     def private_namespace(self) -> Iterator[Namespace]:
         """For experiments. No request can name it, and it is emptied afterwards."""
-        namespace = b"private:" + os.urandom(16)
+        namespace = PRIVATE + os.urandom(16)
         try:
             yield namespace
         finally:
@@ -123,13 +126,14 @@ class Driver:
     def reset(self) -> None:
         with self.alone() as loop:
             self._idle.reset()
-            loop.drop_background()
-            loop.cache.clear()
+            loop.reset()
 
     def close(self) -> None:
         with self._turns.between_steps():
             self._idle.reset()
-            self._open_loop = None
+            loop, self._open_loop = self._open_loop, None
+        if loop:
+            loop.cache.tiers.close()
 
     def _reply(self, tokens: Ints, generation: Generation) -> Reply:
         text = ReplyText(self.tokenizer, tokens[-8:].tolist(), generation.stop)

@@ -30,7 +30,7 @@ def explain(driver: Driver, request: Request) -> Explanation:
         kv_reuse_ratio=cached / len(request.prompt),
         moved_tokens=moved,
         repaired_tokens=request.count(TokenKind.REPAIRED) + request.unlocated_repairs,
-        exact=not moved,
+        exact=request.is_exact,
         fork=fork,
         repairs_located=not request.unlocated_repairs,
         spans=request.spans,
@@ -53,7 +53,7 @@ def _fork(index: Index, request: Request, decode: Callable[[Ints], str]) -> Fork
         return None
     before = decode(prompt[max(0, at - SHOWN) : at])
     for match in index.moved(request.namespace, prompt, at)[:1]:
-        cached = index.text_around(match.chunks[-1])
+        cached = index.text_around(match.pieces[-1][0])
         if cached is not None and _rejoins(prompt, cached, at, match):
             gained = match.end - match.start
             reused = sum(

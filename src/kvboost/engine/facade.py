@@ -16,11 +16,13 @@ from kvboost.engine.driver import Driver, OnToken, namespace_of
 from kvboost.engine.explain import explain
 from kvboost.engine.request import Request
 from kvboost.engine.stream import Stream
+from kvboost.engine.terms import Terms
 from kvboost.errors import ContextLengthError, ModelError, OptionError, PromptError
-from kvboost.model import Runner, best_device, check_model, load_pretrained
+from kvboost.model import Runner, best_device, check_model, fingerprint, load_pretrained
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
 from kvboost.reports import Audit, Explanation
 from kvboost.results import GenerationResult
+from kvboost.store import check_tiers
 from kvboost.text import Prompt
 
 _CHECK_TEXT = (
@@ -55,6 +57,9 @@ class KVBoost:
             raise ModelError(f"expected the model's tokenizer, not {type(tokenizer).__name__}")
         self.tokenizer = tokenizer
         self.device = best_device(self.options.device or str(model.device))
+        check_tiers(self.options)
+        outlives = self.options.disk_cache_dir or self.options.remote_cache
+        weights = fingerprint(model) if outlives else b""
         runner = Runner(model, self.device, self.options.dtype, consume)
         self.kernels = runner.kernels.name
         self.context_length = runner.context
@@ -62,7 +67,8 @@ class KVBoost:
         ends = model.generation_config.eos_token_id
         ends = tokenizer.eos_token_id if ends is None else ends
         ends = ends if isinstance(ends, list | tuple) else [ends]
-        self._driver = Driver(runner, tokenizer, ends, self.options)
+        arithmetic = f"{self.kernels} {self.device.type} {self.options.dtype} {runner.shape.dtype}"
+        self._driver = Driver(runner, tokenizer, ends, self.options, weights + arithmetic.encode())
 
     @classmethod
     def from_pretrained(
@@ -71,14 +77,28 @@ class KVBoost:
         """Serve a model from the hub or from a folder, on the best device present."""
         resolved = Options.resolve(options)
         device = best_device(resolved.device)
+        check_tiers(resolved)
         model, tokenizer = load_pretrained(model_name, resolved)
         return cls(model, tokenizer, consume=True, **(options | {"device": device}))
 
-    def warm(self, text: Prompt, position_offset: int = 0, *, cache_salt: str | None = None) -> int:
+    def warm(
+        self,
+        text: Prompt,
+        position_offset: int = 0,
+        *,
+        pin: bool = False,
+        ttl: float | None = None,
+        cache_salt: str | None = None,
+    ) -> int:
         """Read `text` exactly and cache it. Returns the number of new chunks.
 
         Above 0, `position_offset` reads it as if it began there, to serve only as moved text.
+        `pin` keeps it from eviction. After `ttl` seconds it is dropped from every tier.
         """
+        terms = Terms(
+            checks.checked("pin", pin, checks.flag),
+            None if ttl is None else checks.checked("ttl", ttl, checks.seconds),
+        )
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
         namespace = namespace_of(Generation(cache_salt=cache_salt).cache_salt)
         tokens = self._driver.encoder.encode(text, for_reply=False)
@@ -89,6 +109,7 @@ class KVBoost:
             )
         mode = GenerationMode.PREFIX_CACHE
         request = Request(tokens, namespace, mode, None, offset, counted=False)
+        request.terms = None if terms == Terms() else terms
         self._driver.finish([self._driver.affordable(request)])
         return request.chunks_stored
 
@@ -157,7 +178,8 @@ class KVBoost:
     ) -> Explanation:
         """What `generate` would reuse now, and where the exact prefix ends.
 
-        It stores and evicts nothing. Healing may go on afterwards, and make more of a prompt exact.
+        It stores nothing, and evicts only to load what a lower tier has. Healing may go on
+        afterwards, and make more of a prompt exact.
         """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
         request = self._driver.request(prompt, Generation.named(values), dry=True, counted=False)
@@ -193,7 +215,10 @@ class KVBoost:
         return audit(self._driver, tokens, generation, tolerance, on_progress or (lambda _: None))
 
     def verify_correctness(self, max_new_tokens: int = 32) -> bool:
-        """Whether a greedy answer from a cached prefix equals the one with no cache."""
+        """Whether a greedy answer from a cached prefix equals the one with no cache.
+
+        With `kv_cache_bits` under 16, the prefix is quantized first.
+        """
         driver, generation = self._driver, Generation(max_new_tokens, ignore_eos=True)
         prompt = driver.encoder.encode(_CHECK_TEXT).tolist()
         with driver.private_namespace() as private:
@@ -201,6 +226,8 @@ class KVBoost:
                 driver, prompt, replace(generation, mode=GenerationMode.BASELINE), private
             )
             answer(driver, prompt[:-2], Generation(1), private)
+            with driver.alone() as loop:
+                loop.cache.quantize(private)
             cached = answer(driver, prompt, generation, private)
         return cached.cached_tokens > 0 and cached.token_ids == full.token_ids
 
@@ -209,11 +236,15 @@ class KVBoost:
         return self._driver.stats()
 
     def reset_cache(self) -> None:
-        """Empty the cache and zero its counts. Running requests go on."""
+        """Empty this machine's tiers of this model's KV, and zero the counts. Requests go on."""
         self._driver.reset()
 
+    def flush(self) -> None:
+        """Wait until the disk and the remote tier have all that is cached, or have failed."""
+        self._driver.loop.cache.tiers.flush()
+
     def close(self) -> None:
-        """Free the weights and the cache. Running and later calls raise `ClosedError`."""
+        """Finish pending writes and free the memory. Other calls then raise `ClosedError`."""
         self._driver.close()
 
     def __enter__(self) -> Self:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvboost.arrays import Ints
 from kvboost.decode import Piece, Reply
+from kvboost.engine.terms import Terms
 from kvboost.errors import KVBoostError
 from kvboost.index import Namespace
 from kvboost.options import GenerationMode, Options
@@ -19,6 +20,7 @@ class Request:
     reply: Reply | None  # None only reads the prompt into the cache
     offset: int = 0  # the position of the prompt's first token
     repair: Options | None = None  # in place of the engine's
+    terms: Terms | None = None
     counted: bool = True  # in the cache's statistics, and by the idle work
     keeps: bool = True  # False reads the cache but adds nothing
     dry: bool = False  # only to learn `spans`; it changes nothing
@@ -29,6 +31,8 @@ class Request:
 
     # Set by the loop; `over` last of all.
     pieces: deque[Piece] = field(default_factory=deque)
+    loaded: bool = False  # the tiers have given what they have
+    quantized: bool = False  # its prefix is, or rests on KV that is
     spans: tuple[Span, ...] = ()
     unlocated_repairs: int = 0  # of a dry request; `spans` has them as moved
     chunks_stored: int = 0
@@ -42,6 +46,10 @@ class Request:
     @property
     def stores(self) -> bool:
         return self.uses_cache and self.keeps and not self.dry
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.quantized and self.count(TokenKind.MOVED) == self.unlocated_repairs
 
     @property
     def is_complete(self) -> bool:
@@ -85,7 +93,7 @@ class Request:
             kv_reuse_ratio=cached / len(self.prompt),
             moved_tokens=moved,
             repaired_tokens=self.count(TokenKind.REPAIRED),
-            exact=not moved,
+            exact=self.is_exact,
             spans=self.spans,
             first_token_logits=reply.first_logits,
         )

@@ -99,10 +99,10 @@ class Sequence:
             self.choosing, self.pending = None, rows[rows >= repair.plan.targets[0]]
             self._corrections = repair.corrections()
 
-    def append(self, token: int, slot: Ints) -> None:
-        self.pending = np.array([len(self.tokens)])
-        self.tokens = np.append(self.tokens, np.int32(token))
-        self.slots = np.concatenate([self.slots, slot])
+    def append(self, tokens: Ints | list[int], slots: Ints) -> None:
+        self.pending = np.arange(len(tokens)) + len(self.tokens)
+        self.tokens = np.concatenate([self.tokens, tokens], dtype=np.int32)
+        self.slots = np.concatenate([self.slots, slots])
 
     def claim(self) -> Claim:
         return Claim(self.slots, self.request.most_slots - len(self.slots))

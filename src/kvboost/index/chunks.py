@@ -1,5 +1,6 @@
 """Chunks, the unit of eviction, and the keys that chain them."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -74,3 +75,12 @@ class Chunk:
     tokens: Ints
     slots: Ints
     movable: Ints  # `tokens`, with COPY for those that may not be moved again
+    sealed: bool = False  # no other chunk may take in its slots: where a text parts, it is split
+    pinned: bool = False
+    expires: float = math.inf  # in seconds since 1970
+    uses: int = 0  # as a prefix
+    moves: float = 0  # uses as moved text, each by the share of its tokens that moved
+    key_norm: float = 0  # measured only for the policy that goes by it
+
+    def seal(self) -> None:
+        self.sealed, self.partial = True, False

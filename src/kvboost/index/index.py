@@ -1,6 +1,6 @@
 """Stores readings as chunks, and finds the prefix of a prompt among them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from kvboost.arrays import Ints
 from kvboost.index.chunks import COPY, Chunk, Keys, Lineage, Namespace, Reading, root_key
 from kvboost.index.cutting import Cutter
-from kvboost.index.eviction import LeastRecentlyUsed
+from kvboost.index.eviction import Order
 from kvboost.index.guides import Guides
-from kvboost.index.moved import Anchors, Match
+from kvboost.index.moved import Anchors, Match, Piece
 from kvboost.index.trie import Trie
+from kvboost.options import Eviction
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,27 @@ class Change:
 
     added: list[Chunk] = field(default_factory=list)
     released: list[Ints] = field(default_factory=list)  # slots that a chunk no longer holds
+    path: list[Chunk] = field(default_factory=list)  # all that hold the reading, old and new
 
 
 class Index:
     """Lookups change nothing; `touch` records that a result was used."""
 
-    def __init__(self, cutter: Cutter) -> None:
-        self.cutter = cutter
+    def __init__(self, cutter: Cutter, eviction: Eviction = Eviction.LRU) -> None:
+        self.cutter, self.eviction = cutter, eviction
         self._trie = Trie()
         self._anchors = Anchors(self._trie)
         self._guides = Guides()
-        self._order = LeastRecentlyUsed()
+        self._order = Order(eviction)
 
     def __len__(self) -> int:
         return len(self._trie.by_key)
 
     def __iter__(self) -> Iterator[Chunk]:
         return iter(self._trie.by_key.values())
+
+    def __contains__(self, chunk: Chunk) -> bool:
+        return self._trie.by_key.get(chunk.key) is chunk
 
     def exact_prefix(self, namespace: Namespace, tokens: Ints, offset: int = 0) -> Prefix:
         """The longest run of exact KV that `tokens` begin with, to the token."""
@@ -85,27 +90,60 @@ class Index:
 
     def insert(self, reading: Reading) -> Change:
         change, tokens = Change(), reading.tokens
-        used = self._store(reading, None, tokens[: reading.exact], change)
+        change.path = self._store(reading, None, tokens[: reading.exact], change)
         if reading.exact < len(tokens):
             if reading.lineage is None:
                 raise ValueError("approximate KV cannot be stored without its lineage")
-            used += self._store(reading, reading.lineage, tokens, change)
+            change.path += self._store(reading, reading.lineage, tokens, change)
             self._guides.add(reading.lineage)
-        self.touch(used)
+        self.renew(change.path)
         return change
 
-    def touch(self, chunks: Sequence[Chunk]) -> None:
-        self._order.touch(chunks)
+    def adopt(self, chunk: Chunk) -> Change:
+        """Take in a chunk from a tier, with or without its parents, unless it is here already."""
+        change = Change()
+        sibling, shared = self._trie.closest_child(chunk.parent, chunk.tokens)
+        if chunk.key in self._trie.by_key or shared == len(chunk.tokens):
+            return change
+        if sibling and shared == len(sibling.tokens):
+            if sibling.pinned:
+                return change
+            self._discard(sibling, change)
+        self._add(chunk, chunk.movable, 0, change)
+        return change
 
-    def victim(self) -> Chunk:
-        return self._order.victim()
+    def touch(self, prefix: Sequence[Chunk], moved: Sequence[Piece] = ()) -> None:
+        for chunk, low, high in moved:
+            chunk.moves += (high - low) / len(chunk.tokens)
+        for chunk in prefix:
+            chunk.uses += 1
+        self._order.renew([chunk for chunk, _, _ in moved], chain=False)
+        self.renew(prefix)
+
+    def renew(self, path: Sequence[Chunk]) -> None:
+        """Mark a text's chunks as recent, without counting a use."""
+        self._order.renew(path, chain=True)
+
+    def pin(self, chunk: Chunk) -> None:
+        if not chunk.pinned:
+            self._order.remove(chunk)
+        chunk.pinned = True
+
+    def victims(self) -> Generator[Chunk, None, None]:
+        """In the order of eviction, without the pinned. Close it before any other change."""
+        return self._order.victims()
 
     def remove(self, chunk: Chunk) -> None:
         self._trie.remove(chunk)
         self._anchors.remove(chunk)
-        self._order.remove(chunk)
+        if not chunk.pinned:
+            self._order.remove(chunk)
         if chunk.lineage and not self._trie.children(chunk.lineage.root):
             self._guides.remove(chunk.lineage)
+        # Without its parent a chunk serves only as moved text, and one with no anchor not at all.
+        for child in self._trie.children(chunk.key):
+            if child not in self._anchors and not child.pinned:
+                self._order.add(child, spare=True)
 
     def _store(
         self, reading: Reading, lineage: Lineage | None, tokens: Ints, change: Change
@@ -115,6 +153,7 @@ class Index:
         parent = lineage.root if lineage else root_key(reading.namespace, reading.offset)
         keys, path = Keys(parent, tokens, at), []
         movable = np.where(reading.copied, COPY, reading.tokens).astype(np.int32)
+        edges = np.flatnonzero(np.diff(reading.copied)) + 1
         while at < len(tokens):
             chunk, shared = self._trie.closest_child(parent, tokens[at:])
             whole = chunk is not None and shared == len(chunk.tokens)
@@ -123,14 +162,17 @@ class Index:
             elif chunk and whole:  # outgrown
                 self._discard(chunk, change)
                 continue
-            elif chunk and self.cutter.splits(shared):
+            elif chunk and not chunk.pinned and (chunk.sealed or self.cutter.splits(shared)):
                 chunk = self._split(chunk, shared, keys.through(at + shared), movable[:at], change)
                 at += shared
             else:
                 end, partial = self.cutter.cut(tokens, at, at + shared)
-                own = (each[at:end].astype(np.int32) for each in (tokens, reading.slots, movable))
+                # Copies go first, and take no original with them.
+                for edge in edges[(at + shared < edges) & (edges < end)][:1].tolist():
+                    end, partial = edge, False
+                own = [each[at:end].astype(np.int32) for each in (tokens, reading.slots, movable)]
                 place = parent, keys.through(end), lineage, reading.offset + at
-                chunk = Chunk(reading.namespace, *place, partial, *own)
+                chunk = Chunk(reading.namespace, *place, partial, own[0], own[1], own[2])
                 self._add(chunk, movable, at, change)
                 at = end
             path.append(chunk)
@@ -160,7 +202,7 @@ class Index:
         self._trie.add(chunk)
         self._anchors.add(chunk, movable, start)
         is_copy = chunk not in self._anchors and bool((chunk.movable == COPY).any())
-        self._order.add(chunk, is_copy=is_copy)
+        self._order.add(chunk, spare=is_copy)
         change.added.append(chunk)
 
     def _discard(self, chunk: Chunk, change: Change) -> None:

@@ -17,7 +17,7 @@ WINDOW, STRIDE = 12, 8
 SHORTEST_MATCH = 24  # anything shorter is not worth a seam
 COPIES_TRIED = 2  # of the oldest and of the newest; a bound keeps repetitive text linear
 
-Piece = tuple[Chunk, int, int]
+Piece = tuple[Chunk, int, int]  # a range of a chunk's tokens
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Match:
     end: int
     slots: Ints
     origin: int  # the position at which the first of them was read
-    chunks: list[Chunk]
+    pieces: list[Piece]
 
 
 def window_hashes(tokens: Ints) -> list[int]:
@@ -92,8 +92,7 @@ class Anchors:
             if searched - begin >= SHORTEST_MATCH:
                 slots = np.concatenate([chunk.slots[low:high] for chunk, low, high in pieces])
                 origin = pieces[0][0].position + pieces[0][1] + begin - first
-                chunks = [chunk for chunk, _, _ in pieces]
-                matches.append(Match(begin, searched, slots[begin - first :], origin, chunks))
+                matches.append(Match(begin, searched, slots[begin - first :], origin, pieces))
         return matches
 
     def _grow(

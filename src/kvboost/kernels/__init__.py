@@ -6,10 +6,10 @@ from functools import cache
 
 from kvboost.errors import OptionError
 from kvboost.kernels.layout import Layout, Segment
-from kvboost.kernels.pages import give_up
+from kvboost.kernels.pages import free_pages, give_up
 from kvboost.kernels.twins import Matrix, Twins
 
-__all__ = ["Layout", "Matrix", "Segment", "Twins", "cpu_kernels", "give_up"]
+__all__ = ["Layout", "Matrix", "Segment", "Twins", "cpu_kernels", "free_pages", "give_up"]
 
 
 def cpu_kernels() -> Twins:

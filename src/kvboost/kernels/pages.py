@@ -28,6 +28,13 @@ def give_up(weight: Tensor) -> None:
     weight.data = weight.new_empty(0)
 
 
+def free_pages(blocks: Tensor) -> None:
+    """Each `blocks[i]` is dense, and holds nothing of use any more."""
+    if sys.platform == "linux" and blocks[0].nbytes >= mmap.PAGESIZE:
+        for block in blocks:
+            _advise(block.data_ptr(), block.nbytes, mmap.MADV_DONTNEED)
+
+
 def _advise(address: int, count: int, advice: int) -> None:
     """About the pages that lie wholly in the range. The system is free to refuse."""
     skipped = -address % mmap.PAGESIZE

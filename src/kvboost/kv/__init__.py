@@ -1,7 +1,8 @@
-"""The pool in which all KV lives, once, and the reference counts of its slots."""
+"""The pool in which all KV lives, once; the reference counts of its slots; and KV as bytes."""
 
-from kvboost.kv.memory import default_budget
-from kvboost.kv.pool import Pool, Shape
+from kvboost.kv.codec import Codec
+from kvboost.kv.memory import default_budget, free_host_memory
+from kvboost.kv.pool import Loss, Plain, Pool, Shape
 from kvboost.kv.slots import Slots
 
-__all__ = ["Pool", "Shape", "Slots", "default_budget"]
+__all__ = ["Codec", "Loss", "Plain", "Pool", "Shape", "Slots", "default_budget", "free_host_memory"]

@@ -9,8 +9,9 @@ SHARE_OF_FREE = 0.25
 
 
 def default_budget(device: torch.device) -> int:
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = min([psutil.virtual_memory().available, *memory_left()])
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_memory()
     return int(free * SHARE_OF_FREE)
+
+
+def free_host_memory() -> int:
+    return min([psutil.virtual_memory().available, *memory_left()])

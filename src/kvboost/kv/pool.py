@@ -1,11 +1,28 @@
 """The memory that holds KV."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from kvboost.arrays import Ints, runs
 from kvboost.errors import OptionError
+from kvboost.kernels import free_pages
 from kvboost.kv.slots import Slots
+
+Plain = NDArray[Any]  # KV in host memory: [layers, 2, kv heads, tokens, width] of `Shape.plain`
+
+
+class Loss(IntEnum):
+    """What quantization has done to a slot's KV."""
+
+    NONE = 0
+    INHERITED = 1  # it was computed after quantized KV
+    QUANTIZED = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +38,11 @@ class Shape:
     def bytes(self) -> int:
         return self.layers * 2 * self.heads * self.width * self.dtype.itemsize
 
+    @property
+    def plain(self) -> np.dtype[Any]:
+        """NumPy's type for it, which for bfloat16 holds only the bits."""
+        return np.dtype("u2" if self.dtype == torch.bfloat16 else f"f{self.dtype.itemsize}")
+
 
 class Pool:
     """As many slots as `budget` bytes hold. On a CPU, a slot takes memory once it is used."""
@@ -34,7 +56,51 @@ class Pool:
             size = shape.layers, 2, shape.heads, total, shape.width
             self.kv = torch.empty(size, dtype=shape.dtype, device=device)
             self.slots = Slots(total)
+            self.loss = np.zeros(total, np.uint8)
         except (RuntimeError, MemoryError) as error:
             raise OptionError(
                 f"{device} has no room for {budget:,} bytes of KV; lower max_cache_bytes"
             ) from error
+        self.before_reuse: Callable[[Ints], None] | None = None
+
+    def vacate(self, slots: Ints) -> None:
+        """Give notice that these slots are about to lose their KV."""
+        if self.before_reuse:
+            self.before_reuse(slots)
+
+    def take(self, count: int, loss: Loss = Loss.NONE) -> Ints:
+        slots = self.slots.take(count)
+        self.vacate(slots)
+        self.loss[slots] = loss
+        return slots
+
+    def read(self, slots: Ints) -> Plain:
+        """A copy. On a CPU it uses NumPy alone, so any thread may call it."""
+        if self.kv.is_cpu:
+            return np.take(self._plain(self.kv), slots, 3)
+        return self._plain(self.kv[:, :, :, torch.tensor(slots, dtype=torch.long)].cpu())
+
+    def write(self, slots: Ints, kv: Plain) -> None:
+        for at, first, count in runs(slots):
+            part, target = kv[:, :, :, at : at + count], self.kv[:, :, :, first : first + count]
+            if target.is_cpu:
+                self._plain(target)[...] = part
+            else:
+                target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))
+
+    def key_norm(self, slots: Ints) -> float:
+        """The mean over layers, heads and tokens."""
+        keys = self.kv[:, 0, :, torch.tensor(slots, dtype=torch.long)]
+        return float(keys.float().norm(dim=-1).nan_to_num(0).mean())
+
+    def free_memory(self) -> None:
+        """On a CPU, give the pages of free slots back to the system."""
+        if not self.kv.is_cpu:
+            return
+        free = self.slots.freed()
+        self.vacate(free)
+        for _, first, count in runs(free):
+            free_pages(self.kv.flatten(0, 2)[:, first : first + count])
+
+    def _plain(self, kv: torch.Tensor) -> Plain:
+        return kv.view(torch.uint8).numpy().view(self.shape.plain)

@@ -22,6 +22,10 @@ class Slots:
     def free(self) -> int:
         return self._freed_count + self.total - self.touched
 
+    def freed(self) -> Ints:
+        """The free slots that were once in use, ascending."""
+        return np.sort(self._freed[: self._freed_count])
+
     def take(self, count: int) -> Ints:
         """Free slots with one reference each, ascending so that reading them streams."""
         if count > self.free:

@@ -1,6 +1,7 @@
 """Loads a model and runs rows through its own `transformers` modules."""
 
-from kvboost.model.load import best_device, load_pretrained, load_tokenizer
+from kvboost.model.fingerprint import fingerprint
+from kvboost.model.load import best_device, kv_bytes_per_token, load_pretrained, load_tokenizer
 from kvboost.model.runner import Output, Rows, Runner
 from kvboost.model.support import check_model
 
@@ -10,6 +11,8 @@ __all__ = [
     "Runner",
     "best_device",
     "check_model",
+    "fingerprint",
+    "kv_bytes_per_token",
     "load_pretrained",
     "load_tokenizer",
 ]

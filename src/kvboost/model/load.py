@@ -18,9 +18,7 @@ def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model is named by a string or a path, not by {type(name).__name__}")
     source = _source(options)
-    with _explained(f"{name} is neither a model's folder nor a model that the hub gives"):
-        config = AutoConfig.from_pretrained(name, **source)
-    check_config(config)
+    _load_config(name, options)
     tokenizer = load_tokenizer(name, options)
     with _explained(f"the weights of {name} do not load"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -30,6 +28,20 @@ def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any
     if report["missing_keys"]:  # `transformers` would carry on with random ones
         raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
     return model, tokenizer
+
+
+def kv_bytes_per_token(name: str, options: Options) -> int:
+    """In 16 bits, from the configuration alone."""
+    config = _load_config(name, options)
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(config.num_hidden_layers * 2 * config.num_key_value_heads * width * 2)
+
+
+def _load_config(name: str | os.PathLike[str], options: Options) -> Any:
+    with _explained(f"{name} is neither a model's folder nor a model that the hub gives"):
+        config = AutoConfig.from_pretrained(name, **_source(options))
+    check_config(config)
+    return config
 
 
 def load_tokenizer(name: str | os.PathLike[str], options: Options) -> Any:

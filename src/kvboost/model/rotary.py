@@ -16,7 +16,7 @@ class Rotary:
     def __init__(self, module: Any, device: torch.device) -> None:
         # A dynamic module rewrites `inv_freq` if its owner ever ran it past the context.
         frequencies = module.original_inv_freq if module.rope_type == "dynamic" else module.inv_freq
-        self._frequencies: Tensor = frequencies.to("cpu", torch.float32, copy=True)
+        self.frequencies: Tensor = frequencies.to("cpu", torch.float32, copy=True)
         self._scaling = float(module.attention_scaling)
         width = 2 * len(frequencies)
         self._table = torch.empty(2, 0, width, dtype=torch.float32, device=device)
@@ -42,4 +42,4 @@ class Rotary:
         return angles.cos().float(), angles.sin().float()
 
     def _angles(self, positions: Tensor) -> Tensor:
-        return positions[:, None].float() * self._frequencies
+        return positions[:, None].float() * self.frequencies

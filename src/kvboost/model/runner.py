@@ -61,6 +61,7 @@ class Runner:
         )
         self._weights = None if consume else WeightWatch(model)
         self._rotary = Rotary(model.model.rotary_emb, device)
+        self.frequencies = self._rotary.frequencies.numpy()
         place = partial(_place, device=device, dtype=weights, on_twins=on_twins)
         self._shadow = shadow_of(model, self.kernels, self._rotary, place, consume)
         self.fused_layers = 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.index import Chunk, Match
+from kvboost.index import Match, Piece
 
 FEWEST_QUESTION_ROWS, MOST_QUESTION_ROWS = 16, 64
 
@@ -25,7 +25,7 @@ class Plan:
     question: Ints  # the prompt's last rows, which are always computed
     leading: Ints  # new rows before the first target
     found: Ints  # the targets, and the rows of the question that could have been
-    chunks: list[Chunk]  # that hold the sources
+    pieces: list[Piece]  # that hold the sources
 
 
 def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None:
@@ -49,7 +49,7 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None
         question,
         np.arange(start, found[0]),
         found,
-        [chunk for match in matches for chunk in match.chunks],
+        [piece for match in matches for piece in match.pieces],
     )
 
 

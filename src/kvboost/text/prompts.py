@@ -41,12 +41,19 @@ class PromptEncoder:
         if not given:
             raise PromptError("the prompt is empty")
         if isinstance(given, str):
-            # Text that a chat template wrote has its beginning-of-text token already.
-            opening = self._tokenizer.bos_token
-            given = self._tokenize(given, specials=not (opening and given.startswith(opening)))
+            given = self._tokenize(given, specials=self._lacks_opening(given))
         elif isinstance(given[0], Mapping):
             given = self._tokenize(self._render(given, for_reply), specials=False)
         return self._check(given)
+
+    def whole(self, text: str) -> list[int]:
+        """The tokens of a text of any length."""
+        return self._ids(text, self._lacks_opening(text))
+
+    def _lacks_opening(self, text: str) -> bool:
+        """Text that a chat template wrote has its beginning-of-text token already."""
+        opening = self._tokenizer.bos_token
+        return not (opening and text.startswith(opening))
 
     def _check(self, ids: Sequence[Any]) -> Ints:
         if not ids:

@@ -1,7 +1,7 @@
 """Tasks on a file's passages, which were cached in other company and order."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, groupby, islice
 from random import Random
 from typing import TypeVar
@@ -71,6 +71,15 @@ class Library:
 def qa(library: Library) -> Iterator[Case]:
     for found in library.retrievals(PER_PROMPT):
         yield library.case(found, [*found.texts, found.question])
+
+
+def same_passages(library: Library) -> Iterator[Case]:
+    """The prompts of `qa`, cached as they stand. Nothing moves, so only quantizing can lose."""
+    for found in library.retrievals(PER_PROMPT):
+        seen = library.write(HEADER, [*found.texts, "Question:"], OPENING)
+        yield replace(
+            library.case(found, [*found.texts, found.question]), corpus="same", seen=(seen,)
+        )
 
 
 def question_first(library: Library) -> Iterator[Case]:

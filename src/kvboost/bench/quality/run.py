@@ -15,17 +15,12 @@ from kvboost.bench.quality.cases import Case
 from kvboost.bench.quality.notebook import Notebook
 from kvboost.decode import divergence
 from kvboost.engine import KVBoost
+from kvboost.engine.driver import namespace_of
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.results import GenerationResult
 
 BATCH = 12  # replies that are decoded together
-DECIDING = (
-    "engine",
-    "index",
-    "kernels",
-    "model",
-    "reuse",
-)  # packages that a reused answer rests on
+DECIDING = ("engine", "index", "kernels", "kv", "model", "reuse")  # what a reused answer rests on
 
 
 @dataclass(frozen=True)
@@ -116,6 +111,9 @@ class Examiner:
         for case in cases:
             for text in case.seen:
                 self._engine.warm(text, cache_salt=case.corpus)
+        with self._engine._driver.alone() as loop:
+            for corpus in {case.corpus for case in cases}:
+                loop.cache.quantize(namespace_of(corpus))
         return self._ask(cases, GenerationMode.CHUNK_KV_REUSE, repair=setting, keeps=False)
 
     def _ask(

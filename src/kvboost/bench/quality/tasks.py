@@ -11,6 +11,7 @@ from kvboost.bench.questions import Passage
 
 ON_PASSAGES = {
     "qa": reading.qa,
+    "same-passages": reading.same_passages,
     "question-first": reading.question_first,
     "new-between": reading.new_between,
     "summary": reading.summary,

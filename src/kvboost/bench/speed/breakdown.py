@@ -13,6 +13,7 @@ from kvboost.bench.speed.workloads import Workload
 from kvboost.decode import Reply
 from kvboost.engine import KVBoost
 from kvboost.engine.cache import Cache
+from kvboost.engine.loading import Loader
 from kvboost.engine.loop import Loop
 from kvboost.engine.sequence import Sequence as Running
 from kvboost.model import Runner
@@ -21,8 +22,8 @@ from kvboost.text import PromptEncoder
 
 METHODS: dict[str, list[tuple[type, str]]] = {
     "tokenize": [(PromptEncoder, "encode")],
-    "match": [(Loop, "_prefix"), (Loop, "_plan")],
-    "load": [(Cache, "take")],
+    "match": [(Cache, "prefix"), (Loop, "_plan")],
+    "load": [(Loop, "_take"), (Loader, "look_ahead"), (Loader, "wait"), (Loader, "promote")],
     "rotate": [(Runner, "move"), (Running, "correct")],
     "choose": [(Repair, "__init__"), (Running, "advance")],  # and the passes of a trial
     "compute": [(Runner, "run")],

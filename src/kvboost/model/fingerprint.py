@@ -1,0 +1,32 @@
+"""A hash of all in a model that shapes its KV. Its name and its path play no part."""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+import torch
+
+# Settings that leave KV as it is, and differ between ways of saving and loading one model.
+IDLE = {"architectures", "dtype", "transformers_version", "use_cache", "return_dict"}
+
+
+def fingerprint(model: Any) -> bytes:
+    """Settings at their defaults are left out, so that a new one does not disown stored KV."""
+    defaults = type(model.config)().to_dict()
+    settings = {
+        name: value
+        for name, value in model.config.to_dict().items()
+        if value != defaults.get(name)
+        and name not in IDLE
+        and not name.startswith(("_", "output_"))
+        and not name.endswith("_token_id")
+    }
+    whole = sha256(
+        json.dumps([model.config.model_type, settings], sort_keys=True, default=str).encode()
+    )
+    # Buffers are computed at load, and processors may differ in their last bit.
+    buffers = {n: x.float().view(torch.int32) >> 8 for n, x in model.named_buffers()}
+    for name, tensor in sorted((dict(model.named_parameters()) | buffers).items()):
+        whole.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        whole.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return whole.digest()

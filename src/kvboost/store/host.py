@@ -1,0 +1,108 @@
+"""The tier in host memory. Only the step loop's thread calls it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from kvboost.arrays import Ints
+from kvboost.kv import Pool
+from kvboost.store.record import Bytes, Label
+from kvboost.store.tier import Address, Put
+
+
+class Memory(Protocol):
+    total: int  # bytes
+
+    def place(self, record: Bytes) -> Any:
+        """None if there is no room."""
+
+    def read(self, placed: Any) -> Bytes: ...
+
+    def free(self, placed: Any) -> None: ...
+
+
+class OwnMemory:
+    """Beside the pool, and pinned if that is on a CUDA device."""
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self.total, self._used, self._pinned = budget, 0, device.type == "cuda"
+
+    def place(self, record: Bytes) -> memoryview | None:
+        if self._used + len(record) > self.total:
+            return None
+        array = torch.empty(len(record), dtype=torch.uint8, pin_memory=self._pinned).numpy()
+        array[:] = np.frombuffer(record, np.uint8)
+        self._used += len(record)
+        return array.data
+
+    def read(self, placed: memoryview) -> Bytes:
+        return placed
+
+    def free(self, placed: memoryview) -> None:
+        self._used -= len(placed)
+
+
+class PoolMemory:
+    """The pool's own slots, as bytes. On a CPU, one budget then bounds plain and quantized KV."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self.total = pool, pool.slots.total * pool.shape.bytes
+        self.slots = 0  # how many it holds
+
+    def place(self, record: Bytes) -> tuple[Ints, int] | None:
+        shape = self._pool.shape
+        count = -(-len(record) // shape.bytes)
+        if count > self._pool.slots.free:
+            return None
+        slots, padded = self._pool.take(count), bytes(record).ljust(count * shape.bytes)
+        kv = np.frombuffer(padded, shape.plain).reshape(shape.layers, 2, shape.heads, count, -1)
+        self._pool.write(slots, kv)
+        self.slots += count
+        return slots, len(record)
+
+    def read(self, placed: tuple[Ints, int]) -> Bytes:
+        return self._pool.read(placed[0]).ravel().view(np.uint8)[: placed[1]].data
+
+    def free(self, placed: tuple[Ints, int]) -> None:
+        self._pool.slots.release(placed[0])
+        self.slots -= len(placed[0])
+
+
+class Host:
+    """The least recently used record gives way."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self._placed: OrderedDict[Address, Any] = OrderedDict()
+
+    def oldest(self) -> Address | None:
+        return next(iter(self._placed), None)
+
+    def news(self) -> Iterator[tuple[Address, Bytes | None]]:
+        yield from ()
+
+    def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
+        for address in reversed(addresses):
+            self._placed.move_to_end(address)
+        return [self.memory.read(self._placed[address]) for address in addresses]
+
+    def put(self, label: Label, record: Bytes) -> Put:
+        if len(record) > self.memory.total:
+            return Put(None)
+        displaced = [label.name] if label.name in self._placed else []
+        self.delete(displaced)
+        while (placed := self.memory.place(record)) is None:
+            if not (oldest := self.oldest()):
+                return Put(None, displaced)
+            self.delete([oldest])
+            displaced.append(oldest)
+        self._placed[label.name] = placed
+        return Put(label.name, displaced)
+
+    def delete(self, addresses: Sequence[Address]) -> None:
+        for address in addresses:
+            if address in self._placed:
+                self.memory.free(self._placed.pop(address))

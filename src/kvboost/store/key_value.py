@@ -1,0 +1,55 @@
+"""The remote tier on Valkey or Redis. A stream of the records' keys tells others what is new."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from valkey import Valkey
+
+from kvboost.store.record import FORMAT, Bytes, Label, head_size
+from kvboost.store.tier import MOST_REMOTE_RECORDS, Address, Put
+
+TIMEOUT = 2.0  # seconds; a URL may set another, as ?socket_timeout=10
+PAGE = 500
+
+
+class KeyValue:
+    def __init__(self, url: str, space: bytes, lifetime: float) -> None:
+        self._client: Any = Valkey.from_url(
+            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT
+        )
+        self._prefix, self._lifetime = f"kvboost:v{FORMAT}:{space.hex()}:", lifetime
+        self._stream, self._read_up_to = f"{self._prefix}news", b"0-0"
+
+    def news(self) -> Iterator[tuple[Address, Bytes | None]]:
+        while page := self._client.xrange(self._stream, b"(" + self._read_up_to, count=PAGE):
+            told = [(fields[b"key"].decode(), int(fields[b"head"])) for _, fields in page]
+            heads = self._client.pipeline(transaction=False)
+            for address, size in told:
+                heads.getrange(self._prefix + address, 0, size - 1)
+            for (address, _), head in zip(told, heads.execute(), strict=True):
+                if head:  # or else it has expired since
+                    yield address, head
+            self._read_up_to = page[-1][0]
+
+    def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
+        return list(self._client.mget([self._prefix + address for address in addresses]))
+
+    def put(self, label: Label, record: Bytes) -> Put:
+        address, seconds = label.key.hex(), min(self._lifetime, label.expires - time.time())
+        steps = self._client.pipeline(transaction=False)
+        steps.set(self._prefix + address, record, px=max(1, int(1000 * seconds)))
+        steps.xadd(
+            self._stream, {"key": address, "head": head_size(record)}, maxlen=MOST_REMOTE_RECORDS
+        )
+        steps.pexpire(self._stream, max(1, int(1000 * self._lifetime)))
+        steps.execute()
+        return Put(address)
+
+    def delete(self, addresses: Sequence[Address]) -> None:
+        if addresses:
+            self._client.delete(*(self._prefix + address for address in addresses))
+
+    def spaces(self) -> set[bytes]:
+        streams = self._client.scan_iter(f"kvboost:v{FORMAT}:{'[0-9a-f]' * 32}:news", PAGE)
+        return {bytes.fromhex(stream.decode().split(":")[2]) for stream in streams}

@@ -1,0 +1,81 @@
+"""Sets up the tiers that the options ask for."""
+
+import os
+from hashlib import blake2b
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import torch
+
+from kvboost.errors import KVBoostError, OptionError, StorageError
+from kvboost.kv import Codec, Pool, default_budget
+from kvboost.options import Options
+from kvboost.store.breaker import log
+from kvboost.store.disk import Disk
+from kvboost.store.host import Host, OwnMemory, PoolMemory
+from kvboost.store.shelf import Shelf
+from kvboost.store.store import Store
+from kvboost.store.tier import MOST_REMOTE_RECORDS, Lasting
+
+
+def open_store(options: Options, pool: Pool, codec: Codec, identity: bytes) -> Store:
+    """`identity` stands for the model and its arithmetic."""
+    space = blake2b(b"%d:%b" % (codec.bits, identity), digest_size=16, person=b"space").digest()
+    host, outside = _host(options, pool, codec), []
+    if options.disk_cache_dir:
+        try:
+            disk = Disk(Path(options.disk_cache_dir).expanduser(), space, options.max_disk_bytes)
+        except StorageError as error:
+            log.warning("the disk cache is not used: %a", str(error))
+        else:
+            outside.append(shelf := Shelf("disk", disk, space, codec))
+            with shelf.writing.guarding():
+                disk.trim()
+    if url := options.remote_cache:
+        remote = open_remote(url, space, options.remote_ttl)
+        outside.append(Shelf("remote", remote, space, codec, secrets_of(url), MOST_REMOTE_RECORDS))
+    return Store(pool, codec, space, Shelf("host", host, space, codec) if host else None, outside)
+
+
+def check_tiers(options: Options) -> None:
+    """What can be refused before a model loads."""
+    if (folder := options.disk_cache_dir) and Path(folder).expanduser().is_file():
+        raise OptionError(f"disk_cache_dir must be a folder, but {folder} is a file")
+    if url := options.remote_cache:
+        module, extra = ("obstore", "s3") if urlsplit(url).scheme == "s3" else ("valkey", "valkey")
+        if not find_spec(module):
+            raise OptionError(f"this remote_cache needs `pip install '.[{extra}]'` in the clone")
+
+
+def _host(options: Options, pool: Pool, codec: Codec) -> Host | None:
+    if options.max_host_bytes or pool.kv.is_cuda:
+        budget = options.max_host_bytes or default_budget(torch.device("cpu"))
+        return Host(OwnMemory(budget, pool.kv.device))
+    return Host(PoolMemory(pool)) if codec.lossy else None
+
+
+def open_remote(url: str, space: bytes, lifetime: float) -> Lasting:
+    try:
+        if urlsplit(url).scheme == "s3":
+            from kvboost.store.bucket import Bucket
+
+            return Bucket(url, space, lifetime)
+        from kvboost.store.key_value import KeyValue
+
+        return KeyValue(url, space, lifetime)
+    except KVBoostError:
+        raise
+    except Exception as error:  # its text may quote the password
+        raise OptionError(f"the client refused remote_cache ({type(error).__name__})") from None
+
+
+def secrets_of(url: str) -> list[str]:
+    parts = urlsplit(url)
+    found = [
+        parts.password,
+        unquote(parts.password or ""),
+        dict(parse_qsl(parts.query)).get("password"),
+    ]
+    found += [os.environ.get(name) for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")]
+    return [each for each in found if each]

@@ -1,0 +1,191 @@
+"""A tier as the store uses it: catalogued, checked, timed, and never a cause of failure."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from kvboost.kv import Codec, Plain
+from kvboost.store.breaker import Breaker, log
+from kvboost.store.catalogue import Catalogue, Entry
+from kvboost.store.costs import Cost
+from kvboost.store.record import Bytes, Damaged, Label, read_label, read_record
+from kvboost.store.tier import Address, Tier
+
+PATIENCE = 3.0  # seconds for which anyone waits on a tier that makes no progress
+RETRY_SECONDS = 30  # after which a tier that was too slow is measured again
+
+
+@dataclass(frozen=True)
+class Loaded:
+    label: Label
+    record: Bytes
+    kv: Plain
+
+
+class Shelf:
+    def __init__(
+        self,
+        name: str,
+        tier: Tier,
+        space: bytes,
+        codec: Codec,
+        secrets: Sequence[str] = (),
+        most_records: int | None = None,
+    ) -> None:
+        self.name, self.tier, self._space, self._codec = name, tier, space, codec
+        self.reading = Breaker(f"reading the {name} cache", secrets)
+        self.writing = Breaker(f"writing to the {name} cache", secrets)
+        self.load_cost, self.news_cost = Cost(RETRY_SECONDS), Cost(RETRY_SECONDS)
+        self.counts: Counter[str] = Counter()
+        self._catalogue, self._lock = Catalogue(), threading.Lock()
+        self._most_records = most_records
+        self._needless: list[Address] = []  # for `tidy` to delete
+        self._ahead: dict[Address, Bytes | None] = {}
+        self._reader, self._reader_came = threading.Lock(), 0.0
+        self._warned = False
+
+    @contextmanager
+    def catalogue(self) -> Iterator[Catalogue]:
+        with self._lock:
+            self._needless += self._catalogue.expire()
+            yield self._catalogue
+
+    def holds(self, label: Label) -> bool:
+        with self.catalogue() as catalogue:
+            return catalogue.holds(label)
+
+    def visit(self, read: Callable[[], object]) -> None:
+        """Calls `read` as the tier's only reader, unless the tier is failing or stalled."""
+        left = max(0, self._reader_came + PATIENCE - time.monotonic())
+        if self.reading.allows and self._reader.acquire(timeout=left):
+            self._reader_came = time.monotonic()
+            try:
+                with self.reading.guarding():
+                    read()
+            finally:
+                self._reader.release()
+
+    def catch_up(self) -> None:
+        """In a visit: learn what others have stored."""
+        start, quiet = time.perf_counter(), True
+        for address, head in self.tier.news():
+            quiet = False
+            try:
+                if head is None:
+                    self._lose(address, damaged=False)
+                elif (label := read_label(head)).space == self._space:
+                    self._enter(address, label, own=False)
+            except Damaged:
+                self._lose(address, damaged=True)
+        if quiet:
+            self.news_cost.add(time.perf_counter() - start, 1)
+
+    def load(self, entries: Sequence[Entry]) -> dict[Entry, Loaded]:
+        """In a visit. What is gone or damaged is left out, and forgotten."""
+        start, loaded = time.perf_counter(), {}
+        missing = [each.address for each in entries if each.address not in self._ahead]
+        records = dict(zip(missing, self.tier.get(missing) if missing else (), strict=True))
+        for entry in entries:
+            if (
+                record := records.get(entry.address) or self._ahead.pop(entry.address, None)
+            ) is None:
+                self._lose(entry.address, damaged=False)
+                continue
+            try:
+                loaded[entry] = self._opened(entry.label, record)
+                entry.chunk.uses += 1
+            except Damaged:
+                self._lose(entry.address, damaged=True)
+        tokens = sum(len(entry.label.tokens) for entry in loaded)
+        self.counts["loaded_tokens"] += tokens
+        if tokens:
+            self.load_cost.add(time.perf_counter() - start, tokens)
+        return loaded
+
+    def read_ahead(self, entries: Sequence[Entry]) -> None:
+        """In a visit: hold these records for the next load, in place of any held before."""
+        addresses = [entry.address for entry in entries]
+        self._ahead = dict(zip(addresses, self.tier.get(addresses), strict=True))
+
+    def keep(self, label: Label, record: Bytes) -> None:
+        if not self.writing.allows or self.holds(label) or label.expires <= time.time():
+            return
+        with self.writing.guarding():
+            address, displaced = self.tier.put(label, record)
+            self._forget(displaced)
+            self.counts["displaced"] += len(displaced) + (address is None)
+            if address:
+                self._enter(address, label, own=True)
+                self.counts["stored_tokens"] += len(label.tokens)
+
+    @property
+    def untidy(self) -> bool:
+        with self.catalogue():
+            return bool(self._needless) and self.writing.allows
+
+    def tidy(self) -> None:
+        """Delete the records that are expired, damaged or outgrown."""
+        with self.catalogue() as catalogue:
+            needless = [each for each in self._needless if each not in catalogue.by_address]
+            self._needless = []
+        if needless:
+            with self.writing.guarding():
+                self.tier.delete(needless)
+
+    def discard(self, addresses: Sequence[Address]) -> None:
+        self._forget(addresses)
+        with self.writing.guarding():
+            self.tier.delete(addresses)
+
+    def empty(self) -> None:
+        with self.catalogue() as catalogue:
+            addresses = list(catalogue.by_address)
+        self._ahead = {}
+        self.discard(addresses)
+
+    def stats(self) -> dict[str, Any]:
+        with self.catalogue() as catalogue:
+            held = {"chunks": len(catalogue.by_address), "tokens": catalogue.tokens}
+        counts = {
+            name: self.counts[name]
+            for name in ("stored_tokens", "loaded_tokens", "displaced", "lost")
+        }
+        failures = self.reading.failures + self.writing.failures
+        return held | counts | {"failures": failures}
+
+    def _opened(self, expected: Label, record: Bytes) -> Loaded:
+        label, data = read_record(record)
+        if not label.is_of_the_same(expected) or len(data) != self._codec.size(len(label.tokens)):
+            raise Damaged
+        return Loaded(label, record, self._codec.decode(data, len(label.tokens), label.position))
+
+    def _enter(self, address: Address, label: Label, own: bool) -> None:
+        with self.catalogue() as catalogue:
+            outgrown = catalogue.add(address, label)
+            self._needless += outgrown if own else []  # the writer of the longer one deletes them
+            self._ahead.pop(address, None)
+            if self._most_records and len(catalogue.by_address) > self._most_records:
+                catalogue.remove(next(iter(catalogue.by_address)))
+
+    def _forget(self, addresses: Sequence[Address]) -> None:
+        with self.catalogue() as catalogue:
+            for address in addresses:
+                catalogue.remove(address)
+
+    def _lose(self, address: Address, damaged: bool) -> None:
+        with self.catalogue() as catalogue:
+            if not catalogue.remove(address) and not damaged:
+                return
+            self._needless += [address] * damaged
+        self.counts["lost"] += 1
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "a chunk in the %s cache is %s; such chunks are computed again, without a warning",
+                self.name,
+                "damaged" if damaged else "gone",
+            )
