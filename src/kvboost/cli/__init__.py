@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kvboost.cli import audit, bench, demo, explain, generate
+from kvboost.cli import audit, bench, cache, demo, explain, generate, simulate, warm
 from kvboost.cli.terminal import printable
 from kvboost.errors import KVBoostError
 
@@ -20,6 +20,9 @@ app.command()(demo.demo)
 app.command()(generate.generate)
 app.command()(explain.explain)
 app.command()(audit.audit)
+app.command()(warm.warm)
+app.command()(simulate.simulate)
+app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 
 

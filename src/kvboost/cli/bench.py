@@ -13,13 +13,22 @@ from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli import speed_tables
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
 from kvboost.cli.quality import chunks, quality
-from kvboost.cli.terminal import check_plot, err, load_engine, print_json, progress_bar
+from kvboost.cli.restart import restart
+from kvboost.cli.terminal import (
+    check_plot,
+    err,
+    load_engine,
+    print_json,
+    progress_bar,
+    refuse_lasting_tiers,
+)
 from kvboost.errors import OptionError
 from kvboost.options import Options
 
 app = typer.Typer(rich_markup_mode=None)
 app.command()(quality)
 app.command()(chunks)
+app.command()(restart)
 
 Names = list[str] | None
 
@@ -68,6 +77,7 @@ def speed(
         "models": tuple(sweep_model or ()),
     }
     plan = replace(QUICK if quick else Plan(), **{k: value for k, value in given.items() if value})
+    refuse_lasting_tiers(options)
     if plot:
         check_plot(plot)
         if "race" not in plan.parts:

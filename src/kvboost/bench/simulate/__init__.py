@@ -1,0 +1,1 @@
+"""Replays traffic through the real index and eviction, with no model."""

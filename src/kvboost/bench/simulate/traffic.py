@@ -1,0 +1,91 @@
+"""Traffic to replay: a recorded trace, or a made-up one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from kvboost.arrays import Ints
+from kvboost.errors import PromptError
+from kvboost.text import records
+
+KINDS = ("uniform", "zipf", "bursty")
+MOST_TOKENS = 1 << 22  # in one request
+PASSAGES, PER_PROMPT, BURST, TOPIC = 2000, 5, 50, 20
+
+Piece = tuple[int, int]  # a text's number, and its length in tokens
+
+
+@dataclass(frozen=True)
+class Visit:
+    prompt: Sequence[Piece] | Ints
+    reply_tokens: int
+
+    def __len__(self) -> int:
+        return (
+            len(self.prompt)
+            if isinstance(self.prompt, np.ndarray)
+            else sum(n for _, n in self.prompt)
+        )
+
+    def tokens(self) -> Ints:
+        if isinstance(self.prompt, np.ndarray):
+            return self.prompt
+        return np.concatenate([made_up(*piece) for piece in self.prompt])
+
+
+def made_up(number: int, length: int) -> Ints:
+    """The tokens that stand for a text. Those of different texts agree only by rare chance."""
+    x = np.arange(length, dtype=np.uint64) + np.uint64(number << 24)
+    for _ in range(3):
+        x = (x ^ x >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    return (x >> np.uint64(33)).astype(np.int32)
+
+
+def is_trace(text: str, name: str) -> bool:
+    _, first = next(records(text, name), ("", None))
+    return isinstance(first, dict) and "pieces" in first
+
+
+def parse_trace(text: str, name: str) -> list[Visit]:
+    """Records of `{"pieces": [[id, tokens], ...], "output_tokens": n}`, in the file's order."""
+    numbers: dict[int | str, int] = {}
+    visits = []
+    for place, record in records(text, name):
+        pieces = record.get("pieces") if isinstance(record, dict) else None
+        if not isinstance(pieces, list) or not all(map(_is_piece, pieces)):
+            raise PromptError(f'{place}: "pieces" must be a list of [id, tokens] pairs')
+        if not _is_count(reply := record.get("output_tokens", 0)):
+            raise PromptError(f'{place}: "output_tokens" must be a whole number of at least 0')
+        visit = Visit([(numbers.setdefault(id, len(numbers)), n) for id, n in pieces], reply)
+        if not 0 < sum(n for _, n in pieces) <= MOST_TOKENS - reply:
+            raise PromptError(f"{place}: a request must have from 1 to {MOST_TOKENS:,} tokens")
+        visits.append(visit)
+    return visits
+
+
+def synthetic(kind: str, requests: int, reply_tokens: int) -> Iterator[Visit]:
+    """A system prompt of 200 tokens, five passages of 200, and a new question of 20.
+
+    Passages are drawn evenly, by Zipf's law, or mostly from a topic that changes every 50 requests.
+    """
+    chance, passages = Random(0), range(1, PASSAGES + 1)
+    weights = list(accumulate(1 / rank if kind == "zipf" else 1 for rank in passages))
+    for number in range(requests):
+        chosen = chance.choices(passages, cum_weights=weights, k=PER_PROMPT)
+        if kind == "bursty" and chance.random() < 0.8:
+            chosen = chance.sample(Random(number // BURST).sample(passages, TOPIC), PER_PROMPT)
+        pieces = [(each, 200) for each in (0, *dict.fromkeys(chosen))]
+        yield Visit([*pieces, (PASSAGES + 1 + number, 20)], reply_tokens)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_piece(value: Any) -> bool:
+    is_pair = isinstance(value, list) and len(value) == 2
+    return is_pair and type(value[0]) in (int, str) and _is_count(value[1])

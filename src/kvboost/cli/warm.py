@@ -1,0 +1,101 @@
+"""`kvboost warm`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvboost import checks
+from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.terminal import (
+    err,
+    load_engine,
+    out,
+    print_json,
+    printable,
+    progress_bar,
+    read_text,
+)
+from kvboost.errors import OptionError, PromptError
+from kvboost.options import DEFAULT_MODEL, Options
+
+if TYPE_CHECKING:
+    from kvboost.engine import KVBoost
+
+
+@with_flags(options=Options)
+def warm(
+    options: Given,
+    paths: Annotated[list[Path], typer.Argument(help="Text files, and folders of them.")],
+    pattern: Annotated[str, typer.Option(help="Of the files' names in a folder.")] = "*",
+    ttl: Annotated[float | None, typer.Option(help="Drop the text after so many seconds.")] = None,
+    cache_salt: Annotated[str | None, typer.Option(help="The namespace to store it in.")] = None,
+    model: Model = DEFAULT_MODEL,
+    as_json: Json = False,
+) -> None:
+    """Read files into the disk or the remote cache. Exits with 1 if they were not all stored."""
+    resolved = Options.resolve(options)
+    if not resolved.disk_cache_dir and not resolved.remote_cache:
+        raise OptionError(
+            "nothing would outlast this command: give --disk-cache-dir or --remote-cache"
+        )
+    if ttl is not None:
+        checks.checked("--ttl", ttl, checks.seconds)
+    files = list(dict.fromkeys(_text_files(paths, pattern)))
+    if not files:
+        raise PromptError("there is no text to read")
+
+    tokens = chunks = 0
+    with load_engine(model, options) as engine, progress_bar() as report:
+        for number, file in enumerate(files):
+            parts = _parts(engine, read_text(file))
+            for done, part in enumerate(parts):
+                report(str(file), (number + done / len(parts)) / len(files))
+                chunks += engine.warm(part, ttl=ttl, cache_salt=cache_salt)
+                engine.flush()
+                tokens += len(part)
+        stats = engine.cache_stats()
+    tiers = {name: own for name, own in stats["tiers"].items() if name != "host"}
+    if as_json:
+        print_json({"files": len(files), "tokens": tokens, "new_chunks": chunks, "tiers": tiers})
+    else:
+        out.print(f"files {len(files):,}, tokens {tokens:,}, new chunks {chunks:,}")
+        for name, own in tiers.items():
+            out.print(f"The {name} cache holds {own['tokens']:,} tokens of this model.")
+    wanted = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
+    if len(tiers) < wanted or any(own["failures"] or own["displaced"] for own in tiers.values()):
+        err.print("Not all is stored: a cache failed, or is too small and dropped chunks.")
+        raise typer.Exit(1)
+
+
+def _text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
+    """A file that was named must be text. In a folder, what is not text is passed over."""
+    for path in paths:
+        if not path.is_dir():
+            if not path.is_file() or not read_text(path).strip():
+                raise PromptError(f"{path} is not a file with text in it")
+            yield path
+            continue
+        for file in _walk(path, pattern):
+            try:
+                if read_text(file).strip():
+                    yield file
+            except PromptError as error:
+                err.print(f"Skipped: {printable(str(error))}")
+
+
+def _walk(top: Path, pattern: str) -> Iterator[Path]:
+    """Without hidden files and folders, or links to folders."""
+    for folder, folders, names in os.walk(top):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        yield from (file for file in files if file.match(pattern or "*") and file.is_file())
+
+
+def _parts(engine: "KVBoost", text: str) -> list[list[int]]:
+    """A text too long for the model or the pool is read in parts, which serve as moved text."""
+    tokens = engine._driver.encoder.whole(text)
+    room = min(engine.context_length, engine.cache_stats()["total_slots"])
+    return [tokens[start : start + room] for start in range(0, len(tokens), room)]
