@@ -83,7 +83,7 @@ class Pool:
     def write(self, slots: Ints, kv: Plain) -> None:
         for at, first, count in runs(slots):
             part, target = kv[:, :, :, at : at + count], self.kv[:, :, :, first : first + count]
-            if target.is_cpu:
+            if target.is_cpu and not kv.flags.writeable:  # PyTorch is faster, but would copy twice
                 self._plain(target)[...] = part
             else:
                 target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))

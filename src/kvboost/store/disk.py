@@ -28,7 +28,7 @@ class Disk:
                 yield name, head
                 self._told.add(name)
 
-    def get(self, addresses: Sequence[Address]) -> list[bytes | None]:
+    def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
         for name in reversed(addresses):  # a text's end is the first to go
             self._folder.touch(name)
         return [self._folder.read(name) for name in addresses]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from kvboost.errors import StorageError
@@ -48,10 +49,10 @@ class Folder:
             return start + file.read(max(0, head_size(start) - len(start)))
         return None
 
-    def read(self, name: str) -> bytes | None:
+    def read(self, name: str) -> Bytes | None:
         """Not through a mapping, which kills its process if the file is cut short meanwhile."""
         with suppress(FileNotFoundError):
-            return (self.path / name).read_bytes()
+            return np.fromfile(self.path / name, np.uint8).data
         return None
 
     def touch(self, name: str) -> None:
