@@ -32,7 +32,7 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
     from kvboost.bench.speed.llama import llama_peers
 
     model = tiny_model(tie_word_embeddings=tied, intermediate_size=96)
-    expected = stock_logits(model, tokenizer.encode(ONE.prompts[0]))[0]
+    expected = stock_logits(model, ids := tokenizer.encode(ONE.prompts[0]))[0]
     with llama_peers(model, tokenizer, 2) as peers:
         assert len(peers) == 4
         for peer in peers:
@@ -41,11 +41,15 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
                 run = peer.run(workload)
                 assert run.reused == (18 / 22 if workload.seen else 0)
                 torch.testing.assert_close(run.logits, expected, atol=0.1, rtol=0)
+            peer.prepare(BATCH)
+            rows = [(token, 18 + n, 1, n == 3) for n, token in enumerate(ids[18:])]
+            (of_the_second,) = peer._decode(rows)
+            torch.testing.assert_close(torch.from_numpy(of_the_second), expected, atol=0.1, rtol=0)
 
 
 def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeypatch):
     timed, costs = [], {"KVBoost": 2, "a slow": 25, "a near": 12, "a best": 10, "b only": 40}
-    costs["a hopeless"] = 31
+    costs |= {"a hopeless": 31, "b bare": 60, "b bare too": 70}
 
     def fake(contender, workload):
         timed.append((workload.name, contender.name))
@@ -57,17 +61,31 @@ def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeyp
         __hash__ = object.__hash__
 
     monkeypatch.setattr(race, "_time", fake)
-    peers = [Peer(name=n, family=n[0], caches=True, suits=bool) for n in list(costs)[1:]]
+    peers = [Peer(name=n, family=n[0], caches="bare" not in n, suits=bool) for n in list(costs)[1:]]
     asked = [Workload(name, (), ("x" * n,)) for name, n in (("1", 600), ("2", 600), ("short", 9))]
+    asked += [Workload("seen", ("x" * 600,), ("x" * 609,)), Workload("far", (), ("x" * 250,))]
     outcome = race.Race(serve(), peers, None).run(asked, 2, lambda *_: None)[0]
     assert (outcome.speedup, outcome.peers["a"].name, outcome.peers["b"].median) == (
         5,
         "a best",
         40,
     )
-    assert [name for name, peer in timed if name and peer == "a slow"] == ["1", "short"]
-    assert [name for name, peer in timed if name and peer == "a hopeless"] == ["short"]
-    assert sum(bool(name) and peer == "a near" for name, peer in timed) == 6
+    assert [name for name, peer in timed if name and peer == "a slow"] == [
+        "1",
+        "short",
+        "seen",
+        "far",
+    ]
+    assert [name for name, peer in timed if name and peer == "a hopeless"] == ["short", "seen"]
+    assert sum(bool(name) and peer == "a near" for name, peer in timed) == 10
+    assert outcome.speedup_over_no_cache == 30
+
+
+def test_decoding_is_timed_from_the_first_token(monkeypatch):
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=iter([0, 10] * 2).__next__))
+    peer = SimpleNamespace(prepare=bool, run=lambda _: Run(2, torch.zeros(3), 0))
+    kinds = (Workload("", (), ("a", "b"), timed, 5) for timed in ("decoding", "all tokens"))
+    assert [race._time(peer, each)[1] for each in kinds] == [8000 / 4, 10_000 / (2 * 5)]
 
 
 def test_the_floor_is_the_slower_of_arithmetic_and_memory(serve, model):

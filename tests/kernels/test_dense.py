@@ -32,6 +32,8 @@ def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
     expected = y + (twin.silu(normed @ gate) * (normed @ up)) @ down
 
     turn = angles.cos(), angles.sin()
+    with pytest.raises(ValueError, match="not the layout's"):
+        run_layers(native, [fused], x[:, 1:], *turn, kv[:1], layout)
     out = run_layers(native, [fused], x, *turn, kv[1:2], layout)
     torch.testing.assert_close(out, expected, atol=0.05, rtol=0)
     torch.testing.assert_close(kv[1], kv[0])

@@ -174,6 +174,9 @@ def test_bad_shapes_and_slots_never_reach_c():
         "dense float32 heads": lambda: attend(q=torch.ones(1, 1, 1, 8)[..., ::2]),
         "bfloat16 pool": lambda: attend(layer=pool[0].float()),
         "slot 8 is outside": lambda: move([0], [8]),
+        "slot 9 is outside": lambda: move([9], [0]),
+        "slot or group -1": lambda: move([0], [-1]),
+        "a bias of": lambda: native.pack(torch.ones(128, 4), torch.ones(1)),
         "distinct": lambda: move([1], [1]),
         "do not fit": lambda: move([0, 1], [2, 3]),
     }

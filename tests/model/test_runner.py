@@ -156,3 +156,14 @@ def test_fused_layers_run_around_one_that_is_not(serve, unfused, strategy):
 def test_a_layer_that_computes_something_else_is_not_fused():
     assert Runner(tiny_model(hidden_act="gelu"), CPU, None).fused_layers == 0
     assert Runner(real_model(), CPU, None).fused_layers == 30
+
+
+def test_a_layer_of_other_modules_keeps_the_general_path(serve):
+    model = tiny_model()
+    model.model.layers[1].input_layernorm = torch.nn.RMSNorm(64, 1e-6)
+    engine = serve(model, dtype=None)
+    expected = stock_logits(model, text(0, 40))[0]
+    torch.testing.assert_close(
+        engine.generate(text(0, 40), 1).first_token_logits, expected, atol=0.1, rtol=0
+    )
+    assert engine._driver.loop.runner.fused_layers == 2

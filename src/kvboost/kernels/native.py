@@ -51,6 +51,8 @@ class Native(Twins):
             weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
         panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
         if bias is not None:
+            if bias.shape != (outputs,):
+                raise ValueError(f"a bias of {bias.shape} is not that of {outputs} outputs")
             bias = functional.pad(bias.float(), (0, -outputs % GROUP))
         packed = weight_bytes(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
         return Matrix(packed, bias, outputs, inputs)

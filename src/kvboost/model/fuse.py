@@ -44,7 +44,7 @@ def fuse_layers(shadow: Any, variant: str, shape: Shape) -> int:
         expected = layer(x, position_embeddings=turn)
         try:
             dense = DenseLayer(_parts(layer, shape.width, *listening.asked))
-        except ValueError:
+        except (AttributeError, ValueError):  # it is made of other modules
             return None
         if not torch.equal(
             run_layers(native, [dense], x, *turn, kv[number, None], layout), expected

@@ -6,6 +6,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from kvboost.bench.speed.contenders import Contender
 from kvboost.bench.speed.stock import stock_peers
 from kvboost.engine import KVBoost
@@ -28,11 +30,13 @@ def load_peers(name: str, engine: KVBoost, families: Sequence[str]) -> Iterator[
         return load_pretrained(name, replace(engine.options, dtype=dtype))[0]
 
     peers: list[Contender] = []
+    threads = engine._driver.loop.runner.kernels.threads
     with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)  # PyTorch does not heed a container's limit
         if "llama.cpp" in families and not why_no_llama(engine):
             from kvboost.bench.speed.llama import llama_peers
 
-            threads = engine._driver.loop.runner.kernels.threads
             peers += stack.enter_context(llama_peers(load(None), engine.tokenizer, threads))
         if "transformers" in families:
             models = [load(dtype).to(engine.device) for dtype in ("bfloat16", "float32")]

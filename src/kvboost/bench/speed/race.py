@@ -52,7 +52,8 @@ class Race:
             _time(contender, warm_up)
         heat = Workload("", (), ("Warm up " * 48,))
         times = {c: min(_time(c, heat)[1] for _ in range(2)) for c in peers if c.suits(heat)}
-        self._slow_readers = _slower(times, HOPELESS)
+        self._hopeless = _slower(times, HOPELESS)
+        self._lost: list[tuple[Contender, int]] = []  # on reads of so many tokens
 
     def run(self, workloads: Sequence[Workload], rounds: int, report: Report) -> list[Outcome]:
         outcomes = []
@@ -72,19 +73,22 @@ class Race:
         return outcomes
 
     def _entrants(self, workload: Workload) -> list[Contender]:
-        slow = [each for each in self._slow_readers if self._reads_long(each, workload)]
-        return [self._ours, *(c for c in self._peers if c.suits(workload) and c not in slow)]
+        def sits_out(peer: Contender) -> bool:
+            read = self._tokens_read(peer, workload)
+            lost = any(one is peer and n < 2 * read < 4 * n for one, n in self._lost)
+            return read >= LONG and (lost or peer in self._hopeless)
 
-    def _reads_long(self, peer: Contender, workload: Workload) -> bool:
+        return [self._ours, *(c for c in self._peers if c.suits(workload) and not sits_out(c))]
+
+    def _tokens_read(self, peer: Contender, workload: Workload) -> int:
         tokenizer = self._engine.tokenizer
         cached = workload.best_prefix(tokenizer)[0] if peer.caches else 0
-        return len(tokenizer.encode(workload.prompts[0])) - cached >= LONG
+        return len(tokenizer.encode(workload.prompts[0])) - cached
 
     def _drop_outclassed(self, workload: Workload, times: dict[Contender, list[float]]) -> None:
         for one in _slower({contender: own[0] for contender, own in times.items()}, OUTCLASSED):
             del times[one]
-            if self._reads_long(one, workload):
-                self._slow_readers.add(one)
+            self._lost.append((one, self._tokens_read(one, workload)))
 
     def _outcome(
         self, workload: Workload, timings: dict[Contender, Timing], runs: dict[Contender, Run]
