@@ -2,6 +2,7 @@ import shutil
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,7 @@ def flip(path, at):
         lambda path: path.write_bytes(path.read_bytes()[:-1]),
         lambda path: flip(path, 200),
         lambda path: flip(path, -1),
-        lambda path: shutil.copy(files(path.parent)[0], path),
+        lambda path: shutil.copy(files(path.parent)[-3], path),
     ],
 )
 def test_a_harmed_file_is_a_miss_and_one_warning_and_is_then_replaced(
@@ -95,7 +96,7 @@ def test_a_harmed_file_is_a_miss_and_one_warning_and_is_then_replaced(
     with serve(disk_cache_dir=tmp_path, chunk_size=50) as first:
         first.warm(text(0, 200))
     engine = serve(disk_cache_dir=tmp_path, chunk_size=50)
-    for path in files(tmp_path)[2:]:
+    for path in files(tmp_path)[:2]:  # a text's end counts as the older part
         harm(path)
     result = engine.generate(text(0, 200), 1)
     assert (result.cached_tokens, len(caplog.records)) == (100, 1)
@@ -137,3 +138,38 @@ engine.warm(list(range(200)) * 4)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert len(files(tmp_path)) == 200
+
+
+def test_a_full_folder_keeps_the_prefix_that_the_pool_serves(serve, tmp_path):
+    with serve(disk_cache_dir=tmp_path, max_disk_bytes=768 * 1500) as engine:
+        for seed in range(1, 30):
+            engine.generate(text(0, 256) + text(seed, 100), 1)
+            engine.flush()
+        assert engine.cache_stats()["tiers"]["disk"]["stored_tokens"] == 256 + 29 * 100
+    prompt = text(0, 256) + text(29, 100)
+    assert serve(disk_cache_dir=tmp_path).generate(prompt, 1, "prefix_cache").cached_tokens == 355
+
+
+def test_writers_that_share_a_folder_hold_its_quota_together(serve, tmp_path):
+    engines = [serve(disk_cache_dir=tmp_path, max_disk_bytes=50_000, chunk_size=4) for _ in "ab"]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda n: engines[n].warm(text(n, 800)), range(2)))
+    for engine in engines:
+        engine.flush()
+        assert engine.cache_stats()["tiers"]["disk"]["failures"] == 0
+    assert 45_000 < size(tmp_path) <= 50_000
+
+
+def test_an_unreadable_file_costs_only_itself(serve, tmp_path, monkeypatch):
+    with serve(disk_cache_dir=tmp_path) as first:
+        for seed in range(3):
+            first.warm(text(seed, 100))
+            first.flush()
+    bad, opens = files(tmp_path)[0], Path.open
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda path, *how, **more: opens(tmp_path if path == bad else path, *how, **more),
+    )
+    engine = serve(disk_cache_dir=tmp_path)
+    assert [engine.explain(text(seed, 101)).cached_tokens for seed in range(3)] == [0, 100, 100]

@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from kvboost.store import breaker, bucket, fetch
+from kvboost.options import Options
+from kvboost.store import breaker, bucket, fetch, survey
 from tests.models import assert_as_stock, text
 from tests.servers import PASSWORD, finish_fetching
 
@@ -75,3 +76,16 @@ def test_a_long_chunk_is_catalogued_too(serve, remote):
     with serve(remote_cache=remote.url, chunk_strategy="document") as first:
         first.warm(text(0, 1020))
     assert serve(remote_cache=remote.url).generate(text(0, 1021), 1).cached_tokens == 1020
+
+
+def test_an_empty_object_costs_only_itself_and_upkeep_needs_no_news(serve, s3, valkey):
+    for server in (s3, valkey):
+        with serve(remote_cache=server.emptied().url) as first:
+            first.warm(text(0, 100))
+    key = s3.call("GET", "/bucket?list-type=2").decode().split("<Key>")[1].split("<")[0]
+    s3.call("PUT", f"/bucket/{key[:-35]}{'0' * 32}.kv")
+    assert serve(remote_cache=s3.url).explain(text(0, 101)).cached_tokens == 100
+    valkey.client().delete(*valkey.client().scan_iter("*:news"))
+    for server in (s3, valkey):
+        (found,) = survey(Options(remote_cache=server.url), deletes=lambda _: True)
+        assert (found.chunks, server.records()) == (1, 0)

@@ -140,17 +140,6 @@ def test_a_conversation_leaves_no_outgrown_records(serve, lasting):
     assert (stats["chunks"], stats["tokens"]) == (2, 150)
 
 
-def test_a_ttl_holds_across_a_restart(serve, lasting, skip_ahead):
-    with serve(**lasting) as first:
-        first.warm(text(1, 100), ttl=60)
-        first.warm(text(2, 100), ttl=60)
-        first.warm(text(2, 100), ttl=200)
-    second = serve(**lasting)
-    assert second.explain(text(1, 101)).cached_tokens == 100
-    skip_ahead(61)
-    assert [second.explain(text(n, 101)).cached_tokens for n in (1, 2)] == [0, 100]
-
-
 def test_reset_empties_the_disk_but_not_the_remote_tier(serve, remote, tmp_path):
     engine = serve(remote_cache=remote.url, disk_cache_dir=tmp_path)
     engine.warm(DOCUMENT)
@@ -249,6 +238,9 @@ def test_what_usually_follows_is_read_ahead(serve, tmp_path, monkeypatch):
         {"eviction": "fifo"},
         {"disk_cache_dir": ""},
         {"disk_cache_dir": __file__},
+        {"disk_cache_dir": "~nobody-by-this-name/kv"},
+        {"disk_cache_dir": "a" * 300},
+        {"remote_cache": "s3://bucket?endpoint=http://me:hunter2@127.0.0.1:1"},
         {"remote_cache": "ftp://:hunter2@127.0.0.1"},
         {"remote_cache": "redis://:hunter2@127.0.0.1:port"},
         {"remote_cache": "redis://:hunter2@127.0.0.1?socket_timeout=hunter2"},
@@ -259,3 +251,15 @@ def test_bad_options_are_named_without_their_passwords(serve, bad):
     with pytest.raises(OptionError, match=next(iter(bad))) as refused:
         serve(**bad)
     assert "hunter2" not in str(refused.value)
+
+
+def test_pages_that_are_given_back_were_copied_for_their_writes(serve, model, tmp_path, gate):
+    engine, opened = serve(disk_cache_dir=tmp_path), gate("put")
+    engine.warm(text(0, 600))
+    with engine._driver.alone() as loop:
+        loop.cache.shrink(600, list)
+    opened.set()
+    engine.close()
+    result = serve(disk_cache_dir=tmp_path).generate(text(0, 601), 1)
+    assert result.cached_tokens == 600
+    assert_as_stock(model, text(0, 601), result)

@@ -1,7 +1,10 @@
 """`kvboost warm`."""
 
+# ruff: noqa: PTH112, PTH113  (unlike those of `Path`, these tests raise nothing for a bad name)
+
 import os
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -65,7 +68,9 @@ def warm(
         for name, own in tiers.items():
             out.print(f"The {name} cache holds {own['tokens']:,} tokens of this model.")
     wanted = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
-    if len(tiers) < wanted or any(own["failures"] or own["displaced"] for own in tiers.values()):
+    if len(tiers) < wanted or any(
+        own["failures"] or (own["displaced"] and own["tokens"] < tokens) for own in tiers.values()
+    ):
         err.print("Not all is stored: a cache failed, or is too small and dropped chunks.")
         raise typer.Exit(1)
 
@@ -73,8 +78,8 @@ def warm(
 def _text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
     """A file that was named must be text. In a folder, what is not text is passed over."""
     for path in paths:
-        if not path.is_dir():
-            if not path.is_file() or not read_text(path).strip():
+        if not os.path.isdir(path):
+            if not os.path.isfile(path) or not read_text(path).strip():
                 raise PromptError(f"{path} is not a file with text in it")
             yield path
             continue
@@ -91,7 +96,7 @@ def _walk(top: Path, pattern: str) -> Iterator[Path]:
     for folder, folders, names in os.walk(top):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (file for file in files if file.match(pattern or "*") and file.is_file())
+        yield from (file for file in files if fnmatch(file.name, pattern) and os.path.isfile(file))
 
 
 def _parts(engine: "KVBoost", text: str) -> list[list[int]]:

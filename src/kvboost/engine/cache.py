@@ -92,7 +92,9 @@ class Cache:
         refused = bool(most and pins > most)
         if terms:
             self.keeper.grant(change.path, Terms(terms.pin and not refused, terms.ttl))
-        self.tiers.save(change.path if terms else change.added)
+        self.tiers.use(change.path)
+        if terms and change.path:
+            self.tiers.retime(reading, change.path[-1].expires)
         self.trim()
         if refused:
             raise BudgetError(f"{pins:,} chunks would be pinned, but max_chunks is {most:,}")

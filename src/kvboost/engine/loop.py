@@ -183,10 +183,7 @@ class Loop:
             request.spans = Labels(len(request.prompt), prefix, repair).spans()
             request.unlocated_repairs = repair.budget - len(repair.certain()) if repair else 0
             own = request.prompt, prefix.slots, prefix.exact, prefix.copied, None, request.offset
-            error = (
-                self._store(request, Reading(request.namespace, *own)) if request.terms else None
-            )
-            self._dismiss(request, error)
+            self._dismiss(request, self._store(request, Reading(request.namespace, *own)))
             return
 
         # Making room evicts chunks, perhaps the very ones that were matched.

@@ -1,5 +1,6 @@
 """Stores readings as chunks, and finds the prefix of a prompt among them."""
 
+import math
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -172,7 +173,11 @@ class Index:
                     end, partial = edge, False
                 own = [each[at:end].astype(np.int32) for each in (tokens, reading.slots, movable)]
                 place = parent, keys.through(end), lineage, reading.offset + at
+                expires = chunk.expires if chunk else math.inf  # of the slots that it shares
                 chunk = Chunk(reading.namespace, *place, partial, own[0], own[1], own[2])
+                if expires < math.inf:
+                    chunk.expires = expires
+                    chunk.seal()
                 self._add(chunk, movable, at, change)
                 at = end
             path.append(chunk)

@@ -26,12 +26,12 @@ class Bucket:
     def __init__(self, url: str, space: bytes, lifetime: float) -> None:
         parts = urlsplit(url)
         settings: dict[str, Any] = dict(parse_qsl(parts.query))
-        if settings.keys() - {"endpoint", "region"} or "@" in parts.netloc:
+        endpoint = settings.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL", "")
+        if settings.keys() - {"endpoint", "region"} or "@" in parts.netloc + endpoint:
             raise OptionError(
                 "an s3:// remote_cache takes only ?endpoint= and ?region=; give credentials in "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )
-        endpoint = settings.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL", "")
         top = f"{parts.path.strip('/')}/kvboost-v{FORMAT}".lstrip("/")
         self._open = partial(
             S3Store,
@@ -53,16 +53,18 @@ class Bucket:
         now = time.time()
         since = _stamp(max(now - self._lifetime, self._listed_at - SKEW))
         self._told = {name for name in self._told.copy() if name >= since}
-        fresh = sorted(set(self._names(since)) - self._told)[-MOST_REMOTE_RECORDS:]
-        for start in range(0, len(fresh), AT_ONCE):
-            names = fresh[start : start + AT_ONCE]
-            for name, head in zip(names, self._fetch(names, FIRST_BYTES), strict=True):
-                if head is not None and head_size(head) > len(head):
-                    (head,) = self._fetch([name], head_size(head))
-                if head is not None:
-                    yield name, head
-                self._told.add(name)
+        sizes = self._sizes(since)
+        fresh = sorted(sizes.keys() - self._told)[-MOST_REMOTE_RECORDS:]
+        for name, head in self._heads({name: sizes[name] for name in fresh}):
+            yield name, head
+            self._told.add(name)
         self._listed_at = now
+
+    def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
+        return self._heads(self._sizes(None))
+
+    def touch(self, addresses: Sequence[Address]) -> None:
+        """Objects leave by their age."""
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
         return self._fetch(addresses, None)
@@ -75,7 +77,7 @@ class Bucket:
         if now - self._swept_at < min(SWEEP_SECONDS, self._lifetime):
             return Put(name)
         self._swept_at, oldest = now, _stamp(now - self._lifetime)
-        self.delete([each for each in self._names(None) if each < oldest])
+        self.delete([each for each in self._sizes(None) if each < oldest])
         return Put(name)
 
     def delete(self, addresses: Sequence[Address]) -> None:
@@ -86,9 +88,19 @@ class Bucket:
         names = self._open(prefix=self._top).list_with_delimiter()["common_prefixes"]
         return {bytes.fromhex(name) for name in names if re.fullmatch("[0-9a-f]{32}", name)}
 
-    def _names(self, after: str | None) -> Iterator[Address]:
-        for page in self._store.list(offset=after, chunk_size=1000):
-            yield from (each["path"] for each in page if OWN_NAME.fullmatch(each["path"]))
+    def _sizes(self, after: str | None) -> dict[Address, int]:
+        found = (each for page in self._store.list(offset=after, chunk_size=1000) for each in page)
+        return {each["path"]: each["size"] for each in found if OWN_NAME.fullmatch(each["path"])}
+
+    def _heads(self, sizes: dict[Address, int]) -> Iterator[tuple[Address, Bytes | None]]:
+        yield from ((name, b"") for name, size in sizes.items() if not size)  # it has no range
+        filled = [name for name, size in sizes.items() if size]
+        for start in range(0, len(filled), AT_ONCE):
+            names = filled[start : start + AT_ONCE]
+            for name, head in zip(names, self._fetch(names, FIRST_BYTES), strict=True):
+                if head is not None and head_size(head) > len(head):
+                    (head,) = self._fetch([name], head_size(head))
+                yield name, head
 
     def _fetch(self, names: Sequence[Address], first_bytes: int | None) -> list[Bytes | None]:
         async def one(name: Address) -> Bytes | None:

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
@@ -19,6 +20,7 @@ class Entry:
     address: Address
     label: Label
     chunk: Chunk  # for the trie and the anchors; all its slots are the entry's number
+    entered: float = field(default_factory=lambda: time.time())
 
 
 @dataclass(frozen=True)
@@ -89,17 +91,27 @@ class Catalogue:
 
     def exact(self, namespace: Namespace, tokens: Ints, offset: int, reached: int) -> list[Hit]:
         """Those that carry on an exact prefix of `reached` tokens, in order."""
-        root = root_key(namespace, offset)
-        keys, hits = Keys(root, tokens), []
-        for start in sorted(each - offset for each in self._starts if each >= offset):
-            if start > reached:
+        hits = []
+        for hit in self.along(namespace, tokens, offset):
+            if hit.start > reached:
                 break
+            if hit.end > reached:
+                reached = hit.end
+                hits.append(hit)
+        return hits
+
+    def along(self, namespace: Namespace, tokens: Ints, offset: int) -> Iterator[Hit]:
+        """At each place where a record begins, the one that has most of the text from there."""
+        root = root_key(namespace, offset)
+        keys = Keys(root, tokens)
+        for start in sorted(at - offset for at in self._starts if 0 <= at - offset < len(tokens)):
             parent = keys.through(start) if start else root
             chunk, shared = self._trie.closest_child(parent, tokens[start:])
-            if chunk and chunk.position == offset + start and start + shared > reached:
-                reached = start + shared
-                hits.append(Hit(self._entry(chunk), start, reached))
-        return hits
+            if chunk and chunk.position == offset + start:
+                yield Hit(self._entry(chunk), start, start + shared)
+
+    def addresses(self, keys: Iterable[bytes]) -> list[Address]:
+        return [self._entry(each).address for each in map(self._trie.by_key.get, keys) if each]
 
     def moved(self, namespace: Namespace, tokens: Ints, start: int) -> list[Hit]:
         hits = []

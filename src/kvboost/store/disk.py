@@ -17,7 +17,7 @@ class Disk:
         self._told: set[str] = set()
         self._sizes: dict[str, int] = {}  # of every space's files
 
-    def news(self) -> Iterator[tuple[Address, bytes | None]]:
+    def news(self) -> Iterator[tuple[Address, Bytes | None]]:
         told = set(self._told)  # before the listing, so that a file being put is not taken for gone
         present = {name for name in self._folder.names() if name.startswith(self._prefix)}
         for name in (told - present) & self._told:
@@ -29,9 +29,11 @@ class Disk:
                 self._told.add(name)
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
-        for name in reversed(addresses):  # a text's end is the first to go
-            self._folder.touch(name)
         return [self._folder.read(name) for name in addresses]
+
+    def touch(self, addresses: Sequence[Address]) -> None:
+        for name in reversed(addresses):
+            self._folder.touch(name)
 
     def put(self, label: Label, record: Bytes) -> Put:
         name = f"{label.name}.kv"
@@ -46,6 +48,10 @@ class Disk:
     def delete(self, addresses: Sequence[Address]) -> None:
         self._told.difference_update(addresses)
         self._folder.delete(addresses)
+
+    def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
+        self._told.clear()
+        return self.news()
 
     def spaces(self) -> set[bytes]:
         return {bytes.fromhex(name[:32]) for name in self._folder.names()}

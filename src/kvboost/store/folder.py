@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -43,21 +44,21 @@ class Folder:
                 found[name] = (self.path / name).stat()
         return found
 
-    def head(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-            start = file.read(FIRST_BYTES)
-            return start + file.read(max(0, head_size(start) - len(start)))
-        return None
+    def head(self, name: str) -> Bytes | None:
+        def start_of(path: Path) -> bytes:
+            with path.open("rb") as file:
+                start = file.read(FIRST_BYTES)
+                return start + file.read(max(0, head_size(start) - len(start)))
+
+        return _tolerantly(start_of, self.path / name)
 
     def read(self, name: str) -> Bytes | None:
         """Not through a mapping, which kills its process if the file is cut short meanwhile."""
-        with suppress(FileNotFoundError):
-            return np.fromfile(self.path / name, np.uint8).data
-        return None
+        return _tolerantly(lambda path: np.fromfile(path, np.uint8).data, self.path / name)
 
     def touch(self, name: str) -> None:
         with suppress(OSError):  # a folder that is read-only still serves
-            os.utime(self.path / name)
+            os.utime(self.path / name, ns=(time.time_ns(),) * 2)  # finer than the system's own
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -72,6 +73,11 @@ class Folder:
             (self.path / UNFINISHED).unlink(missing_ok=True)  # its writer was killed
             yield
 
+    def discard_unfinished(self) -> None:
+        if (self.path / UNFINISHED).exists():
+            with self.locked():
+                pass
+
     def write(self, name: str, record: Bytes) -> None:
         """While `locked`."""
         unfinished = self.path / UNFINISHED
@@ -82,3 +88,13 @@ class Folder:
             unfinished.replace(self.path / name)
         finally:
             unfinished.unlink(missing_ok=True)
+
+
+def _tolerantly(read: Callable[[Path], Bytes], path: Path) -> Bytes | None:
+    """A file that cannot be read is one damaged record, not a failing tier."""
+    try:
+        return read(path)
+    except FileNotFoundError:
+        return None
+    except OSError:
+        return b""

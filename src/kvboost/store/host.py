@@ -85,9 +85,12 @@ class Host:
         yield from ()
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
+        placed = map(self._placed.get, addresses)
+        return [None if each is None else self.memory.read(each) for each in placed]
+
+    def touch(self, addresses: Sequence[Address]) -> None:
         for address in reversed(addresses):
             self._placed.move_to_end(address)
-        return [self.memory.read(self._placed[address]) for address in addresses]
 
     def put(self, label: Label, record: Bytes) -> Put:
         if len(record) > self.memory.total:

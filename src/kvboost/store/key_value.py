@@ -6,11 +6,11 @@ from typing import Any
 
 from valkey import Valkey
 
-from kvboost.store.record import FORMAT, Bytes, Label, head_size
+from kvboost.store.record import FIXED, FORMAT, Bytes, Label, head_size
 from kvboost.store.tier import MOST_REMOTE_RECORDS, Address, Put
 
 TIMEOUT = 2.0  # seconds; a URL may set another, as ?socket_timeout=10
-PAGE = 500
+PAGE, HASH = 500, "[0-9a-f]" * 32
 
 
 class KeyValue:
@@ -23,14 +23,16 @@ class KeyValue:
 
     def news(self) -> Iterator[tuple[Address, Bytes | None]]:
         while page := self._client.xrange(self._stream, b"(" + self._read_up_to, count=PAGE):
-            told = [(fields[b"key"].decode(), int(fields[b"head"])) for _, fields in page]
-            heads = self._client.pipeline(transaction=False)
-            for address, size in told:
-                heads.getrange(self._prefix + address, 0, size - 1)
-            for (address, _), head in zip(told, heads.execute(), strict=True):
-                if head:  # or else it has expired since
-                    yield address, head
+            yield from self._heads([(own[b"key"].decode(), int(own[b"head"])) for _, own in page])
             self._read_up_to = page[-1][0]
+
+    def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
+        for key in set(self._client.scan_iter(self._prefix + HASH, PAGE)):
+            start = self._client.getrange(key, 0, FIXED.size - 1)
+            yield key.decode()[-32:], self._client.getrange(key, 0, head_size(start) - 1)
+
+    def touch(self, addresses: Sequence[Address]) -> None:
+        """The server sees its own reads."""
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
         return list(self._client.mget([self._prefix + address for address in addresses]))
@@ -42,8 +44,9 @@ class KeyValue:
         steps.xadd(
             self._stream, {"key": address, "head": head_size(record)}, maxlen=MOST_REMOTE_RECORDS
         )
-        steps.pexpire(self._stream, max(1, int(1000 * self._lifetime)))
-        steps.execute()
+        *_, left = steps.pttl(self._stream).execute()
+        if left < 1000 * seconds:  # it must outlast every record, whoever wrote it
+            self._client.pexpire(self._stream, max(1, int(1000 * self._lifetime)))
         return Put(address)
 
     def delete(self, addresses: Sequence[Address]) -> None:
@@ -51,5 +54,12 @@ class KeyValue:
             self._client.delete(*(self._prefix + address for address in addresses))
 
     def spaces(self) -> set[bytes]:
-        streams = self._client.scan_iter(f"kvboost:v{FORMAT}:{'[0-9a-f]' * 32}:news", PAGE)
-        return {bytes.fromhex(stream.decode().split(":")[2]) for stream in streams}
+        keys = self._client.scan_iter(f"kvboost:v{FORMAT}:{HASH}:{HASH}", PAGE)
+        return {bytes.fromhex(key.decode().split(":")[2]) for key in keys}
+
+    def _heads(self, sizes: Sequence[tuple[Address, int]]) -> list[tuple[Address, Bytes]]:
+        """Of those that have not expired since."""
+        heads = self._client.pipeline(transaction=False)
+        for address, size in sizes:
+            heads.getrange(self._prefix + address, 0, size - 1)
+        return [(at, head) for (at, _), head in zip(sizes, heads.execute(), strict=True) if head]

@@ -16,7 +16,7 @@ from kvboost.store.disk import Disk
 from kvboost.store.host import Host, OwnMemory, PoolMemory
 from kvboost.store.shelf import Shelf
 from kvboost.store.store import Store
-from kvboost.store.tier import MOST_REMOTE_RECORDS, Lasting
+from kvboost.store.tier import Lasting
 
 
 def open_store(options: Options, pool: Pool, codec: Codec, identity: bytes) -> Store:
@@ -25,7 +25,7 @@ def open_store(options: Options, pool: Pool, codec: Codec, identity: bytes) -> S
     host, outside = _host(options, pool, codec), []
     if options.disk_cache_dir:
         try:
-            disk = Disk(Path(options.disk_cache_dir).expanduser(), space, options.max_disk_bytes)
+            disk = Disk(folder_named(options.disk_cache_dir), space, options.max_disk_bytes)
         except StorageError as error:
             log.warning("the disk cache is not used: %a", str(error))
         else:
@@ -34,18 +34,27 @@ def open_store(options: Options, pool: Pool, codec: Codec, identity: bytes) -> S
                 disk.trim()
     if url := options.remote_cache:
         remote = open_remote(url, space, options.remote_ttl)
-        outside.append(Shelf("remote", remote, space, codec, secrets_of(url), MOST_REMOTE_RECORDS))
+        outside.append(Shelf("remote", remote, space, codec, secrets_of(url), options.remote_ttl))
     return Store(pool, codec, space, Shelf("host", host, space, codec) if host else None, outside)
 
 
 def check_tiers(options: Options) -> None:
     """What can be refused before a model loads."""
-    if (folder := options.disk_cache_dir) and Path(folder).expanduser().is_file():
-        raise OptionError(f"disk_cache_dir must be a folder, but {folder} is a file")
+    if options.disk_cache_dir:
+        folder_named(options.disk_cache_dir)
     if url := options.remote_cache:
         module, extra = ("obstore", "s3") if urlsplit(url).scheme == "s3" else ("valkey", "valkey")
         if not find_spec(module):
             raise OptionError(f"this remote_cache needs `pip install '.[{extra}]'` in the clone")
+
+
+def folder_named(name: str) -> Path:
+    try:
+        if (path := Path(name).expanduser()).is_file():
+            raise OptionError(f"disk_cache_dir must be a folder, but {name} is a file")
+    except (OSError, RuntimeError) as error:
+        raise OptionError(f"disk_cache_dir cannot be used: {error}") from None
+    return path
 
 
 def _host(options: Options, pool: Pool, codec: Codec) -> Host | None:

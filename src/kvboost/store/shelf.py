@@ -4,19 +4,22 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from kvboost.arrays import Ints
+from kvboost.index import Namespace
 from kvboost.kv import Codec, Plain
 from kvboost.store.breaker import Breaker, log
 from kvboost.store.catalogue import Catalogue, Entry
 from kvboost.store.costs import Cost
-from kvboost.store.record import Bytes, Damaged, Label, read_label, read_record
-from kvboost.store.tier import Address, Tier
+from kvboost.store.record import Bytes, Damaged, Label, read_label, read_record, write_record
+from kvboost.store.tier import MOST_REMOTE_RECORDS, Address, Tier
 
 PATIENCE = 3.0  # seconds for which anyone waits on a tier that makes no progress
 RETRY_SECONDS = 30  # after which a tier that was too slow is measured again
+LEAST_OVERLAP = 8  # tokens, for a record to count as holding some of a text
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Shelf:
         space: bytes,
         codec: Codec,
         secrets: Sequence[str] = (),
-        most_records: int | None = None,
+        lifetime: float | None = None,
     ) -> None:
         self.name, self.tier, self._space, self._codec = name, tier, space, codec
         self.reading = Breaker(f"reading the {name} cache", secrets)
@@ -42,8 +45,9 @@ class Shelf:
         self.load_cost, self.news_cost = Cost(RETRY_SECONDS), Cost(RETRY_SECONDS)
         self.counts: Counter[str] = Counter()
         self._catalogue, self._lock = Catalogue(), threading.Lock()
-        self._most_records = most_records
+        self._lifetime = lifetime  # of a remote tier's records
         self._needless: list[Address] = []  # for `tidy` to delete
+        self._expired: list[Address] = []  # and for it to look at first
         self._ahead: dict[Address, Bytes | None] = {}
         self._reader, self._reader_came = threading.Lock(), 0.0
         self._warned = False
@@ -51,7 +55,13 @@ class Shelf:
     @contextmanager
     def catalogue(self) -> Iterator[Catalogue]:
         with self._lock:
-            self._needless += self._catalogue.expire()
+            entries = self._catalogue.by_address
+            self._expired += self._catalogue.expire()
+            while self._lifetime and (oldest := next(iter(entries.values()), None)):
+                is_young = oldest.entered + self._lifetime > time.time()
+                if is_young and len(entries) <= MOST_REMOTE_RECORDS:
+                    break
+                self._catalogue.remove(oldest.address)
             yield self._catalogue
 
     def holds(self, label: Label) -> bool:
@@ -96,10 +106,16 @@ class Shelf:
                 self._lose(entry.address, damaged=False)
                 continue
             try:
-                loaded[entry] = self._opened(entry.label, record)
-                entry.chunk.uses += 1
+                opened = self._opened(entry.label, record)
             except Damaged:
                 self._lose(entry.address, damaged=True)
+                continue
+            entry.chunk.uses += 1
+            if opened.label.expires != entry.label.expires:  # another process changed that
+                self._enter(entry.address, opened.label, own=False)
+            if opened.label.expires > time.time():
+                loaded[entry] = opened
+        self.tier.touch([entry.address for entry in loaded])
         tokens = sum(len(entry.label.tokens) for entry in loaded)
         self.counts["loaded_tokens"] += tokens
         if tokens:
@@ -122,19 +138,44 @@ class Shelf:
                 self._enter(address, label, own=True)
                 self.counts["stored_tokens"] += len(label.tokens)
 
+    def touch(self, keys: Sequence[bytes]) -> None:
+        with self.catalogue() as catalogue:
+            addresses = catalogue.addresses(keys)
+        self.tier.touch(addresses)
+
+    def retime(self, namespace: Namespace, tokens: Ints, offset: int, expires: float) -> None:
+        """Give a text's records a new expiry. One that holds other text too lives no longer."""
+        with self.catalogue() as catalogue:
+            hits = list(catalogue.along(namespace, tokens, offset))
+        for hit in hits if self.writing.allows else ():
+            old, length = hit.entry.label, hit.end - hit.start
+            sooner = expires < old.expires and (length >= LEAST_OVERLAP or hit.end == len(tokens))
+            if sooner or (length == len(old.tokens) and expires != old.expires):
+                with self.writing.guarding(), suppress(Damaged):
+                    label, kv = read_record(self.tier.get([hit.entry.address])[0] or b"")
+                    label = replace(label, expires=expires)
+                    self.keep(label, write_record(label, bytes(kv)))
+
     @property
     def untidy(self) -> bool:
         with self.catalogue():
-            return bool(self._needless) and self.writing.allows
+            return bool(self._needless or self._expired) and self.writing.allows
 
     def tidy(self) -> None:
         """Delete the records that are expired, damaged or outgrown."""
-        with self.catalogue() as catalogue:
-            needless = [each for each in self._needless if each not in catalogue.by_address]
-            self._needless = []
-        if needless:
-            with self.writing.guarding():
-                self.tier.delete(needless)
+        with self.catalogue():
+            needless, expired, self._needless, self._expired = self._needless, self._expired, [], []
+        if not needless and not expired:
+            return
+        with self.writing.guarding():
+            for address in expired:  # unless another process has renewed it
+                with suppress(Damaged):
+                    label = read_label(self.tier.get([address])[0] or b"")
+                    if label.expires > time.time():
+                        self._enter(address, label, own=False)
+            with self.catalogue() as catalogue:
+                gone = [each for each in needless + expired if each not in catalogue.by_address]
+            self.tier.delete(gone)
 
     def discard(self, addresses: Sequence[Address]) -> None:
         self._forget(addresses)
@@ -168,8 +209,6 @@ class Shelf:
             outgrown = catalogue.add(address, label)
             self._needless += outgrown if own else []  # the writer of the longer one deletes them
             self._ahead.pop(address, None)
-            if self._most_records and len(catalogue.by_address) > self._most_records:
-                catalogue.remove(next(iter(catalogue.by_address)))
 
     def _forget(self, addresses: Sequence[Address]) -> None:
         with self.catalogue() as catalogue:

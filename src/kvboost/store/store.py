@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from kvboost.index import COPY, Chunk
+from kvboost.index import COPY, Chunk, Reading
 from kvboost.kv import Codec, Loss, Plain, Pool
 from kvboost.store.costs import Cost
 from kvboost.store.fetch import Fetch, Need
@@ -53,6 +53,19 @@ class Store:
                 lacking = [shelf for shelf in self._outside if not shelf.holds(label)]
                 if lacking:
                     self._writer.add(Job(label, lacking, chunk.slots))
+
+    def use(self, path: Sequence[Chunk]) -> None:
+        """A text was read or hit in the pool. The tiers get what they lack, and note the use."""
+        self.save(path)
+        for shelf in self._outside:
+            self._writer.then(partial(shelf.touch, [each.key for each in path]), dispensable=True)
+
+    def retime(self, reading: Reading, expires: float) -> None:
+        given = reading.namespace, reading.tokens, reading.offset, expires
+        if self._host:
+            self._host.retime(*given)
+        for shelf in self._outside:
+            self._writer.then(partial(shelf.retime, *given))
 
     def sink(self, chunk: Chunk) -> None:
         """For a chunk that has just been evicted, before any slot is taken again."""

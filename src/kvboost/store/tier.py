@@ -18,7 +18,7 @@ class Put(NamedTuple):
 class Tier(Protocol):
     """A tier serves one space, and is not trusted. Any call may raise.
 
-    One thread at a time asks for news and gets, while another puts.
+    One thread at a time asks for news, and another puts. Both get.
     """
 
     def news(self) -> Iterator[tuple[Address, Bytes | None]]:
@@ -30,11 +30,17 @@ class Tier(Protocol):
     def put(self, label: Label, record: Bytes) -> Put:
         """Readers see all of it or nothing."""
 
+    def touch(self, addresses: Sequence[Address]) -> None:
+        """They were used, in this order. Of a tier that evicts by use, the last goes first."""
+
     def delete(self, addresses: Sequence[Address]) -> None: ...
 
 
 class Lasting(Tier, Protocol):
     """A tier that outlives the process."""
+
+    def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
+        """As the first call of `news`, but of every record, however old."""
 
     def spaces(self) -> set[bytes]:
         """All that have records in the same folder or store."""

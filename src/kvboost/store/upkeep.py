@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from kvboost.errors import KVBoostError, StorageError
 from kvboost.options import Options
 from kvboost.store.breaker import scrubbed
 from kvboost.store.disk import Disk
-from kvboost.store.opening import open_remote, secrets_of
+from kvboost.store.folder import Folder
+from kvboost.store.opening import folder_named, open_remote, secrets_of
 from kvboost.store.record import Damaged, read_label, read_record, record_size
 from kvboost.store.tier import Address, Lasting
 
@@ -30,7 +30,7 @@ def survey(
     """`thorough` reads the KV too. `deletes` is asked of each record, and told if it is damaged."""
     openers: dict[str, Callable[[bytes], Lasting]] = {}
     if folder := options.disk_cache_dir:
-        if not (top := Path(folder).expanduser()).is_dir():
+        if not (top := folder_named(folder)).is_dir():
             raise StorageError(f"there is no folder {folder}")
         openers["disk"] = lambda space: Disk(top, space, None)
     if url := options.remote_cache:
@@ -40,6 +40,8 @@ def survey(
         try:
             for space in opener(bytes(16)).spaces():
                 _survey(opener(space), found, thorough, deletes)
+            if name == "disk" and deletes(True):
+                Folder(top).discard_unfinished()
         except KVBoostError:
             raise
         except Exception as error:  # each client has its own
@@ -49,7 +51,7 @@ def survey(
 
 
 def _survey(tier: Lasting, found: Survey, thorough: bool, deletes: Callable[[bool], bool]) -> None:
-    heads = {address: head for address, head in tier.news() if head is not None}
+    heads = {address: head for address, head in tier.inventory() if head is not None}
     found.spaces += bool(heads)
     for address, head in heads.items():
         damaged = False

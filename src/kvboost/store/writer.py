@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from kvboost.store.record import Bytes, Label
 from kvboost.store.shelf import Shelf
 
 MOST_COPIED = 256 << 20  # bytes that may wait outside the pool
+MOST_CHORES = 1024
 PATIENCE = 15.0  # seconds that `flush` waits for one write
 
 
@@ -41,6 +43,7 @@ class Writer:
     ) -> None:
         self._pool, self._shelves, self._record_of = pool, shelves, record_of
         self._jobs: dict[bytes, Job] = {}
+        self._chores: deque[Callable[[], None]] = deque()
         self._changed, self._working = threading.Condition(), False
         self._copied = self.dropped = 0
 
@@ -52,6 +55,12 @@ class Writer:
             self._remove(job.label.key)
             self._admit(job)
         self.wake()
+
+    def then(self, chore: Callable[[], None], *, dispensable: bool = False) -> None:
+        """Do it once the jobs are written."""
+        if not dispensable or len(self._chores) < MOST_CHORES:
+            self._chores.append(chore)
+            self.wake()
 
     def wake(self) -> None:
         with self._changed:
@@ -100,13 +109,13 @@ class Writer:
                 shelf.tidy()
             with self._changed:
                 self._changed.notify_all()
-                if not (job := next(iter(self._jobs.values()), None)):
+                if not (job := next(iter(self._jobs.values()), None)) and not self._chores:
                     self._working = False
                     atexit.unregister(self.flush)
                     return
             try:
-                self._write(job)
-            except MemoryError:
+                self._write(job) if job else self._chores.popleft()()
+            except Exception:  # such as a lack of memory; the tiers' own errors end in the shelf
                 self.dropped += 1
 
     def _write(self, job: Job) -> None:
