@@ -96,7 +96,7 @@ def test_bad_input_is_one_message(kvboost, tmp_path, arguments, content, message
 def test_simulate_counts_a_trace(kvboost, tmp_path):
     orders = ["sab", "sba", "scb"]
     lines = [
-        {"pieces": [*([p, 100] for p in order), [n, 20]], "output_tokens": 9}
+        {"pieces": [*([p, 100] for p in order), [n, 20.0]], "output_tokens": 9.0}
         for n, order in enumerate(orders)
     ]
     (trace := tmp_path / "trace.gz").write_bytes(

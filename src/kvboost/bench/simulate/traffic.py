@@ -52,15 +52,17 @@ def is_trace(text: str, name: str) -> bool:
 
 def parse_trace(text: str, name: str) -> list[Visit]:
     """Records of `{"pieces": [[id, tokens], ...], "output_tokens": n}`, in the file's order."""
-    numbers: dict[int | str, int] = {}
+    numbers: dict[float | str, int] = {}
     visits = []
     for place, record in records(text, name):
         pieces = record.get("pieces") if isinstance(record, dict) else None
         if not isinstance(pieces, list) or not all(map(_is_piece, pieces)):
-            raise PromptError(f'{place}: "pieces" must be a list of [id, tokens] pairs')
+            raise PromptError(f'{place}: "pieces" must be a list of [id, whole number of tokens]')
         if not _is_count(reply := record.get("output_tokens", 0)):
             raise PromptError(f'{place}: "output_tokens" must be a whole number of at least 0')
-        visit = Visit([(numbers.setdefault(id, len(numbers)), n) for id, n in pieces], reply)
+        visit = Visit(
+            [(numbers.setdefault(id, len(numbers)), int(n)) for id, n in pieces], int(reply)
+        )
         if not 0 < sum(n for _, n in pieces) <= MOST_TOKENS - reply:
             raise PromptError(f"{place}: a request must have from 1 to {MOST_TOKENS:,} tokens")
         visits.append(visit)
@@ -83,9 +85,9 @@ def synthetic(kind: str, requests: int, reply_tokens: int) -> Iterator[Visit]:
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and value >= 0
+    return type(value) in (int, float) and value >= 0 and value % 1 == 0  # tables write 512.0
 
 
 def _is_piece(value: Any) -> bool:
     is_pair = isinstance(value, list) and len(value) == 2
-    return is_pair and type(value[0]) in (int, str) and _is_count(value[1])
+    return is_pair and type(value[0]) in (int, float, str) and _is_count(value[1])
