@@ -1,4 +1,6 @@
+import io
 import os
+import sys
 import time
 from contextlib import suppress
 
@@ -6,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from kvboost import ClosedError, KVBoost
+from kvboost.cli import main
 from kvboost.model import Runner
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
 from tests.servers import S3, Valkey
@@ -110,3 +113,15 @@ def lasting(request, tmp_path):
     if request.param == "disk":
         return {"disk_cache_dir": tmp_path / "cache"}
     return {"remote_cache": request.getfixturevalue(request.param).emptied().url}
+
+
+@pytest.fixture
+def kvboost(monkeypatch, capsys):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["kvboost", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as left:
+            main()
+        return left.value.code, *capsys.readouterr()
+
+    return run

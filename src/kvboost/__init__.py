@@ -14,12 +14,13 @@ from kvboost.errors import (
 )
 from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy
 from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay
-from kvboost.results import GenerationResult, Span, TokenKind
+from kvboost.results import GenerationResult, Logprob, Span, TokenKind
 
 if TYPE_CHECKING:
-    from kvboost.engine import KVBoost, Stream
+    from kvboost.engine import AsyncStream, KVBoost, Stream
 
 __all__ = [
+    "AsyncStream",
     "Audit",
     "BudgetError",
     "ChunkStrategy",
@@ -33,6 +34,7 @@ __all__ = [
     "GenerationResult",
     "KVBoost",
     "KVBoostError",
+    "Logprob",
     "ModelError",
     "OptionError",
     "PromptError",
@@ -47,7 +49,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # The engine imports torch, which takes seconds that `kvboost --help` should not.
-    if name in ("KVBoost", "Stream"):
+    if name in ("AsyncStream", "KVBoost", "Stream"):
         from kvboost import engine
 
         return getattr(engine, name)

@@ -1,16 +1,20 @@
 """Checks of single values. Each gives back the value to use, or says what it must be."""
 
+import json
 import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from enum import StrEnum
+from itertools import accumulate
 from numbers import Integral, Real
 from typing import Any
 
 from kvboost.errors import OptionError
 
 Check = Callable[[Any], Any]
+DEEPEST_JSON = 64
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -93,6 +97,23 @@ def texts(value: Any) -> tuple[str, ...]:
     if isinstance(values, list | tuple) and all(isinstance(v, str) and v for v in values):
         return tuple(values)
     raise Must("a non-empty string or a list of them")
+
+
+def json_object(value: Any) -> str:
+    """Given as a dictionary or as its text; gives the text."""
+    with suppress(TypeError, ValueError, RecursionError):
+        parsed = json.loads(value) if isinstance(value, str) else value
+        written = json.dumps(parsed, allow_nan=False)
+        if isinstance(parsed, dict) and not nests_too_deeply(written.encode()):
+            return written
+    raise Must(f"a JSON object that nests at most {DEEPEST_JSON} deep")
+
+
+def nests_too_deeply(data: bytes) -> bool:
+    """Of JSON in UTF-8, without parsing it."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets = re.sub(rb"[^][{}]+", b"", b"".join(unescaped.split(b'"')[::2]))
+    return any(n > DEEPEST_JSON for n in accumulate(1 if b in b"[{" else -1 for b in brackets))
 
 
 def size(value: Any) -> int:

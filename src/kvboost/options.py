@@ -1,5 +1,6 @@
 """Every option, defined once for Python, the command line and the environment."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,7 @@ from kvboost.checks import Check, Must, checked
 from kvboost.errors import OptionError
 
 DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
+MOST_LOGPROBS = 20
 
 
 class GenerationMode(StrEnum):
@@ -88,6 +90,24 @@ def _remote(value: Any) -> str:
     raise Must(f"a URL with a host or a bucket, and one of the schemes {', '.join(REMOTE_SCHEMES)}")
 
 
+_penalty = checks.number("from -2 to 2", lambda x: -2 <= x <= 2)
+
+
+def _top(value: Any) -> int | None:
+    """True asks for no tokens beside the chosen one."""
+    if isinstance(value, bool):
+        return 0 if value else None
+    return int(checks.whole(0, MOST_LOGPROBS)(value))
+
+
+def _bias(value: Any) -> tuple[tuple[int, float], ...]:
+    token, amount = checks.whole(0), checks.number("", lambda x: abs(x) <= 100)
+    with suppress(Must, TypeError, ValueError, RecursionError):
+        pairs = dict(json.loads(value) if isinstance(value, str) else value).items()
+        return tuple((token(int(k) if isinstance(k, str) else k), amount(v)) for k, v in pairs)
+    raise Must("a mapping from token ids to numbers from -100 to 100")
+
+
 def _checked(name: str, value: Any, option: Any) -> Any:
     return checked(name, value, option.metadata["check"], secret=option.metadata["secret"])
 
@@ -154,6 +174,12 @@ class Options(_Checked):
         604_800, float, checks.seconds, "Seconds that a chunk stays in the remote store."
     )
     max_step_tokens: int = _option(512, int, checks.whole(1), "Most rows in one forward pass.")
+    batch_window_ms: float = _option(
+        0.0,
+        float,
+        checks.number("from 0 to 10000", lambda x: 0 <= x <= 10_000),
+        "How long an idle engine lets a request wait for others to share its first pass.",
+    )
     recompute_strategy: RecomputeStrategy = _option(  # noqa: RUF009
         RecomputeStrategy.AUTO,
         str,
@@ -215,6 +241,26 @@ class Generation(_Checked):
         checks.number("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
         "Above 1 discourages tokens already in the text.",
     )
+    presence_penalty: float = _option(
+        0.0, float, _penalty, "Taken from the logit of each token that is in the reply."
+    )
+    frequency_penalty: float = _option(0.0, float, _penalty, "The same, for each time that it is.")
+    logit_bias: tuple[tuple[int, float], ...] = _option(
+        (), str, _bias, 'Added to logits, by token id, as in {"42": -100}.'
+    )
+    json_schema: str | None = _option(
+        None, str, checks.json_object, "The reply is JSON that fits this schema."
+    )
+    logprobs: int | None = _option(
+        None, int, _top, "Give each token's log-probability, and so many likeliest tokens."
+    )
+    prompt_logprobs: int | None = _option(
+        None, int, _top, "The same for the prompt, which is then read in full."
+    )
+    keep_tokens: int = _option(
+        0, int, checks.whole(0), "Evict so many of the prompt's first tokens last, for a while."
+    )
+    keep_seconds: float = _option(300.0, float, checks.seconds, "How long that while is.")
     seed: int | None = _option(None, int, checks.whole(0, 2**64 - 1), "Makes sampling repeatable.")
     stop: tuple[str, ...] = _option((), list[str], checks.texts, "End the reply before this text.")
     ignore_eos: bool = _option(False, bool, checks.flag, "Go on past the end-of-text token.")

@@ -27,6 +27,15 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """Under the model's own distribution, before any penalty, filter or temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens there, with theirs
+
+
+@dataclass(frozen=True)
 class GenerationResult:
     output_text: str
     token_ids: list[int]  # the reply alone, with the token that ended it
@@ -46,3 +55,7 @@ class GenerationResult:
 
     spans: tuple[Span, ...] = field(repr=False)  # the whole prompt, in order
     first_token_logits: "Tensor" = field(repr=False, compare=False)  # [vocabulary], float32
+
+    stop_string: str | None = None  # the one that ended the reply
+    logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
+    prompt_logprobs: tuple[Logprob, ...] = field(default=(), repr=False)  # from the second token

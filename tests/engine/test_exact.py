@@ -142,9 +142,9 @@ def test_verify_correctness_leaves_no_trace_and_can_fail(serve, monkeypatch, dty
     assert engine.verify_correctness() is True
     assert engine.cache_stats() == before
 
-    def store_damaged(cache, reading, terms):
+    def store_damaged(cache, reading, *terms):
         cache.pool.kv[:, 1, :, reading.slots] = 0
-        return store(cache, reading, terms)
+        return store(cache, reading, *terms)
 
     monkeypatch.setattr(Cache, "store", store_damaged)
     assert engine.verify_correctness() is False

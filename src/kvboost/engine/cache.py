@@ -1,6 +1,7 @@
 """The index, the pool and the tiers together, inside their budgets."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from typing import Any
 
@@ -13,7 +14,7 @@ from kvboost.engine.terms import Keeper, Terms
 from kvboost.errors import BudgetError
 from kvboost.index import Change, Chunk, Cutter, Index, Match, Namespace, Prefix, Reading
 from kvboost.kv import Loss, Pool, Slots, free_host_memory
-from kvboost.options import Eviction, GenerationMode, Options
+from kvboost.options import Eviction, Generation, GenerationMode, Options
 from kvboost.reuse import worth_continuing
 from kvboost.store import Store
 
@@ -32,7 +33,7 @@ class Cache:
         self._max_chunks = options.max_chunks
 
     def prefix(self, request: Request) -> Prefix:
-        if not request.uses_cache:
+        if not request.reads_cache:
             return Prefix()
         prompt = request.prompt
         prefix = self.index.exact_prefix(request.namespace, prompt, request.offset)
@@ -43,7 +44,7 @@ class Cache:
         return prefix.cut(request.reusable)
 
     def matches(self, request: Request, prefix: Prefix) -> list[Match]:
-        if request.mode is not GenerationMode.CHUNK_KV_REUSE:
+        if request.mode is not GenerationMode.CHUNK_KV_REUSE or not request.reads_cache:
             return []
         return self.index.moved(request.namespace, request.prompt, len(prefix))
 
@@ -60,7 +61,7 @@ class Cache:
         held = np.zeros(slots.touched, np.bool_)
         for each in in_use():
             held[each] = True
-        with closing(self.index.victims()) as victims:
+        with closing(self._victims()) as victims:
             for chunk in victims:
                 if not held[chunk.slots].all():
                     self._evict(chunk, sinks)
@@ -84,10 +85,15 @@ class Cache:
         self.make_room(self.pool.slots.free + count, in_use, sinks=False)
         self.pool.free_memory()
 
-    def store(self, reading: Reading, terms: Terms | None = None) -> int:
+    def store(
+        self, reading: Reading, terms: Terms | None = None, keep: Generation | None = None
+    ) -> int:
         """Returns how many chunks were added and fit. A pin that cannot hold raises at the end."""
         change, most = self.index.insert(reading), self._max_chunks
         self.account(change)
+        for chunk in change.path if keep and keep.keep_tokens else ():
+            if keep and chunk.position < keep.keep_tokens:
+                chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
         pins = len(self.keeper.pinned.union(change.path)) if terms and terms.pin else 0
         refused = bool(most and pins > most)
         if terms:
@@ -113,7 +119,7 @@ class Cache:
 
     def trim(self) -> None:
         """Hold `max_chunks`."""
-        with closing(self.index.victims()) as victims:
+        with closing(self._victims()) as victims:
             while self._max_chunks and len(self.index) > self._max_chunks:
                 self._evict(next(victims), sinks=True)
 
@@ -171,6 +177,18 @@ class Cache:
             "bytes_per_token": self.pool.shape.bytes,
             **self.tiers.stats(),
         }
+
+    def _victims(self) -> Generator[Chunk, None, None]:
+        """Those that a request asked to keep go last, as far as they fill half the pool."""
+        now, spared = time.time(), 0
+        with closing(self.index.victims()) as victims:
+            for chunk in victims:
+                if chunk.kept_until > now and 2 * spared < self.pool.slots.total:
+                    spared += len(chunk.slots)
+                else:
+                    yield chunk
+        if spared:
+            yield from self.index.victims()
 
     def _evict(self, chunk: Chunk, sinks: bool) -> None:
         self._drop(chunk)

@@ -8,17 +8,20 @@ from functools import lru_cache, partial
 from typing import Any
 
 from kvboost.arrays import Ints
-from kvboost.decode import Piece, Reply
+from kvboost.checks import shown
+from kvboost.decode import Grammars, Piece, Reply
 from kvboost.engine.cache import Cache
 from kvboost.engine.idle import IdleWork, exiting
 from kvboost.engine.loop import Loop
+from kvboost.engine.pump import Pump
 from kvboost.engine.request import Request
+from kvboost.engine.terms import Terms
 from kvboost.engine.turns import Turns
-from kvboost.errors import BudgetError, ClosedError, PromptError
+from kvboost.errors import BudgetError, ClosedError, ContextLengthError, OptionError, PromptError
 from kvboost.index import Cutter, Namespace
 from kvboost.kv import Codec, Pool, default_budget
 from kvboost.model import Runner
-from kvboost.options import Generation, Options
+from kvboost.options import Generation, GenerationMode, Options
 from kvboost.store import PRIVATE, open_store
 from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence, spelling
 
@@ -32,7 +35,7 @@ class Driver:
         self.options = options
         self.tokenizer = tokenizer
         self.encoder = PromptEncoder(tokenizer, runner.vocabulary, runner.context)
-        self._context = runner.context
+        self._context, self._vocabulary = runner.context, runner.vocabulary
         self._end_tokens = frozenset(ends)
         added = tokenizer.added_tokens_decoder.items()
         self._special_tokens = {token.content: n for n, token in added if token.special}
@@ -48,6 +51,8 @@ class Driver:
         )
         self._turns = Turns()
         self._idle = IdleWork(options, self._reply, self._run_in_background)
+        self.grammars = Grammars(tokenizer, runner.vocabulary)
+        self.pump = Pump(self._step_once, self._idle.after)
 
     @property
     def loop(self) -> Loop:
@@ -75,13 +80,28 @@ class Driver:
 
     def affordable(self, request: Request) -> Request:
         pool = self.loop.cache.pool
-        if request.most_slots > pool.slots.total:
+        if request.least_slots > pool.slots.total:
             raise BudgetError(
-                f"the prompt and its reply may take {request.most_slots:,} tokens of KV, but the "
+                f"the prompt and its reply may take {request.least_slots:,} tokens of KV, but the "
                 f"cache holds {pool.slots.total:,}; ask for fewer, or raise max_cache_bytes to at "
-                f"least {request.most_slots * pool.shape.bytes}"
+                f"least {request.least_slots * pool.shape.bytes}"
             )
         return request
+
+    def warming(self, text: Prompt, offset: int, terms: Terms, salt: str | None) -> Request:
+        """A checked request that only reads."""
+        namespace = namespace_of(Generation(cache_salt=salt).cache_salt)
+        tokens = self.encoder.encode(text, for_reply=False)
+        if offset + len(tokens) > self._context:
+            raise ContextLengthError(
+                f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
+                f"context of {self._context:,}"
+            )
+        request = Request(
+            tokens, namespace, GenerationMode.PREFIX_CACHE, None, offset, counted=False
+        )
+        request.terms = None if terms == Terms() else terms
+        return self.affordable(request)
 
     def finish(self, requests: Sequence[Request]) -> None:
         deque(self.follow(requests), maxlen=0)
@@ -103,6 +123,10 @@ class Driver:
             for request in requests:
                 self._idle.after(request)
 
+    def submit(self, request: Request) -> None:
+        """For a caller that does not wait in a thread, and hears of it through `notify`."""
+        self.pump.follow(request, self.loop.arriving.append)
+
     @contextmanager
     def alone(self) -> Iterator[Loop]:
         with self._turns.between_steps():
@@ -121,7 +145,7 @@ class Driver:
 
     def stats(self) -> dict[str, Any]:
         with self.alone() as loop:
-            return loop.cache.stats() | self._idle.stats()
+            return loop.stats() | self._idle.stats()
 
     def reset(self) -> None:
         with self.alone() as loop:
@@ -141,7 +165,17 @@ class Driver:
         # A special token leaves no text for a stop string to match.
         ends = {self._special_tokens[s] for s in generation.stop if s in self._special_tokens}
         ends.update(() if generation.ignore_eos else self._end_tokens)
-        return Reply(generation, text, ends, limit)
+        if outside := [token for token, _ in generation.logit_bias if token >= self._vocabulary]:
+            raise OptionError(
+                f"logit_bias has the id {shown(outside[0])}, which is outside the model's "
+                f"vocabulary, 0 to {self._vocabulary - 1}"
+            )
+        grammar = self.grammars.of(schema) if (schema := generation.json_schema) else None
+        return Reply(generation, text, ends, limit, grammar)
+
+    def _step_once(self) -> None:
+        with self._turns.between_steps():
+            self.loop.step()
 
     def _next_piece(self, request: Request) -> Piece | None:
         self._turns.step_until(lambda: request.pieces or request.over, lambda: self.loop.step())

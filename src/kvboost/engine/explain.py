@@ -14,8 +14,7 @@ SHOWN = 12  # tokens on each side of a fork
 
 
 def explain(driver: Driver, request: Request) -> Explanation:
-    """`request` is dry: the loop takes it as far as the choice of repairs, and keeps nothing."""
-    driver.finish([request])
+    """`request` is dry, and the loop has taken it as far as the choice of repairs."""
 
     def decode(tokens: Ints) -> str:
         return str(driver.tokenizer.decode(tokens.tolist()))

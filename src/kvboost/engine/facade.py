@@ -1,5 +1,6 @@
 """The engine as its users see it."""
 
+import asyncio
 import os
 import time
 from collections import deque
@@ -12,12 +13,11 @@ from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
 from kvboost.engine.audit import answer, audit
-from kvboost.engine.driver import Driver, OnToken, namespace_of
+from kvboost.engine.driver import Driver, OnToken
 from kvboost.engine.explain import explain
-from kvboost.engine.request import Request
-from kvboost.engine.stream import Stream
+from kvboost.engine.stream import AsyncStream, Stream
 from kvboost.engine.terms import Terms
-from kvboost.errors import ContextLengthError, ModelError, OptionError, PromptError
+from kvboost.errors import ModelError, OptionError, PromptError
 from kvboost.model import Runner, best_device, check_model, fingerprint, load_pretrained
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
 from kvboost.reports import Audit, Explanation
@@ -95,22 +95,9 @@ class KVBoost:
         Above 0, `position_offset` reads it as if it began there, to serve only as moved text.
         `pin` keeps it from eviction. After `ttl` seconds it is dropped from every tier.
         """
-        terms = Terms(
-            checks.checked("pin", pin, checks.flag),
-            None if ttl is None else checks.checked("ttl", ttl, checks.seconds),
-        )
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
-        namespace = namespace_of(Generation(cache_salt=cache_salt).cache_salt)
-        tokens = self._driver.encoder.encode(text, for_reply=False)
-        if offset + len(tokens) > self.context_length:
-            raise ContextLengthError(
-                f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
-                f"context of {self.context_length:,}"
-            )
-        mode = GenerationMode.PREFIX_CACHE
-        request = Request(tokens, namespace, mode, None, offset, counted=False)
-        request.terms = None if terms == Terms() else terms
-        self._driver.finish([self._driver.affordable(request)])
+        request = self._driver.warming(text, offset, Terms.checked(pin, ttl), cache_salt)
+        self._driver.finish([request])
         return request.chunks_stored
 
     def generate(
@@ -126,8 +113,8 @@ class KVBoost:
     ) -> GenerationResult:
         """Continue `prompt`. `on_token` is called with each token's id, in the caller's thread.
 
-        Keywords: `top_p`, `top_k`, `min_p`, `repetition_penalty`, `seed`, `stop`, `ignore_eos`
-        and `cache_salt`.
+        The keywords are the other fields of `options.Generation`, such as `top_p`, `stop`, `seed`,
+        `logprobs`, `json_schema` and `cache_salt`.
         """
         arguments = prompt, max_new_tokens, mode, temperature, do_sample
         with self.stream(*arguments, on_token=on_token, **keywords) as stream:
@@ -151,6 +138,31 @@ class KVBoost:
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
         request = self._driver.request(prompt, generation)
         return Stream(self._driver.follow([request], on_token), partial(request.result, entered))
+
+    async def agenerate(self, prompt: Prompt, *arguments: Any, **keywords: Any) -> GenerationResult:
+        """As `generate`, for a coroutine. Cancelling it cancels the request."""
+        async with await asyncio.to_thread(self.astream, prompt, *arguments, **keywords) as stream:
+            while await stream.next_piece():
+                pass
+            return stream.result
+
+    def astream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
+        temperature: float = 1.0,
+        do_sample: bool = False,
+        *,
+        on_token: OnToken | None = None,
+        **keywords: Any,
+    ) -> AsyncStream:
+        """As `stream`, for `async for`."""
+        entered = time.perf_counter()
+        _check_callback("on_token", on_token)
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
+        request = self._driver.request(prompt, generation)
+        return AsyncStream(request, entered, self._driver.submit, on_token)
 
     def generate_batch(
         self,
@@ -183,6 +195,7 @@ class KVBoost:
         """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
         request = self._driver.request(prompt, Generation.named(values), dry=True, counted=False)
+        self._driver.finish([request])
         return explain(self._driver, request)
 
     def audit(

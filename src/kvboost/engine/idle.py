@@ -103,7 +103,7 @@ class IdleWork:
 
     def _request_for(self, chore: Chore) -> Request:
         served, reply = chore.served, None
-        prompt, given = served.prompt, served.reply
+        prompt, given = served.asked, served.reply
         if given and chore.audits:
             limit = 1 if given.generation.samples else given.limit
             greedy = replace(given.generation, max_new_tokens=limit, do_sample=False)

@@ -38,7 +38,7 @@ class Loader:
         cache = self._cache
         request.loaded = (
             request.loaded
-            or not (cache.tiers and request.uses_cache)
+            or not (cache.tiers and request.reads_cache)
             or request.namespace.startswith(PRIVATE)
             or len(request.prompt) - len(cache.prefix(request)) < WORTH_A_LOAD
         )

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,18 +16,18 @@ from kvboost.engine.cache import Cache
 from kvboost.engine.labels import Labels
 from kvboost.engine.loading import Loader
 from kvboost.engine.request import Request
+from kvboost.engine.running import Running
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError
 from kvboost.index import Prefix, Reading
 from kvboost.kv import Loss
 from kvboost.model import Output, Rows, Runner
 from kvboost.options import Options
-from kvboost.results import TokenKind
 from kvboost.reuse import Plan, Repair, plan_moves
-from kvboost.schedule import Claim
 
 BACKGROUND_ROWS = 64  # in a step, which is how long a real request may have to wait
 LOOK_AHEAD = 64  # waiting requests that a later one may overtake
+NAP = 0.002  # seconds
 READING_ROWS = 32  # in a step, for it to show what reading a prompt costs
 
 
@@ -42,14 +43,15 @@ class Loop:
         self._options, self._spelling = options, spelling
         self._loader = Loader(cache)
         self._waiting: list[Request] = []
-        self._running: list[Sequence] = []
+        self._running = Running(cache)
 
     def step(self) -> None:
         """Run one forward pass."""
         try:
             self.tidy()
+            self._grow()
             self._admit()
-            shares = schedule.share_rows(self._wanted(), self._budget())
+            shares = schedule.share_rows(self._running.wanted(), self._budget())
             work = {each: count for each, count in zip(self._running, shares, strict=True) if count}
             if work:
                 self._run(work)
@@ -73,6 +75,10 @@ class Loop:
             self.drop_background()
         else:
             self._drop_cancelled()
+
+    def stats(self) -> dict[str, Any]:
+        load = {"running_requests": len(self._running), "waiting_requests": len(self._waiting)}
+        return self.cache.stats() | load
 
     def reset(self) -> None:
         """Empty the cache. Requests go on, except those in the background."""
@@ -103,68 +109,74 @@ class Loop:
             else self._options.max_step_tokens
         )
 
-    def _wanted(self) -> list[int]:
-        return [sequence.wanted for sequence in self._running]
-
     def _admit(self) -> None:
         """Start waiting requests, oldest first, while the step has rows and the pool has room."""
-        budget, passed_over = self._options.max_step_tokens, 0
+        if self._gathers():
+            return
+        running, budget = self._running, self._options.max_step_tokens
+        passed_over, blocked = 0, None  # the first that has no room
         for request in list(self._waiting):
             self._loader.look_ahead(self._waiting)
-            if passed_over > LOOK_AHEAD or not schedule.has_rows(self._wanted(), 1, budget):
+            if passed_over > LOOK_AHEAD or not schedule.has_rows(running.wanted(), 1, budget):
                 return
-            if self._loader.awaits(request) and not self._loader.has_arrived(request):
+            behind = blocked and not schedule.may_overtake(
+                blocked.overtaken, request.prompt, running.texts_for(request)
+            )
+            if behind or (self._loader.awaits(request) and not self._loader.has_arrived(request)):
                 passed_over += 1
                 continue
             prefix = self.cache.prefix(request)
-            if not request.loaded and self._fits(request, prefix.slots, len(prefix)):
-                self._loader.promote(self._in_use)
+            if not request.loaded and running.leave_room(request, prefix.slots, len(prefix)):
+                self._loader.promote(running.in_use)
                 prefix = self.cache.prefix(request)
             rows, reusable = len(request.prompt) - len(prefix), request.prompt[: request.reusable]
-            waits = schedule.should_wait(reusable, len(prefix), self._being_read_for(request))
-            if waits or not schedule.has_rows(self._wanted(), rows, budget):
+            waits = schedule.should_wait(reusable, len(prefix), running.being_read_for(request))
+            if waits or not schedule.has_rows(running.wanted(), rows, budget):
                 passed_over += 1
-            elif self._fits(request, prefix.slots, len(prefix)):
+            elif running.leave_room(request, prefix.slots, len(prefix)):
                 self._start(request, prefix)
-            elif self._running:
-                return
+                if blocked:
+                    blocked.overtaken += 1
+            elif running:
+                blocked, passed_over = blocked or request, passed_over + 1
             else:
-                self._dismiss(request, self._crowded_out(request))
+                self._dismiss(request, running.crowded_out(request))
 
-    def _crowded_out(self, request: Request) -> BudgetError:
-        pinned, total = len(self.cache.keeper.pinned_slots), self.cache.pool.slots.total
-        return BudgetError(
-            f"the prompt and its reply may take {request.most_slots:,} tokens of KV, but "
-            f"{pinned:,} of the cache's {total:,} are pinned; pin less, or raise max_cache_bytes"
-        )
+    def _gathers(self) -> bool:
+        """An idle engine may wait a little for more requests."""
+        if self._running or not self._waiting:
+            return False
+        left = self._waiting[0].arrived + self._options.batch_window_ms / 1000 - time.perf_counter()
+        if left > 0:
+            time.sleep(min(left, NAP))
+        return left > 0
+
+    def _grow(self) -> None:
+        """Give each reply a slot for its newest token. Where there is none, the youngest pauses."""
+        for sequence in [each for each in self._running if not len(each.pending)]:
+            while sequence in self._running and not self._running.leave_a_slot():
+                self._pause(next(each for each in reversed(self._running) if each.prompt_is_read))
+            if sequence in self._running and (reply := sequence.request.reply):
+                sequence.append(reply.tokens[-1:], self._take(sequence.request, 1))
+
+    def _pause(self, sequence: Sequence) -> None:
+        self._store(sequence.request, sequence.reading())
+        self.cache.pool.slots.release(sequence.slots)
+        self._running.remove(sequence)
+        sequence.request.pause()
+        self._waiting.insert(0, sequence.request)
+        self.cache.tally["pauses"] += 1
 
     def _dismiss(self, request: Request, error: BaseException | None = None) -> None:
         self._waiting.remove(request)
         request.end(error)
 
-    def _in_use(self) -> list[Ints]:
-        return [sequence.slots for sequence in self._running]
-
-    def _being_read_for(self, request: Request) -> Iterator[tuple[Ints, Ints]]:
-        """Prompts that `request` will find in the cache once they are read."""
-        for sequence in self._running if request.uses_cache else ():
-            other = sequence.request
-            alike = (other.namespace, other.offset) == (request.namespace, request.offset)
-            if alike and other.stores and not sequence.prompt_is_read:
-                yield other.prompt, sequence.labels.of(TokenKind.NEW)
-
-    def _fits(self, request: Request, held: Ints, in_place: int) -> bool:
-        claims = [sequence.claim() for sequence in self._running]
-        claims += (
-            Claim(held, request.most_slots - in_place),
-            Claim(self.cache.keeper.pinned_slots, 0),
-        )
-        return schedule.fits(claims, self.cache.pool.slots.total)
-
     def _plan(self, request: Request, prefix: Prefix) -> Plan | None:
         plan = plan_moves(self.cache.matches(request, prefix), len(prefix), len(request.prompt))
         # Originals and copies stand in the pool together while the text moves.
-        if not plan or not self._fits(request, np.append(prefix.slots, plan.sources), len(prefix)):
+        if not plan or not self._running.leave_room(
+            request, np.append(prefix.slots, plan.sources), len(prefix)
+        ):
             return None
         return plan
 
@@ -175,7 +187,7 @@ class Loop:
         repair = Repair(plan, request.prompt, options, self._spelling) if plan else None
         if not request.dry:
             self.cache.index.touch(prefix.chunks, plan.pieces if plan else ())
-        request.quantized = bool(pool.loss[prefix.slots].any())
+        request.quantized |= bool(pool.loss[prefix.slots].any())
         # Text to warm may be all cached. A dry request needs only its trial, and may not evict.
         if not needed or (
             request.dry and not (repair and repair.scorer and needed <= pool.slots.free)
@@ -204,7 +216,7 @@ class Loop:
 
     def _take(self, request: Request, count: int, *held: Ints) -> Ints:
         def in_use() -> list[Ints]:
-            return [*self._in_use(), *held]
+            return [*self._running.in_use(), *held]
 
         if held and not request.dry:
             self.cache.relieve(count, in_use)
@@ -235,7 +247,7 @@ class Loop:
         except (MemoryError, RuntimeError) as error:
             if not _is_lack_of_memory(error):
                 raise
-            self.cache.shrink(pool.slots.total, self._in_use)
+            self.cache.shrink(pool.slots.total, self._running.in_use)
             return self.runner.run(batch, pool)
         count = sum(len(rows.tokens) for rows in batch)
         if count >= READING_ROWS and not any(rows.shallow for rows in batch):
@@ -246,21 +258,21 @@ class Loop:
         """The sequence has no rows left: give it its next token, or let it go."""
         request, reply = sequence.request, sequence.request.reply
         prompt_ends, sequence.prompt_is_read = not sequence.prompt_is_read, True
-        if prompt_ends:
+        if prompt_ends and not request.spans:  # or else it has paused
             request.spans = sequence.labels.spans()
             if request.counted and request.uses_cache:
                 self.cache.tally.add(request)
         if reply and output.logits is not None:
+            if self._running.fill_the_pool():
+                reply.limit = len(reply.tokens) + 1
             with self._failing([sequence]):
-                request.pieces.append(reply.extend(output.logits, sequence.tokens))
+                request.give(reply.extend(output.logits[-1], sequence.tokens))
             if request.over:
                 return
-        if reply and not reply.finish_reason:
-            if prompt_ends:
-                self._store(request, sequence.reading())
-            sequence.append(reply.tokens[-1:], self._take(request, 1))
-        else:
+        if not reply or reply.finish_reason:
             self._finish(sequence)
+        elif prompt_ends:
+            self._store(request, sequence.reading())
 
     @contextmanager
     def _failing(self, sequences: Iterable[Sequence]) -> Iterator[None]:
@@ -275,8 +287,9 @@ class Loop:
         terms = request.terms
         if terms and len(reading.tokens) < len(request.prompt):  # its caller left
             terms = replace(terms, pin=False)
+        keep = request.reply.generation if request.reply else None
         try:
-            request.chunks_stored += self.cache.store(reading, terms) if request.stores else 0
+            request.chunks_stored += self.cache.store(reading, terms, keep) if request.stores else 0
         except BudgetError as error:
             return error
         return None

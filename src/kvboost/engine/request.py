@@ -1,7 +1,11 @@
 """What a caller and the step loop share."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from kvboost.arrays import Ints
 from kvboost.decode import Piece, Reply
@@ -11,10 +15,12 @@ from kvboost.index import Namespace
 from kvboost.options import GenerationMode, Options
 from kvboost.results import GenerationResult, Span, TokenKind
 
+HEADROOM = 64  # tokens of a reply for which room is set aside; a longer one may have to pause
+
 
 @dataclass(eq=False)
 class Request:
-    prompt: Ints
+    prompt: Ints  # once it has paused, with the reply so far
     namespace: Namespace
     mode: GenerationMode
     reply: Reply | None  # None only reads the prompt into the cache
@@ -23,11 +29,14 @@ class Request:
     terms: Terms | None = None
     counted: bool = True  # in the cache's statistics, and by the idle work
     keeps: bool = True  # False reads the cache but adds nothing
+    elastic: bool = False  # its reply may end where the pool does, instead of being refused
     dry: bool = False  # only to learn `spans`; it changes nothing
     background: bool = False  # cancelled as soon as any other request is there
 
     # Set by the caller.
     cancelled: bool = False
+    notify: Callable[[], object] | None = None  # of each piece and of the end, in the loop's thread
+    arrived: float = field(default_factory=time.perf_counter)
 
     # Set by the loop; `over` last of all.
     pieces: deque[Piece] = field(default_factory=deque)
@@ -37,7 +46,21 @@ class Request:
     unlocated_repairs: int = 0  # of a dry request; `spans` has them as moved
     chunks_stored: int = 0
     error: BaseException | None = None
+    overtaken: int = 0  # by so many later requests, while the pool had no room for it
     over: bool = False
+
+    def __post_init__(self) -> None:
+        self.asked = self.prompt
+        # A reply's last token is never read.
+        self.most_slots = self.reusable + (self.reply.limit if self.reply else 0)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.reply and self.reply.scores_prompt)
+
+    @property
+    def reads_cache(self) -> bool:
+        return self.uses_cache and not self.scores_prompt
 
     @property
     def uses_cache(self) -> bool:
@@ -61,13 +84,33 @@ class Request:
         return len(self.prompt) - (self.reply is not None)
 
     @property
-    def most_slots(self) -> int:
-        """A reply's last token is never read."""
-        return self.reusable + (self.reply.limit if self.reply else 0)
+    def least_slots(self) -> int:
+        """Without which it is refused."""
+        return len(self.prompt) if self.elastic else self.most_slots
+
+    @property
+    def claimed_slots(self) -> int:
+        return min(self.most_slots, len(self.prompt) + HEADROOM)
+
+    def pause(self) -> None:
+        """It will go on by reading its text so far, which may not make it any less exact."""
+        self.prompt = np.append(self.asked, self.reply.tokens if self.reply else []).astype(
+            np.int32
+        )
+        if self.is_exact and self.uses_cache:
+            self.mode = GenerationMode.PREFIX_CACHE
+        self.loaded, self.elastic = False, True
+
+    def give(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        if self.notify:
+            self.notify()
 
     def end(self, error: BaseException | None) -> None:
-        self.error = error
+        self.error = self.error or error
         self.over = True
+        if self.notify:
+            self.notify()
 
     def count(self, kind: TokenKind) -> int:
         return sum(span.end - span.start for span in self.spans if span.kind is kind)
@@ -88,12 +131,15 @@ class Request:
             ttft_ms=(first - entered) * 1000,
             total_ms=(last - entered) * 1000,
             tokens_per_sec=(len(reply.tokens) - 1) / (last - first) if last > first else 0.0,
-            prompt_tokens=len(self.prompt),
+            prompt_tokens=len(self.asked),
             cached_tokens=cached,
-            kv_reuse_ratio=cached / len(self.prompt),
+            kv_reuse_ratio=cached / len(self.asked),
             moved_tokens=moved,
             repaired_tokens=self.count(TokenKind.REPAIRED),
             exact=self.is_exact,
             spans=self.spans,
             first_token_logits=reply.first_logits,
+            stop_string=reply.text.stopped,
+            logprobs=tuple(reply.logprobs),
+            prompt_logprobs=tuple(reply.prompt_logprobs),
         )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.engine.labels import Labels
-from kvboost.engine.request import Request
+from kvboost.engine.request import HEADROOM, Request
 from kvboost.index import Lineage, Prefix, Reading
 from kvboost.kernels import Segment
 from kvboost.kv import Pool
@@ -13,6 +13,8 @@ from kvboost.model import Output, Rows, Runner
 from kvboost.results import TokenKind
 from kvboost.reuse import Repair
 from kvboost.schedule import Claim
+
+SCORED_ROWS = 128  # in a step, since each has logits for the whole vocabulary
 
 
 class Sequence:
@@ -49,7 +51,9 @@ class Sequence:
         """How many of the pending rows may run now."""
         if self._corrections:
             return int(np.searchsorted(self.pending, self._corrections[0].end))
-        return len(self.pending)
+        return (
+            min(len(self.pending), SCORED_ROWS) if self.request.scores_prompt else len(self.pending)
+        )
 
     def correct(self, runner: Runner, pool: Pool) -> None:
         """Called between steps: measures the samples before their repair, and again after it."""
@@ -71,8 +75,9 @@ class Sequence:
         """The next `count` of the pending rows: in one piece, or two if they differ in depth."""
         positions = self.pending[:count]
         if not self.choosing or not self.choosing.scorer:
-            wants_logits = count == len(self.pending) and self.request.reply is not None
-            return [self._rows(positions, Segment(self.slots, positions), wants_logits)]
+            ends = count == len(self.pending) and self.request.reply is not None
+            logit_rows = count if self.request.scores_prompt else int(ends)
+            return [self._rows(positions, Segment(self.slots, positions), logit_rows)]
         trial = self.choosing.scorer.trial
         table, index = self.slots[trial.visible], np.searchsorted(trial.visible, positions)
         watched = int(np.count_nonzero(positions >= trial.watched[0]))
@@ -88,7 +93,9 @@ class Sequence:
     def advance(self, count: int, output: Output) -> None:
         """`output` is that of the last piece."""
         done, self.pending = self.pending[:count], self.pending[count:]
-        repair = self.choosing
+        reply, repair = self.request.reply, self.choosing
+        if reply and reply.scores_prompt and output.logits is not None:
+            reply.score(output.logits, self.tokens[done[0] + 1 : done[-1] + 2])
         if not repair or not repair.scorer:
             return
         if output.evidence is not None:
@@ -105,7 +112,7 @@ class Sequence:
         self.slots = np.concatenate([self.slots, slots])
 
     def claim(self) -> Claim:
-        return Claim(self.slots, self.request.most_slots - len(self.slots))
+        return Claim(self.slots, min(HEADROOM, self.request.most_slots - len(self.slots)))
 
     def reading(self) -> Reading:
         """The KV that is final so far. All before the first moved token is exact."""
@@ -123,7 +130,7 @@ class Sequence:
         return Reading(request.namespace, *own, self._lineage, request.offset)
 
     def _rows(
-        self, positions: Ints, segment: Segment, wants_logits: bool = False, shallow: bool = False
+        self, positions: Ints, segment: Segment, logit_rows: int = 0, shallow: bool = False
     ) -> Rows:
         placed = positions + self.request.offset
-        return Rows(self.tokens[positions], placed, segment, wants_logits, shallow)
+        return Rows(self.tokens[positions], placed, segment, logit_rows, shallow)

@@ -9,6 +9,7 @@ from itertools import count
 
 import numpy as np
 
+from kvboost import checks
 from kvboost.arrays import Ints
 from kvboost.index import Chunk, Index
 
@@ -17,6 +18,11 @@ from kvboost.index import Chunk, Index
 class Terms:
     pin: bool = False
     ttl: float | None = None  # seconds
+
+    @classmethod
+    def checked(cls, pin: object, ttl: object) -> "Terms":
+        seconds = None if ttl is None else checks.checked("ttl", ttl, checks.seconds)
+        return cls(checks.checked("pin", pin, checks.flag), seconds)
 
 
 class Keeper:

@@ -78,6 +78,7 @@ class Chunk:
     sealed: bool = False  # no other chunk may take in its slots: where a text parts, it is split
     pinned: bool = False
     expires: float = math.inf  # in seconds since 1970
+    kept_until: float = 0  # it is evicted last until then
     uses: int = 0  # as a prefix
     moves: float = 0  # uses as moved text, each by the share of its tokens that moved
     key_norm: float = 0  # measured only for the policy that goes by it

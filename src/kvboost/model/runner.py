@@ -28,13 +28,13 @@ class Rows:
     tokens: Ints
     positions: Ints
     segment: Segment
-    wants_logits: bool  # of its last row
+    logit_rows: int  # how many of its last rows want logits
     shallow: bool = False  # go only as far as the KV of EARLY_LAYER
 
 
 @dataclass(frozen=True)
 class Output:
-    logits: Tensor | None  # [vocabulary], on the CPU
+    logits: Tensor | None  # [logit rows, vocabulary], on the CPU
     # Of watched rows, their squared attention summed over layers: [rows, kv heads, table]. Of
     # shallow rows, the squared change in their values at EARLY_LAYER: [rows].
     evidence: Tensor | None
@@ -86,12 +86,13 @@ class Runner:
         if not batch:
             return []
         layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
-        ends = [end - 1 for r, end in zip(batch, layout.row_ends, strict=True) if r.wants_logits]
+        pairs = zip(batch, layout.row_ends, strict=True)
+        ends = [row for rows, end in pairs for row in range(end - rows.logit_rows, end)]
         step = Step(self.kernels, pool.kv, layout, final=self._final(batch, layout, ends))
-        logits = iter(self._forward(batch, step, ends).cpu())
+        logits = self._forward(batch, step, ends).cpu().split([rows.logit_rows for rows in batch])
         return [
             Output(
-                next(logits) if rows.wants_logits else None,
+                logits[number] if rows.logit_rows else None,
                 layout.mass_of(number) if rows.segment.watched else None,
             )
             for number, rows in enumerate(batch)
@@ -99,10 +100,14 @@ class Runner:
 
     def _final(self, batch: Sequence[Rows], layout: Layout, ends: list[int]) -> Final | None:
         """None if the last layer may as well run all the rows."""
-        if not self.fused_layers or layout.line_ends[-1] or layout.rows < 4 * len(batch):
+        if (
+            not self.fused_layers
+            or layout.line_ends[-1]
+            or layout.rows < 4 * max(len(batch), len(ends))
+        ):
             return None
-        wanting = [rows.segment for rows in batch if rows.wants_logits]
-        lasts = [Segment(each.table, each.index[-1:]) for each in wanting]
+        wanting = [(rows.segment, rows.logit_rows) for rows in batch if rows.logit_rows]
+        lasts = [Segment(each.table, each.index[-count:]) for each, count in wanting]
         return Final(ends, Layout(lasts, self.shape.heads, self.device) if lasts else None)
 
     def _run_shallow(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:

@@ -12,6 +12,7 @@ import numpy as np
 from kvboost.arrays import Ints, common_prefix
 
 WORTH_A_WAIT = 8  # rows; waiting costs a step
+MOST_OVERTAKES = 16  # of one request, so that none starves
 
 
 @dataclass(frozen=True)
@@ -53,4 +54,14 @@ def should_wait(wanted: Ints, cached: int, being_read: Iterable[tuple[Ints, Ints
     return any(
         np.count_nonzero((new >= cached) & (new < common_prefix(wanted, prompt))) >= WORTH_A_WAIT
         for prompt, new in being_read
+    )
+
+
+def may_overtake(overtaken: int, prompt: Ints, running: Iterable[Ints]) -> bool:
+    """Whether to go before a request that has no room yet, and was `overtaken` so many times.
+
+    It pays if most of the prompt is a running one's: the two then share slots, and each reading.
+    """
+    return overtaken < MOST_OVERTAKES and any(
+        2 * common_prefix(prompt, other) > len(prompt) for other in running
     )

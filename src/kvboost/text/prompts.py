@@ -1,5 +1,6 @@
 """Turns any form of prompt into checked token ids."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -10,11 +11,12 @@ import numpy as np
 from kvboost.arrays import Ints
 from kvboost.checks import shown
 from kvboost.errors import ContextLengthError, PromptError
+from kvboost.text.tools import with_calls_as_text, with_tools_described
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
 
 MOST_CHARACTERS_PER_TOKEN = 64  # a tokenizer may drop characters, so tokens are not limit enough
 SLICE = 100_000  # characters of a huge text that are counted at a time
@@ -28,8 +30,15 @@ class PromptEncoder:
         self._context = context
         self._lock = threading.Lock()  # a tokenizer resets its truncation as it encodes
 
-    def encode(self, prompt: Prompt, *, for_reply: bool = True) -> Ints:
-        """`for_reply` ends a chat with the opening of the assistant's turn."""
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        for_reply: bool = True,
+        tools: Sequence[Any] = (),
+        continues: bool = False,
+    ) -> Ints:
+        """`for_reply` opens the assistant's turn, or with `continues` leaves the last one open."""
         given: Any = prompt
         if hasattr(given, "tolist"):  # an array or a tensor, perhaps a batch of one
             given = (given[0] if given.ndim == 2 and len(given) == 1 else given).tolist()
@@ -43,8 +52,15 @@ class PromptEncoder:
         if isinstance(given, str):
             given = self._tokenize(given, specials=self._lacks_opening(given))
         elif isinstance(given[0], Mapping):
-            given = self._tokenize(self._render(given, for_reply), specials=False)
+            given = self._tokenize(self._render(given, for_reply, tools, continues), specials=False)
         return self._check(given)
+
+    def count(self, messages: Any, tools: Sequence[Any], continues: bool) -> int:
+        """Of a chat of any length. Each slice after the first may add a token."""
+        text = self._render(messages, True, tools, continues) if messages else ""
+        return sum(
+            len(self._ids(text[at : at + SLICE], False)) for at in range(0, len(text), SLICE)
+        )
 
     def whole(self, text: str) -> list[int]:
         """The tokens of a text of any length."""
@@ -87,15 +103,26 @@ class PromptEncoder:
         with self._lock:
             return list(self._tokenizer.encode(text, add_special_tokens=specials, verbose=False))
 
-    def _render(self, messages: Sequence[Any], for_reply: bool) -> str:
+    def _render(
+        self, messages: Sequence[Any], for_reply: bool, tools: Sequence[Any], continues: bool
+    ) -> str:
         if len(messages) > self._context:
             raise self._too_long(f"{len(messages):,} messages")
         plain = [plain_message(message, place) for place, message in enumerate(messages)]
         if not self._tokenizer.chat_template:
             raise PromptError("this model has no chat template; give the prompt as a string")
         try:
+            template = self._tokenizer.get_chat_template(tools=list(tools) or None)
+            if "tool_calls" not in template:
+                plain = [with_calls_as_text(message) for message in plain]
+            if tools and not re.search(r"\btools\b", template):
+                plain = with_tools_described(plain, tools)
             text = self._tokenizer.apply_chat_template(
-                plain, tokenize=False, add_generation_prompt=for_reply
+                plain,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=for_reply and not continues,
+                continue_final_message=continues,
             )
         except Exception as error:  # a template is the model's own program, and may raise anything
             raise PromptError(f"the model's chat template refused the messages: {error}") from error

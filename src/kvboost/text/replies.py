@@ -24,7 +24,7 @@ class ReplyText:
         self._stops = stops
         self._keep_special = keep_special
         self.text = ""  # all that was given out
-        self.stopped = False
+        self.stopped: str | None = None  # by this stop string
         self._held = ""  # may yet turn into a stop string
         self._undecoded: list[int] = []
         # A token's text depends on the one before it: SentencePiece drops a leading space.
@@ -53,8 +53,8 @@ class ReplyText:
     def _release(self, text: str, *, last: bool) -> str:
         text = self._held + text
         end = len(text)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, self.stopped = min(found), True
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, self.stopped = min(found)
         elif not last:
             opens = (at for at in range(end) if any(s.startswith(text[at:]) for s in self._stops))
             end = next(opens, end)

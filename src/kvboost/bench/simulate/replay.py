@@ -66,7 +66,7 @@ class Replay:
 
     def serve(self, visit: Visit) -> None:
         cache, slots = self.cache, self.cache.pool.slots
-        reply: Any = SimpleNamespace(limit=max(1, visit.reply_tokens))
+        reply: Any = SimpleNamespace(limit=max(1, visit.reply_tokens), scores_prompt=False)
         request = Request(visit.tokens(), b"", self._mode, reply)
         if request.most_slots > slots.total:
             self.refused += 1
@@ -75,7 +75,9 @@ class Replay:
         matches = cache.matches(request, prefix)
         plan = plan_moves(matches, len(prefix), len(request.prompt))
         held = np.unique(np.append(prefix.slots, plan.sources)) if plan else prefix.slots
-        if not schedule.fits([schedule.Claim(held, request.most_slots - len(prefix))], slots.total):
+        if not schedule.fits(
+            [schedule.Claim(held, request.claimed_slots - len(prefix))], slots.total
+        ):
             plan, held = None, prefix.slots
         cache.index.touch(prefix.chunks, plan.pieces if plan else ())
 

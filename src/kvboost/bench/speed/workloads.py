@@ -48,9 +48,9 @@ def workloads(
     document, others = passages[:per_prompt], passages[per_prompt : 2 * per_prompt]
     retrieved = random.Random(0).sample(document + others, per_prompt)
 
-    first, again = _ask(document), _ask(document, NEW_QUESTION)
+    first, again = ask(document), ask(document, NEW_QUESTION)
     system = [passages[0], _words(passages[1], 36)]
-    questions = tuple(_ask(document, f"{n}. Name one rule it gives.") for n in range(1, 9))
+    questions = tuple(ask(document, f"{n}. Name one rule it gives.") for n in range(1, 9))
     turns = [
         f"User: Explain part {n + 1} of the manual, please.\nAssistant: {_words(text, 132)}\n"
         for n, text in enumerate(passages[: min(7, per_prompt)])
@@ -60,11 +60,11 @@ def workloads(
     return [
         Workload("cold", (), (first,)),
         Workload("document", (first,), (again,)),
-        Workload("header", (first,), (_ask(document, header=NEW_HEADER),)),
-        Workload("rag", (first, _ask(others)), (_ask(retrieved, NEW_QUESTION),)),
+        Workload("header", (first,), (ask(document, header=NEW_HEADER),)),
+        Workload("rag", (first, ask(others)), (ask(retrieved, NEW_QUESTION),)),
         Workload("chat", (history,), (f"{history}{last_turn}Assistant:",)),
         Workload("short", (), (_words(passages[0], 24),)),
-        Workload("system", (_ask(system),), (_ask(system, NEW_QUESTION),)),
+        Workload("system", (ask(system),), (ask(system, NEW_QUESTION),)),
         Workload("decode", (first,), (again,), "decoding", min(32, reply_tokens)),
         Workload("batch", (first,), questions, "all tokens", min(64, reply_tokens)),
     ]
@@ -73,21 +73,21 @@ def workloads(
 def of_length(tokenizer: "PreTrainedTokenizerBase", tokens: int) -> list[Workload]:
     """`cold`, `document` and `header` on a prompt of about so many tokens."""
     text = "\n\n".join(prose.passages(tokenizer, tokens // prose.PASSAGE_TOKENS + 1))
-    room = max(1, tokens - len(tokenizer.encode(_ask([""]))))
+    room = max(1, tokens - len(tokenizer.encode(ask([""]))))
     document = [
         str(
             tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False)[:room])
         )
     ]
-    first = _ask(document)
+    first = ask(document)
     return [
         Workload("cold", (), (first,)),
-        Workload("document", (first,), (_ask(document, NEW_QUESTION),)),
-        Workload("header", (first,), (_ask(document, header=NEW_HEADER),)),
+        Workload("document", (first,), (ask(document, NEW_QUESTION),)),
+        Workload("header", (first,), (ask(document, header=NEW_HEADER),)),
     ]
 
 
-def _ask(texts: list[str], question: str = QUESTION, header: str = HEADER) -> str:
+def ask(texts: list[str], question: str = QUESTION, header: str = HEADER) -> str:
     return "\n\n".join([header, *texts, f"{question}\nAnswer:"])
 
 
