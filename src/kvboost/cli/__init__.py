@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kvboost.cli import audit, bench, cache, demo, explain, generate, simulate, warm
+from kvboost.cli import audit, bench, cache, chat, demo, explain, generate, serve, simulate, warm
 from kvboost.cli.terminal import printable
 from kvboost.errors import KVBoostError
 
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(explain.explain)
 app.command()(audit.audit)
 app.command()(warm.warm)

@@ -12,6 +12,7 @@ from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, Plan
 from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli import speed_tables
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.load import load
 from kvboost.cli.quality import chunks, quality
 from kvboost.cli.restart import restart
 from kvboost.cli.terminal import (
@@ -29,6 +30,7 @@ app = typer.Typer(rich_markup_mode=None)
 app.command()(quality)
 app.command()(chunks)
 app.command()(restart)
+app.command()(load)
 
 Names = list[str] | None
 

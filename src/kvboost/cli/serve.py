@@ -1,0 +1,91 @@
+"""`kvboost serve`."""
+
+import logging
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvboost import checks
+from kvboost.cli.flags import Given, Model, with_flags
+from kvboost.cli.terminal import err, load_engine, printable
+from kvboost.errors import OptionError
+from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
+from kvboost.server.settings import Settings
+
+Many = list[str] | None
+
+
+@with_flags(options=Options)
+def serve(
+    options: Given,
+    model: Model = DEFAULT_MODEL,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any but loopback needs keys.")] = Settings.host,
+    api_key: Annotated[
+        Many, typer.Option(envvar="KVBOOST_API_KEYS", help="Each has its own namespace.")
+    ] = None,
+    admin_key: Annotated[
+        Many, typer.Option(envvar="KVBOOST_ADMIN_KEYS", help="Also sees and clears all.")
+    ] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Serve any address without keys.")
+    ] = False,
+    allowed_host: Annotated[Many, typer.Option(help="A keyless server's other name.")] = None,
+    cors_origin: Annotated[Many, typer.Option(help="A site whose pages may call it.")] = None,
+    cache_mode: Annotated[
+        GenerationMode, typer.Option(help="Of requests that do not say.")
+    ] = Settings.cache_mode,
+    max_body_bytes: Annotated[str, typer.Option(help="Of a request.")] = "8MiB",
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="Replies, running or waiting.")
+    ] = Settings.max_queue,
+    drain_seconds: Annotated[
+        int, typer.Option(min=1, help="For requests to finish after SIGTERM.")
+    ] = Settings.drain_seconds,
+) -> None:
+    """Serve OpenAI, Anthropic and Text Generation Inference clients, and a dashboard.
+
+    --api-key, --admin-key, --allowed-host and --cors-origin repeat.
+    """
+    settings = Settings(
+        model=Path(model).resolve().name if Path(model).is_dir() else model,
+        host=host,
+        api_keys=tuple(api_key or ()),
+        admin_keys=tuple(admin_key or ()),
+        allow_anonymous=allow_anonymous,
+        allowed_hosts=tuple(allowed_host or ()),
+        cors_origins=tuple(each.rstrip("/") for each in cors_origin or ()),
+        cache_mode=cache_mode,
+        max_body_bytes=checks.checked("--max-body-bytes", max_body_bytes, checks.size),
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise OptionError("serving needs `pip install '.[server]'` in the clone")
+    with _listener(host, port) as listener:
+        # The OpenMP team of the thread that loads ends with it, and cannot slow the one that runs.
+        with ThreadPoolExecutor(1) as loader:
+            engine = loader.submit(load_engine, model, options).result()
+        from kvboost.server import app
+
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("kvboost").setLevel(logging.INFO)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        err.print(printable(f"Serving {settings.model} at {url}"), soft_wrap=True)
+        app.serve(engine, settings, listener)
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is refused at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise OptionError(f"cannot listen on {host!r}, port {port}: {error}") from None
+    # asyncio sets this only on sockets of its own making. Without it, an event can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

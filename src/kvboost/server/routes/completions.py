@@ -1,0 +1,107 @@
+"""OpenAI's completions of plain text."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from fastapi import APIRouter, Response
+from pydantic import StrictInt
+
+from kvboost.decode import Piece
+from kvboost.results import Logprob
+from kvboost.server.job import Job
+from kvboost.server.routes import openai
+from kvboost.server.routes.common import Asker, Served, spelled
+from kvboost.server.run import Choice, Step
+from kvboost.server.service import Service
+from kvboost.server.wire import Json, answer, events
+
+router, PATH = APIRouter(), "/v1/completions"
+
+
+class Text(openai.Completion):
+    UNSUPPORTED: ClassVar = {"best_of": (1,), "suffix": ("",)}
+
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        return (
+            [prompt]
+            if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+            else prompt
+        )
+
+    def job(self) -> Job:
+        own = {
+            "max_new_tokens": self.max_tokens,
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+        }
+        return Job(
+            self.prompts, self.sampling() | own, self.n, mute=self.echo and not self.max_tokens
+        )
+
+
+@router.post(PATH)
+async def complete(body: Text, caller: Asker, service: Served) -> Response:
+    run = await service.start(body.job(), caller)
+    head, writer = openai.heading(service, "cmpl-", "text_completion"), Writer(body, service)
+    if body.stream:
+        return events(openai.chunks(run, head, body.stream_options, writer.deltas), PATH)
+    await run.finish()
+    choices = [{"index": choice.index} | writer.whole(choice) for choice in run.choices]
+    return answer(head | {"choices": choices, "usage": openai.usage_of(run)})
+
+
+class Writer:
+    def __init__(self, body: Text, service: Service) -> None:
+        self._body, self._service = body, service
+        self._offsets: dict[int, int] = {}  # by choice, in the text of its tokens
+
+    def whole(self, choice: Choice) -> Json:
+        part = self._part(choice, choice.pieces, choice.text, echo=self._body.echo)
+        return part | {"finish_reason": choice.result.finish_reason}
+
+    def deltas(self, step: Step) -> list[Json]:
+        choice, piece, text = step
+        is_first = len(choice.pieces) == bool(piece)
+        part = self._part(choice, [piece] if piece else [], text, echo=self._body.echo and is_first)
+        reason = None if piece else choice.result.finish_reason
+        return [part | {"finish_reason": reason}] if reason or any(part.values()) else []
+
+    def _part(self, choice: Choice, pieces: Sequence[Piece], text: str, *, echo: bool) -> Json:
+        scored: list[tuple[int, Logprob | None]] = [(each.token, each.logprob) for each in pieces]
+        if echo:
+            given = self._body.prompts[choice.index // self._body.n]
+            decode = self._service.engine.tokenizer.decode
+            text = (given if isinstance(given, str) else str(decode(given))) + text
+            scored[:0] = zip(choice.prompt, [None, *choice.prompt_logprobs], strict=False)
+        wanted = self._body.logprobs is not None and scored
+        return {"text": text, "logprobs": self._logprobs(choice, scored, text) if wanted else None}
+
+    def _logprobs(
+        self, choice: Choice, scored: list[tuple[int, Logprob | None]], text: str
+    ) -> Json:
+        def name(token: int) -> str:
+            return spelled(self._service.spelling(token))
+
+        offsets = []
+        for token, _ in scored:
+            offsets.append(offset := self._offsets.get(choice.index, 0))
+            begun = sum(byte & 0xC0 != 0x80 for byte in self._service.spelling(token))  # characters
+            is_unseen = token in self._service.special and name(token) not in text
+            self._offsets[choice.index] = offset + (0 if is_unseen else begun)
+        return {
+            "tokens": [name(token) for token, _ in scored],
+            "token_logprobs": [found and found.logprob for _, found in scored],
+            "top_logprobs": [
+                found
+                and {name(other): each for other, each in (*found.top, (token, found.logprob))}
+                for token, found in scored
+            ],
+            "text_offset": offsets,
+        }

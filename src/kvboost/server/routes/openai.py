@@ -1,0 +1,120 @@
+"""What OpenAI's routes share."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from kvboost.results import Logprob
+from kvboost.server.routes.common import Body, Sampled, Served, spelled
+from kvboost.server.run import Choice, Run, Step, Usage
+from kvboost.server.service import Service
+from kvboost.server.wire import Json, Refusal, answer, new_id
+
+router = APIRouter()
+STARTED = int(time.time())
+
+
+class Schema(Body):
+    body: Json | None = Field(default=None, alias="schema")
+
+
+class Format(Schema):
+    """Chat nests the schema, and Responses does not."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = None
+
+    def wanted(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if (schema := (self.json_schema or self).body) is None:
+            raise Refusal('the format "json_schema" needs its "schema"')
+        return schema
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Completion(Sampled):
+    n: int = 1
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    response_format: Format = Format()
+    stream_options: StreamOptions = StreamOptions()
+
+    def sampling(self) -> Json:
+        names = "presence_penalty", "frequency_penalty", "logit_bias"
+        own = {name: getattr(self, name) for name in names} | super().sampling()
+        return own | {"stop": self.stop or None, "json_schema": self.response_format.wanted()}
+
+
+@router.get("/v1/models")
+async def models(service: Served) -> Response:
+    return answer({"object": "list", "data": [_model(service)]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Response:
+    if name != service.settings.model:
+        raise Refusal(f"the model here is {service.settings.model}", 404, "model_not_found")
+    return answer(_model(service))
+
+
+def _model(service: Service) -> Json:
+    own = {"id": service.settings.model, "max_model_len": service.engine.context_length}
+    return own | {"object": "model", "created": STARTED, "owned_by": "kvboost"}
+
+
+def heading(service: Service, prefix: str, kind: str) -> Json:
+    created = int(time.time())
+    return {
+        "id": new_id(prefix),
+        "object": kind,
+        "created": created,
+        "model": service.settings.model,
+    }
+
+
+def reuse(usage: Usage) -> Json:
+    return {"cached_tokens": usage.cached, "moved_tokens": usage.moved, "exact": usage.exact}
+
+
+def usage_of(run: Run) -> Json:
+    usage = run.usage
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.generated,
+        "total_tokens": usage.prompt + usage.generated,
+        "prompt_tokens_details": reuse(usage),
+    }
+
+
+def finish_reason(choice: Choice) -> str:
+    return "tool_calls" if choice.calls else choice.result.finish_reason
+
+
+def token_logprob(service: Service, found: Logprob) -> Json:
+    def one(token: int, logprob: float) -> Json:
+        data = service.spelling(token)
+        return {"token": spelled(data), "logprob": logprob, "bytes": list(data)}
+
+    return one(found.token, found.logprob) | {"top_logprobs": [one(*each) for each in found.top]}
+
+
+async def chunks(
+    run: Run, head: Json, options: StreamOptions, choices_of: Callable[[Step], list[Json]]
+) -> AsyncIterator[Json | str]:
+    async for step in run:
+        for choice in choices_of(step):
+            usage: Any = usage_of(run) if options.continuous_usage_stats else None
+            yield head | {"choices": [{"index": step.choice.index} | choice], "usage": usage}
+    if options.include_usage:
+        yield head | {"choices": [], "usage": usage_of(run)}
+    yield "[DONE]"

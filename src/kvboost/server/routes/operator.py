@@ -1,0 +1,94 @@
+"""The routes of whoever runs the server, and the dashboard's files."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import StrictInt
+
+from kvboost.engine.terms import Terms
+from kvboost.server.job import Job
+from kvboost.server.routes.chat import Message, Named
+from kvboost.server.routes.common import Asker, Cached, Served
+from kvboost.server.wire import Refusal, answer
+
+router = APIRouter()
+
+PAGES = {
+    "/": ("dashboard.html", "text/html"),
+    "/dashboard.css": ("dashboard.css", "text/css"),
+    "/dashboard.js": ("dashboard.js", "text/javascript"),
+}
+POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+
+
+class Text(Cached):
+    prompt: str | list[StrictInt] | None = None
+    messages: list[Message] | None = None
+    tools: Sequence[Named] = ()
+
+    def job(self) -> Job:
+        if (self.prompt is None) == (self.messages is None):
+            raise Refusal('give either "prompt" or "messages"')
+        prompt: Any = self.prompt or [each.plain() for each in self.messages or ()]
+        return Job([prompt], self.caching(), tools=[each.tool() for each in self.tools])
+
+
+class Warm(Text):
+    pin: bool = False
+    ttl: float | None = None
+
+
+@router.get("/health")
+async def health(service: Served) -> Response:
+    if not service.is_alive:
+        raise Refusal("the inference thread has died", 503)
+    return answer({"status": "ok"})
+
+
+@router.get("/metrics")
+async def metrics(caller: Asker, service: Served) -> Response:
+    caller.require_admin("/metrics")
+    exposition = service.metrics.exposition(await service.stats())
+    return Response(exposition, media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/stats")
+async def stats(caller: Asker, service: Served) -> Response:
+    caller.require_admin("/v1/stats")
+    seen = {"saved_seconds": service.metrics.saved_seconds, "recent": list(service.metrics.recent)}
+    return answer({"model": service.settings.model} | await service.stats() | seen)
+
+
+@router.delete("/v1/cache")
+async def clear(caller: Asker, service: Served) -> Response:
+    caller.require_admin("clearing the cache")
+    await asyncio.to_thread(service.engine.reset_cache)
+    return answer(await service.stats())
+
+
+@router.post("/v1/warm")
+async def warm(body: Warm, caller: Asker, service: Served) -> Response:
+    if body.pin:
+        caller.require_admin("pinning, which takes room from others,")
+    chunks = await service.warm(body.job(), Terms.checked(body.pin, body.ttl), caller)
+    return answer({"new_chunks": chunks})
+
+
+@router.post("/v1/explain")
+async def explain(body: Text, caller: Asker, service: Served) -> Response:
+    return answer(asdict(await service.explain(body.job(), caller)))
+
+
+async def page(request: Request) -> Response:
+    name, kind = PAGES[request.scope["path"]]
+    content = files("kvboost.server").joinpath("dashboard", name).read_bytes()
+    return Response(content, headers={"Content-Security-Policy": POLICY}, media_type=kind)
+
+
+for path in PAGES:
+    router.add_api_route(path, page, include_in_schema=False)

@@ -1,0 +1,171 @@
+"""The routes of Text Generation Inference."""
+
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any, ClassVar
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from kvboost.checks import shown
+from kvboost.results import Logprob
+from kvboost.server.job import Job
+from kvboost.server.routes import openai
+from kvboost.server.routes.common import Asker, Body, Cached, Served
+from kvboost.server.run import Run
+from kvboost.server.service import Service
+from kvboost.server.settings import MOST_STOPS
+from kvboost.server.wire import Json, answer, events, unsupported
+
+router = APIRouter()
+
+
+class Grammar(Body):
+    type: str
+    value: Json | str
+
+    def schema_given(self) -> Any:
+        if self.type not in ("json", "json_schema"):
+            raise unsupported(f"a grammar of type {shown(self.type)}")
+        if self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value:
+            return self.value["schema"]
+        return self.value
+
+
+class Parameters(Body):
+    UNSUPPORTED: ClassVar = {
+        "adapter_id": (),
+        "best_of": (1,),
+        "typical_p": (1,),
+        "watermark": (False,),
+    }
+
+    max_new_tokens: int = 100
+    do_sample: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+    truncate: int | None = Field(default=None, ge=1)
+    grammar: Grammar | None = None
+    return_full_text: bool = False
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: int = 0
+
+
+class Inputs(Cached):
+    inputs: str
+    parameters: Parameters = Parameters()
+    stream: bool = False
+
+    def job(self, *, scored: bool) -> Job:
+        given = self.parameters
+        shaping = {"temperature", "top_k", "top_p"}
+        others = {"max_new_tokens", "repetition_penalty", "frequency_penalty", "seed", "stop"}
+        own = given.model_dump(include=shaping | others) | self.caching()
+        own |= {
+            "do_sample": given.do_sample or any(own[name] is not None for name in shaping),
+            "json_schema": given.grammar and given.grammar.schema_given(),
+            "logprobs": given.top_n_tokens if scored else None,
+            "prompt_logprobs": 0 if given.decoder_input_details else None,
+        }
+        return Job([self.inputs], own, last_tokens=given.truncate)
+
+
+@router.post("/")
+async def either(body: Inputs, caller: Asker, service: Served) -> Response:
+    """Where `InferenceClient` posts."""
+    if body.stream:
+        return await generate_stream(body, caller, service)
+    return answer([await _generated(body, caller, service)])
+
+
+@router.post("/generate")
+async def generate(body: Inputs, caller: Asker, service: Served) -> Response:
+    return answer(await _generated(body, caller, service))
+
+
+@router.post("/generate_stream")
+async def generate_stream(body: Inputs, caller: Asker, service: Served) -> Response:
+    run = await service.start(body.job(scored=True), caller)
+    return events(_events(body, service, run), "/generate_stream")
+
+
+@router.get("/info")
+async def info(service: Served) -> Response:
+    context = service.engine.context_length
+    return answer(
+        {
+            "model_id": service.settings.model,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": service.settings.max_queue,
+            "max_best_of": 1,
+            "max_stop_sequences": MOST_STOPS,
+            "max_input_tokens": context,
+            "max_total_tokens": context,
+            "router": "kvboost",
+            "version": version("kvboost-engine"),
+        }
+    )
+
+
+async def _generated(body: Inputs, caller: Asker, service: Service) -> Json:
+    detailed = body.parameters.details or body.parameters.decoder_input_details
+    run = await service.start(body.job(scored=detailed), caller)
+    await run.finish()
+    whole: Json = {"generated_text": _text(body, run)}
+    if detailed:
+        (choice,), scored = run.choices, run.choices[0].result.logprobs
+        read = choice.prompt if body.parameters.decoder_input_details else []
+        prefill = zip(
+            read, [None, *(each.logprob for each in choice.prompt_logprobs)], strict=False
+        )
+        whole["details"] = _details(body, run) | {
+            "prefill": [_token(service, *each) for each in prefill],
+            "tokens": [_token(service, each.token, each.logprob) for each in scored],
+            "top_tokens": [_top(service, each) for each in scored if each.top],
+        }
+    return whole
+
+
+async def _events(body: Inputs, service: Service, run: Run) -> AsyncIterator[Json]:
+    async for choice, piece, text in run:
+        if piece and (found := piece.logprob):
+            event = {
+                "index": len(choice.pieces),
+                "token": _token(service, piece.token, found.logprob) | {"text": text},
+                "top_tokens": _top(service, found),
+                "generated_text": None,
+                "details": None,
+            }
+            if piece.is_last:
+                event |= {"generated_text": _text(body, run), "details": _details(body, run)}
+            yield event
+
+
+def _text(body: Inputs, run: Run) -> str:
+    return body.inputs * body.parameters.return_full_text + run.choices[0].text
+
+
+def _details(body: Inputs, run: Run) -> Json:
+    result = run.choices[0].result
+    ended = "stop_sequence" if result.stop_string else "eos_token"
+    return openai.reuse(run.usage) | {
+        "finish_reason": "length" if result.finish_reason == "length" else ended,
+        "generated_tokens": result.generated_tokens,
+        "input_length": result.prompt_tokens,
+        "seed": body.parameters.seed,
+    }
+
+
+def _top(service: Service, found: Logprob) -> list[Json]:
+    return [_token(service, *each) for each in found.top]
+
+
+def _token(service: Service, token: int, logprob: float | None) -> Json:
+    text = service.spelling(token).decode(errors="replace")
+    return {"id": token, "text": text, "logprob": logprob, "special": token in service.special}

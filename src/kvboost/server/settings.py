@@ -1,0 +1,47 @@
+"""Who may use a server, and how much."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+
+from kvboost.errors import OptionError
+from kvboost.options import GenerationMode
+
+MOST_CHOICES = 128  # prompts times `n`, in one request
+MOST_STOPS, LONGEST_STOP = 64, 1000
+MOST_TOOLS, LONGEST_SCHEMA = 256, 1 << 18  # characters
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str  # as clients are told
+    host: str = "127.0.0.1"
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)
+    allow_anonymous: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    cache_mode: GenerationMode = GenerationMode.CHUNK_KV_REUSE
+    max_body_bytes: int = 8 << 20
+    max_queue: int = 256  # replies, running or waiting
+    drain_seconds: int = 60
+
+    def __post_init__(self) -> None:
+        for key in self.api_keys + self.admin_keys:
+            if not key or not all("!" <= each <= "~" for each in key):
+                raise OptionError("a key must be printable ASCII, without spaces, and not empty")
+        if not (is_loopback(self.host) or self.api_keys or self.allow_anonymous):
+            raise OptionError(
+                f"anyone who can reach {self.host!r} could use this server: give --api-key, or "
+                "--allow-anonymous if that is meant"
+            )
+
+    @property
+    def all_are_admins(self) -> bool:
+        return is_loopback(self.host) and not self.api_keys and not self.admin_keys
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"

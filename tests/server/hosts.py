@@ -1,0 +1,75 @@
+"""Servers on loopback: a real process, or a thread around an engine that a test can reach into."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import requests
+import uvicorn
+
+from kvboost.server.app import create_app
+from kvboost.server.settings import Settings
+
+HELLO = [{"role": "user", "content": "Hello, which way is the harbour from here?"}]
+
+
+@contextmanager
+def launched(model, log, *flags):
+    command = [sys.executable, "-m", "kvboost", "serve", f"--model={model}", "--port=0"]
+    with log.open("w") as file:
+        process = subprocess.Popen([*command, *map(str, flags)], stderr=file, stdout=file)
+    try:
+        until(lambda: "Serving" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process, log.read_text().split(" at ")[-1].split()[0]
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def hosted(engine, **settings):
+    app = create_app(engine, Settings("tiny", **settings))
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            until(lambda: server.started)
+            yield url
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
+
+
+def until(holds):
+    """The limit only keeps a broken test from hanging."""
+    limit = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < limit
+        time.sleep(0.01)
+
+
+def post(url, path="/v1/completions", key=None, **body):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return requests.post(url + path, json=body, headers=headers, timeout=120)
+
+
+def streamed(response):
+    lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+def sent(url, path="/v1/completions", **body):
+    """A connection with a completion asked for, which the test may drop at any time."""
+    data, place = json.dumps(body).encode(), urlsplit(url)
+    connection = socket.create_connection((place.hostname, place.port))
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection

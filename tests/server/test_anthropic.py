@@ -1,0 +1,135 @@
+import anthropic
+import pytest
+
+from tests.server.hosts import HELLO, post
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
+ASKED = {"model": "any", "max_tokens": 12, "messages": HELLO, "extra_body": {"temperature": 0}}
+
+
+def client_of(url):
+    return anthropic.Anthropic(
+        base_url=url, api_key="b", max_retries=0, _strict_response_validation=True
+    )
+
+
+@pytest.fixture
+def client(process):
+    return client_of(process)
+
+
+def final(client, **asked):
+    with client.messages.stream(**asked) as stream:
+        return stream.get_final_message()
+
+
+def test_a_message_is_the_librarys_answer_streamed_or_not(client, serve):
+    expected = serve(dtype=None).generate([{"role": "system", "content": "Be kind."}, *HELLO], 12)
+    asked = ASKED | {"system": "Be kind."}
+    whole, again = client.messages.create(**asked), final(client, **asked)
+    assert whole.content[0].text == again.content[0].text == expected.output_text
+    assert (again.stop_reason, again.usage.output_tokens) == ("max_tokens", 12)
+    assert (again.usage.input_tokens, again.usage.cache_read_input_tokens) == (
+        1,
+        expected.prompt_tokens - 1,
+    )
+    counted = client.messages.count_tokens(model="any", system="Be kind.", messages=HELLO)
+    assert counted.input_tokens == expected.prompt_tokens
+
+
+def test_a_stop_sequence_is_named(host, script):
+    script("one two three")
+    found = final(client_of(host()[1]), **ASKED, stop_sequences=["four", " tw"])
+    assert (found.content[0].text, found.stop_reason, found.stop_sequence) == (
+        "one",
+        "stop_sequence",
+        " tw",
+    )
+
+
+def test_a_last_assistant_message_is_continued(client, serve):
+    exact = {"temperature": 0, "cache_mode": "prefix_cache"}
+    begun = [*HELLO, {"role": "assistant", "content": "It is"}]
+    expected = serve(dtype=None).generate(f"[user]{HELLO[0]['content']}\n[assistant]It is", 12)
+    assert (
+        client.messages.create(**ASKED | {"messages": begun, "extra_body": exact}).content[0].text
+        == expected.output_text
+    )
+
+
+@pytest.mark.parametrize("send", [final, lambda client, **asked: client.messages.create(**asked)])
+def test_a_tool_round_trip_and_a_schema(client, send):
+    asked = ASKED | {"max_tokens": 99, "tools": TOOLS}
+    first = send(client, **asked, tool_choice={"type": "tool", "name": "weather"})
+    (use,) = first.content
+    assert (first.stop_reason, use.name, use.input["city"] in ("Oslo", "Lima")) == (
+        "tool_use",
+        "weather",
+        True,
+    )
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": "rain"}
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": [use]},
+        {"role": "user", "content": [result]},
+    ]
+    assert send(client, **asked | {"messages": history}).usage.cache_read_input_tokens > 400
+    shaped = {
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "max_tokens": 99,
+    }
+    assert send(client, **ASKED | shaped).content[0].text in (
+        '{"city": "Oslo"}',
+        '{"city": "Lima"}',
+    )
+
+
+@pytest.mark.parametrize(("ttl", "seconds"), [("5m", 300), ("1h", 3600), (None, 300)])
+def test_cache_control_keeps_the_marked_prefix_for_its_time(host, skip_ahead, ttl, seconds):
+    _, url = host({"max_cache_bytes": 384 * 900, "eviction": "lru"})
+    marked = bool(ttl)
+    mark = {"cache_control": {"type": "ephemeral", "ttl": ttl}} if marked else {}
+    system = [{"type": "text", "text": "All the rules. " * 20, **mark}]
+
+    def usage_after_a_flood():
+        for letter in "abc":
+            post(url, prompt=letter * 400, max_tokens=1)
+        return client_of(url).messages.create(**ASKED, system=system).usage
+
+    assert usage_after_a_flood().cache_creation_input_tokens // 300 == marked
+    skip_ahead(seconds - 100)
+    assert usage_after_a_flood().cache_read_input_tokens // 300 == marked
+    skip_ahead(seconds + 1)
+    assert usage_after_a_flood().cache_read_input_tokens < 10
+
+
+def test_no_tokens_only_warms_and_any_length_is_counted(host):
+    engine, url = host()
+    refusing = "{% if messages[-1].role == 'system' %}{{ raise_exception('no user') }}{% endif %}"
+    engine.tokenizer.chat_template = refusing + (template := engine.tokenizer.chat_template)
+    try:
+        system = [{"type": "text", "text": "a" * 100, "cache_control": {"type": "ephemeral"}}]
+        found = client_of(url).messages.create(**ASKED | {"max_tokens": 0}, system=system)
+    finally:
+        engine.tokenizer.chat_template = template
+    assert (found.content, found.usage.output_tokens) == ([], 0)
+    assert found.usage.cache_creation_input_tokens > 100
+    long = [{"role": "user", "content": "a" * 9000}]
+    assert client_of(url).messages.count_tokens(model="any", messages=long).input_tokens == 9019
+
+
+def test_an_image_is_refused_in_anthropics_shape(client):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    with pytest.raises(anthropic.BadRequestError) as refused:
+        client.messages.create(**ASKED | {"messages": [{"role": "user", "content": [image]}]})
+    said = "content of type 'image' is not supported by this server"
+    assert refused.value.body == {
+        "type": "error",
+        "error": {"type": "invalid_request_error", "message": said},
+    }

@@ -1,0 +1,25 @@
+import json
+
+from kvboost import KVBoost
+from kvboost.bench.speed.workloads import HEADER
+
+
+def test_bench_load_measures_a_server(kvboost, process, folder):
+    given = "bench", "load", f"{process}/v1", "--model", folder, "--passages", 3, "--requests", 4
+    code, out, _ = kvboost(*given, "--api-key", "a", "--cache-mode", "prefix_cache", "--json")
+    found = json.loads(out)
+    assert (code, found["requests"]) == (0, 4)
+    assert found["prompt_tokens"] > found["cached_tokens"] >= 4 * len(HEADER)
+    code, _, err = kvboost(*given)
+    assert (code, "answered 401" in err) == (2, True)
+
+
+def test_chat_reuses_each_turn_and_survives_one_that_is_too_long(kvboost, folder):
+    lines = f"Hello there\n\n{'a' * 5000}\nAgain\n/new\nHello there\n/quit\nunread\n"
+    code, out, err = kvboost("chat", "--model", folder, "--max-new-tokens", 3, stdin=lines.encode())
+    with KVBoost.from_pretrained(folder) as engine:
+        first = engine.generate([{"role": "user", "content": "Hello there"}], 3)
+    assert (code, out.count(f"{first.output_text}\n")) == (0, 2)
+    exact = [int(line.split()[1]) for line in err.splitlines() if "exact" in line]
+    assert exact[0] == 0 < exact[2] == first.prompt_tokens - 1 < exact[1]
+    assert "/new starts over" in err
