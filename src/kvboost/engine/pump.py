@@ -1,6 +1,7 @@
 """Takes turns at the loop on behalf of coroutines, which cannot."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from kvboost.engine.idle import exiting
@@ -8,6 +9,7 @@ from kvboost.engine.request import Request
 from kvboost.errors import ClosedError
 
 LINGER, GLANCE = 50, 0.1  # the thread ends after so many idle waits of so many seconds
+HANDOVER = 0.003  # seconds to send a first token, before a step takes the GIL and the cores
 
 
 class Pump:
@@ -56,10 +58,14 @@ class Pump:
             return self._working
 
     def _step_all(self) -> None:
+        with self._changed:
+            unread = [each for each in self._requests if not each.spans]
         try:
             self._step()
         except Exception as error:  # the loop has started over, or is closed
             self._fail(error)
+        if any(each.spans for each in unread):
+            time.sleep(HANDOVER)
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:

@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from kvboost.errors import ClosedError, ContextLengthError, KVBoostError, ModelError
 
@@ -73,6 +74,12 @@ def answer(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value), status, media_type="application/json")
 
 
+class _Events(StreamingResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The guard already listens for a disconnection."""
+        await self.stream_response(send)
+
+
 def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False) -> Response:
     """With `named`, each event is called by its "type". A failure is the last event."""
 
@@ -89,4 +96,4 @@ def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False)
             yield event(({"type": "error"} if named else {}) | Refusal.of(error).body(path))
 
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(written(), headers=unbuffered, media_type="text/event-stream")
+    return _Events(written(), headers=unbuffered, media_type="text/event-stream")
