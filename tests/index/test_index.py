@@ -127,7 +127,9 @@ def test_matching_a_run_of_one_token_is_linear(run, monkeypatch):
 
 
 def test_a_colliding_anchor_matches_nothing(monkeypatch):
-    monkeypatch.setattr("kvboost.index.moved.window_hashes", lambda t: [0] * max(0, len(t) - 11))
+    monkeypatch.setattr(
+        "kvboost.index.moved.window_hashes", lambda t: np.zeros(max(0, len(t) - 11), np.uint64)
+    )
     index = Index(Cutter(16))
     store(index, text(0, 200))
     assert moved(index, text(1, 200)) == []
@@ -232,3 +234,14 @@ def test_any_cutting_and_eviction_keeps_references_and_matches_right(strategy, s
             index.remove(chunk)
             held.subtract(chunk.slots)
         assert held == Counter(slot for chunk in index for slot in chunk.slots)
+
+
+def test_text_is_found_while_any_of_its_many_copies_remains():
+    index, passage = Index(Cutter(64)), text(0, 56)
+    tokens = [np.array([*[n] * 8, *passage], np.int32) for n in range(300, 600)]
+    for each in tokens:
+        index.insert(Reading(b"", each, np.arange(64), 64, np.zeros(64, np.bool_)))
+    for chunk in list(index):
+        assert index.moved(b"", np.array(passage), 0)
+        index.remove(chunk)
+    assert not index.moved(b"", np.array(passage), 0)

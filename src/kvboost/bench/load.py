@@ -11,7 +11,6 @@ from statistics import median
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
-from uuid import uuid4
 
 from kvboost.bench.speed.workloads import NEW_QUESTION, ask
 from kvboost.errors import OptionError
@@ -68,7 +67,7 @@ def load(
 ) -> Outcome:
     """The server first reads all passages, in two prompts. Each request then has half of them."""
     # Each run has an order of its own, so that none finds an earlier one's prompts.
-    chance, half = random.Random(uuid4().int), len(passages) // 2
+    chance, half = random.Random(), len(passages) // 2
     for seen in (passages[:half], passages[half:]):
         report("reading the passages", 0)
         client(ask(list(seen)))

@@ -91,8 +91,8 @@ class Cache:
         """Returns how many chunks were added and fit. A pin that cannot hold raises at the end."""
         change, most = self.index.insert(reading), self._max_chunks
         self.account(change)
-        for chunk in change.path if keep and keep.keep_tokens else ():
-            if keep and chunk.position < keep.keep_tokens:
+        if keep:
+            for chunk in (each for each in change.path if each.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
         pins = len(self.keeper.pinned.union(change.path)) if terms and terms.pin else 0
         refused = bool(most and pins > most)

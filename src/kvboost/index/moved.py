@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvboost.arrays import Ints, common_prefix
 from kvboost.index.chunks import COPY, Chunk, Namespace
@@ -16,6 +17,7 @@ from kvboost.index.trie import Trie
 WINDOW, STRIDE = 12, 8
 SHORTEST_MATCH = 24  # anything shorter is not worth a seam
 COPIES_TRIED = 2  # of the oldest and of the newest; a bound keeps repetitive text linear
+FILTER_BITS, FULL = 23, 255
 
 Piece = tuple[Chunk, int, int]  # a range of a chunk's tokens
 
@@ -31,14 +33,17 @@ class Match:
     pieces: list[Piece]
 
 
-def window_hashes(tokens: Ints) -> list[int]:
+def window_hashes(tokens: Ints) -> NDArray[np.uint64]:
     """Item `i` is the hash of the window that begins at token `i`."""
     count = max(0, len(tokens) - WINDOW + 1)
     wide, hashes = tokens.astype(np.uint64), np.zeros(count, np.uint64)
     for offset in range(WINDOW):
         hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + wide[offset : offset + count]
-    result: list[int] = hashes.tolist()
-    return result
+    return hashes
+
+
+def _cells(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return hashes * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - FILTER_BITS)
 
 
 class Anchors:
@@ -47,6 +52,9 @@ class Anchors:
         # The offset is that of the window's last token, which may have begun in earlier chunks.
         self._tables: dict[Namespace, dict[int, dict[Chunk, int]]] = {}
         self._hashes: dict[Chunk, set[int]] = {}
+        # How many chunks have an anchor in each cell. A large table misses the processor's caches
+        # at every lookup, and this spares most of them. A cell that was once full stays so.
+        self._filter = np.zeros(1 << FILTER_BITS, np.uint8)
 
     def __contains__(self, chunk: Chunk) -> bool:
         return chunk in self._hashes
@@ -56,14 +64,16 @@ class Anchors:
         first = max(0, start - WINDOW + 1)
         around = movable[first : start + len(chunk.tokens)]
         copies = np.append(0, np.cumsum(around == COPY))
-        hashes = window_hashes(around)
+        hashes = window_hashes(around).tolist()
         for at in range(-first % STRIDE, len(hashes), STRIDE):
             if copies[at] == copies[at + WINDOW]:
                 places = self._tables.setdefault(chunk.namespace, {}).setdefault(hashes[at], {})
                 places.setdefault(chunk, first + at + WINDOW - 1 - start)
                 self._hashes.setdefault(chunk, set()).add(hashes[at])
+        self._count(chunk, 1)
 
     def remove(self, chunk: Chunk) -> None:
+        self._count(chunk, -1)
         for each in self._hashes.pop(chunk, ()):
             table = self._tables[chunk.namespace]
             del table[each][chunk]
@@ -77,7 +87,11 @@ class Anchors:
         table = self._tables.get(namespace, {})
         matches: list[Match] = []
         searched = start
-        for last, each in enumerate(window_hashes(tokens[start:]), start + WINDOW - 1):
+        hashes = window_hashes(tokens[start:])
+        likely = np.flatnonzero(self._filter[_cells(hashes)])
+        for last, each in zip(
+            (likely + start + WINDOW - 1).tolist(), hashes[likely].tolist(), strict=True
+        ):
             if last < searched or not (places := table.get(each)):
                 continue
             tried = dict(islice(places.items(), COPIES_TRIED))
@@ -94,6 +108,11 @@ class Anchors:
                 origin = pieces[0][0].position + pieces[0][1] + begin - first
                 matches.append(Match(begin, searched, slots[begin - first :], origin, pieces))
         return matches
+
+    def _count(self, chunk: Chunk, change: int) -> None:
+        cells = _cells(np.fromiter(self._hashes.get(chunk, ()), np.uint64))
+        cells = cells[self._filter[cells] < FULL]
+        self._filter[cells] = self._filter[cells].astype(np.int16) + change
 
     def _grow(
         self, anchored: Chunk, offset: int, tokens: Ints, at: int, floor: int
