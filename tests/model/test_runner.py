@@ -35,7 +35,7 @@ def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype, toler
     runner = Runner(model, CPU, dtype)
     pool = Pool(runner.shape, 60 * runner.shape.bytes, CPU)
     for old, new in [(0, 901), (990, 3)]:
-        runner.run([Rows(np.array(tokens), places + old, Segment(places, places), False)], pool)
+        runner.run([Rows(np.array(tokens), places + old, Segment(places, places), 0)], pool)
         runner.move(pool, places, places + 30, places + old, places + new)
         with torch.inference_mode():
             stock = model(torch.tensor([tokens]), position_ids=torch.tensor(places + new)[None])
