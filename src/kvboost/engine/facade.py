@@ -15,6 +15,7 @@ from kvboost import checks
 from kvboost.engine.audit import answer, audit
 from kvboost.engine.driver import Driver, OnToken
 from kvboost.engine.explain import explain
+from kvboost.engine.request import Request
 from kvboost.engine.stream import AsyncStream, Stream
 from kvboost.engine.terms import Terms
 from kvboost.errors import ModelError, OptionError, PromptError
@@ -133,10 +134,8 @@ class KVBoost:
         **keywords: Any,
     ) -> Stream:
         """As `generate`, giving pieces of text as they come. Bad input is refused at once."""
-        entered = time.perf_counter()
-        _check_callback("on_token", on_token)
-        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        request = self._driver.request(prompt, generation)
+        arguments = max_new_tokens, mode, temperature, do_sample, keywords
+        entered, request = time.perf_counter(), self._request(prompt, on_token, *arguments)
         return Stream(self._driver.follow([request], on_token), partial(request.result, entered))
 
     async def agenerate(self, prompt: Prompt, *arguments: Any, **keywords: Any) -> GenerationResult:
@@ -158,10 +157,8 @@ class KVBoost:
         **keywords: Any,
     ) -> AsyncStream:
         """As `stream`, for `async for`."""
-        entered = time.perf_counter()
-        _check_callback("on_token", on_token)
-        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        request = self._driver.request(prompt, generation)
+        arguments = max_new_tokens, mode, temperature, do_sample, keywords
+        entered, request = time.perf_counter(), self._request(prompt, on_token, *arguments)
         return AsyncStream(request, entered, self._driver.submit, on_token)
 
     def generate_batch(
@@ -265,6 +262,10 @@ class KVBoost:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _request(self, prompt: Prompt, on_token: OnToken | None, *generation: Any) -> Request:
+        _check_callback("on_token", on_token)
+        return self._driver.request(prompt, _generation(*generation))
 
 
 def _generation(

@@ -18,6 +18,7 @@ WINDOW, STRIDE = 12, 8
 SHORTEST_MATCH = 24  # anything shorter is not worth a seam
 COPIES_TRIED = 2  # of the oldest and of the newest; a bound keeps repetitive text linear
 FILTER_BITS, FULL = 23, 255
+MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 Piece = tuple[Chunk, int, int]  # a range of a chunk's tokens
 
@@ -38,12 +39,12 @@ def window_hashes(tokens: Ints) -> NDArray[np.uint64]:
     count = max(0, len(tokens) - WINDOW + 1)
     wide, hashes = tokens.astype(np.uint64), np.zeros(count, np.uint64)
     for offset in range(WINDOW):
-        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + wide[offset : offset + count]
+        hashes = hashes * MIXER + wide[offset : offset + count]
     return hashes
 
 
 def _cells(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    return hashes * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - FILTER_BITS)
+    return hashes * MIXER >> np.uint64(64 - FILTER_BITS)
 
 
 class Anchors:

@@ -52,10 +52,9 @@ class Job:
             raise Refusal(f"at most {MOST_STOPS} stop strings of {LONGEST_STOP} characters")
         if len(self.tools) > MOST_TOOLS:
             raise Refusal(f"at most {MOST_TOOLS} tools")
-        if any(
-            tool.strict and len(json.dumps(tool.parameters)) > LONGEST_SCHEMA for tool in self.tools
-        ):
-            raise Refusal(f"a tool's schema is longer than {LONGEST_SCHEMA:,} characters")
+        for tool in self.tools:
+            if tool.strict:
+                _check_length(tool.parameters, "a tool's schema")
         if self.choice == "required" and not self.callable:
             raise Refusal("tool_choice asks for a tool that is not among the tools")
 
@@ -74,9 +73,13 @@ class Job:
             parts["answer"] = _moved(own, "#/$defs/answer")
         either = {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in parts], "$defs": parts}
         schema = either if parts else own
-        if len(json.dumps(schema)) > LONGEST_SCHEMA:
-            raise Refusal(f"the schema is longer than {LONGEST_SCHEMA:,} characters")
+        _check_length(schema, "the schema")
         return schema
+
+
+def _check_length(schema: Any, name: str) -> None:
+    if len(json.dumps(schema)) > LONGEST_SCHEMA:
+        raise Refusal(f"{name} is longer than {LONGEST_SCHEMA:,} characters")
 
 
 def _call_schema(tool: Tool, name: str) -> Json:

@@ -114,7 +114,10 @@ class Writer:
                     atexit.unregister(self.flush)
                     return
             try:
-                self._write(job) if job else self._chores.popleft()()
+                if job:
+                    self._write(job)
+                else:
+                    self._chores.popleft()()
             except Exception:  # such as a lack of memory; the tiers' own errors end in the shelf
                 self.dropped += 1
 
