@@ -43,9 +43,11 @@ def tiny_model(family="llama", dtype=torch.float32, **changes):
     return model
 
 
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
+def byte_tokenizer(merges=()):
+    """Each merge takes the place of one of the last bytes."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())[: 256 - len(merges)]
+    alphabet += map("".join, merges)
+    backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, [*merges]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>"])

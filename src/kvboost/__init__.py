@@ -13,11 +13,12 @@ from kvboost.errors import (
     StorageError,
 )
 from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy
-from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay
+from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay, Support
 from kvboost.results import GenerationResult, Logprob, Span, TokenKind
 
 if TYPE_CHECKING:
     from kvboost.engine import AsyncStream, KVBoost, Stream
+    from kvboost.integrations import patch, unpatch
 
 __all__ = [
     "AsyncStream",
@@ -43,7 +44,10 @@ __all__ = [
     "Span",
     "StorageError",
     "Stream",
+    "Support",
     "TokenKind",
+    "patch",
+    "unpatch",
 ]
 
 
@@ -53,4 +57,8 @@ def __getattr__(name: str) -> object:
         from kvboost import engine
 
         return getattr(engine, name)
+    if name in ("patch", "unpatch"):
+        from kvboost import integrations
+
+        return getattr(integrations, name)
     raise AttributeError(f"module 'kvboost' has no attribute {name!r}")

@@ -1,5 +1,8 @@
 """The errors that KVBoost raises on purpose. Those caused by input are also `ValueError`s."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KVBoostError(Exception):
     """The base of them all."""
@@ -31,3 +34,15 @@ class StorageError(KVBoostError, ValueError):
 
 class ClosedError(KVBoostError, RuntimeError):
     """The engine was used after `close`."""
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Around loading: the hub, the file formats and the configs each raise their own errors."""
+    try:
+        yield
+    except KVBoostError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"{what}: {reason}") from error

@@ -135,6 +135,9 @@ class _Checked:
 class Options(_Checked):
     """How an engine is set up."""
 
+    strict: bool = _option(
+        True, bool, checks.flag, "Refuse a model in which text cannot be moved. Default: yes."
+    )
     device: str | None = _option(None, str, _device, "cpu, cuda or mps. Default: the best present.")
     dtype: str | None = _option(
         None,
@@ -197,6 +200,7 @@ class Options(_Checked):
     revision: str | None = _option(None, str, checks.text, "The model's branch, tag or commit.")
     token: str | bool | None = _option(None, str, _token, "A Hugging Face token.", secret=True)
     trust_remote_code: bool = _option(False, bool, checks.flag, "Let the model's own code run.")
+    gguf_file: str | None = _option(None, str, checks.text, "A GGUF file among the model's files.")
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self:
@@ -267,6 +271,7 @@ class Generation(_Checked):
     cache_salt: str | None = _option(
         None, str, checks.text, "A namespace that shares nothing with others.", secret=True
     )
+    adapter: str | None = _option(None, str, checks.text, "A LoRA adapter.")
 
     @property
     def samples(self) -> bool:

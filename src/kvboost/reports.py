@@ -103,3 +103,18 @@ class Audit:
     @property
     def passed(self) -> bool:
         return self.audited.passed
+
+
+@dataclass(frozen=True)
+class Support:
+    """What an engine can do with its model."""
+
+    family: str
+    moved_text: bool
+    reason: str  # for that
+    exact_prefix: str  # where one may end: "any token" or "snapshots"
+    shared_passes: bool  # or else sequences run one at a time
+    kernels: str
+    fused_layers: int
+    context_length: int
+    bytes_per_token: int  # of KV, without snapshots

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Layout, Segment, Twins
+from kvboost.kernels import Layout, Scoring, Segment, Twins, laid_out
 from kvboost.kernels.dense import DenseLayer, DenseParts, run_layers
 
 ROWS = 45
@@ -17,8 +17,11 @@ def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
     angles = (6 * torch.rand(1, ROWS, width // 2)).repeat(1, 1, 2)
     layout = Layout([Segment(np.arange(ROWS), np.arange(ROWS))], 2, x.device)
     kv, twin = torch.zeros(4, 2, 2, ROWS, width, dtype=torch.bfloat16), Twins()
-    packed = [native.pack(weight, None) for weight in weights]
-    fused = DenseLayer(DenseParts(norms, 1e-5, *packed, width, 0.3, None))
+    apart = [native.pack(weight, None) for weight in weights]
+    with pytest.raises(ValueError, match="lie apart"):
+        DenseLayer(DenseParts(norms, 1e-5, *apart, width, Scoring(0.3)))
+    packed = laid_out(apart)
+    fused = DenseLayer(DenseParts(norms, 1e-5, *packed, width, Scoring(0.3)))
 
     def turned(heads):
         low, high = heads.chunk(2, -1)
@@ -27,7 +30,7 @@ def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
     *qkv, o, gate, up, down = (weight.float().T for weight in weights)
     normed = twin.rms_norm(x, norms[0], 1e-5)
     q, k, v = ((normed @ each).unflatten(-1, (-1, width)).transpose(1, 2) for each in qkv)
-    y = x + twin.attend(turned(q), turned(k), v, kv[0], layout, 0.3, None).flatten(2) @ o
+    y = x + twin.attend(turned(q), turned(k), v, kv[0], layout, Scoring(0.3)).flatten(2) @ o
     normed = twin.rms_norm(y, norms[1], 1e-5)
     expected = y + (twin.silu(normed @ gate) * (normed @ up)) @ down
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Layout, Segment, Twins
+from kvboost.kernels import Code, Layout, Quantized, Scoring, Segment, Twins
 from kvboost.kernels.native import Native, variants
 
 CPU = torch.device("cpu")
@@ -30,6 +30,27 @@ def test_linear_equals_its_twin_and_ignores_other_rows(native, dtype, outputs, i
             assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
 
 
+@pytest.mark.parametrize("code", [Code(8, 32), Code(4, 32), Code(4, 128, has_zeros=True)], ids=str)
+@pytest.mark.parametrize(("outputs", "blocks"), [(1, 1), (130, 5)])
+def test_quantized_weights_multiply_as_their_values_do(native, code, outputs, blocks):
+    codes = torch.randint(1 << code.bits, (outputs, blocks * code.block), dtype=torch.uint8)
+    zeros = torch.randint(16, (outputs, blocks), dtype=torch.uint8) if code.has_zeros else None
+    scales, bias = (torch.randn(outputs, blocks) / 2**code.bits).half(), torch.randn(outputs)
+    middle = zeros.repeat_interleave(code.block, 1) if code.has_zeros else 2 ** (code.bits - 1)
+    values = (codes.float() - middle) * scales.float().repeat_interleave(code.block, 1)
+    x, tokens = torch.randn(140, blocks * code.block), torch.tensor([[outputs - 1, 0]])
+    x[0], x[1], x[2] = 0, 1, 1e-39
+    for kernels in (twin, native):
+        matrix = kernels.pack(Quantized(code, codes, scales, zeros), bias)
+        whole = kernels.linear(x, matrix)
+        torch.testing.assert_close(whole, x @ values.T + bias, atol=2e-3, rtol=0)
+        assert torch.equal(kernels.embed(tokens, matrix), values[tokens])
+    for rows in range(11):
+        assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+    x[3, 7] = torch.nan
+    assert native.linear(x[3:4], matrix).isnan().all()
+
+
 @pytest.mark.parametrize("threads", [1, 3, 40])
 def test_any_number_of_threads_does_every_task_of_a_linear_layer(native, threads, monkeypatch):
     weight, x = torch.randn(300, 40).bfloat16(), rounded(400, 40)
@@ -53,11 +74,14 @@ def test_norm_and_activation_equal_their_twins_and_ignore_other_rows(native, wid
     assert torch.equal(native.silu(x[3:4]), native.silu(x)[3:4])
 
 
-@pytest.mark.parametrize("window", [None, 5, 140])
+@pytest.mark.parametrize(
+    ("window", "cap", "sinks"), [(None, None, 0), (5, None, 0), (140, 1.5, 0), (None, None, 3)]
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width"), [(4, 4, 2), (15, 5, 64), (7, 1, 80), (4, 2, 128), (200, 1, 6)]
 )
-def test_attention_equals_its_twin(native, heads, kv_heads, width, window):
+def test_attention_equals_its_twin(native, heads, kv_heads, width, window, cap, sinks):
+    scoring = Scoring(width**-0.5, window, cap, sinks * torch.randn(heads) if sinks else None)
     chance = np.random.default_rng(0)
     slots = chance.permutation(900)
     scattered = np.sort(chance.choice(np.arange(30, 300), 41, replace=False))
@@ -73,13 +97,13 @@ def test_attention_equals_its_twin(native, heads, kv_heads, width, window):
     outcomes = []
     for kernels in (native, twin):
         layout, layer = Layout(segments, kv_heads, CPU), pool.clone()
-        out = kernels.attend(q, k, v, layer, layout, width**-0.5, window)
+        out = kernels.attend(q, k, v, layer, layout, scoring)
         outcomes.append((out, layout.mass, layer))
     (out, mass, layer), expected = outcomes
     torch.testing.assert_close(out, expected[0], atol=1e-2, rtol=0)
     torch.testing.assert_close(mass, expected[1], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(layer, expected[2], atol=0, rtol=0, equal_nan=True)
-    assert mass[-1].sum() == pytest.approx(heads)  # a first row attends to itself alone
+    assert (mass[-1].sum() == pytest.approx(heads)) == (not sinks)  # a first row sees itself alone
 
 
 @pytest.mark.parametrize("window", [None, 140])
@@ -90,7 +114,9 @@ def test_a_row_attends_the_same_in_any_company(native, window):
 
     def attend(rows):
         layout = Layout([Segment(table, np.array(rows))], 2, CPU)
-        return native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, layout, 0.2, window)
+        return native.attend(
+            *(x[:, :, rows] for x in (q, k, v)), layer, layout, Scoring(0.2, window)
+        )
 
     whole = attend(list(range(400)))
     for rows in ([0], [127], [128], [399], [3, 129, 130, 290, 398], list(range(101, 333))):
@@ -110,10 +136,10 @@ def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window
     together = Layout(segments, 2, CPU)
     q, k, v = (torch.randn(1, n, together.rows, 8) for n in (6, 2, 2))
     layer = torch.randn(2, 2, 3900, 8).bfloat16()
-    whole = native.attend(q, k, v, layer, together, 0.5, window)
+    whole = native.attend(q, k, v, layer, together, Scoring(0.5, window))
     for number, (segment, end) in enumerate(zip(segments, together.row_ends, strict=True)):
         alone, rows = Layout([segment], 2, CPU), slice(end - len(segment.index), end)
-        out = native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, alone, 0.5, window)
+        out = native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, alone, Scoring(0.5, window))
         assert torch.equal(out, whole[:, rows])
         assert not segment.watched or torch.equal(alone.mass_of(0), together.mass_of(number))
 
@@ -159,7 +185,7 @@ def test_bad_shapes_and_slots_never_reach_c():
 
     def attend(q=x, layer=pool[0], table=(0,), index=(0,)):
         layout = Layout([Segment(np.array(table), np.array(index))], 1, CPU)
-        native.attend(q, x, x, layer, layout, 1.0, None)
+        native.attend(q, x, x, layer, layout, Scoring(1.0))
 
     def move(source, target):
         native.move(pool, np.array(source), np.array(target), torch.ones(1, 2), torch.ones(1, 2))

@@ -24,21 +24,21 @@ def through(codec, kv, position=0):
 def test_the_error_is_within_half_a_step(dtype, bits, error, tokens, width):
     torch.manual_seed(0)
     kv = torch.randn(2, 2, 3, tokens, width).to(dtype).float()
-    codec = Codec(Shape(2, 3, width, dtype), bits, np.float32([1.0]))
+    codec = Codec(Shape(2, 3, width, dtype), bits, np.float32([[1.0]]))
     assert (through(codec, kv, 5) - kv).abs().max() <= error
 
 
 @pytest.mark.parametrize(("bits", "gain"), [(8, 1.88), (4, 3.2)])
 def test_it_is_really_packed(bits, gain):
     shape = Shape(32, 5, 64, torch.bfloat16)
-    assert 128 * shape.bytes / Codec(shape, bits, np.float32([])).size(128) == pytest.approx(
+    assert 128 * shape.bytes / Codec(shape, bits, np.float32([[]])).size(128) == pytest.approx(
         gain, 0.01
     )
 
 
 def test_a_large_channel_of_the_keys_or_token_of_the_values_spoils_nothing_else():
     torch.manual_seed(0)
-    frequencies, angles = np.float32([1.0, 0.3]), torch.arange(900, 964.0)
+    frequencies, angles = np.float32([[1.0, 0.3]]), torch.arange(900, 964.0)
     kv = torch.randn(1, 2, 1, 64, 4)
     kv[0, 0, 0, :, 0] += 100 * angles.cos()  # a bias of 100, as the model rotates it
     kv[0, 0, 0, :, 2] += 100 * angles.sin()
@@ -51,6 +51,6 @@ def test_a_large_channel_of_the_keys_or_token_of_the_values_spoils_nothing_else(
 def test_constant_and_huge_values_stay_finite():
     kv = torch.zeros(1, 2, 1, 3, 4)
     kv[0, 1, 0, 1] = torch.tensor([1e30, -1e30, torch.inf, torch.nan])
-    out = through(Codec(Shape(1, 1, 4, torch.bfloat16), 8, np.float32([1, 1])), kv)
+    out = through(Codec(Shape(1, 1, 4, torch.bfloat16), 8, np.float32([[1, 1]])), kv)
     assert out.isfinite().all()
     assert not out[0, 0].any()

@@ -9,7 +9,8 @@ from kvboost import KVBoost
 from kvboost.kernels import Segment
 from kvboost.kernels.native import variants
 from kvboost.kv import Pool
-from kvboost.model import Rows, Runner
+from kvboost.model import Mover, Rows, make_runner
+from kvboost.options import Options
 from tests.models import FAMILIES, assert_as_stock, real_model, stock_logits, text, tiny_model
 
 CPU = torch.device("cpu")
@@ -32,11 +33,13 @@ def build(name):
 @pytest.mark.parametrize("name", [*FAMILIES, *SCALINGS, "real"])
 def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype, tolerance):
     model, tokens, places = build(name), text(0, 30), np.arange(30)
-    runner = Runner(model, CPU, dtype)
+    runner = make_runner(model, CPU, Options(dtype=dtype))
     pool = Pool(runner.shape, 60 * runner.shape.bytes, CPU)
     for old, new in [(0, 901), (990, 3)]:
         runner.run([Rows(np.array(tokens), places + old, Segment(places, places), 0)], pool)
-        runner.move(pool, places, places + 30, places + old, places + new)
+        Mover(runner.kernels, pool.kv, runner.frequencies()).move(
+            places, places + 30, places + old, places + new
+        )
         with torch.inference_mode():
             stock = model(torch.tensor([tokens]), position_ids=torch.tensor(places + new)[None])
         fresh = stock.cache.layers[0].keys[0]
@@ -131,7 +134,7 @@ def test_a_fused_layer_gives_the_bits_of_its_modules(serve, monkeypatch, family,
     results = []
     for model, fused in ((plain, 3), (hooked, 0)):
         engine = serve(model, dtype=None)
-        assert engine._driver.loop.runner.fused_layers == fused
+        assert engine.support.fused_layers == fused
         engine.warm(text(0, 300))
         results.append(engine.generate([1, *text(0, 320)], 1))
     assert calls
@@ -146,7 +149,7 @@ def test_fused_layers_run_around_one_that_is_not(serve, unfused, strategy):
     mixed.model.layers[unfused].register_forward_hook(lambda *_: None)
     for model, fused in ((plain, 4), (mixed, 3)):
         engine = serve(model, dtype=None, recompute_strategy=strategy)
-        assert engine._driver.loop.runner.fused_layers == fused
+        assert engine.support.fused_layers == fused
         engine.warm(text(0, 300))
         results.append(engine.generate([1, *text(0, 320)], 3))
     assert results[0].token_ids == results[1].token_ids
@@ -154,8 +157,8 @@ def test_fused_layers_run_around_one_that_is_not(serve, unfused, strategy):
 
 
 def test_a_layer_that_computes_something_else_is_not_fused():
-    assert Runner(tiny_model(hidden_act="gelu"), CPU, None).fused_layers == 0
-    assert Runner(real_model(), CPU, None).fused_layers == 30
+    assert make_runner(tiny_model(hidden_act="gelu"), CPU, Options()).fused_layers == 0
+    assert make_runner(real_model(), CPU, Options()).fused_layers == 30
 
 
 def test_a_layer_of_other_modules_keeps_the_general_path(serve):
@@ -166,4 +169,4 @@ def test_a_layer_of_other_modules_keeps_the_general_path(serve):
     torch.testing.assert_close(
         engine.generate(text(0, 40), 1).first_token_logits, expected, atol=0.1, rtol=0
     )
-    assert engine._driver.loop.runner.fused_layers == 2
+    assert engine.support.fused_layers == 2

@@ -1,10 +1,12 @@
 import shutil
 
 import pytest
-import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from kvboost import KVBoost, ModelError, OptionError
+from scripts.small_models import small_model
 from tests.models import tiny_model
 
 
@@ -13,8 +15,8 @@ def test_gpt2_is_refused_with_the_reason():
         KVBoost.from_pretrained("gpt2")
 
 
-class Adapted(torch.nn.Linear):
-    pass
+def peeks(module, given, out):
+    return out + out.mean(1, keepdim=True)
 
 
 def changed(change):
@@ -23,26 +25,23 @@ def changed(change):
     return model
 
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
-
-
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: tiny_model("gemma2"), "gemma2 models are not supported"),
-        (lambda: tiny_model(rope_parameters=LONGROPE | {"factor": 2.0}), "longrope"),
-        (lambda: tiny_model(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (lambda: tiny_model("bert"), "bert model is encoder-only"),
+        (lambda: small_model("openai-gpt"), "keeps no cache"),
+        (lambda: changed(lambda m: m.model.norm.register_forward_hook(peeks)), "both directions"),
         (lambda: tiny_model(is_causal=False), "both directions"),
         (lambda: tiny_model().model, "does not generate"),
         (lambda: tiny_model().to("meta"), "not loaded"),
-        (lambda: changed(lambda m: setattr(m, "lm_head", Adapted(64, 258))), "lm_head .Adapted"),
+        (lambda: get_peft_model(tiny_model(), LoraConfig()), "PEFT adapter"),
         (lambda: changed(lambda m: setattr(m.model.norm, "forward", abs)), "model.norm"),
         (lambda: "a/name", "from_pretrained"),
     ],
 )
 def test_a_model_that_would_go_wrong_is_refused(make, reason, tokenizer):
     with pytest.raises(ModelError, match=reason):
-        KVBoost(make(), tokenizer)
+        KVBoost(make(), tokenizer, strict=False)
 
 
 def test_a_missing_model_is_named(tmp_path):
@@ -73,3 +72,18 @@ def test_a_damaged_folder_is_refused(folder, tmp_path, damage, reason):
 def test_an_absent_device_is_named(serve):
     with pytest.raises(OptionError, match="cuda:99 is not present"):
         serve(device="cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("bert", "encoder-only"),
+        ("distilbert", "encoder-only"),
+        ("t5", "encoder-decoder"),
+        ("vit", "not a causal"),
+    ],
+)
+def test_a_model_that_is_not_causal_is_refused_by_its_config(tmp_path, family, reason):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=reason):
+        KVBoost.from_pretrained(tmp_path, strict=False)

@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from kvboost.cli import audit, bench, cache, chat, demo, explain, generate, serve, simulate, warm
+from kvboost.cli import (
+    audit,
+    bench,
+    cache,
+    chat,
+    demo,
+    doctor,
+    explain,
+    generate,
+    serve,
+    simulate,
+    warm,
+)
 from kvboost.cli.terminal import printable
 from kvboost.errors import KVBoostError
 
@@ -24,6 +36,7 @@ app.command()(explain.explain)
 app.command()(audit.audit)
 app.command()(warm.warm)
 app.command()(simulate.simulate)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 

@@ -90,7 +90,7 @@ def speed(
         from kvboost.bench.speed.peers import why_no_llama
         from kvboost.bench.speed.run import Benchmark
 
-        if "llama.cpp" in plan.peers and (reason := why_no_llama(engine)):
+        if "llama.cpp" in plan.peers and (reason := why_no_llama(model, engine)):
             if peer:
                 raise OptionError(f"llama.cpp cannot race: {reason}")
             err.print(f"llama.cpp is left out, as {reason}")

@@ -9,7 +9,10 @@ from typing import Annotated, Any
 import typer
 
 Model = Annotated[
-    str, typer.Option("--model", envvar="KVBOOST_MODEL", help="A name on the hub, or a folder.")
+    str,
+    typer.Option(
+        "--model", envvar="KVBOOST_MODEL", help="A name on the hub, a folder or a GGUF file."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Given = dict[str, Any]
@@ -45,7 +48,9 @@ def _flag(option: Any) -> inspect.Parameter:
     kind, text = option.metadata["kind"], option.metadata["help"]
     if option.default not in (None, ()) and kind is not bool:
         text += f"  [default: {option.default}]"
-    flag = typer.Option(f"--{option.name.replace('_', '-')}", help=text, show_default=False)
+    name = option.name.replace("_", "-")
+    names = f"--{name}/--no-{name}" if option.default is True else f"--{name}"
+    flag = typer.Option(names, help=text, show_default=False)
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,

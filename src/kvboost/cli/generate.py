@@ -22,11 +22,13 @@ def generate(
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
-    """Continue a text, exactly as it is given."""
+    """Continue a text, exactly as it is given. --adapter is a folder, or a name on the hub."""
     Generation.named(generation)
     text = read_prompt(prompt, file)
 
     with load_engine(model, options) as engine:
+        if adapter := generation.get("adapter"):
+            engine.load_adapter(adapter, adapter)
         if as_json:
             print_json(as_plain(engine.generate(text, **generation)))
             return

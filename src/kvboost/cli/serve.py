@@ -46,13 +46,18 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(min=1, help="For requests to finish after SIGTERM.")
     ] = Settings.drain_seconds,
+    adapter: Annotated[Many, typer.Option(help="NAME=PATH of a LoRA adapter to load.")] = None,
+    adapter_dir: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Its folders are adapters to load later."),
+    ] = None,
 ) -> None:
     """Serve OpenAI, Anthropic and Text Generation Inference clients, and a dashboard.
 
-    --api-key, --admin-key, --allowed-host and --cors-origin repeat.
+    --api-key, --admin-key, --allowed-host, --cors-origin and --adapter repeat.
     """
     settings = Settings(
-        model=Path(model).resolve().name if Path(model).is_dir() else model,
+        model=Path(model).resolve().name if Path(model).exists() else model,
         host=host,
         api_keys=tuple(api_key or ()),
         admin_keys=tuple(admin_key or ()),
@@ -63,6 +68,8 @@ def serve(
         max_body_bytes=checks.checked("--max-body-bytes", max_body_bytes, checks.size),
         max_queue=max_queue,
         drain_seconds=drain_seconds,
+        adapters=dict(map(_named_path, adapter or ())),
+        adapter_dir=adapter_dir,
     )
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise OptionError("serving needs `pip install '.[server]'` in the clone")
@@ -70,6 +77,8 @@ def serve(
         # The OpenMP team of the thread that loads ends with it, and cannot slow the one that runs.
         with ThreadPoolExecutor(1) as loader:
             engine = loader.submit(load_engine, model, options).result()
+            for name, path in settings.adapters.items():
+                loader.submit(engine.load_adapter, name, path).result()
         from kvboost.server import app
 
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -77,6 +86,13 @@ def serve(
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         err.print(printable(f"Serving {settings.model} at {url}"), soft_wrap=True)
         app.serve(engine, settings, listener)
+
+
+def _named_path(given: str) -> tuple[str, str]:
+    name, _, path = given.partition("=")
+    if not name or not path or "/" in name:
+        raise OptionError(f"--adapter must be NAME=PATH, with no / in the name, not {given!r}")
+    return name, path
 
 
 def _listener(host: str, port: int) -> socket.socket:

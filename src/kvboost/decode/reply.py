@@ -26,6 +26,8 @@ class Piece:
 
 
 class Reply:
+    awaits_token = False  # from its caller, so that it wants no row yet
+
     def __init__(
         self,
         generation: Generation,

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.engine.request import Request
@@ -13,7 +14,7 @@ from kvboost.engine.tally import Tally
 from kvboost.engine.terms import Keeper, Terms
 from kvboost.errors import BudgetError
 from kvboost.index import Change, Chunk, Cutter, Index, Match, Namespace, Prefix, Reading
-from kvboost.kv import Loss, Pool, Slots, free_host_memory
+from kvboost.kv import Loss, Pool, free_host_memory
 from kvboost.options import Eviction, Generation, GenerationMode, Options
 from kvboost.reuse import worth_continuing
 from kvboost.store import Store
@@ -26,7 +27,10 @@ InUse = Callable[[], Iterable[Ints]]  # slots that evicting their chunks would n
 class Cache:
     """Each chunk of the index holds one reference to each of its slots."""
 
-    def __init__(self, pool: Pool, tiers: Store, cutter: Cutter, options: Options) -> None:
+    def __init__(
+        self, pool: Pool, tiers: Store, cutter: Cutter, options: Options, by_snapshots: bool = False
+    ) -> None:
+        self._by_snapshots = by_snapshots
         self.pool, self.tiers, self.tally = pool, tiers, Tally()
         self.index = Index(cutter, options.eviction)
         self.keeper = Keeper(self.index)
@@ -41,7 +45,8 @@ class Cache:
             longer = self.index.continued(request.namespace, prompt, prefix)
             if worth_continuing(len(prefix), len(longer), len(prompt)):
                 prefix = longer
-        return prefix.cut(request.reusable)
+        prefix = prefix.cut(request.reusable)
+        return prefix.cut(self.pool.snapshots.reach(prefix.slots)) if self._by_snapshots else prefix
 
     def matches(self, request: Request, prefix: Prefix) -> list[Match]:
         if request.mode is not GenerationMode.CHUNK_KV_REUSE or not request.reads_cache:
@@ -69,6 +74,14 @@ class Cache:
                     return
         while slots.free < count and self.tiers.slots_held:
             self.tiers.give_way()
+        while slots.free < count and self.pool.snapshots.slots_held:
+            self.pool.snapshots.give_way()
+
+    def keep_snapshot(self, anchor: int, outline: object, data: Tensor, in_use: InUse) -> None:
+        """Unless it would take half the pool."""
+        if 2 * (count := self.pool.snapshots.slots_for(data)) <= self.pool.slots.total:
+            self.make_room(count, in_use)
+            self.pool.snapshots.write(anchor, outline, data)
 
     def relieve(self, count: int, in_use: InUse) -> None:
         """Shrink, if filling `count` more slots would leave the machine short of memory."""
@@ -90,6 +103,9 @@ class Cache:
     ) -> int:
         """Returns how many chunks were added and fit. A pin that cannot hold raises at the end."""
         change, most = self.index.insert(reading), self._max_chunks
+        if self._by_snapshots:
+            cached = self.index.exact_prefix(reading.namespace, reading.tokens)
+            self.pool.snapshots.hand_over(reading.slots, cached.slots)
         self.account(change)
         if keep:
             for chunk in (each for each in change.path if each.position < keep.keep_tokens):
@@ -141,9 +157,9 @@ class Cache:
                 pool.write(chunk.slots[fresh], kv[:, :, :, fresh])
                 pool.loss[chunk.slots] = Loss.QUANTIZED
 
-    def clear(self, namespace: Namespace) -> None:
-        """In the pool, which a private namespace never leaves."""
-        for chunk in [each for each in self.index if each.namespace == namespace]:
+    def clear(self, beginning: bytes) -> None:
+        """The namespaces that begin so, in the pool."""
+        for chunk in [each for each in self.index if each.namespace.startswith(beginning)]:
             self._drop(chunk)
 
     def reset(self) -> None:
@@ -157,7 +173,7 @@ class Cache:
         self.tiers.forget_pool()
         self.index = Index(self.index.cutter, self.index.eviction)
         self.keeper = Keeper(self.index)
-        self.pool.slots = Slots(self.pool.slots.total)
+        self.pool.start_over()
 
     def stats(self) -> dict[str, Any]:
         slots = self.pool.slots
@@ -166,6 +182,7 @@ class Cache:
         for chunk in self.index:
             cached[chunk.slots] = True
         cached_slots = int(np.count_nonzero(cached)) + self.tiers.slots_held
+        cached_slots += self.pool.snapshots.slots_held
         return {
             "hot_chunks": len(self.index),
             "hot_memory_mb": cached_slots * self.pool.shape.bytes / 1e6,
@@ -174,6 +191,7 @@ class Cache:
             "free_slots": slots.free,
             "cached_slots": cached_slots,
             "pinned_slots": len(self.keeper.pinned_slots),
+            "snapshots": len(self.pool.snapshots),
             "bytes_per_token": self.pool.shape.bytes,
             **self.tiers.stats(),
         }

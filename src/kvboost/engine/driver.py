@@ -14,13 +14,13 @@ from kvboost.engine.cache import Cache
 from kvboost.engine.idle import IdleWork, exiting
 from kvboost.engine.loop import Loop
 from kvboost.engine.pump import Pump
-from kvboost.engine.request import Request
+from kvboost.engine.request import Request, adapter_prefix
 from kvboost.engine.terms import Terms
 from kvboost.engine.turns import Turns
 from kvboost.errors import BudgetError, ClosedError, ContextLengthError, OptionError, PromptError
 from kvboost.index import Cutter, Namespace
 from kvboost.kv import Codec, Pool, default_budget
-from kvboost.model import Runner
+from kvboost.model import Adapter, Runner
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.store import PRIVATE, open_store
 from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence, spelling
@@ -44,11 +44,12 @@ class Driver:
         sentences = partial(ends_sentence, tokenizer)
         cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
         pool = Pool(runner.shape, budget, runner.device)
-        codec = Codec(runner.shape, options.kv_cache_bits, runner.frequencies)
-        cache = Cache(pool, open_store(options, pool, codec, identity), cutter, options)
-        self._open_loop: Loop | None = Loop(
-            runner, cache, options, lru_cache(None)(partial(spelling, tokenizer))
-        )
+        codec = Codec(runner.shape, options.kv_cache_bits, runner.frequencies())
+        tiers = open_store(options, pool, codec, identity)
+        cache = Cache(pool, tiers, cutter, options, runner.takes_snapshots)
+        spelled = lru_cache(None)(partial(spelling, tokenizer))
+        self._open_loop: Loop | None = Loop(runner, cache, options, spelled, self._end_tokens)
+        self.adapters: dict[str, Adapter] = {}
         self._turns = Turns()
         self._idle = IdleWork(options, self._reply, self._run_in_background)
         self.grammars = Grammars(tokenizer, runner.vocabulary)
@@ -60,12 +61,16 @@ class Driver:
             raise ClosedError("the engine is closed; make a new one")
         return loop
 
-    def request(self, prompt: Prompt, generation: Generation, **fields: Any) -> Request:
+    def request(
+        self, prompt: Prompt, generation: Generation, kind: type[Reply] = Reply, **fields: Any
+    ) -> Request:
         """A checked request for a reply. `fields` are the request's own."""
-        tokens = self.encoder.encode(prompt)
-        fields.setdefault("namespace", namespace_of(generation.cache_salt))
-        reply = self._reply(tokens, generation)
-        return self.affordable(Request(tokens, mode=generation.mode, reply=reply, **fields))
+        tokens, mode = self.encoder.encode(prompt), generation.mode
+        if mode is GenerationMode.CHUNK_KV_REUSE and self.loop.runner.why_fixed:
+            mode = GenerationMode.PREFIX_CACHE
+        tenant = fields.pop("namespace", namespace_of(generation.cache_salt))
+        reply, adapter = self._reply(tokens, generation, kind), self._adapter(generation.adapter)
+        return self.affordable(Request(tokens, tenant, mode, reply, adapter=adapter, **fields))
 
     def requests(self, prompts: Iterable[Prompt], generation: Generation) -> list[Request]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
@@ -88,18 +93,19 @@ class Driver:
             )
         return request
 
-    def warming(self, text: Prompt, offset: int, terms: Terms, salt: str | None) -> Request:
-        """A checked request that only reads."""
-        namespace = namespace_of(Generation(cache_salt=salt).cache_salt)
+    def warming(self, text: Prompt, offset: int, terms: Terms, generation: Generation) -> Request:
+        """A checked request that only reads. Of `generation`, the salt and the adapter count."""
+        if offset and (why := self.loop.runner.why_fixed):
+            raise OptionError(f"position_offset must be 0: text cannot be moved, as {why}")
         tokens = self.encoder.encode(text, for_reply=False)
         if offset + len(tokens) > self._context:
             raise ContextLengthError(
                 f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
                 f"context of {self._context:,}"
             )
-        request = Request(
-            tokens, namespace, GenerationMode.PREFIX_CACHE, None, offset, counted=False
-        )
+        tenant, adapter = namespace_of(generation.cache_salt), self._adapter(generation.adapter)
+        mode = GenerationMode.PREFIX_CACHE
+        request = Request(tokens, tenant, mode, None, offset, adapter, counted=False)
         request.terms = None if terms == Terms() else terms
         return self.affordable(request)
 
@@ -113,15 +119,29 @@ class Driver:
         try:
             self.loop.arriving.extend(requests)
             for request in requests:
-                while piece := self._next_piece(request):
+                while piece := self.next_piece(request):
                     if on_token:
                         on_token(piece.token)
                     yield piece
         finally:
-            for request in requests:
-                request.cancelled = True
-            for request in requests:
-                self._idle.after(request)
+            self.leave(requests)
+
+    def leave(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.cancelled = True
+        for request in requests:
+            self._idle.after(request)
+
+    def set_adapter(self, name: str, adapter: Adapter | None) -> None:
+        """Requests that have the old one finish with it. Its KV leaves the pool."""
+        with self.alone() as loop:
+            old, others = (
+                self.adapters.get(name),
+                {k: x for k, x in self.adapters.items() if k != name},
+            )
+            self.adapters = others | ({name: adapter} if adapter else {})
+            if old and all(old.identity != each.identity for each in self.adapters.values()):
+                loop.cache.clear(adapter_prefix(old))
 
     def submit(self, request: Request) -> None:
         """For a caller that does not wait in a thread, and hears of it through `notify`."""
@@ -155,11 +175,18 @@ class Driver:
     def close(self) -> None:
         with self._turns.between_steps():
             self._idle.reset()
+            self.adapters = {}
             loop, self._open_loop = self._open_loop, None
         if loop:
             loop.cache.tiers.close()
 
-    def _reply(self, tokens: Ints, generation: Generation) -> Reply:
+    def _adapter(self, name: str | None) -> Adapter | None:
+        adapters = self.adapters
+        if name is not None and name not in adapters:
+            raise OptionError(f"no adapter {shown(name)} is loaded; call load_adapter first")
+        return None if name is None else adapters[name]
+
+    def _reply(self, tokens: Ints, generation: Generation, kind: type[Reply] = Reply) -> Reply:
         text = ReplyText(self.tokenizer, tokens[-8:].tolist(), generation.stop)
         limit = min(generation.max_new_tokens, self._context - len(tokens) + 1)
         # A special token leaves no text for a stop string to match.
@@ -171,13 +198,13 @@ class Driver:
                 f"vocabulary, 0 to {self._vocabulary - 1}"
             )
         grammar = self.grammars.of(schema) if (schema := generation.json_schema) else None
-        return Reply(generation, text, ends, limit, grammar)
+        return kind(generation, text, ends, limit, grammar)
 
     def _step_once(self) -> None:
         with self._turns.between_steps():
             self.loop.step()
 
-    def _next_piece(self, request: Request) -> Piece | None:
+    def next_piece(self, request: Request) -> Piece | None:
         self._turns.step_until(lambda: request.pieces or request.over, lambda: self.loop.step())
         if request.error:
             raise request.error

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
@@ -19,9 +21,16 @@ from kvboost.engine.request import Request
 from kvboost.engine.stream import AsyncStream, Stream
 from kvboost.engine.terms import Terms
 from kvboost.errors import ModelError, OptionError, PromptError
-from kvboost.model import Runner, best_device, check_model, fingerprint, load_pretrained
+from kvboost.model import (
+    best_device,
+    check_model,
+    fingerprint,
+    load_adapter,
+    load_pretrained,
+    make_runner,
+)
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
-from kvboost.reports import Audit, Explanation
+from kvboost.reports import Audit, Explanation, Support
 from kvboost.results import GenerationResult
 from kvboost.store import check_tiers
 from kvboost.text import Prompt
@@ -56,14 +65,15 @@ class KVBoost:
         check_model(model)
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise ModelError(f"expected the model's tokenizer, not {type(tokenizer).__name__}")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._model_name = tokenizer, model.name_or_path
         self.device = best_device(self.options.device or str(model.device))
         check_tiers(self.options)
         outlives = self.options.disk_cache_dir or self.options.remote_cache
         weights = fingerprint(model) if outlives else b""
-        runner = Runner(model, self.device, self.options.dtype, consume)
+        runner = make_runner(model, self.device, self.options, consume)
         self.kernels = runner.kernels.name
         self.context_length = runner.context
+        self.support: Support = runner.support()
 
         ends = model.generation_config.eos_token_id
         ends = tokenizer.eos_token_id if ends is None else ends
@@ -90,6 +100,7 @@ class KVBoost:
         pin: bool = False,
         ttl: float | None = None,
         cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> int:
         """Read `text` exactly and cache it. Returns the number of new chunks.
 
@@ -97,7 +108,8 @@ class KVBoost:
         `pin` keeps it from eviction. After `ttl` seconds it is dropped from every tier.
         """
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
-        request = self._driver.warming(text, offset, Terms.checked(pin, ttl), cache_salt)
+        whose = Generation(cache_salt=cache_salt, adapter=adapter)
+        request = self._driver.warming(text, offset, Terms.checked(pin, ttl), whose)
         self._driver.finish([request])
         return request.chunks_stored
 
@@ -184,6 +196,7 @@ class KVBoost:
         mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
         *,
         cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> Explanation:
         """What `generate` would reuse now, and where the exact prefix ends.
 
@@ -191,7 +204,8 @@ class KVBoost:
         afterwards, and make more of a prompt exact.
         """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
-        request = self._driver.request(prompt, Generation.named(values), dry=True, counted=False)
+        generation = Generation.named(values | {"adapter": adapter})
+        request = self._driver.request(prompt, generation, dry=True, counted=False)
         self._driver.finish([request])
         return explain(self._driver, request)
 
@@ -240,6 +254,31 @@ class KVBoost:
                 loop.cache.quantize(private)
             cached = answer(driver, prompt, generation, private)
         return cached.cached_tokens > 0 and cached.token_ids == full.token_ids
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of those that are loaded."""
+        return tuple(self._driver.adapters)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Make a PEFT LoRA adapter, from a folder or the hub, available as `adapter=name`.
+
+        It takes the place of any of that name. Each adapter has KV of its own.
+        """
+        name, runner = checks.checked("name", name, checks.text), self._driver.loop.runner
+        if not isinstance(path, str | os.PathLike):
+            raise OptionError(f"path must be a string or a path, not {type(path).__name__}")
+        where = runner.linears, runner.kernels, runner.device
+        adapter = load_adapter(path, *where, self.options.token)
+        names = [Path(each or "").name.lower() for each in (adapter.base, self._model_name)]
+        if all(names) and names[0] != names[1]:  # shapes cannot tell two tunings of a model apart
+            warnings.warn(f"{name!a} was made for {names[0]!a}, not {names[1]!a}", stacklevel=2)
+        self._driver.set_adapter(name, adapter)
+
+    def unload_adapter(self, name: str) -> None:
+        if name not in self.adapters:
+            raise OptionError(f"no adapter {checks.shown(name)} is loaded")
+        self._driver.set_adapter(name, None)
 
     def cache_stats(self) -> dict[str, Any]:
         """What the cache holds, and how requests have fared since it was last reset."""

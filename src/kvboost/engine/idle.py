@@ -111,9 +111,9 @@ class IdleWork:
         elif given:  # the last token has no KV yet, and may not have a slot or a position
             prompt = np.append(prompt, given.tokens[:-1]).astype(np.int32)
         mode, keeps = GenerationMode.PREFIX_CACHE, self._options.heal
-        return Request(
-            prompt, served.namespace, mode, reply, counted=False, keeps=keeps, background=True
-        )
+        request = Request(prompt, served.tenant, mode, reply, adapter=served.adapter)
+        request.counted, request.keeps, request.background = False, keeps, True
+        return request
 
     def _record(self, chore: Chore, request: Request) -> None:
         exact, given = request.reply, chore.served.reply

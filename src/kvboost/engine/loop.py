@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,10 +18,11 @@ from kvboost.engine.loading import Loader
 from kvboost.engine.request import Request
 from kvboost.engine.running import Running
 from kvboost.engine.sequence import Sequence
+from kvboost.engine.snapshots import Snapshotter
 from kvboost.errors import BudgetError
 from kvboost.index import Prefix, Reading
 from kvboost.kv import Loss
-from kvboost.model import Output, Rows, Runner
+from kvboost.model import Mover, Output, Rows, Runner
 from kvboost.options import Options
 from kvboost.reuse import Plan, Repair, plan_moves
 
@@ -35,8 +36,14 @@ class Loop:
     """Any thread may append to `arriving`; all else is for one thread at a time."""
 
     def __init__(
-        self, runner: Runner, cache: Cache, options: Options, spelling: Callable[[int], str]
+        self,
+        runner: Runner,
+        cache: Cache,
+        options: Options,
+        spelling: Callable[[int], str],
+        message_ends: Collection[int],
     ) -> None:
+        self._snapshots = Snapshotter(runner, cache, options.chunk_size, message_ends)
         self.runner = runner
         self.cache = cache
         self.arriving: deque[Request] = deque()
@@ -70,6 +77,7 @@ class Loop:
         self.cache.tidy()
         while self.arriving:
             self._waiting.append(self.arriving.popleft())
+            self._waiting[-1].scaling = self.runner.scaling
         live = [each for each in self._requests() if not each.cancelled]
         if not all(each.background for each in live):
             self.drop_background()
@@ -119,6 +127,9 @@ class Loop:
             self._loader.look_ahead(self._waiting)
             if passed_over > LOOK_AHEAD or not schedule.has_rows(running.wanted(), 1, budget):
                 return
+            if request.awaits_token:
+                continue
+            request.catch_up()  # it may have been fed since it paused
             behind = blocked and not schedule.may_overtake(
                 blocked.overtaken, request.prompt, running.texts_for(request)
             )
@@ -137,6 +148,9 @@ class Loop:
                 self._start(request, prefix)
                 if blocked:
                     blocked.overtaken += 1
+            elif running and all(each.request.awaits_token for each in running):
+                self._pause(running[-1])  # their caller may be waiting for this very request
+                return
             elif running:
                 blocked, passed_over = blocked or request, passed_over + 1
             else:
@@ -154,12 +168,18 @@ class Loop:
     def _grow(self) -> None:
         """Give each reply a slot for its newest token. Where there is none, the youngest pauses."""
         for sequence in [each for each in self._running if not len(each.pending)]:
+            request = sequence.request
+            if request.awaits_token or sequence not in self._running:
+                continue
+            if request.reach_at(len(sequence.tokens) + 1) != request.reach:
+                self._pause(sequence)
             while sequence in self._running and not self._running.leave_a_slot():
                 self._pause(next(each for each in reversed(self._running) if each.prompt_is_read))
             if sequence in self._running and (reply := sequence.request.reply):
                 sequence.append(reply.tokens[-1:], self._take(sequence.request, 1))
 
     def _pause(self, sequence: Sequence) -> None:
+        self._snapshots.take(sequence, self._running.in_use)
         self._store(sequence.request, sequence.reading())
         self.cache.pool.slots.release(sequence.slots)
         self._running.remove(sequence)
@@ -202,17 +222,23 @@ class Loop:
         originals = np.unique(plan.sources) if plan else prefix.slots[:0]
         pool.slots.share(originals)
         pool.slots.share(prefix.slots)
-        sequence = Sequence(
-            request, prefix, self._take(request, needed, prefix.slots, originals), repair
-        )
+        carry = self.runner.resume(pool, prefix.slots)
+        fresh = self._take(request, needed, prefix.slots, originals)
+        sequence = Sequence(request, prefix, fresh, repair, carry)
+        self._snapshots.plan(sequence)
         self._running.append(sequence)
         self._waiting.remove(request)
         if plan:
             with self._failing([sequence]):
-                targets = sequence.slots[plan.targets]
-                self.runner.move(pool, plan.sources, targets, plan.origins, plan.targets)
-                sequence.correct(self.runner, pool)
+                mover, targets = self._mover(request), sequence.slots[plan.targets]
+                mover.move(plan.sources, targets, plan.origins, plan.targets)
+                sequence.correct(mover)
         pool.slots.release(originals)
+
+    def _mover(self, request: Request) -> Mover:
+        return Mover(
+            self.runner.kernels, self.cache.pool.kv, self.runner.frequencies(request.reach)
+        )
 
     def _take(self, request: Request, count: int, *held: Ints) -> Ints:
         def in_use() -> list[Ints]:
@@ -230,6 +256,7 @@ class Loop:
             outputs = {each: output for (each, _), output in zip(batch, given, strict=True)}
         for sequence, output in outputs.items():
             sequence.advance(work[sequence], output)
+            self._snapshots.take_if_due(sequence, self._running.in_use)
             if sequence.request.dry and not sequence.choosing:
                 sequence.request.spans = sequence.labels.spans()
                 self._retire(sequence)
@@ -237,7 +264,7 @@ class Loop:
                 self._conclude(sequence, output)
             else:
                 with self._failing([sequence]):
-                    sequence.correct(self.runner, self.cache.pool)
+                    sequence.correct(self._mover(sequence.request))
 
     def _pass(self, batch: list[Rows]) -> list[Output]:
         """If memory runs out, the cache gives up all it can and the pass is tried once more."""
@@ -295,6 +322,7 @@ class Loop:
         return None
 
     def _finish(self, sequence: Sequence) -> None:
+        self._snapshots.take(sequence, self._running.in_use)
         self._retire(sequence, self._store(sequence.request, sequence.reading()))
 
     def _retire(self, sequence: Sequence, error: BaseException | None = None) -> None:

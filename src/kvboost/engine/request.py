@@ -12,8 +12,10 @@ from kvboost.decode import Piece, Reply
 from kvboost.engine.terms import Terms
 from kvboost.errors import KVBoostError
 from kvboost.index import Namespace
+from kvboost.model import Adapter, Scaling
 from kvboost.options import GenerationMode, Options
 from kvboost.results import GenerationResult, Span, TokenKind
+from kvboost.store import PRIVATE
 
 HEADROOM = 64  # tokens of a reply for which room is set aside; a longer one may have to pause
 
@@ -21,10 +23,11 @@ HEADROOM = 64  # tokens of a reply for which room is set aside; a longer one may
 @dataclass(eq=False)
 class Request:
     prompt: Ints  # once it has paused, with the reply so far
-    namespace: Namespace
+    tenant: Namespace
     mode: GenerationMode
     reply: Reply | None  # None only reads the prompt into the cache
     offset: int = 0  # the position of the prompt's first token
+    adapter: Adapter | None = None
     repair: Options | None = None  # in place of the engine's
     terms: Terms | None = None
     counted: bool = True  # in the cache's statistics, and by the idle work
@@ -40,6 +43,7 @@ class Request:
 
     # Set by the loop; `over` last of all.
     pieces: deque[Piece] = field(default_factory=deque)
+    scaling: Scaling = field(default_factory=Scaling)
     loaded: bool = False  # the tiers have given what they have
     quantized: bool = False  # its prefix is, or rests on KV that is
     spans: tuple[Span, ...] = ()
@@ -53,6 +57,23 @@ class Request:
         self.asked = self.prompt
         # A reply's last token is never read.
         self.most_slots = self.reusable + (self.reply.limit if self.reply else 0)
+
+    @property
+    def reach(self) -> int:
+        return self.reach_at(len(self.prompt))
+
+    def reach_at(self, length: int) -> int:
+        return self.scaling.reach(self.offset + len(self.asked), self.offset + length)
+
+    @property
+    def namespace(self) -> Namespace:
+        """Its tenant's, narrowed by all else of a request that shapes KV."""
+        own = adapter_prefix(self.adapter) + (b"reach:%d:" % self.reach if self.reach else b"")
+        return self.tenant + own if self.tenant.startswith(PRIVATE) else own + self.tenant
+
+    @property
+    def awaits_token(self) -> bool:
+        return bool(self.reply and self.reply.awaits_token)
 
     @property
     def scores_prompt(self) -> bool:
@@ -94,12 +115,14 @@ class Request:
 
     def pause(self) -> None:
         """It will go on by reading its text so far, which may not make it any less exact."""
-        self.prompt = np.append(self.asked, self.reply.tokens if self.reply else []).astype(
-            np.int32
-        )
+        self.catch_up()
         if self.is_exact and self.uses_cache:
             self.mode = GenerationMode.PREFIX_CACHE
         self.loaded, self.elastic = False, True
+
+    def catch_up(self) -> None:
+        if self.reply and len(self.prompt) < len(self.asked) + len(self.reply.tokens):
+            self.prompt = np.append(self.asked, self.reply.tokens).astype(np.int32)
 
     def give(self, piece: Piece) -> None:
         self.pieces.append(piece)
@@ -143,3 +166,8 @@ class Request:
             logprobs=tuple(reply.logprobs),
             prompt_logprobs=tuple(reply.prompt_logprobs),
         )
+
+
+def adapter_prefix(adapter: Adapter | None) -> bytes:
+    """With which the namespaces of its KV begin."""
+    return b"adapter:" + adapter.identity if adapter else b""

@@ -8,8 +8,7 @@ from kvboost.engine.labels import Labels
 from kvboost.engine.request import HEADROOM, Request
 from kvboost.index import Lineage, Prefix, Reading
 from kvboost.kernels import Segment
-from kvboost.kv import Pool
-from kvboost.model import Output, Rows, Runner
+from kvboost.model import Carry, Mover, Output, Rows
 from kvboost.results import TokenKind
 from kvboost.reuse import Repair
 from kvboost.schedule import Claim
@@ -26,9 +25,15 @@ class Sequence:
     """
 
     def __init__(
-        self, request: Request, prefix: Prefix, fresh: Ints, repair: Repair | None
+        self,
+        request: Request,
+        prefix: Prefix,
+        fresh: Ints,
+        repair: Repair | None,
+        carry: Carry | None = None,
     ) -> None:
-        self.request = request
+        self.request, self.carry = request, carry
+        self.stops: list[int] = []  # the lengths at which it is yet to give a snapshot, ascending
         self.tokens = request.prompt
         self.slots = np.concatenate([prefix.slots, fresh])
         self.labels = Labels(len(self.tokens), prefix, repair)
@@ -51,24 +56,25 @@ class Sequence:
         """How many of the pending rows may run now."""
         if self._corrections:
             return int(np.searchsorted(self.pending, self._corrections[0].end))
-        return (
-            min(len(self.pending), SCORED_ROWS) if self.request.scores_prompt else len(self.pending)
+        count = (
+            int(np.searchsorted(self.pending, self.stops[0])) if self.stops else len(self.pending)
         )
+        return min(count, SCORED_ROWS) if self.request.scores_prompt else count
 
-    def correct(self, runner: Runner, pool: Pool) -> None:
+    def correct(self, mover: Mover) -> None:
         """Called between steps: measures the samples before their repair, and again after it."""
         while self._corrections:
             due = self._corrections[0]
             if self._unrepaired is not None and self.wanted:
                 return
             samples = self.slots[due.samples], due.samples, due.sample_groups
-            sums = runner.sum_groups(pool, *samples, len(due.weights))
+            sums = mover.sum_groups(*samples, len(due.weights))
             if self._unrepaired is None:
                 self._unrepaired = sums
                 continue
             drift = (sums - self._unrepaired) * sums.new_tensor(due.weights)[:, None]
             receivers = self.slots[due.receivers], due.receivers, due.receiver_groups
-            runner.shift_groups(pool, *receivers, drift)
+            mover.shift_groups(*receivers, drift)
             self._corrections, self._unrepaired = self._corrections[1:], None
 
     def rows(self, count: int) -> list[Rows]:
@@ -118,6 +124,7 @@ class Sequence:
         """The KV that is final so far. All before the first moved token is exact."""
         request = self.request
         end = int(self.pending[0]) if len(self.pending) else len(self.tokens)
+        end = min(end, max(0, request.scaling.steady(request.reach) - request.offset))
         if self.choosing:
             end = min(end, int(self.choosing.plan.targets[0]))
         exact = min([end, *self.labels.of(TokenKind.MOVED)[:1].tolist()])
@@ -132,5 +139,6 @@ class Sequence:
     def _rows(
         self, positions: Ints, segment: Segment, logit_rows: int = 0, shallow: bool = False
     ) -> Rows:
-        placed = positions + self.request.offset
-        return Rows(self.tokens[positions], placed, segment, logit_rows, shallow)
+        request = self.request
+        own = self.tokens[positions], positions + request.offset, segment, logit_rows, shallow
+        return Rows(*own, request.adapter, request.reach, self.carry)

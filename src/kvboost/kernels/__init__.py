@@ -4,12 +4,32 @@ import os
 import warnings
 from functools import cache
 
+import torch
+
 from kvboost.errors import OptionError
 from kvboost.kernels.layout import Layout, Segment
-from kvboost.kernels.pages import free_pages, give_up
-from kvboost.kernels.twins import Matrix, Twins
+from kvboost.kernels.pages import free_pages, give_up, laid_out
+from kvboost.kernels.quantized import Code, Quantized
+from kvboost.kernels.twins import Matrix, Scoring, Twins
 
-__all__ = ["Layout", "Matrix", "Segment", "Twins", "cpu_kernels", "free_pages", "give_up"]
+__all__ = [
+    "Code",
+    "Layout",
+    "Matrix",
+    "Quantized",
+    "Scoring",
+    "Segment",
+    "Twins",
+    "cpu_kernels",
+    "free_pages",
+    "give_up",
+    "kernels_for",
+    "laid_out",
+]
+
+
+def kernels_for(device: torch.device, dtype: str | None) -> Twins:
+    return cpu_kernels() if device.type == "cpu" and dtype != "float32" else Twins()
 
 
 def cpu_kernels() -> Twins:

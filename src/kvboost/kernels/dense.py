@@ -1,7 +1,8 @@
 """A whole decoder layer as one native call. Its twin is the model's own layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,8 @@ from torch import Tensor
 
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.native import Native, dense_rows, layout_fields, matrix_fields
-from kvboost.kernels.pages import weight_bytes
-from kvboost.kernels.twins import Matrix
+from kvboost.kernels.native import Native, dense_rows, layout_fields, matrix_fields, scoring_fields
+from kvboost.kernels.twins import Matrix, Scoring
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,7 @@ class DenseParts:
     up: Matrix
     down: Matrix
     width: int  # of a head
-    scale: float
-    window: int | None
+    scoring: Scoring
 
 
 class _Sizes(NamedTuple):
@@ -57,14 +56,15 @@ class DenseLayer:
             raise ValueError("the layer's matrices do not fit together")
         # C is given the addresses of these.
         self._norms = [dense_rows(norm, hidden) for norm in p.norms]
-        self._matrices = _laid_out([[p.q, p.k, p.v], [p.o], [p.gate, p.up], [p.down]])
+        self._matrices = [_joined(p.q, p.k, p.v), p.o, _joined(p.gate, p.up), p.down]
+        self._scoring = p.scoring
         self.weight_fields = (
             *(norm.data_ptr() for norm in self._norms),
             p.epsilon,
             *(field for matrix in self._matrices for field in matrix_fields(matrix)),
         )
-        self.last_fields = p.window or 0, p.scale
-        scratch = max(_columns(p.q), _columns(p.down)), max(map(_columns, self._matrices))
+        self.last_fields = scoring_fields(p.scoring, p.q.outputs // p.width)
+        scratch = max(p.q.columns, p.down.columns), max(each.columns for each in self._matrices)
         heads = p.q.outputs // p.width, p.k.outputs // p.width
         self.sizes = _Sizes(hidden, *heads, p.width, *scratch)
 
@@ -107,26 +107,22 @@ def run_layers(
     return x
 
 
-def _columns(matrix: Matrix) -> int:
-    return matrix.weight.shape[0] * matrix.weight.shape[2]
-
-
-def _laid_out(groups: Sequence[Sequence[Matrix]]) -> list[Matrix]:
-    """Each group joined, and all in one run of memory, in the order that a step reads them."""
-    sizes = [sum(matrix.weight.nbytes for matrix in group) for group in groups]
-    return list(map(_joined, groups, weight_bytes(sum(sizes)).split(sizes)))
-
-
-def _joined(matrices: Sequence[Matrix], memory: Tensor) -> Matrix:
-    """Side by side, each with its padding."""
-    if len({(matrix.weight.dtype, matrix.bias is None) for matrix in matrices}) > 1:
-        raise ValueError("matrices of different kinds cannot be joined")
-    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+def _joined(*matrices: Matrix) -> Matrix:
+    """As one, each with its padding. They must lie end to end in memory."""
     first = matrices[0].weight
-    weight = memory.view(first.dtype).view(-1, *first.shape[1:])
-    return Matrix(
-        torch.cat([matrix.weight for matrix in matrices], out=weight),
-        torch.cat(biases) if biases else None,
-        sum(map(_columns, matrices)),
-        matrices[0].inputs,
+    if len({(m.weight.dtype, m.weight.shape[1:], m.code, m.bias is None) for m in matrices}) > 1:
+        raise ValueError("matrices of different kinds cannot be joined")
+    for a, b in pairwise(matrix.weight for matrix in matrices):
+        if (
+            a.data_ptr() + a.nbytes != b.data_ptr()
+            or a.untyped_storage() is not b.untyped_storage()
+        ):
+            raise ValueError("matrices that lie apart cannot be joined")
+    size = sum(len(matrix.weight) for matrix in matrices), *first.shape[1:]
+    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    return replace(
+        matrices[0],
+        weight=first.as_strided(size, first.stride()),
+        bias=torch.cat(biases) if biases else None,
+        outputs=sum(matrix.columns for matrix in matrices),
     )

@@ -13,11 +13,13 @@ from kvboost.containers import cores_allowed
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import weight_bytes
-from kvboost.kernels.twins import Matrix, Twins
+from kvboost.kernels.quantized import GROUP, Quantized
+from kvboost.kernels.twins import Matrix, Scoring, Twins
 
 # As in csrc/kernels.h.
-PANEL, GROUP = 16, 64
+PANEL = 16
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+CODES = {(8, False): 3, (4, False): 4, (4, True): 5}  # by bits, and whether there are zeros
 
 
 def variants() -> list[str]:
@@ -27,6 +29,8 @@ def variants() -> list[str]:
 
 class Native(Twins):
     """The CPU path, over a bfloat16 pool. A row's bits do not depend on the rows beside it."""
+
+    is_native = True
 
     def __init__(self, variant: str) -> None:
         self.name = variant
@@ -44,28 +48,33 @@ class Native(Twins):
             self._scratch = self._scratch.new_empty(floats)
         return self._scratch.data_ptr()
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        outputs, inputs = weight.shape
-        pair = 2 if weight.dtype == torch.bfloat16 else 1
-        if outputs % GROUP or inputs % pair:
-            weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
-        panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None) -> Matrix:
+        if isinstance(weight, Quantized):
+            (outputs, inputs), code, panels = weight.codes.shape, weight.code, weight.packed()
+        else:
+            (outputs, inputs), code = weight.shape, None
+            pair = 2 if weight.dtype == torch.bfloat16 else 1
+            if outputs % GROUP or inputs % pair:
+                weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
+            panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
         if bias is not None:
             if bias.shape != (outputs,):
                 raise ValueError(f"a bias of {bias.shape} is not that of {outputs} outputs")
             bias = functional.pad(bias.float(), (0, -outputs % GROUP))
         packed = weight_bytes(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
-        return Matrix(packed, bias, outputs, inputs)
+        return Matrix(packed, bias, outputs, inputs, code)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = dense_rows(x, matrix.inputs)
-        columns = matrix.weight.shape[0] * PANEL
+        columns = matrix.columns
         out = x.new_empty((*x.shape[:-1], columns))
         fields = x.data_ptr(), out.data_ptr(), x.numel() // matrix.inputs, matrix.inputs
         _native.linear(self.variant, self.threads, *fields, *matrix_fields(matrix))
         return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.code:
+            return super().embed(tokens, matrix)
         rows = matrix.weight[tokens // PANEL, :, tokens % PANEL]
         return rows.flatten(-2)[..., : matrix.inputs].float()
 
@@ -91,8 +100,7 @@ class Native(Twins):
         v: Tensor,
         layer: Tensor,
         layout: Layout,
-        scale: float,
-        window: int | None,
+        scoring: Scoring,
     ) -> Tensor:
         _, kv_heads, _, width = layer.shape
         rows, heads = layout.rows, q.shape[1]
@@ -106,7 +114,7 @@ class Native(Twins):
             out.data_ptr(),
             *(layer.data_ptr(), layer.data_ptr() + layer.nbytes // 2),
             *layout_fields(layer, layout, heads),
-            *(window or 0, scale),
+            *scoring_fields(scoring, heads),
         )
         return out
 
@@ -172,7 +180,17 @@ def _group_fields(pool: Tensor, groups: Ints, vectors: Tensor) -> tuple[int, int
 
 def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
     weight, bias = matrix.weight, 0 if matrix.bias is None else matrix.bias.data_ptr()
-    return weight.data_ptr(), bias, matrix.inputs, weight.shape[0] * PANEL, FORMATS[weight.dtype]
+    code = matrix.code
+    kind = (CODES[code.bits, code.has_zeros], code.block) if code else (FORMATS[weight.dtype], 0)
+    return weight.data_ptr(), bias, matrix.inputs, matrix.columns, *kind
+
+
+def scoring_fields(scoring: Scoring, heads: int) -> tuple[float, ...]:
+    sinks = scoring.sinks
+    if sinks is not None and dense_rows(sinks, heads) is not sinks:
+        raise ValueError(f"expected dense sinks, got {_describe(sinks)}")
+    address = 0 if sinks is None else sinks.data_ptr()
+    return scoring.window or 0, float(scoring.scale), address, float(scoring.cap or 0)
 
 
 def layout_fields(kv: Tensor, layout: Layout, heads: int) -> tuple[int, ...]:

@@ -3,9 +3,13 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+
+from kvboost.kernels.twins import Matrix
 
 HUGE_PAGE = 2 << 20
 
@@ -19,6 +23,16 @@ def weight_bytes(count: int) -> Tensor:
     start = -whole.data_ptr() % HUGE_PAGE
     _advise(whole.data_ptr() + start, count, mmap.MADV_HUGEPAGE)
     return whole[start : start + count]
+
+
+def laid_out(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """The same, end to end in one run of memory. A step reads them fastest in that order."""
+    sizes = [matrix.weight.nbytes for matrix in matrices]
+    parts = weight_bytes(sum(sizes)).split(sizes)
+    return [
+        replace(m, weight=part.view(m.weight.dtype).view(m.weight.shape).copy_(m.weight))
+        for m, part in zip(matrices, parts, strict=True)
+    ]
 
 
 def give_up(weight: Tensor) -> None:

@@ -8,6 +8,9 @@ from torch.nn import functional
 
 from kvboost.arrays import Ints
 from kvboost.kernels.layout import Layout
+from kvboost.kernels.quantized import GROUP, Code, Quantized, unpacked
+
+EXPANDED = 1024  # outputs of a quantized matrix that stand as floats at a time
 
 
 @dataclass(frozen=True)
@@ -18,25 +21,52 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
+    code: Code | None = None  # if it is quantized
+
+    @property
+    def columns(self) -> int:
+        """The outputs, with the padding of the C kernels."""
+        return self.outputs + -self.outputs % GROUP
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer's attention weighs a row's past."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads]: a score that takes weight and has no value
 
 
 class Twins:
     """Runs on any device. Activations enter and leave every kernel in float32."""
 
-    name = "pytorch"
+    name, is_native = "pytorch", False
 
     @property
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:  # [outputs, inputs]
-        return Matrix(weight, None if bias is None else bias.to(weight), *weight.shape)
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None) -> Matrix:  # [outputs, inputs]
+        if isinstance(weight, Tensor):
+            return Matrix(weight, None if bias is None else bias.to(weight), *weight.shape)
+        outputs, inputs = weight.codes.shape
+        bias = None if bias is None else bias.float()
+        return Matrix(weight.packed(), bias, outputs, inputs, weight.code)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:  # [..., inputs]
-        return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+        if not matrix.code:
+            return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+        outputs = torch.arange(matrix.outputs, device=x.device).split(EXPANDED)
+        out = torch.cat([x @ self.embed(part, matrix).T for part in outputs], -1)
+        return out if matrix.bias is None else out + matrix.bias
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return matrix.weight[tokens].float()
+        if not matrix.code:
+            return matrix.weight[tokens].float()
+        rows = unpacked(matrix.weight, matrix.code, tokens.flatten())
+        return torch.unflatten(rows.expanded(), 0, tokens.shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:  # [..., width]
         return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon))
@@ -56,8 +86,7 @@ class Twins:
         v: Tensor,  # [1, kv heads, rows, width]
         layer: Tensor,  # [2, kv heads, slots, width]
         layout: Layout,
-        scale: float,
-        window: int | None,
+        scoring: Scoring,
     ) -> Tensor:  # [1, rows, heads, width]
         """Write the rows' KV into the pool, then let each row attend to its own past."""
         dtype = torch.float32 if q.is_cpu else layer.dtype
@@ -68,19 +97,21 @@ class Twins:
             keys, values = layer.index_select(2, table).to(dtype).split(1)
             queries = q[:, :, rows].to(dtype)
             distance = index[:, None] - torch.arange(len(table), device=q.device)
-            seen = (distance >= 0) & (distance < (window or len(table)))
-            outputs.append(
-                functional.scaled_dot_product_attention(
-                    queries, keys, values, seen, scale=scale, enable_gqa=True
+            seen = (distance >= 0) & (distance < (scoring.window or len(table)))
+            if scoring.cap or scoring.sinks is not None:
+                weights = _weights(queries[0], keys[0], seen, scoring).to(dtype)
+                outputs.append((weights @ values[0, :, None]).flatten(0, 1)[None])
+            else:
+                outputs.append(
+                    functional.scaled_dot_product_attention(
+                        queries, keys, values, seen, scale=scoring.scale, enable_gqa=True
+                    )
                 )
-            )
             if watched := layout.segments[number].watched:
-                grouped = queries[0, :, -watched:].unflatten(0, (layer.shape[1], -1))
-                scores = torch.einsum("hgrd,hkd->hgrk", grouped, keys[0]).float() * scale
-                weights = scores.masked_fill(~seen[-watched:], -torch.inf).softmax(-1)
+                weights = _weights(queries[0, :, -watched:], keys[0], seen[-watched:], scoring)
                 mass = layout.mass_of(number)[:, :, : len(table)]
                 mass += weights.square().sum(1).transpose(0, 1)
-        return torch.cat(outputs, 2).transpose(1, 2).float()
+        return torch.cat(outputs, 2).transpose(1, 2).float().contiguous()
 
     def move(
         self,
@@ -117,6 +148,20 @@ class Twins:
         for layer, own in zip(pool, shifts, strict=True):
             shifted = layer[:, :, where] + _turned(own[:, :, group], cos, sin)
             layer[:, :, where] = shifted.to(pool.dtype)
+
+
+def _weights(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
+    """[kv heads, query heads of each, rows, keys]"""
+    scores = (
+        torch.unflatten(queries, 0, (len(keys), -1)) @ keys[:, None].mT
+    ).float() * scoring.scale
+    if scoring.cap:
+        scores = scoring.cap * (scores / scoring.cap).tanh()
+    scores = scores.masked_fill(~seen, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if scoring.sinks is not None:
+        total = total.logaddexp(scoring.sinks.view(len(keys), -1, 1, 1))
+    return (scores - total).exp()
 
 
 def _indices(pool: Tensor, *arrays: Ints) -> list[Tensor]:

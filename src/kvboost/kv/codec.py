@@ -23,7 +23,10 @@ class Codec:
     """Keys are grouped by channel over tokens, before rotation; values by token over channels."""
 
     def __init__(self, shape: Shape, bits: int, frequencies: Floats) -> None:
-        self.shape, self.bits, self._frequencies = shape, bits, frequencies
+        """`frequencies` is [layers, pairs]."""
+        self.shape, self.bits = shape, bits
+        alike = (frequencies == frequencies[:1]).all()
+        self._frequencies = frequencies[: 1 if alike else None, None, None]
         self.lossy = bits in GROUPS
 
     def size(self, tokens: int) -> int:
@@ -59,7 +62,10 @@ class Codec:
 
     def _turned(self, keys: Floats, position: int, direction: int) -> Floats:
         positions = np.arange(position, position + keys.shape[-2], dtype=np.float32)
-        angles, half = direction * positions[:, None] * self._frequencies, len(self._frequencies)
+        angles, half = (
+            direction * positions[:, None] * self._frequencies,
+            self._frequencies.shape[-1],
+        )
         cos, sin, x, y = (
             np.cos(angles),
             np.sin(angles),

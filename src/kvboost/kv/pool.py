@@ -13,6 +13,7 @@ from kvboost.arrays import Ints, runs
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
 from kvboost.kv.slots import Slots
+from kvboost.kv.snapshots import Snapshots
 
 Plain = NDArray[Any]  # KV in host memory: [layers, 2, kv heads, tokens, width] of `Shape.plain`
 
@@ -62,6 +63,10 @@ class Pool:
                 f"{device} has no room for {budget:,} bytes of KV; lower max_cache_bytes"
             ) from error
         self.before_reuse: Callable[[Ints], None] | None = None
+        self.snapshots = Snapshots(self)
+
+    def start_over(self) -> None:
+        self.slots, self.snapshots = Slots(self.slots.total), Snapshots(self)
 
     def vacate(self, slots: Ints) -> None:
         """Give notice that these slots are about to lose their KV."""

@@ -1,5 +1,7 @@
 """Who may use which slot."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvboost.arrays import Ints
@@ -17,6 +19,7 @@ class Slots:
         self._freed = np.empty(total, np.int32)  # a stack
         self._freed_count = 0
         self.touched = 0  # slots from here on were never handed out
+        self.on_free: Callable[[Ints], None] | None = None
 
     @property
     def free(self) -> int:
@@ -49,6 +52,8 @@ class Slots:
         freed = slots[self._references[slots] == 0]
         self._freed[self._freed_count :][: len(freed)] = freed
         self._freed_count += len(freed)
+        if self.on_free:
+            self.on_free(freed)
 
     def _require_taken(self, slots: Ints) -> None:
         if not self._references[slots].all():

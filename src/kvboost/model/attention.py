@@ -1,22 +1,31 @@
-"""The attention function that the shadow's modules call."""
+"""The attention function that the shadow's modules call, and the step that it serves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from kvboost.kernels import Layout, Twins
+from kvboost.kernels import Layout, Scoring, Twins
 
 ATTENTION = "kvboost"
 
 
 class Reached(Exception):
     """Leaves the model's own loop over layers, once a step's last layer has its KV."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One of a pass's calls to attention, which has one layer of the pool."""
+
+    scoring: Scoring
+    # Of the channels of queries and keys, if it is not already the pool's: with `pairs` rotated
+    # pairs, channel i turns with channel i + pairs. No score changes, and one kernel moves all.
+    order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -27,26 +36,28 @@ class Final:
     layout: Layout | None  # of those rows alone, if there are any
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     kernels: Twins
     kv: Tensor  # [layers, 2, kv heads, slots, width]
     layout: Layout
+    sites: Sequence[Site]
     last_layer: int | None = None
     final: Final | None = None
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = current_step.set(self)
-        try:
-            with torch.autocast(self.kv.device.type, enabled=False):  # not the caller's
-                yield
-        finally:
-            current_step.reset(token)
+    layer: int = 0  # the next to attend
 
 
 # Not a keyword argument, as some families drop those on the way down.
 current_step: ContextVar[Step] = ContextVar("current_step")
+
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _attend(
@@ -54,18 +65,19 @@ def _attend(
     query: Tensor,  # [1, heads, rows, width]
     key: Tensor,  # [1, kv heads, rows, width]
     value: Tensor,
-    attention_mask: None,
-    *,
-    scaling: float,
-    sliding_window: int | None = None,
-    **_: Any,
+    *_: Any,
+    **__: Any,
 ) -> tuple[Tensor, None]:
     step = current_step.get()
-    layer = step.kv[module.layer_idx]
-    if module.layer_idx == step.last_layer:
-        step.kernels.write(key, value, layer, step.layout)
+    number, step.layer = step.layer, step.layer + 1
+    site, layer = step.sites[number], step.kv[number]
+    if site.order is not None:
+        query, key = query[..., site.order], key[..., site.order]
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+    if number == step.last_layer:
+        step.kernels.write(k, v, layer, step.layout)
         raise Reached
-    return step.kernels.attend(query, key, value, layer, step.layout, scaling, sliding_window), None
+    return step.kernels.attend(q, k, v, layer, step.layout, site.scoring), None
 
 
 AttentionInterface.register(ATTENTION, _attend)

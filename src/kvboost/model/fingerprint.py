@@ -1,6 +1,7 @@
 """A hash of all in a model that shapes its KV. Its name and its path play no part."""
 
 import json
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -12,7 +13,9 @@ IDLE = {"architectures", "dtype", "transformers_version", "use_cache", "return_d
 
 def fingerprint(model: Any) -> bytes:
     """Settings at their defaults are left out, so that a new one does not disown stored KV."""
-    defaults = type(model.config)().to_dict()
+    defaults = {}
+    with suppress(Exception):  # some configs cannot be made without arguments
+        defaults = type(model.config)().to_dict()
     settings = {
         name: value
         for name, value in model.config.to_dict().items()

@@ -1,5 +1,6 @@
 """Swaps a shadow's layers for one native call each, where that is proved to change no bit."""
 
+import copy
 from itertools import groupby
 from typing import Any
 
@@ -7,96 +8,93 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvboost.kernels import Layout, Segment
+from kvboost.kernels import Layout, Scoring, Segment
 from kvboost.kernels.dense import DenseLayer, DenseParts, run_layers
 from kvboost.kernels.native import Native
 from kvboost.kv import Shape
-from kvboost.model.attention import Reached, Step, current_step
+from kvboost.model.adapters import current_adapters
+from kvboost.model.anatomy import Anatomy
+from kvboost.model.attention import Reached, Step, current_step, holding
 
 PROBE_ROWS = 3
 
 
-class _Listening(Native):
-    """Notes the scale and the window that the model's own attention module asks for."""
-
-    asked: tuple[float, int | None]
-
-    def attend(self, *arguments: Any) -> Tensor:
-        self.asked = arguments[-2:]
-        return super().attend(*arguments)
-
-
 @torch.inference_mode()
-def fuse_layers(shadow: Any, variant: str, shape: Shape) -> int:
+def fuse_layers(shadow: Any, anatomy: Anatomy, variant: str, shape: Shape) -> int:
     """Returns how many layers were fused. The others keep running through their modules."""
     chance, rows = torch.Generator().manual_seed(0), np.arange(PROBE_ROWS)
-    x = torch.randn(1, PROBE_ROWS, shadow.config.hidden_size, generator=chance, dtype=torch.float32)
-    angles = x.new_empty(1, PROBE_ROWS, shape.width // 2).uniform_(0, 6, generator=chance)
+    angles = torch.empty(1, PROBE_ROWS, shape.width // 2, dtype=torch.float32)
+    angles.uniform_(0, 6, generator=chance)
     turn = angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2)
-    kv = x.new_zeros((shape.layers, 2, shape.heads, PROBE_ROWS, shape.width), dtype=shape.dtype)
-    layout = Layout([Segment(rows, rows)], shape.heads, x.device)
-    native, listening, layers = Native(variant), _Listening(variant), shadow.model.layers
+    positions = torch.tensor(rows + anatomy.context - PROBE_ROWS)[None]
+    kv = torch.zeros((shape.layers, 2, shape.heads, PROBE_ROWS, shape.width), dtype=shape.dtype)
+    layout = Layout([Segment(rows, rows)], shape.heads, kv.device)
+    native, layers = Native(variant), [shadow.get_submodule(name) for name in anatomy.layers]
 
     def proved(number: int) -> DenseLayer | None:
-        layer = layers[number]
-        if any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules()):
+        layer, site = layers[number], anatomy.sites[number]
+        hooked = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+        if hooked or anatomy.chains[number] is None or site.order is not None:
             return None
-        expected = layer(x, position_embeddings=turn)
         try:
-            dense = DenseLayer(_parts(layer, shape.width, *listening.asked))
-        except (AttributeError, ValueError):  # it is made of other modules
+            dense = DenseLayer(_parts(layer, shape.width, site.scoring))
+            x = torch.randn(
+                1, PROBE_ROWS, dense.sizes.hidden, generator=chance, dtype=torch.float32
+            )
+            with holding(current_step, Step(native, kv, layout, anatomy.sites, layer=number)):
+                expected = layer(x, position_embeddings=turn, position_ids=positions)
+            given = run_layers(native, [dense], x, *turn, kv[number, None], layout)
+            return dense if torch.equal(given, expected) else None
+        except (AttributeError, KeyError, TypeError, ValueError):  # it is made of other modules
             return None
-        if not torch.equal(
-            run_layers(native, [dense], x, *turn, kv[number, None], layout), expected
-        ):
-            return None
-        vars(layer).update(forward=_passes, _modules={})
-        return dense
 
-    with Step(listening, kv, layout).entered():
-        fused = {n: dense for n in range(len(layers)) if (dense := proved(n))}
-    # The first of some like layers in a row runs them all. The families that are served give
-    # every layer the same rotation.
-    for sizes, own in groupby(range(len(layers)), lambda n: n in fused and fused[n].sizes):
-        if sizes:
-            run = list(own)
-            layers[run[0]].forward = _forward(native, [fused[n] for n in run], run[0])
+    fused = {n: dense for n in range(len(layers)) if (dense := proved(n))}
+    # The first of some like layers in a row runs them all.
+    for like, own in groupby(
+        range(len(layers)), lambda n: n in fused and (fused[n].sizes, anatomy.chains[n])
+    ):
+        run = list(own)
+        for number in run if like else ():
+            dense_run = [fused[n] for n in run] if number == run[0] else []
+            layers[number].forward = _Fused(layers[number], native, dense_run)
     return len(fused)
 
 
-def _parts(layer: Any, width: int, scale: float, window: int | None) -> DenseParts:
+def _parts(layer: Any, width: int, scoring: Scoring) -> DenseParts:
     attention, mlp = layer.self_attn, layer.mlp
     linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
     q, k, v, o, gate, up, down = (
-        each.forward.keywords["matrix"]
-        for each in (*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        each.forward.matrix for each in (*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
     )
-    first, second = layer.input_layernorm, layer.post_attention_layernorm
-    norms = first.forward.keywords["weight"], second.forward.keywords["weight"]
-    epsilon = first.variance_epsilon
-    return DenseParts(norms, epsilon, q, k, v, o, gate, up, down, width, scale, window)
+    first, second = layer.input_layernorm.forward, layer.post_attention_layernorm.forward
+    norms = first.keywords["weight"], second.keywords["weight"]
+    return DenseParts(norms, first.keywords["epsilon"], q, k, v, o, gate, up, down, width, scoring)
 
 
-def _passes(x: Tensor, **_: Any) -> Tensor:
-    return x
+class _Fused:
+    """A step with an adapter goes through the modules, which share the fused layers' weights."""
 
+    def __init__(self, layer: Any, native: Native, layers: list[DenseLayer]) -> None:
+        self._modules, self._native, self._layers = copy.copy(layer).forward, native, layers
 
-def _forward(native: Native, layers: list[DenseLayer], first: int) -> Any:
-    def forward(x: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
-        step, end = current_step.get(), first + len(layers)
+    def __call__(self, x: Tensor, **named: Any) -> Any:
+        if current_adapters.get():
+            return self._modules(x, **named)
+        return self._run(x, named["position_embeddings"]) if self._layers else x
+
+    def _run(self, x: Tensor, turn: tuple[Tensor, Tensor]) -> Tensor:
+        step, native, layers = current_step.get(), self._native, self._layers
+        first, end = step.layer, step.layer + len(layers)
+        step.layer = end
         if step.last_layer is not None and step.last_layer < end:
             own, kv = layers[: step.last_layer + 1 - first], step.kv[first : step.last_layer + 1]
-            run_layers(native, own, x, *position_embeddings, kv, step.layout, only_kv=True)
+            run_layers(native, own, x, *turn, kv, step.layout, only_kv=True)
             raise Reached
         kv, final = step.kv[first:end], step.final if end == len(step.kv) else None
-        x = run_layers(
-            native, layers, x, *position_embeddings, kv, step.layout, only_kv=bool(final)
-        )
+        x = run_layers(native, layers, x, *turn, kv, step.layout, only_kv=bool(final))
         if final and final.layout:
-            rows, cos, sin = (each[:, final.rows] for each in (x, *position_embeddings))
+            rows, cos, sin = (each[:, final.rows] for each in (x, *turn))
             x[:, final.rows] = run_layers(
                 native, layers[-1:], rows, cos, sin, kv[-1:], final.layout
             )
         return x
-
-    return forward

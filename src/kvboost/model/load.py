@@ -1,52 +1,80 @@
 """Fetches a model and its tokenizer, and picks the device."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils.hub import cached_file
+from transformers.utils.quantization_config import Mxfp4Config
 
-from kvboost.errors import ModelError, OptionError
+from kvboost.errors import ModelError, OptionError, explained
+from kvboost.model.formats import internlm2
+from kvboost.model.formats.assemble import assemble
+from kvboost.model.formats.checkpoint import mapped_tensors
+from kvboost.model.formats.gguf import GgufFile
 from kvboost.model.support import check_config
 from kvboost.options import Options
 
+Name = str | os.PathLike[str]
 
-def load_pretrained(name: str | os.PathLike[str], options: Options) -> tuple[Any, Any]:
-    """The stock model, on the CPU, and its tokenizer."""
+
+def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
+    """The model, on the CPU, and its tokenizer."""
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model is named by a string or a path, not by {type(name).__name__}")
-    source = _source(options)
-    _load_config(name, options)
+    if path := gguf_path(name, options):
+        tokenizer = (file := GgufFile(path)).tokenizer()
+        return file.model(tokenizer), tokenizer
+    config, family = _load_config(name, options)
     tokenizer = load_tokenizer(name, options)
-    with _explained(f"the weights of {name} do not load"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=options.dtype or "auto", output_loading_info=True, **source
-        )
-    model, report = loaded
-    if report["missing_keys"]:  # `transformers` would carry on with random ones
-        raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
+    with explained(f"the weights of {name} do not load"):
+        if family != "internlm2":
+            return _stock_model(name, config, options), tokenizer
+        tensors = mapped_tensors(os.fspath(name), _place(options))
+        model = assemble(config, lambda key: internlm2.weight_of(key, config, tensors), str(name))
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(name, **_place(options))
     return model, tokenizer
+
+
+def gguf_path(name: Name, options: Options) -> Path | None:
+    if options.gguf_file:
+        with explained(f"{name} does not give {options.gguf_file}"):
+            return Path(str(cached_file(name, options.gguf_file, **_place(options))))
+    path = Path(name)
+    if path.suffix.lower() == ".gguf" and not path.exists():
+        raise ModelError(f"there is no file {name}; for one on the hub, give gguf_file too")
+    return path if os.path.isfile(path) else None  # noqa: PTH113, as that raises on a long name
 
 
 def kv_bytes_per_token(name: str, options: Options) -> int:
     """In 16 bits, from the configuration alone."""
-    config = _load_config(name, options)
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(config.num_hidden_layers * 2 * config.num_key_value_heads * width * 2)
+    path = gguf_path(name, options)
+    with explained(f"the size of the KV of {name} is not in its configuration"):
+        config = GgufFile(path).config() if path else _load_config(name, options)[0]
+        config = config.get_text_config(decoder=True)
+        heads = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        return int(config.num_hidden_layers * 2 * kv_heads * width * 2)
 
 
-def _load_config(name: str | os.PathLike[str], options: Options) -> Any:
-    with _explained(f"{name} is neither a model's folder nor a model that the hub gives"):
-        config = AutoConfig.from_pretrained(name, **_source(options))
-    check_config(config)
-    return config
-
-
-def load_tokenizer(name: str | os.PathLike[str], options: Options) -> Any:
-    with _explained(f"the tokenizer of {name} does not load"):
-        tokenizer = AutoTokenizer.from_pretrained(name, **_source(options))
+def load_tokenizer(name: Name, options: Options) -> Any:
+    if path := gguf_path(name, options):
+        return GgufFile(path).tokenizer()
+    with explained(f"the tokenizer of {name} does not load"):
+        config = _load_config(name, options)[0]
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, **_source(options))
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ModelError(f"{name} has no tokenizer files")
     return tokenizer
@@ -66,18 +94,36 @@ def best_device(wanted: str | None) -> torch.device:
     return device
 
 
+def _load_config(name: Name, options: Options) -> tuple[Any, str | None]:
+    """And the family that the checkpoint names."""
+    with explained(f"{name} is neither a model's folder nor a model that the hub gives"):
+        settings = PreTrainedConfig.get_config_dict(name, **_place(options))[0]
+        if (family := settings.get("model_type")) == "internlm2":
+            return internlm2.as_llama(settings), family
+        config = AutoConfig.from_pretrained(name, **_source(options))
+    check_config(config)
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and "auto_map" not in settings:
+        raise ModelError(f"a {family} model is not a causal language model")
+    return config, family
+
+
+def _stock_model(name: Name, config: Any, options: Options) -> Any:
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method not in (None, "mxfp4"):
+        raise ModelError(f"{method} checkpoints are not supported; use the 16-bit or a GGUF one")
+    expand = {"quantization_config": Mxfp4Config(dequantize=True)} if method else {}
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        name, dtype=options.dtype or "auto", output_loading_info=True, **expand, **_source(options)
+    )
+    model, report = loaded
+    if report["missing_keys"]:  # `transformers` would carry on with random ones
+        raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
+    return model
+
+
+def _place(options: Options) -> dict[str, Any]:
+    return {"revision": options.revision or "main", "token": options.token}
+
+
 def _source(options: Options) -> dict[str, Any]:
-    return {
-        "revision": options.revision or "main",
-        "token": options.token,
-        "trust_remote_code": options.trust_remote_code,
-    }
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub, the file formats and the configs each raise their own
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"{what}: {reason}") from error
+    return _place(options) | {"trust_remote_code": options.trust_remote_code}

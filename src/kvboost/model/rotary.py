@@ -1,45 +1,122 @@
-"""Rotary positions: the rotation of a position, and the turn from one position to another."""
+"""Rotary positions, from the model's own module, for rows of many sequences at once."""
 
-from typing import Any
+import copy
+import inspect
+import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvboost.arrays import Ints
 
 BLOCK = 1024
 
+# For each row, the length of text that its rotation is scaled for, or 0. None is all zeros.
+current_lengths: ContextVar[Ints | None] = ContextVar("current_lengths", default=None)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How rotation depends on a text's length. Up to `switch` tokens it does not.
+
+    Past it, LongRoPE has a second set of frequencies, and a text that grows so far is read again.
+    Dynamic scaling has a set for every length: one for the prompt, and one for each new token.
+    """
+
+    switch: int = sys.maxsize
+    dynamic: bool = False
+    factor: float = 1  # by which the context exceeds the configuration's
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        given = getattr(config, "rope_parameters", None) or {}
+        for each in [given] if "rope_type" in given else filter(None, given.values()):
+            kind = each.get("rope_type", "") if isinstance(each, dict) else ""
+            if "dynamic" in kind:
+                return cls(config.max_position_embeddings, True, each.get("factor") or 1)
+            if kind == "longrope":
+                return cls(each["original_max_position_embeddings"])
+        return cls()
+
+    def reach(self, prompt: int, text: int) -> int:
+        """The length that a text's prompt is scaled for, or 0. KV serves only its own reach."""
+        if self.dynamic:
+            return prompt if prompt > self.switch else 0
+        return self.switch + 1 if text > self.switch else 0
+
+    def steady(self, reach: int) -> int:
+        """How many positions turn alike."""
+        return max(reach, self.switch) if self.dynamic else sys.maxsize
+
+    def lengths(self, reach: int, positions: Ints) -> Ints:
+        grown = positions + 1 if self.dynamic else np.zeros_like(positions)
+        return np.maximum(reach, np.where(grown > self.switch, grown, 0))
+
 
 class Rotary:
-    """Stands in for a model's rotary module. Pairs are half a head's width apart."""
+    """Stands in for a rotary module, which would scale all rows by the furthest of them."""
 
-    def __init__(self, module: Any, device: torch.device) -> None:
-        # A dynamic module rewrites `inv_freq` if its owner ever ran it past the context.
-        frequencies = module.original_inv_freq if module.rope_type == "dynamic" else module.inv_freq
-        self.frequencies: Tensor = frequencies.to("cpu", torch.float32, copy=True)
-        self._scaling = float(module.attention_scaling)
-        width = 2 * len(frequencies)
-        self._table = torch.empty(2, 0, width, dtype=torch.float32, device=device)
+    def __init__(self, module: nn.Module, switch: int) -> None:
+        self.module, self._switch = copy.deepcopy(module).to("cpu", torch.float32), switch
+        self._tables: dict[Any, tuple[Tensor, ...]] = {}
+        self._calls: dict[Any, tuple[Any, ...]] = {}
+        self._gives_one = False
 
-    def reach(self, position: int) -> None:
-        """Tabulate up to `position`, in fixed blocks so that no value depends on the order."""
-        blocks = []
-        for start in range(self._table.shape[1], position + 1, BLOCK):
-            angles = self._angles(torch.arange(start, start + BLOCK)).repeat(1, 2)
-            blocks.append(torch.stack([angles.cos(), angles.sin()]) * self._scaling)
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        turns = any(name.endswith("inv_freq") for name in module._buffers)
+        return turns and list(inspect.signature(module.forward).parameters)[1:2] == ["position_ids"]
+
+    def __call__(self, x: Tensor, position_ids: Tensor, *more: Any, **named: Any) -> Any:
+        """Each part is [1, rows, width]. Models for images repeat a text's positions per axis."""
+        key, axes = (more, *named.items()), position_ids.shape[:-1]
+        self._calls[key] = axes, more, named
+        positions, lengths = (
+            position_ids.reshape(-1, position_ids.shape[-1])[0],
+            current_lengths.get(),
+        )
+        plain = (
+            positions if lengths is None else positions * torch.tensor(lengths == 0).to(x.device)
+        )
+        parts = tuple(table[:, plain] for table in self._table(key, int(plain.max()), x.device))
+        for length in () if lengths is None else set(lengths.tolist()) - {0}:
+            rows = torch.tensor(np.flatnonzero(lengths == length))
+            scaled = self._evaluate(key, positions.cpu()[rows], length)
+            for part, own in zip(parts, scaled, strict=True):
+                part[:, rows] = own.to(x.device)
+        return parts[0] if self._gives_one else parts
+
+    def frequencies(self, length: int) -> dict[str, Tensor]:
+        """The module's buffers, as they are for a text of that length."""
+        for key in self._calls:
+            self._evaluate(key, torch.zeros(1, dtype=torch.long), length)
+        return {name: x.clone() for name, x in self.module.named_buffers() if "inv_freq" in name}
+
+    def forget(self) -> None:
+        self._tables.clear()
+
+    def _table(self, key: Any, position: int, device: torch.device) -> tuple[Tensor, ...]:
+        """In fixed blocks, so that no value depends on the order of asking."""
+        table = self._tables.get(key)
+        blocks = [
+            [part.to(device) for part in self._evaluate(key, positions, 0)]
+            for start in range(table[0].shape[1] if table else 0, position + 1, BLOCK)
+            for positions in [torch.arange(start, start + BLOCK).clamp(max=self._switch - 1)]
+        ]
         if blocks:
-            self._table = torch.cat([self._table, torch.cat(blocks, 1).to(self._table.device)], 1)
+            columns = zip(*([table] if table else []), *blocks, strict=True)
+            self._tables[key] = tuple(torch.cat(column, 1) for column in columns)
+        return self._tables[key]
 
-    def __call__(self, _: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        return self._table[:, position_ids].unbind()  # cos and sin: [1, rows, width]
-
-    def turn(self, old: Ints, new: Ints) -> tuple[Tensor, Tensor]:  # [tokens, width / 2]
-        """Cos and sin that take keys from positions `old` to `new`, unscaled.
-
-        Each angle is rounded as the model rounds it, and only then are the two subtracted.
-        """
-        angles = self._angles(torch.tensor(new)).double() - self._angles(torch.tensor(old)).double()
-        return angles.cos().float(), angles.sin().float()
-
-    def _angles(self, positions: Tensor) -> Tensor:
-        return positions[:, None].float() * self.frequencies
+    @torch.inference_mode()
+    def _evaluate(self, key: Any, positions: Tensor, length: int) -> tuple[Tensor, ...]:
+        (axes, more, named), x = self._calls[key], torch.empty(0, dtype=torch.float32)
+        furthest = torch.cat([positions, positions.new_tensor([max(0, length - 1)])])
+        for asked in (positions.new_zeros(1), furthest):  # a short text undoes an earlier scaling
+            given = self.module(x, asked.expand(*axes, -1), *more, **named)
+        self._gives_one = isinstance(given, Tensor)
+        return tuple(part[:, :-1] for part in ([given] if self._gives_one else given))

@@ -4,34 +4,27 @@ import weakref
 from typing import Any
 
 from torch import nn
+from transformers import GenerationMixin
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from kvboost.errors import ModelError
 
-FAMILIES = ("llama", "mistral", "qwen2")
-# Within the model's context, these give each position one rotation, whatever the text's length.
-ROTARY_KINDS = ("default", "linear", "llama3", "yarn", "dynamic")
+NO_LIMIT = 1 << 20  # the context of a model that states none
 
 
 def check_config(config: Any) -> None:
     """What can be told before any weights are fetched."""
     family = config.model_type
-    supported = f"KVBoost serves these families: {', '.join(FAMILIES)}"
-    rotary = getattr(config.get_text_config(), "rope_parameters", None)
-    if not rotary:
+    if getattr(config, "is_encoder_decoder", False):
+        raise ModelError(f"{family} is an encoder-decoder model; KVBoost serves causal ones")
+    if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    ):
+        raise ModelError(f"this {family} model is encoder-only, so it does not generate text")
+    if family == "doge":
         raise ModelError(
-            f"text cannot be moved in a {family} model: its positions are not rotary. {supported}"
+            "doge keeps the top keys, and breaks ties by how a text is cut into pieces"
         )
-    if family not in FAMILIES:
-        raise ModelError(f"{family} models are not supported. {supported}")
-    if rotary["rope_type"] not in ROTARY_KINDS:
-        raise ModelError(
-            f"{rotary['rope_type']} rotary scaling is not supported; "
-            f"these kinds are: {', '.join(ROTARY_KINDS)}"
-        )
-    if rotary.get("partial_rotary_factor", 1) != 1:
-        raise ModelError(f"a partial_rotary_factor is not supported in a {family} model")
-    if getattr(config, "quantization_config", None):
-        raise ModelError("quantized checkpoints are not supported; use the 16-bit one")
     if not getattr(config, "is_causal", True):
         raise ModelError("the model attends in both directions, so no part of its KV is final")
 
@@ -42,23 +35,32 @@ def check_model(model: Any) -> None:
             f"expected a loaded `transformers` model, not {type(model).__name__}; "
             "for a name or a folder, call KVBoost.from_pretrained"
         )
-    config: Any = model.config
-    check_config(config)
-    stock = ("torch.nn.", "transformers.activations", f"transformers.models.{config.model_type}.")
+    check_config(model.config)
+    if getattr(model, "is_quantized", False):
+        raise ModelError("a model that `transformers` has quantized cannot be served")
     for name, module in model.named_modules():
         kind = type(module)
-        if not kind.__module__.startswith(stock) or "forward" in vars(module):
+        if kind.__module__.startswith("peft."):
+            raise ModelError("the model holds a PEFT adapter; merge it, or use load_adapter")
+        if "forward" in vars(module):
             raise ModelError(
-                f"{name or 'the model'} ({kind.__name__}) does not run stock `transformers` code; "
-                "merge any adapter, and load the model without quantization or offloading"
+                f"the forward of {name or 'the model'} ({kind.__name__}) has been replaced; "
+                "load the model without offloading or compiling"
             )
-    if not type(model).__name__.endswith("ForCausalLM"):
+    if not isinstance(model, GenerationMixin):
         raise ModelError(
             f"a {type(model).__name__} does not generate text; load it with AutoModelForCausalLM"
         )
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ModelError(f"the weights of {name} are not loaded")
+
+
+def context_of(config: Any) -> int:
+    for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
+        if (getattr(config, name, None) or 0) > 0:
+            return int(getattr(config, name))
+    return NO_LIMIT
 
 
 class WeightWatch:

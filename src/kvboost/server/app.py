@@ -14,7 +14,16 @@ from starlette.middleware.cors import CORSMiddleware
 
 from kvboost.engine import KVBoost
 from kvboost.server.guard import Guard
-from kvboost.server.routes import anthropic, chat, completions, openai, operator, responses, tgi
+from kvboost.server.routes import (
+    adapters,
+    anthropic,
+    chat,
+    completions,
+    openai,
+    operator,
+    responses,
+    tgi,
+)
 from kvboost.server.service import Service
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal
@@ -31,7 +40,7 @@ def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
     # FastAPI's own pages of docs load scripts from another host.
     app = FastAPI(title="KVBoost", docs_url=None, redoc_url=None, lifespan=lifespan)
     app.state.service = Service(engine, settings)
-    for routes in (chat, completions, responses, anthropic, openai, tgi, operator):
+    for routes in (chat, completions, responses, anthropic, openai, tgi, operator, adapters):
         app.include_router(routes.router)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.add_exception_handler(HTTPException, _unrouted)

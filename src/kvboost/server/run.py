@@ -72,8 +72,13 @@ class Step(NamedTuple):
 
 class Run:
     def __init__(
-        self, choices: Sequence[Choice], n: int, ended: Callable[[GenerationResult], None]
+        self,
+        choices: Sequence[Choice],
+        n: int,
+        ended: Callable[[GenerationResult], None],
+        model: str,
     ) -> None:
+        self.model = model  # or the adapter, by its name
         self.choices, self._n, self._ended = choices, n, ended
         self._steps: list[Step] = []
 

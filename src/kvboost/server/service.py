@@ -28,6 +28,7 @@ class Service:
     def __init__(self, engine: KVBoost, settings: Settings) -> None:
         self.engine, self.settings, self.metrics = engine, settings, Metrics()
         self._driver, self.queued = engine._driver, 0
+        self.unloaded: set[str] = set()  # adapters, whose names must not fall to the model itself
         self.special = frozenset(engine.tokenizer.all_special_ids)
         with suppress(ModelError):
             self.spelling(0)  # which is slow the first time
@@ -41,7 +42,9 @@ class Service:
         choices = await asyncio.to_thread(self._choices, job, caller)
         for choice in choices:
             caller.on_leaving.callback(choice.stream.close)
-        await (run := Run(choices, job.n, self._ended)).begin()
+        reply = choices[0].stream.request.reply
+        name = reply and reply.generation.adapter
+        await (run := Run(choices, job.n, self._ended, name or self.settings.model)).begin()
         return run
 
     def _enqueue(self, count: int, caller: Caller) -> None:
@@ -56,7 +59,9 @@ class Service:
     async def warm(self, job: Job, terms: Terms, caller: Caller) -> int:
         def make() -> Request:
             (tokens,) = self.tokens(job, for_reply=False)
-            return self._driver.warming(tokens, 0, terms, self._given(job, caller)["cache_salt"])
+            return self._driver.warming(
+                tokens, 0, terms, Generation.named(self._given(job, caller))
+            )
 
         return (await self._done(make, caller)).chunks_stored
 
@@ -110,7 +115,12 @@ class Service:
     def _given(self, job: Job, caller: Caller) -> Json:
         salt, mode = job.generation.get("cache_salt"), job.generation.get("mode")
         own = {"cache_salt": caller.salt(salt), "mode": mode or self.settings.cache_mode}
-        return job.generation | own
+        given = job.generation | own
+        if (name := given.pop("model", None)) in self.engine.adapters:
+            return given | {"adapter": name}
+        if name in self.unloaded or (name and self.settings.adapter_path(name)):
+            raise Refusal("that adapter is not loaded", 404, "model_not_found")
+        return given
 
     def _streams(self, job: Job, caller: Caller) -> list[AsyncStream]:
         given: Json = self._given(job, caller) | {"json_schema": job.schema()}

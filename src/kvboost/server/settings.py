@@ -1,8 +1,10 @@
 """Who may use a server, and how much."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
+from pathlib import Path
 
 from kvboost.errors import OptionError
 from kvboost.options import GenerationMode
@@ -25,6 +27,8 @@ class Settings:
     max_body_bytes: int = 8 << 20
     max_queue: int = 256  # replies, running or waiting
     drain_seconds: int = 60
+    adapters: Mapping[str, str] = field(default_factory=dict)  # their paths, by name
+    adapter_dir: Path | None = None  # in which each folder is one more
 
     def __post_init__(self) -> None:
         for key in self.api_keys + self.admin_keys:
@@ -35,6 +39,12 @@ class Settings:
                 f"anyone who can reach {self.host!r} could use this server: give --api-key, or "
                 "--allow-anonymous if that is meant"
             )
+
+    def adapter_path(self, name: str) -> str | None:
+        """The name is only compared, so it cannot lead anywhere else."""
+        folders = self.adapter_dir.glob("*/adapter_config.json") if self.adapter_dir else ()
+        known = {each.parent.name: str(each.parent) for each in folders} | dict(self.adapters)
+        return None if name == self.model else known.get(name)
 
     @property
     def all_are_admins(self) -> bool:

@@ -16,7 +16,7 @@ from kvboost.engine.cache import Cache
 from kvboost.engine.loading import Loader
 from kvboost.engine.loop import Loop
 from kvboost.engine.sequence import Sequence as Running
-from kvboost.model import Runner
+from kvboost.model import Mover, Runner
 from kvboost.reuse import Repair
 from kvboost.text import PromptEncoder
 
@@ -24,7 +24,7 @@ METHODS: dict[str, list[tuple[type, str]]] = {
     "tokenize": [(PromptEncoder, "encode")],
     "match": [(Cache, "prefix"), (Loop, "_plan")],
     "load": [(Loop, "_take"), (Loader, "look_ahead"), (Loader, "wait"), (Loader, "promote")],
-    "rotate": [(Runner, "move"), (Running, "correct")],
+    "rotate": [(Mover, "move"), (Running, "correct")],
     "choose": [(Repair, "__init__"), (Running, "advance")],  # and the passes of a trial
     "compute": [(Runner, "run")],
     "sample": [(Reply, "extend")],

@@ -28,7 +28,7 @@ class Limits:
 
 def measure_limits(kernels: Twins) -> Limits | None:
     """The best of many tries, on the engine's threads. None without the C kernels."""
-    if type(kernels) is Twins:
+    if not kernels.is_native:
         return None
     native, data = cast("Native", kernels), weight_bytes(BYTES).view(torch.float32).fill_(1)
     peak = bandwidth = 0.0

@@ -126,14 +126,15 @@ class LlamaCpp:
 
 @contextmanager
 def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Contender]]:
-    """In both 16-bit formats, with flash attention and without."""
+    """With flash attention and without: on a GGUF file, or on a model in both 16-bit formats."""
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama.llama_backend_init()
     states: States = {}
     with ExitStack() as stack:
         folder, peers = Path(stack.enter_context(TemporaryDirectory(prefix="kvboost-"))), []
-        for kind in ("float16", "bfloat16"):
-            write_gguf(model, getattr(torch, kind), path := folder / f"{kind}.gguf")
+        for kind in ("the same file",) if isinstance(model, Path) else ("float16", "bfloat16"):
+            if not isinstance(path := model, Path):
+                write_gguf(model, getattr(torch, kind), path := folder / f"{kind}.gguf")
             settings = llama.llama_model_default_params()
             if not (loaded := llama.llama_model_load_from_file(bytes(path), settings)):
                 raise ModelError("llama.cpp did not load the model; race with --peer transformers")

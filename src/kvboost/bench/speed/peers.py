@@ -11,16 +11,17 @@ import torch
 from kvboost.bench.speed.contenders import Contender
 from kvboost.bench.speed.stock import stock_peers
 from kvboost.engine import KVBoost
-from kvboost.model import load_pretrained
+from kvboost.model import gguf_path, load_pretrained
 
 
-def why_no_llama(engine: KVBoost) -> str | None:
+def why_no_llama(name: str, engine: KVBoost) -> str | None:
     if not (find_spec("llama_cpp") and find_spec("gguf")):
         return "it is not installed: run `pip install '.[llama]'` in the clone"
     from kvboost.bench.speed.gguf_file import can_write
 
-    if engine.device.type != "cpu" or not can_write(engine._driver.loop.runner.config):
-        return "it is raced only on a CPU, with plain Llama models"
+    has_file = gguf_path(name, engine.options) or can_write(engine._driver.loop.runner.config)
+    if engine.device.type != "cpu" or not has_file:
+        return "it is raced only on a CPU, with GGUF files and plain Llama models"
     return None
 
 
@@ -30,15 +31,16 @@ def load_peers(name: str, engine: KVBoost, families: Sequence[str]) -> Iterator[
         return load_pretrained(name, replace(engine.options, dtype=dtype))[0]
 
     peers: list[Contender] = []
+    file = gguf_path(name, engine.options)  # which only llama.cpp runs as it is
     threads = engine._driver.loop.runner.kernels.threads
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)  # PyTorch does not heed a container's limit
-        if "llama.cpp" in families and not why_no_llama(engine):
+        if "llama.cpp" in families and not why_no_llama(name, engine):
             from kvboost.bench.speed.llama import llama_peers
 
-            peers += stack.enter_context(llama_peers(load(None), engine.tokenizer, threads))
-        if "transformers" in families:
+            peers += stack.enter_context(llama_peers(file or load(None), engine.tokenizer, threads))
+        if "transformers" in families and not file:
             models = [load(dtype).to(engine.device) for dtype in ("bfloat16", "float32")]
             peers += stock_peers(models, engine.tokenizer)
         yield peers

@@ -88,6 +88,15 @@ static struct panels gather_values(const struct task *t, count block) {
     return widens(t) ? widened(values, padded, t->wide + BLOCK * padded) : values;
 }
 
+/* cap * tanh(score / cap), on scores that are not yet scaled. */
+static void soften(const struct attention *job, float *scores, count n) {
+    const float limit = job->cap / job->scale;
+    for (count i = 0; i < n; i += LANES) {
+        const floats growth = power_of_two(-larger(splat(-100), load(scores + i) * (-2 * LOG2_E / limit)));
+        store(scores + i, limit * (growth - 1) / (growth + 1));
+    }
+}
+
 /* Unscaled scores of `n` queries against the gathered block. False if they see none of it. */
 static int score(const struct task *t, struct panels keys, count block, count query, count n, float scores[][BLOCK]) {
     if (last_seen(t, query + n - 1) < block || first_seen(t, query) >= block + BLOCK) return 0;
@@ -99,6 +108,7 @@ static int score(const struct task *t, struct panels keys, count block, count qu
         };
         multiply(&p, n);
     }
+    if (t->job->cap) soften(t->job, (float *)scores, n * BLOCK);
     if (last_seen(t, query) >= block + BLOCK - 1 && first_seen(t, query + n - 1) <= block) return 1;
     for (count i = 0; i < n; i++) {
         const count first = first_seen(t, query + i) - block, last = last_seen(t, query + i) - block;
@@ -207,8 +217,9 @@ static void run_task(const struct task *t) {
         const float *q = head_at(job->q, row_of(t, query), head_of(t, query));
         for (count d = 0; d < job->width; d += LANES)
             store_operand(t->q + query * t->padded + d, load_some(q + d, job->width - d));
-        t->top[query] = splat(-1e30f); /* finite, so that a wholly masked block gives no NaN */
-        t->sum[query] = splat(0);
+        /* Finite, so that a wholly masked block gives no NaN. */
+        t->top[query] = splat(job->sinks ? job->sinks[head_of(t, query)] * LOG2_E : -1e30f);
+        t->sum[query] = splat(job->sinks ? 1.0f / LANES : 0);
         watched |= job->watch[row_of(t, query)] >= 0;
     }
     each_block(t, add_block);

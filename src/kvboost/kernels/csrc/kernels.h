@@ -9,14 +9,15 @@ typedef ptrdiff_t count;
 
 /* A packed matrix is panels of PANEL output columns, padded with zeros to whole GROUPs.
  *   BF16:      [columns / PANEL][depth / 2][PANEL][2]
- *   F16, F32:  [columns / PANEL][depth][PANEL] */
+ *   F16, F32:  [columns / PANEL][depth][PANEL]
+ * A quantized one is [columns / GROUP][depth / block] blocks, which `quantized.py` describes. */
 enum { PANEL = 16, GROUP = 64 };
-enum format { BF16, F16, F32 };
+enum format { BF16, F16, F32, Q8, Q4, Q4_ZEROS };
 
 struct matrix {
     const void *weight;
     const float *bias; /* [columns], or NULL */
-    count depth, columns, format;
+    count depth, columns, format, block;
 };
 
 struct linear {
@@ -51,6 +52,8 @@ struct attention {
     float *mass;          /* [watched rows][kv_heads][mass_width]: squared weights are added */
     count rows, heads, kv_heads, width, slots, mass_width, window;
     float scale;
+    const float *sinks; /* [heads]: a score that takes weight and has no value; or NULL */
+    float cap;          /* scores approach it smoothly, unless it is 0 */
 };
 
 struct move {

@@ -2,6 +2,7 @@
 #pragma once
 #include <omp.h>
 
+#include "coded.h"
 #include "product.h"
 
 /* A task is one GROUP of columns for one BAND of rows. So much of the group's depth stays in the
@@ -41,6 +42,22 @@ static void linear_task(const struct linear *job, count column, count first, cou
     }
 }
 
+/* `job->x` holds 16-bit integers. */
+static void coded_task(const struct linear *job, const struct scaled *scales, count column, count first, count rows) {
+    const struct matrix *w = &job->matrix;
+    const count blocks = w->depth / w->block;
+    const struct coded_product p = {
+        .w = w, .group = (const char *)w->weight + column / GROUP * blocks * coded_block_bytes(w),
+        .a = (const int16_t *)job->x + first * job->x_stride, .a_stride = job->x_stride,
+        .a_blocks = scales + first * blocks,
+        .out = job->out + first * w->columns + column,
+    };
+    for (count row = 0; row < rows; row++)
+        for (count d = 0; d < GROUP; d += LANES)
+            store(p.out + row * w->columns + d, w->bias ? load(w->bias + column + d) : splat(0));
+    multiply_coded(&p, rows);
+}
+
 /* A thread's run of tasks. Taken in order, they read memory in order, which prefetching needs. */
 struct share {
     _Alignas(64) _Atomic count next;
@@ -56,29 +73,38 @@ static int linear(const struct linear *job, int threads) {
         shares[i].end = groups * bands * (i + 1) / threads;
     }
     struct linear own = *job;
-    operand *operands = NULL;
-    if (w->format == BF16) {
+    const count blocks = is_coded(w->format) ? w->depth / w->block : 0;
+    void *operands = NULL;
+    struct scaled *scales = NULL;
+    if (w->format == BF16 || blocks) {
         /* The odd multiple of 32 keeps a tile's rows out of each other's cache sets. */
         own.x_stride = ROUND_UP(w->depth, 64) + 32;
-        own.x = (const void *)(operands = allocate(job->rows * own.x_stride * sizeof(operand)));
-        if (!operands) return -1;
+        const count bytes = job->rows * own.x_stride * (blocks ? sizeof(int16_t) : sizeof(operand));
+        if (!(own.x = operands = allocate(bytes + job->rows * blocks * sizeof *scales))) return -1;
+        scales = (struct scaled *)((char *)operands + bytes);
     }
 
 #pragma omp parallel num_threads(threads)
     {
         if (operands) {
 #pragma omp for schedule(static)
-            for (count row = 0; row < job->rows; row++)
-                for (count k = 0; k < w->depth; k += LANES)
-                    store_operand(operands + row * own.x_stride + k,
-                                  load_some(job->x + row * job->x_stride + k, w->depth - k));
+            for (count row = 0; row < job->rows; row++) {
+                const float *x = job->x + row * job->x_stride;
+                const count at = row * own.x_stride;
+                for (count k = 0; !blocks && k < w->depth; k += LANES)
+                    store_operand((operand *)operands + at + k, load_some(x + k, w->depth - k));
+                for (count b = 0; b < blocks; b++)
+                    scales[row * blocks + b] = to_integers(x + b * w->block, w->block, (int16_t *)operands + at + b * w->block);
+            }
         }
         /* Cores are seldom equally fast, so a thread that ends its own share helps with the others. */
         for (int i = 0; i < threads; i++) {
             struct share *share = &shares[(omp_get_thread_num() + i) % threads];
             for (count task; share->next < share->end && (task = share->next++) < share->end;) {
                 const count band = task / groups, first = job->rows * band / bands;
-                linear_task(&own, task % groups * GROUP, first, job->rows * (band + 1) / bands - first);
+                const count column = task % groups * GROUP, rows = job->rows * (band + 1) / bands - first;
+                if (blocks) coded_task(&own, scales, column, first, rows);
+                else linear_task(&own, column, first, rows);
             }
         }
     }

@@ -43,6 +43,8 @@ typedef __m128i x86_halves;
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
 #if defined(__clang__)
@@ -118,6 +120,25 @@ INLINE floats from_f16(halves x) {
     return (floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 #endif
+#endif
+
+/* Each lane is the sum of two neighbouring products of signed 16-bit integers. KEEP holds a sum in
+ * its register, where the compiler would reorder the additions and spill. */
+#if defined(X86)
+#define KEEP(x) __asm__("" : "+v"(x))
+typedef long long x86_ints __attribute__((vector_size(4 * LANES)));
+INLINE ints pair_products(shorts a, shorts b) { return (ints)X86(madd_epi16)((x86_ints)a, (x86_ints)b); }
+#elif defined(__aarch64__)
+#define KEEP(x) __asm__("" : "+w"(x))
+INLINE ints pair_products(shorts a, shorts b) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return (ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+#else
+#define KEEP(x)
+INLINE ints pair_products(shorts a, shorts b) {
+    return ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + ((ints)a >> 16) * ((ints)b >> 16);
+}
 #endif
 
 INLINE floats from_bf16(halves x) { return (floats)(widen(x) << 16); }

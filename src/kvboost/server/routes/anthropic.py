@@ -151,7 +151,7 @@ async def count_tokens(body: Messages, service: Served) -> Response:
 async def create(body: Messages, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(), caller)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
-    head |= {"model": service.settings.model}
+    head |= {"model": run.model}
     if body.stream:
         return events(_events(run, head), PATH, named=True)
     await run.finish()

@@ -106,13 +106,13 @@ class Chat(openai.Completion):
 async def chat(body: Chat, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(), caller)
     if body.stream:
-        head = openai.heading(service, "chatcmpl-", "chat.completion.chunk")
+        head = openai.heading(run, "chatcmpl-", "chat.completion.chunk")
         return events(
             openai.chunks(run, head, body.stream_options, partial(_deltas, service)), PATH
         )
     await run.finish()
     choices = [_whole(service, choice) for choice in run.choices]
-    head = openai.heading(service, "chatcmpl-", "chat.completion")
+    head = openai.heading(run, "chatcmpl-", "chat.completion")
     return answer(head | {"choices": choices, "usage": openai.usage_of(run)})
 
 

@@ -46,17 +46,17 @@ class Body(BaseModel):
 
 
 class Cached(Body):
+    model: str | None = None  # any name but an adapter's gets the model itself
     cache_salt: str | None = None
     cache_mode: GenerationMode | None = None
 
     def caching(self) -> Json:
-        return {"cache_salt": self.cache_salt, "mode": self.cache_mode}
+        return {"cache_salt": self.cache_salt, "mode": self.cache_mode, "model": self.model}
 
 
 class Sampled(Cached):
     """Samples unless the temperature is 0, as OpenAI and Anthropic do."""
 
-    model: str | None = None  # any name gets the one model
     stream: bool = False
     temperature: float = 1.0
     top_p: float | None = None

@@ -49,7 +49,7 @@ class Text(openai.Completion):
 @router.post(PATH)
 async def complete(body: Text, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(), caller)
-    head, writer = openai.heading(service, "cmpl-", "text_completion"), Writer(body, service)
+    head, writer = openai.heading(run, "cmpl-", "text_completion"), Writer(body, service)
     if body.stream:
         return events(openai.chunks(run, head, body.stream_options, writer.deltas), PATH)
     await run.finish()

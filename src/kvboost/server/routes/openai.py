@@ -57,29 +57,24 @@ class Completion(Sampled):
 
 @router.get("/v1/models")
 async def models(service: Served) -> Response:
-    return answer({"object": "list", "data": [_model(service)]})
+    names = service.settings.model, *service.engine.adapters
+    return answer({"object": "list", "data": [_model(service, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
-    if name != service.settings.model:
+    if name not in (service.settings.model, *service.engine.adapters):
         raise Refusal(f"the model here is {service.settings.model}", 404, "model_not_found")
-    return answer(_model(service))
+    return answer(_model(service, name))
 
 
-def _model(service: Service) -> Json:
-    own = {"id": service.settings.model, "max_model_len": service.engine.context_length}
+def _model(service: Service, name: str) -> Json:
+    own = {"id": name, "max_model_len": service.engine.context_length}
     return own | {"object": "model", "created": STARTED, "owned_by": "kvboost"}
 
 
-def heading(service: Service, prefix: str, kind: str) -> Json:
-    created = int(time.time())
-    return {
-        "id": new_id(prefix),
-        "object": kind,
-        "created": created,
-        "model": service.settings.model,
-    }
+def heading(run: Run, prefix: str, kind: str) -> Json:
+    return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": run.model}
 
 
 def reuse(usage: Usage) -> Json:

@@ -142,7 +142,7 @@ class Writer:
             include=echoed | {"temperature", "top_p", "tools", "tool_choice"}
         )
         self._head |= {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
-        self._head |= {"model": service.settings.model, "store": False, "error": None}
+        self._head |= {"model": run.model, "store": False, "error": None}
 
     async def events(self) -> AsyncIterator[Json]:
         begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None}

@@ -34,12 +34,12 @@ class Grammar(Body):
 
 class Parameters(Body):
     UNSUPPORTED: ClassVar = {
-        "adapter_id": (),
         "best_of": (1,),
         "typical_p": (1,),
         "watermark": (False,),
     }
 
+    adapter_id: str | None = None
     max_new_tokens: int = 100
     do_sample: bool = False
     temperature: float | None = None
@@ -69,6 +69,7 @@ class Inputs(Cached):
         own = given.model_dump(include=shaping | others) | self.caching()
         own |= {
             "do_sample": given.do_sample or any(own[name] is not None for name in shaping),
+            "adapter": given.adapter_id,
             "json_schema": given.grammar and given.grammar.schema_given(),
             "logprobs": given.top_n_tokens if scored else None,
             "prompt_logprobs": 0 if given.decoder_input_details else None,

@@ -1,0 +1,5 @@
+"""Puts the engine behind other libraries' own calls. It holds no inference logic."""
+
+from kvboost.integrations.drop_in import patch, unpatch
+
+__all__ = ["patch", "unpatch"]

@@ -1,0 +1,67 @@
+"""Gives a model the runner that it has proved itself fit for."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from kvboost.errors import ModelError, OptionError
+from kvboost.kernels import kernels_for
+from kvboost.model.anatomy import Anatomy
+from kvboost.model.listen import Unfit
+from kvboost.model.pooled import PooledRunner
+from kvboost.model.probe import probe
+from kvboost.model.runner import Runner
+from kvboost.model.stock import StockRunner
+from kvboost.model.support import WeightWatch
+from kvboost.model.weights import Packer
+from kvboost.options import Options
+
+
+def make_runner(
+    model: Any, device: torch.device, options: Options, consume: bool = False
+) -> Runner:
+    family, watch = model.config.model_type, None if consume else WeightWatch(model)
+    anatomy, why = None, None
+    try:
+        anatomy = probe(model)
+        why = anatomy.why_fixed
+    except Unfit as unfit:
+        why = str(unfit)
+    problem = f"text cannot be moved in this {family} model: {why}"
+    if why and options.strict:
+        raise ModelError(f"{problem}. Give strict=False (--no-strict) to reuse exact prefixes only")
+    runner: Runner
+    if anatomy:
+        runner = _pooled(model, anatomy, device, options.dtype, consume)
+    else:
+        runner = StockRunner(model, device, options.dtype, consume, str(why))
+    if runner.takes_snapshots:
+        _refuse_tiers(options, family)
+    if why:
+        warnings.warn(f"{problem}. Only exact prefixes are reused", stacklevel=3)
+    runner.weights = watch
+    # glibc keeps freed memory in proportion to the largest block that it has seen freed, up to
+    # 32 MiB. Without this it returns each layer's activations to the system, a fifth of a read.
+    torch.empty(31 << 20, dtype=torch.uint8)
+    return runner
+
+
+def _pooled(
+    model: Any, anatomy: Anatomy, device: torch.device, dtype: str | None, consume: bool
+) -> Runner:
+    kernels = kernels_for(device, dtype)
+    wanted = getattr(torch, dtype) if dtype else None
+    weights = wanted or model.dtype
+    keeps_own = dtype == "float32" or (not kernels.is_native and weights == torch.float16)
+    packer = Packer(kernels, device, wanted, consume)
+    return PooledRunner(model, anatomy, packer, weights if keeps_own else torch.bfloat16)
+
+
+def _refuse_tiers(options: Options, family: str) -> None:
+    for name in ("disk_cache_dir", "remote_cache", "max_host_bytes", "kv_cache_bits"):
+        if getattr(options, name) != getattr(Options(), name):
+            raise OptionError(
+                f"{name} cannot serve a {family} model, whose state is kept in snapshots that "
+                "stay in the pool; leave it out"
+            )

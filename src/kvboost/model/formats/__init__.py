@@ -1,0 +1,1 @@
+"""Checkpoints that `transformers` does not read, or would expand."""

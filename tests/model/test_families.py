@@ -1,0 +1,215 @@
+"""Every named family against the stock model. scripts/survey_models.py does the same for all."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama import modeling_llama
+
+from kvboost import KVBoost, ModelError, OptionError, PromptError
+from scripts.small_models import small_model
+from tests.families import check_family, check_rotation, stock
+from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
+
+ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 128}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [1.0, 2, 5, 9]}
+WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def scaled(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+def phi3(switch, **more):
+    rotary = LONGROPE | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": switch}
+    return tiny_model(
+        "phi3", rope_parameters=rotary, original_max_position_embeddings=switch, **more
+    )
+
+
+VARIANTS = {
+    "linear": lambda: tiny_model(**scaled("linear", factor=4.0)),
+    "yarn": lambda: tiny_model(**scaled("yarn", **ORIGINAL)),
+    "llama3": lambda: tiny_model(
+        **scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
+    ),
+    "longrope": lambda: phi3(100),
+    "dynamic": lambda: tiny_model(**scaled("dynamic", factor=4.0)),
+    "qwen2 with a window": lambda: tiny_model("qwen2"),
+    "qwen2_moe with a window": lambda: tiny_model(
+        "qwen2_moe", shared_expert_intermediate_size=32, **WINDOW, **EXPERTS
+    ),
+    "phimoe with a window": lambda: tiny_model("phimoe", sliding_window=40, num_local_experts=4),
+    "gemma2 with a tight cap": lambda: tiny_model(
+        "gemma2",
+        head_dim=16,
+        attn_logit_softcapping=0.5,
+        query_pre_attn_scalar=4,
+        attn_implementation="eager",
+    ),
+    "falcon with alibi": lambda: tiny_model("falcon", alibi=True),
+}
+MOVED = (
+    "llama qwen2_moe qwen3 qwen3_moe gemma gemma2 gemma3_text gemma3 mistral mixtral phi phi3 "
+    "stablelm internlm3 gpt_neox falcon smollm3 olmo olmo2 olmo3 granite gpt_oss cohere2 glm4"
+)
+FIXED = (
+    "gpt2",
+    "gpt_neo",
+    "opt",
+    "bloom",
+    "mpt",
+    "falcon with alibi",
+    "deepseek_v3",
+    "llama4_text",
+)
+RECURRENT = ("qwen3_next", "lfm2", "mamba")
+
+
+@pytest.mark.parametrize("name", dict.fromkeys([*MOVED.split(), *VARIANTS, *FIXED, *RECURRENT]))
+def test_a_family_reads_as_the_stock_model_does(serve, name):
+    model, moves = VARIANTS.get(name, lambda: small_model(name))(), name not in FIXED + RECURRENT
+    engine = serve(model, strict=moves)
+    assert engine.support.moved_text == moves
+    assert (engine.support.exact_prefix == "snapshots") == (name in RECURRENT)
+    check_family(model, engine)
+    if engine.support.shared_passes:
+        check_family(model, serve(model, strict=moves, dtype=None))
+
+
+def test_the_docs_have_each_family_where_it_belongs():
+    lines = (Path(__file__).parents[2] / "docs" / "models.md").read_text().splitlines()
+    cells = [line.strip("| ").replace("*", "").split(" | ") for line in lines if line[:2] == "| "]
+    listed = {name: row[0] for row in cells for name in row[-1].split(", ")}
+    assert {listed[name] for name in MOVED.split()} == {"moved"}
+    assert {listed[name] for name in FIXED if " " not in name} == {"exact only"}
+    assert {listed[name] for name in RECURRENT} == {"exact only, by snapshots"}
+
+
+def test_a_reply_that_passes_longropes_switch_is_read_again(serve):
+    model = phi3(100)
+    engine, prompts = serve(model), [text(0, 95), text(0, 95) + text(1, 30), text(2, 20)]
+    for prompt, result in zip(
+        prompts, engine.generate_batch(prompts, 12, ignore_eos=True, logprobs=0), strict=True
+    ):
+        for count, found in enumerate(result.logprobs):
+            logits = stock(model, prompt + result.token_ids[:count])[-1]
+            assert found.logprob == pytest.approx(
+                float(logits.log_softmax(-1)[found.token]), abs=1e-3
+            )
+    assert engine.generate(text(0, 90), 1).cached_tokens == 89
+    check_rotation(engine._driver.loop.runner, 1e-3, reach=101, new=500)
+
+
+def test_dynamic_scaling_goes_on_past_the_configured_length(serve):
+    model = tiny_model(max_position_embeddings=100, **scaled("dynamic", factor=4.0))
+    engine, prompts = serve(model), [text(0, length) for length in (95, 130, 160, 20)]
+    assert engine.context_length == 400
+    for again in (False, True):
+        for prompt, result in zip(
+            prompts, engine.generate_batch(prompts, 12, ignore_eos=True, logprobs=0), strict=True
+        ):
+            asked = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+            own = copy.deepcopy(model).generate(torch.tensor([prompt]), eos_token_id=None, **asked)
+            expected = torch.cat(own.logits).log_softmax(-1).max(-1).values.tolist()
+            assert [each.logprob for each in result.logprobs] == pytest.approx(expected, abs=1e-3)
+            assert not again or result.cached_tokens == len(prompt) - 1
+
+
+class Unheard(modeling_llama.LlamaAttention):
+    """Of a family that nobody has written down: it rotates in another direction."""
+
+    def forward(self, hidden_states, position_embeddings, **named):
+        cos, sin = position_embeddings
+        return super().forward(hidden_states, (cos, -sin), **named)
+
+
+class Warped(modeling_llama.LlamaAttention):
+    def forward(self, hidden_states, position_embeddings, **named):
+        return super().forward(hidden_states, [x.flip(-1) for x in position_embeddings], **named)
+
+
+class Counting(modeling_llama.LlamaAttention):
+    """Far into a text it changes, and it tells how far by the cache."""
+
+    def forward(self, hidden_states, cache=None, **named):
+        start = cache.get_seq_length(self.layer_idx) if cache is not None else 0
+        far = torch.arange(hidden_states.shape[1])[:, None] + start > 100
+        return super().forward(hidden_states * (1 + far), cache=cache, **named)
+
+
+@pytest.mark.parametrize(
+    ("kind", "moves", "shares"),
+    [(Unheard, True, True), (Warped, False, True), (Counting, False, False)],
+)
+def test_an_unknown_model_gets_what_it_proves(serve, kind, moves, shares):
+    model = tiny_model()
+    model.model.layers[1].self_attn.__class__ = kind
+    engine = serve(model, strict=False)
+    assert (engine.support.moved_text, engine.support.shared_passes) == (moves, shares)
+    check_family(model, engine)
+    check_family(model, serve(model, strict=False, dtype=None))
+
+
+def test_internlm2_is_read_as_a_llama(tmp_path, tokenizer):
+    model, tensors = tiny_model(tie_word_embeddings=False), {}
+    names = {"self_attn.o_proj": "attention.wo", "input_layernorm": "attention_norm"}
+    names |= {
+        f"mlp.{x}_proj": f"feed_forward.w{n}" for n, x in enumerate(("gate", "down", "up"), 1)
+    }
+    names |= {"post_attention_layernorm": "ffn_norm"}
+    for number, layer in enumerate(model.model.layers):
+        q, k, v = (getattr(layer.self_attn, f"{x}_proj").weight.chunk(2) for x in "qkv")
+        own = {"attention.wqkv": torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])}
+        own |= {new: layer.get_submodule(old).weight for old, new in names.items()}
+        tensors |= {f"model.layers.{number}.{name}.weight": x for name, x in own.items()}
+    ends = {"model.tok_embeddings": model.model.embed_tokens, "model.norm": model.model.norm}
+    tensors |= {
+        f"{name}.weight": x.weight for name, x in (ends | {"output": model.lm_head}).items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = model.config.to_dict() | {
+        "model_type": "internlm2",
+        "bias": False,
+        "rope_theta": 1e4,
+    }
+    settings |= {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "rope_parameters": None}
+    settings["auto_map"] = {"AutoConfig": "configuration_internlm2.InternLM2Config"}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    tokenizer.save_pretrained(tmp_path)
+    engine = KVBoost.from_pretrained(tmp_path, dtype="float32")
+    assert engine.context_length == 2048
+    check_family(model, engine)
+
+
+def test_gpt2_with_its_real_weights():
+    model, prompt = AutoModelForCausalLM.from_pretrained("gpt2"), "The tide came in at noon. " * 8
+    with pytest.warns(UserWarning, match="not rotary. Only exact prefixes"):
+        engine = KVBoost.from_pretrained("gpt2", strict=False, dtype="float32")
+    ids = AutoTokenizer.from_pretrained("gpt2").encode(prompt + "At dusk")
+    engine.warm(prompt)
+    assert_as_stock(model, ids, result := engine.generate(prompt + "At dusk", 8))
+    assert result.cached_tokens > 50
+    assert engine.generate("Log: " + prompt, 1).exact
+    with pytest.raises(PromptError, match="no chat template"):
+        engine.generate([{"role": "user", "content": "Hello"}])
+    with pytest.raises(OptionError, match="position_offset must be 0"):
+        engine.warm(prompt, 5)
+    assert KVBoost(model, engine.tokenizer, strict=False).verify_correctness(8)
+
+
+def test_smollm2_with_its_real_weights(serve):
+    check_family(real_model(), serve(real_model(), real_tokenizer()))
+
+
+def test_a_strict_engine_leaves_a_refused_model_whole(tokenizer):
+    model = small_model("bloom").bfloat16()
+    before = stock(model, text(0, 20))
+    with pytest.raises(ModelError, match=r"cannot be moved in this bloom model.*strict=False"):
+        KVBoost(model, tokenizer, consume=True)
+    assert torch.equal(stock(model, text(0, 20)), before)

@@ -1,0 +1,121 @@
+import copy
+from importlib.util import find_spec
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import PreTrainedTokenizerFast
+
+from kvboost import KVBoost, ModelError
+from kvboost.model.standins import linears_of
+from tests.families import check_family, stock
+from tests.gguf_files import write_gguf
+from tests.model.test_families import ORIGINAL, phi3, scaled
+from tests.models import REAL, byte_tokenizer, real_model, text, tiny_model
+from tests.tools import needs
+
+SIZES = {"intermediate_size": 96}
+GEMMA = SIZES | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 40}
+GEMMA["attn_implementation"] = "eager"
+LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
+LINEAR["sliding_attention"] = {"rope_type": "default", "rope_theta": 1e4}
+MODELS = {
+    "llama": lambda: tiny_model(**SIZES),
+    "llama3": lambda: tiny_model(
+        **SIZES,
+        tie_word_embeddings=False,
+        **scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    ),
+    "qwen2": lambda: tiny_model(
+        "qwen2", **SIZES, use_sliding_window=False, **scaled("yarn", **ORIGINAL)
+    ),
+    "qwen3": lambda: tiny_model("qwen3", **SIZES, head_dim=32),
+    "gemma2": lambda: tiny_model("gemma2", **GEMMA, attn_logit_softcapping=2.0),
+    "gemma3": lambda: tiny_model(
+        "gemma3_text", **GEMMA, num_hidden_layers=6, rope_parameters=LINEAR
+    ),
+    "phi3": lambda: phi3(100, **SIZES),
+}
+WORDS = byte_tokenizer([("t", "h")])
+
+
+def as_stored(model, kind):
+    model, kind = copy.deepcopy(model), gguf.GGMLQuantizationType[kind]
+    for x in model.parameters():
+        if x.ndim == 2:
+            x.data = torch.from_numpy(
+                gguf.dequantize(gguf.quantize(x.detach().numpy(), kind), kind)
+            )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [*((x, "Q8_0") for x in MODELS), ("llama", "Q4_0"), ("llama", "F16"), ("llama", "BF16")],
+)
+def test_a_file_reads_as_its_weights_do_in_the_stock_model(tmp_path, name, kind):
+    model = MODELS[name]()
+    path, oracle = write_gguf(model, WORDS, tmp_path / "a.gguf", kind), as_stored(model, kind)
+    check_family(oracle, KVBoost.from_pretrained(path, dtype="float32"))
+    check_family(oracle, engine := KVBoost.from_pretrained(tmp_path, gguf_file="a.gguf"))
+    matrices = [each.matrix for each in linears_of(engine._driver.loop.runner._shadow)]
+    bits = {8 * x.weight.nbytes / x.columns / x.inputs for x in matrices}
+    assert bits == {{"Q8_0": 8.5, "Q4_0": 4.5}.get(kind, 16)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_reads_the_same_file_alike(tmp_path, name):
+    needs("llama-cpp-python", find_spec("llama_cpp"))
+    from llama_cpp import Llama
+
+    path, ids = write_gguf(MODELS[name](), WORDS, tmp_path / "a.gguf", "F32"), text(0, 150)
+    peer = Llama(
+        str(path), n_ctx=256, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1
+    )
+    peer.eval(ids)
+    logits = KVBoost.from_pretrained(path, dtype="float32").generate(ids, 1).first_token_logits
+    assert np.abs(logits.numpy() - peer.scores[149]).max() < 0.03 * logits.std()
+
+
+def test_other_types_are_expanded_with_a_line_that_says_so(tmp_path, caplog):
+    model = MODELS["llama"]()
+    engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf", "Q5_1"))
+    assert "22 Q5_1 weights are expanded to 16 bits" in caplog.text
+    check_family(as_stored(model, "Q5_1"), engine)
+
+
+def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
+    original = PreTrainedTokenizerFast.from_pretrained(REAL)  # which keeps all of tokenizer.json
+    path = write_gguf(real_model(), original, tmp_path / "smol.gguf", pre="smollm")
+    engine = KVBoost.from_pretrained(path)
+    assert engine.support.fused_layers == 30
+    for sample in ("In  1969,\n\n\t 25 men's café 東京 <|im_end|>", " x  = 10**-3\n   7"):
+        assert engine.tokenizer.encode(sample) == original.encode(sample)
+    chat = [{"role": "user", "content": "What is the capital of France? Be brief."}]
+    result, ids = (
+        engine.generate(chat, 40),
+        original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"],
+    )
+    assert (result.prompt_tokens, result.finish_reason) == (len(ids), "stop")
+    assert "Paris" in result.output_text
+    expected = stock(as_stored(real_model(), "Q8_0"), ids)[-1]
+    assert (result.first_token_logits - expected).abs().max() < 0.5
+
+
+@pytest.mark.parametrize("kept", [0, 3, 30, 2000, 20_000, -40])
+def test_a_truncated_file_is_refused(tmp_path, kept):
+    path = write_gguf(MODELS["llama"](), WORDS, tmp_path / "a.gguf")
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ModelError, match=r"a\.gguf is truncated"):
+        KVBoost.from_pretrained(path)
+
+
+def test_a_file_with_weights_that_have_no_place_or_are_missing_is_refused(tmp_path):
+    more, fewer = tiny_model(**SIZES, mlp_bias=True), MODELS["llama"]()
+    del fewer.model.norm.weight
+    for model, reason in ((more, "not supported, such as blk.0.ffn_down.bias"), (fewer, "lacks")):
+        with pytest.raises(ModelError, match=reason):
+            KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf"))
+    with pytest.raises(ModelError, match="there is no file"):
+        KVBoost.from_pretrained(tmp_path / "b.gguf")
