@@ -12,7 +12,7 @@ from kvboost.errors import (
     PromptError,
     StorageError,
 )
-from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy
+from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy, Speculation
 from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay, Support
 from kvboost.results import GenerationResult, Logprob, Span, TokenKind
 
@@ -42,6 +42,7 @@ __all__ = [
     "RecomputeStrategy",
     "Replay",
     "Span",
+    "Speculation",
     "StorageError",
     "Stream",
     "Support",

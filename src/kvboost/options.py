@@ -46,6 +46,13 @@ class Eviction(StrEnum):
     IMPORTANCE = "importance"  # by the norm of the keys, and age
 
 
+class Speculation(StrEnum):
+    AUTO = "auto"  # lookup, and the draft model if there is one
+    OFF = "off"
+    LOOKUP = "lookup"  # in the text so far, and in the namespace's cached text
+    DRAFT = "draft"  # by the draft model alone
+
+
 REMOTE_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "s3")
 
 
@@ -80,6 +87,12 @@ def _folder(value: Any) -> str:
     if isinstance(path, str) and path and "\0" not in path:
         return path
     raise Must("the path of a folder")
+
+
+def _model(value: Any) -> str:
+    with suppress(Must):
+        return _folder(value)
+    raise Must("a model's name or path")
 
 
 def _remote(value: Any) -> str:
@@ -176,6 +189,20 @@ class Options(_Checked):
     remote_ttl: float = _option(
         604_800, float, checks.seconds, "Seconds that a chunk stays in the remote store."
     )
+    weight_budget: int | None = _option(
+        None, str, checks.size, "Weights kept on the device. The other layers are streamed."
+    )
+    kv_budget: int | None = _option(
+        None, str, checks.size, "KV kept on the device. The rest spills."
+    )
+    spill_dir: str | None = _option(None, str, _folder, "Where a CPU spills. Default: ~/.cache.")
+    speculation: Speculation = _option(  # noqa: RUF009
+        Speculation.AUTO,
+        str,
+        checks.one_of(Speculation),
+        "Where guessed tokens come from: auto, off, lookup or draft.",
+    )
+    draft_model: str | None = _option(None, str, _model, "A small model with the same vocabulary.")
     max_step_tokens: int = _option(512, int, checks.whole(1), "Most rows in one forward pass.")
     batch_window_ms: float = _option(
         0.0,
@@ -201,6 +228,15 @@ class Options(_Checked):
     token: str | bool | None = _option(None, str, _token, "A Hugging Face token.", secret=True)
     trust_remote_code: bool = _option(False, bool, checks.flag, "Let the model's own code run.")
     gguf_file: str | None = _option(None, str, checks.text, "A GGUF file among the model's files.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.speculation is Speculation.DRAFT and not self.draft_model:
+            raise OptionError("speculation is draft, so give a draft_model too")
+        if self.draft_model and self.speculation in (Speculation.OFF, Speculation.LOOKUP):
+            raise OptionError(
+                f"with a draft_model, speculation must be auto or draft, not {self.speculation}"
+            )
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self:

@@ -115,6 +115,8 @@ class Support:
     exact_prefix: str  # where one may end: "any token" or "snapshots"
     shared_passes: bool  # or else sequences run one at a time
     kernels: str
+    layers: int
     fused_layers: int
+    streamed_layers: int
     context_length: int
     bytes_per_token: int  # of KV, without snapshots

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Code, Layout, Quantized, Scoring, Segment, Twins
+from kvboost.kernels import Code, Layout, Part, Quantized, Scoring, Segment, Twins
 from kvboost.kernels.native import Native, variants
 
 CPU = torch.device("cpu")
@@ -209,3 +209,24 @@ def test_bad_shapes_and_slots_never_reach_c():
     for message, call in refused.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("window", [None, 140])
+def test_attention_in_parts_equals_the_whole(native, window):
+    segments = [
+        Segment(np.arange(400), np.array([5, 200, 399]), 2),
+        Segment(np.arange(400, 430), np.array([29])),
+    ]
+    q, k, v = (rounded(1, n, 4, 24) for n in (6, 2, 2))
+    layer, scoring = (
+        torch.randn(2, 2, 430, 24).bfloat16(),
+        Scoring(0.2, window, 4.0, torch.randn(6)),
+    )
+    expected = native.attend(q, k, v, layer, whole := Layout(segments, 2, CPU), scoring)
+    for kernels, tolerance in ((native, 0), (twin, 1e-2)):
+        layout = Layout(segments, 2, CPU)
+        parts = [Part(layer, layout, x) for x in (range(128), range(128, 384), range(384, 512))]
+        out = kernels.attend_parts(q, parts.copy, layout, scoring)
+        torch.testing.assert_close(
+            (out, layout.mass), (expected, whole.mass), atol=tolerance, rtol=0
+        )

@@ -16,7 +16,7 @@ from kvboost import kernels
 SOURCE = Path(kernels.__file__).parent / "csrc"
 KERNELS = ["linear", "rms_norm", "silu", "attend", "dense", "move"]
 KERNELS += ["sum_groups", "shift_groups", "probe"]
-POOL_FIELDS, FIELDS_SET_BY_DENSE = 17, 10
+POOL_FIELDS, FIELDS_SET_BY_DENSE = 21, 10
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]

@@ -3,17 +3,15 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from transformers.utils import logging
 
+from kvboost.bench.processes import forget_pages, in_new_process
 from kvboost.bench.speed.workloads import Workload, workloads
 from kvboost.engine import KVBoost
 from kvboost.model import load_tokenizer
@@ -56,14 +54,14 @@ def restarts(
             report(f"{workload.name}: filling the tiers")
             asked = workload, salt + workload.name
             everywhere = rest | {k: v for tier in tiers.values() for k, v in tier.items()}
-            cold, memory = _in_new_process(_fill, model, everywhere, *asked)
+            cold, memory = in_new_process(_fill, model, everywhere, *asked)
             found = {"memory": [memory]}
             for name, tier in tiers.items():
                 report(f"{workload.name}: from the {name} cache")
                 for _ in range(rounds):
                     _forget_pages(Path(folder))
                     found.setdefault(name, []).append(
-                        _in_new_process(_ask, model, rest | tier, *asked)
+                        in_new_process(_ask, model, rest | tier, *asked)
                     )
             for name, answers in found.items():
                 ttft, first = median(each.milliseconds for each in answers), answers[0]
@@ -71,17 +69,6 @@ def restarts(
                 figures = first.prompt_tokens, first.reused, ttft, cold.milliseconds / ttft, same
                 outcomes.append(Outcome(name, workload.name, *figures))
     return outcomes
-
-
-def _in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn"), _isolate) as process:
-        return process.submit(work, *arguments).result()
-
-
-def _isolate() -> None:
-    logging.disable_progress_bar()
-    for name in ("KVBOOST_DISK_CACHE_DIR", "KVBOOST_REMOTE_CACHE"):
-        os.environ.pop(name, None)
 
 
 def _fill(model: str, options: dict[str, Any], workload: Workload, salt: str) -> list[Answer]:
@@ -110,8 +97,6 @@ def _timed(engine: KVBoost, workload: Workload, salt: str, mode: str) -> Answer:
 
 
 def _forget_pages(folder: Path) -> None:
-    """So that the files are read from the disk, and not from the system's cache."""
-    for path in folder.rglob("*.kv") if hasattr(os, "posix_fadvise") else ():
+    for path in folder.rglob("*.kv"):
         with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            forget_pages(file.fileno())

@@ -12,6 +12,7 @@ from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, Plan
 from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli import speed_tables
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.large import speculation, streaming
 from kvboost.cli.load import load
 from kvboost.cli.quality import chunks, quality
 from kvboost.cli.restart import restart
@@ -31,6 +32,8 @@ app.command()(quality)
 app.command()(chunks)
 app.command()(restart)
 app.command()(load)
+app.command()(streaming)
+app.command()(speculation)
 
 Names = list[str] | None
 

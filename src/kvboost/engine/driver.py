@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
+
 from kvboost.arrays import Ints
 from kvboost.checks import shown
 from kvboost.decode import Grammars, Piece, Reply
@@ -15,10 +17,12 @@ from kvboost.engine.idle import IdleWork, exiting
 from kvboost.engine.loop import Loop
 from kvboost.engine.pump import Pump
 from kvboost.engine.request import Request, adapter_prefix
+from kvboost.engine.speculation import Drafter
 from kvboost.engine.terms import Terms
 from kvboost.engine.turns import Turns
 from kvboost.errors import BudgetError, ClosedError, ContextLengthError, OptionError, PromptError
 from kvboost.index import Cutter, Namespace
+from kvboost.kernels.spill import SpillFile
 from kvboost.kv import Codec, Pool, default_budget
 from kvboost.model import Adapter, Runner
 from kvboost.options import Generation, GenerationMode, Options
@@ -30,7 +34,13 @@ OnToken = Callable[[int], object]
 
 class Driver:
     def __init__(
-        self, runner: Runner, tokenizer: Any, ends: Iterable[int], options: Options, identity: bytes
+        self,
+        runner: Runner,
+        tokenizer: Any,
+        ends: Iterable[int],
+        options: Options,
+        identity: bytes,
+        drafter: Drafter | None = None,
     ) -> None:
         self.options = options
         self.tokenizer = tokenizer
@@ -40,15 +50,22 @@ class Driver:
         added = tokenizer.added_tokens_decoder.items()
         self._special_tokens = {token.content: n for n, token in added if token.special}
 
-        budget = options.max_cache_bytes or default_budget(runner.device)
         sentences = partial(ends_sentence, tokenizer)
         cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
-        pool = Pool(runner.shape, budget, runner.device)
+        pool = Pool(
+            runner.shape,
+            cache_budget(runner, options),
+            runner.device,
+            options.kv_budget,
+            options.spill_dir,
+        )
         codec = Codec(runner.shape, options.kv_cache_bits, runner.frequencies())
         tiers = open_store(options, pool, codec, identity)
         cache = Cache(pool, tiers, cutter, options, runner.takes_snapshots)
         spelled = lru_cache(None)(partial(spelling, tokenizer))
-        self._open_loop: Loop | None = Loop(runner, cache, options, spelled, self._end_tokens)
+        self._open_loop: Loop | None = Loop(
+            runner, cache, options, spelled, self._end_tokens, drafter
+        )
         self.adapters: dict[str, Adapter] = {}
         self._turns = Turns()
         self._idle = IdleWork(options, self._reply, self._run_in_background)
@@ -216,6 +233,18 @@ class Driver:
                 return
             loop.arriving.append(request)
         self._turns.step_until(lambda: request.over or exiting(), lambda: self.loop.step())
+
+
+def cache_budget(runner: Runner, options: Options) -> int:
+    """A pool that spills to a disk is by default at least one whole context."""
+    if options.max_cache_bytes or not options.kv_budget:
+        return options.max_cache_bytes or default_budget(runner.device)
+    usual = default_budget(torch.device("cpu"))
+    if runner.device.type != "cpu":
+        return usual
+    return min(
+        max(usual, runner.context * runner.shape.bytes), SpillFile(options.spill_dir).room // 4
+    )
 
 
 def namespace_of(salt: str | None) -> Namespace:

@@ -15,7 +15,8 @@ from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
 from kvboost.engine.audit import answer, audit
-from kvboost.engine.driver import Driver, OnToken
+from kvboost.engine.drafting import DraftModel, check_draft
+from kvboost.engine.driver import Driver, OnToken, cache_budget
 from kvboost.engine.explain import explain
 from kvboost.engine.request import Request
 from kvboost.engine.stream import AsyncStream, Stream
@@ -68,8 +69,9 @@ class KVBoost:
         self.tokenizer, self._model_name = tokenizer, model.name_or_path
         self.device = best_device(self.options.device or str(model.device))
         check_tiers(self.options)
+        check_draft(tokenizer, self.options)
         outlives = self.options.disk_cache_dir or self.options.remote_cache
-        weights = fingerprint(model) if outlives else b""
+        weights = fingerprint(model, lets_go=bool(self.options.weight_budget)) if outlives else b""
         runner = make_runner(model, self.device, self.options, consume)
         self.kernels = runner.kernels.name
         self.context_length = runner.context
@@ -79,7 +81,12 @@ class KVBoost:
         ends = tokenizer.eos_token_id if ends is None else ends
         ends = ends if isinstance(ends, list | tuple) else [ends]
         arithmetic = f"{self.kernels} {self.device.type} {self.options.dtype} {runner.shape.dtype}"
-        self._driver = Driver(runner, tokenizer, ends, self.options, weights + arithmetic.encode())
+        drafter, own = None, self.options
+        if own.draft_model:
+            drafter = DraftModel(runner, own, budget := cache_budget(runner, own))
+            paged = own.kv_budget and int((1 - drafter.share) * own.kv_budget)
+            own = replace(own, max_cache_bytes=int((1 - drafter.share) * budget), kv_budget=paged)
+        self._driver = Driver(runner, tokenizer, ends, own, weights + arithmetic.encode(), drafter)
 
     @classmethod
     def from_pretrained(

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kvboost import schedule
 from kvboost.arrays import Ints
+from kvboost.decode import Reply
 from kvboost.engine.cache import Cache
 from kvboost.engine.labels import Labels
 from kvboost.engine.loading import Loader
@@ -19,11 +21,12 @@ from kvboost.engine.request import Request
 from kvboost.engine.running import Running
 from kvboost.engine.sequence import Sequence
 from kvboost.engine.snapshots import Snapshotter
+from kvboost.engine.speculation import Drafter, Guesses, Speculator
 from kvboost.errors import BudgetError
 from kvboost.index import Prefix, Reading
 from kvboost.kv import Loss
 from kvboost.model import Mover, Output, Rows, Runner
-from kvboost.options import Options
+from kvboost.options import Options, Speculation
 from kvboost.reuse import Plan, Repair, plan_moves
 
 BACKGROUND_ROWS = 64  # in a step, which is how long a real request may have to wait
@@ -42,8 +45,12 @@ class Loop:
         options: Options,
         spelling: Callable[[int], str],
         message_ends: Collection[int],
+        drafter: Drafter | None,
     ) -> None:
         self._snapshots = Snapshotter(runner, cache, options.chunk_size, message_ends)
+        looks_up = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)
+        self.speculator = Speculator(cache, looks_up and runner.shares_passes, drafter)
+        self._rows = max(options.max_step_tokens, runner.takes_whole_prompts * runner.context)
         self.runner = runner
         self.cache = cache
         self.arriving: deque[Request] = deque()
@@ -93,6 +100,8 @@ class Loop:
         self.drop_background()
         self._loader.drop()
         self.cache.reset()
+        if self.speculator.drafter:
+            self.speculator.drafter.reset()
 
     def drop_background(self) -> None:
         for request in self._requests():
@@ -111,17 +120,13 @@ class Loop:
 
     def _budget(self) -> int:
         idle = any(sequence.request.background for sequence in self._running)
-        return (
-            min(self._options.max_step_tokens, BACKGROUND_ROWS)
-            if idle
-            else self._options.max_step_tokens
-        )
+        return min(self._rows, BACKGROUND_ROWS) if idle else self._rows
 
     def _admit(self) -> None:
         """Start waiting requests, oldest first, while the step has rows and the pool has room."""
         if self._gathers():
             return
-        running, budget = self._running, self._options.max_step_tokens
+        running, budget = self._running, self._rows
         passed_over, blocked = 0, None  # the first that has no room
         for request in list(self._waiting):
             self._loader.look_ahead(self._waiting)
@@ -204,7 +209,8 @@ class Loop:
         pool, needed = self.cache.pool, len(request.prompt) - len(prefix)
         plan = self._plan(request, prefix)
         options = request.repair or self._options
-        repair = Repair(plan, request.prompt, options, self._spelling) if plan else None
+        corrects = not self.runner.takes_whole_prompts  # which would cost another pass
+        repair = Repair(plan, request.prompt, options, self._spelling, corrects) if plan else None
         if not request.dry:
             self.cache.index.touch(prefix.chunks, plan.pieces if plan else ())
         request.quantized |= bool(pool.loss[prefix.slots].any())
@@ -236,9 +242,8 @@ class Loop:
         pool.slots.release(originals)
 
     def _mover(self, request: Request) -> Mover:
-        return Mover(
-            self.runner.kernels, self.cache.pool.kv, self.runner.frequencies(request.reach)
-        )
+        pool, frequencies = self.cache.pool, self.runner.frequencies(request.reach)
+        return Mover(self.runner.kernels, pool.kv, frequencies, pool.pager)
 
     def _take(self, request: Request, count: int, *held: Ints) -> Ints:
         def in_use() -> list[Ints]:
@@ -250,6 +255,7 @@ class Loop:
 
     def _run(self, work: dict[Sequence, int]) -> None:
         outputs: dict[Sequence, Output] = {}
+        guesses = self._guess(work)
         with self._failing(work):
             batch = [(each, rows) for each, count in work.items() for rows in each.rows(count)]
             given = self._pass([rows for _, rows in batch])
@@ -261,10 +267,21 @@ class Loop:
                 sequence.request.spans = sequence.labels.spans()
                 self._retire(sequence)
             elif not len(sequence.pending):
-                self._conclude(sequence, output)
+                self._conclude(sequence, output, guesses.get(sequence))
             else:
                 with self._failing([sequence]):
                     sequence.correct(self._mover(sequence.request))
+
+    def _guess(self, work: dict[Sequence, int]) -> dict[Sequence, Guesses]:
+        """Adds the guesses' rows to `work`, as far as there are slots."""
+        made = self.speculator.guess(work, self._options.max_step_tokens)
+        for sequence, guesses in made.items():
+            self.cache.make_room(len(guesses.tokens), self._running.in_use)
+            guesses.cut(self.cache.pool.slots.free)
+            if count := len(guesses.tokens):
+                sequence.guess(guesses.tokens, self._take(sequence.request, count))
+                work[sequence] += count
+        return made
 
     def _pass(self, batch: list[Rows]) -> list[Output]:
         """If memory runs out, the cache gives up all it can and the pass is tried once more."""
@@ -276,12 +293,14 @@ class Loop:
                 raise
             self.cache.shrink(pool.slots.total, self._running.in_use)
             return self.runner.run(batch, pool)
-        count = sum(len(rows.tokens) for rows in batch)
-        if count >= READING_ROWS and not any(rows.shallow for rows in batch):
-            self.cache.tiers.computing.add(time.perf_counter() - start, count)
+        count, seconds = sum(len(rows.tokens) for rows in batch), time.perf_counter() - start
+        if not any(rows.shallow for rows in batch):
+            self.speculator.cost.add(count, seconds, len(batch))
+            if count >= READING_ROWS:
+                self.cache.tiers.computing.add(seconds, count)
         return outputs
 
-    def _conclude(self, sequence: Sequence, output: Output) -> None:
+    def _conclude(self, sequence: Sequence, output: Output, guesses: Guesses | None) -> None:
         """The sequence has no rows left: give it its next token, or let it go."""
         request, reply = sequence.request, sequence.request.reply
         prompt_ends, sequence.prompt_is_read = not sequence.prompt_is_read, True
@@ -290,16 +309,29 @@ class Loop:
             if request.counted and request.uses_cache:
                 self.cache.tally.add(request)
         if reply and output.logits is not None:
-            if self._running.fill_the_pool():
-                reply.limit = len(reply.tokens) + 1
             with self._failing([sequence]):
-                request.give(reply.extend(output.logits[-1], sequence.tokens))
+                given = self._extend(sequence, reply, output.logits)
             if request.over:
                 return
+            self.cache.pool.slots.release(sequence.reject(sequence.guessed + 1 - len(given)))
+            if guesses:
+                self.speculator.learn(guesses, given)
         if not reply or reply.finish_reason:
             self._finish(sequence)
         elif prompt_ends:
             self._store(request, sequence.reading())
+
+    def _extend(self, sequence: Sequence, reply: Reply, logits: Tensor) -> list[int]:
+        """A token from each last row in turn, for as long as the next row was guessed right."""
+        known, given = len(sequence.tokens) - sequence.guessed, []
+        for end, row in enumerate(logits[-1 - sequence.guessed :], known):
+            if end == len(sequence.tokens) and self._running.fill_the_pool():
+                reply.limit = len(reply.tokens) + 1
+            sequence.request.give(piece := reply.extend(row, sequence.tokens[:end]))
+            given.append(piece.token)
+            if reply.finish_reason or sequence.tokens[end : end + 1].tolist() != [piece.token]:
+                break
+        return given
 
     @contextmanager
     def _failing(self, sequences: Iterable[Sequence]) -> Iterator[None]:

@@ -38,6 +38,7 @@ class Sequence:
         self.slots = np.concatenate([prefix.slots, fresh])
         self.labels = Labels(len(self.tokens), prefix, repair)
         self.prompt_is_read = False
+        self.guessed = 0  # of its last tokens, during a step
         self.choosing = repair if repair and repair.scorer else None
 
         self._copied = np.zeros(request.most_slots, np.bool_)
@@ -82,7 +83,7 @@ class Sequence:
         positions = self.pending[:count]
         if not self.choosing or not self.choosing.scorer:
             ends = count == len(self.pending) and self.request.reply is not None
-            logit_rows = count if self.request.scores_prompt else int(ends)
+            logit_rows = count if self.request.scores_prompt else ends * (1 + self.guessed)
             return [self._rows(positions, Segment(self.slots, positions), logit_rows)]
         trial = self.choosing.scorer.trial
         table, index = self.slots[trial.visible], np.searchsorted(trial.visible, positions)
@@ -116,6 +117,17 @@ class Sequence:
         self.pending = np.arange(len(tokens)) + len(self.tokens)
         self.tokens = np.concatenate([self.tokens, tokens], dtype=np.int32)
         self.slots = np.concatenate([self.slots, slots])
+
+    def guess(self, tokens: list[int], slots: Ints) -> None:
+        own = self.pending
+        self.append(tokens, slots)
+        self.pending, self.guessed = np.append(own, self.pending), len(tokens)
+
+    def reject(self, count: int) -> Ints:
+        """Take back the last so many guesses, and give their slots."""
+        end, slots, self.guessed = len(self.tokens) - count, self.slots, 0
+        self.tokens, self.slots = self.tokens[:end], slots[:end]
+        return slots[end:]
 
     def claim(self) -> Claim:
         return Claim(self.slots, min(HEADROOM, self.request.most_slots - len(self.slots)))

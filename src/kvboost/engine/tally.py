@@ -25,5 +25,5 @@ class Tally(Counter[str]):
             "exact_hit_rate": self["cache_hits"] / lookups,
             **{f"{kind}_tokens": self[f"{kind}_tokens"] for kind in TokenKind},
             "evictions": self["evictions"],
-            "pauses": self["pauses"],
+            **{name: self[name] for name in ("pauses", "guessed_tokens", "accepted_tokens")},
         }

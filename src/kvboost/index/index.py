@@ -80,6 +80,10 @@ class Index:
     def moved(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
         return self._anchors.find(namespace, tokens, start)
 
+    def following(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
+        """Up to `count` tokens with which some cached text goes on after the end of `tokens`."""
+        return self._anchors.following(namespace, tokens, count)
+
     def text_around(self, chunk: Chunk) -> Ints | None:
         """The tokens from a prompt's start to a little past `chunk`, if all are cached exactly."""
         chunks = [chunk, *self._trie.children(chunk.key)[:1]][::-1]

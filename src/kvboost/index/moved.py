@@ -110,6 +110,19 @@ class Anchors:
                 matches.append(Match(begin, searched, slots[begin - first :], origin, pieces))
         return matches
 
+    def following(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
+        table, end = self._tables.get(namespace, {}), tokens[-(WINDOW + STRIDE - 1) :]
+        for last, each in enumerate(window_hashes(end).tolist(), WINDOW - 1):
+            for place in islice(reversed(table.get(each, {}).items()), 2 * COPIES_TRIED):
+                first, reached, pieces = self._grow(*place, end, last, 0)
+                if reached == len(end) and reached - first >= WINDOW:
+                    chunk, _, high = pieces[-1]
+                    children = self._trie.children(chunk.key)[:1]
+                    rest = np.concatenate([chunk.tokens[high:], *(x.tokens for x in children)])
+                    if len(rest):
+                        return rest[:count]
+        return tokens[:0]
+
     def _count(self, chunk: Chunk, change: int) -> None:
         cells = _cells(np.fromiter(self._hashes.get(chunk, ()), np.uint64))
         cells = cells[self._filter[cells] < FULL]

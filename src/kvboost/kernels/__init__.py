@@ -8,23 +8,27 @@ import torch
 
 from kvboost.errors import OptionError
 from kvboost.kernels.layout import Layout, Segment
-from kvboost.kernels.pages import free_pages, give_up, laid_out
+from kvboost.kernels.pages import discard, free_pages, give_up, laid_out, spaced_size
 from kvboost.kernels.quantized import Code, Quantized
-from kvboost.kernels.twins import Matrix, Scoring, Twins
+from kvboost.kernels.twins import BLOCK, Matrix, Part, Scoring, Twins
 
 __all__ = [
+    "BLOCK",
     "Code",
     "Layout",
     "Matrix",
+    "Part",
     "Quantized",
     "Scoring",
     "Segment",
     "Twins",
     "cpu_kernels",
+    "discard",
     "free_pages",
     "give_up",
     "kernels_for",
     "laid_out",
+    "spaced_size",
 ]
 
 

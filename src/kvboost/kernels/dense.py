@@ -10,7 +10,14 @@ from torch import Tensor
 
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.native import Native, dense_rows, layout_fields, matrix_fields, scoring_fields
+from kvboost.kernels.native import (
+    WHOLE,
+    Native,
+    dense_rows,
+    layout_fields,
+    matrix_fields,
+    scoring_fields,
+)
 from kvboost.kernels.twins import Matrix, Scoring
 
 
@@ -63,7 +70,7 @@ class DenseLayer:
             p.epsilon,
             *(field for matrix in self._matrices for field in matrix_fields(matrix)),
         )
-        self.last_fields = scoring_fields(p.scoring, p.q.outputs // p.width)
+        self.last_fields = *scoring_fields(p.scoring, p.q.outputs // p.width), *WHOLE
         scratch = max(p.q.columns, p.down.columns), max(each.columns for each in self._matrices)
         heads = p.q.outputs // p.width, p.k.outputs // p.width
         self.sizes = _Sizes(hidden, *heads, p.width, *scratch)

@@ -1,7 +1,7 @@
 """Where the rows of one step stand in the pool."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -64,6 +64,33 @@ class Layout:
         """The part of `mass` that belongs to one segment, as a view."""
         segment, end = self.segments[number], self.line_ends[number]
         return self.mass[end - segment.watched : end, :, : len(segment.table)]
+
+    def over(self, tables: Sequence[Ints]) -> "Layout":
+        """The same rows, with their KV in other slots."""
+        pairs = zip(self.segments, tables, strict=True)
+        return self._sharing([replace(each, table=table) for each, table in pairs], 0)
+
+    def tiles(self, size: int) -> list[tuple[slice, "Layout"]]:
+        """The rows, so many at a time."""
+        tiles = []
+        for start in range(0, self.rows, size):
+            rows, own = slice(start, min(self.rows, start + size)), []
+            for segment, end in zip(self.segments, self.row_ends, strict=True):
+                first = end - len(segment.index)
+                low, high = max(first, rows.start), min(end, rows.stop)
+                if low < high:
+                    watched = int(np.count_nonzero(self.watch[low:high] >= 0))
+                    own.append(
+                        Segment(segment.table, segment.index[low - first : high - first], watched)
+                    )
+            tiles.append((rows, self._sharing(own, int((self.watch[:start] >= 0).sum()))))
+        return tiles
+
+    def _sharing(self, segments: Sequence[Segment], line: int) -> "Layout":
+        """It adds to this one's `mass`, from that line on."""
+        layout = Layout(segments, self.mass.shape[1], self.device)
+        layout.mass = self.mass[line : line + layout.line_ends[-1]]
+        return layout
 
     @cached_property
     def addresses(self) -> list[int]:

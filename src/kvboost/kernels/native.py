@@ -1,7 +1,7 @@
 """The C kernels. Shapes, strides and slots are checked here, since C trusts what it is given."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.quantized import GROUP, Quantized
-from kvboost.kernels.twins import Matrix, Scoring, Twins
+from kvboost.kernels.twins import BLOCK, Matrix, Part, Scoring, Twins
 
 # As in csrc/kernels.h.
-PANEL = 16
+PANEL, STATE = 16, 32
+WHOLE = 0, 0, 0, 0  # attention that is not in parts
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 CODES = {(8, False): 3, (4, False): 4, (4, True): 5}  # by bits, and whether there are zeros
 
@@ -102,19 +103,38 @@ class Native(Twins):
         layout: Layout,
         scoring: Scoring,
     ) -> Tensor:
-        _, kv_heads, _, width = layer.shape
-        rows, heads = layout.rows, q.shape[1]
+        shape = 1, layer.shape[1], layout.rows, layer.shape[3]
+        written = *_strided(k, shape), *_strided(v, shape)
+        return self._attend(q, written, layer, layout, scoring, WHOLE)
+
+    def attend_parts(
+        self, q: Tensor, parts: Callable[[], Iterable[Part]], layout: Layout, scoring: Scoring
+    ) -> Tensor:
+        _, heads, rows, width = q.shape
+        state, out = q.new_empty(rows, heads, STATE + width + -width % GROUP), q
+        for weighs in range(2 if len(layout.mass) else 1):
+            for part in parts():
+                if part.places.start % BLOCK or part.places.start < 0:
+                    raise ValueError(f"{part.places} does not begin with a block")
+                own = state.data_ptr(), part.places.start, part.places.stop, weighs
+                out = self._attend(q, (0,) * 6, part.layer, part.layout, scoring, own)
+        return out
+
+    def _attend(
+        self,
+        q: Tensor,
+        written: tuple[int, ...],
+        layer: Tensor,
+        layout: Layout,
+        scoring: Scoring,
+        part: tuple[int, ...],
+    ) -> Tensor:
+        rows, heads, width = layout.rows, q.shape[1], layer.shape[3]
         out = q.new_empty((1, rows, heads, width))
         _native.attend(
-            self.variant,
-            self.threads,
-            *_strided(q, (1, heads, rows, width)),
-            *_strided(k, (1, kv_heads, rows, width)),
-            *_strided(v, (1, kv_heads, rows, width)),
-            out.data_ptr(),
-            *(layer.data_ptr(), layer.data_ptr() + layer.nbytes // 2),
-            *layout_fields(layer, layout, heads),
-            *scoring_fields(scoring, heads),
+            *(self.variant, self.threads, *_strided(q, (1, heads, rows, width)), *written),
+            *(out.data_ptr(), layer.data_ptr(), layer.data_ptr() + layer.nbytes // 2),
+            *(*layout_fields(layer, layout, heads), *scoring_fields(scoring, heads), *part),
         )
         return out
 

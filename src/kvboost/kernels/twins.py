@@ -1,5 +1,6 @@
 """Every kernel in plain PyTorch: its specification, its test oracle and its fallback."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from kvboost.arrays import Ints
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.quantized import GROUP, Code, Quantized, unpacked
 
+BLOCK = 128  # places over which attention is reduced at a time, as in csrc/attention.h
 EXPANDED = 1024  # outputs of a quantized matrix that stand as floats at a time
 
 
@@ -37,6 +39,15 @@ class Scoring:
     window: int | None = None
     cap: float | None = None  # a score becomes cap * tanh(score / cap)
     sinks: Tensor | None = None  # [heads]: a score that takes weight and has no value
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some places of every table, from a whole BLOCK on. `layout` points at them in `layer`."""
+
+    layer: Tensor
+    layout: Layout
+    places: range
 
 
 class Twins:
@@ -96,8 +107,7 @@ class Twins:
             rows = slice(layout.row_ends[number] - len(index), layout.row_ends[number])
             keys, values = layer.index_select(2, table).to(dtype).split(1)
             queries = q[:, :, rows].to(dtype)
-            distance = index[:, None] - torch.arange(len(table), device=q.device)
-            seen = (distance >= 0) & (distance < (scoring.window or len(table)))
+            seen = _seen(index, 0, len(table), scoring)
             if scoring.cap or scoring.sinks is not None:
                 weights = _weights(queries[0], keys[0], seen, scoring).to(dtype)
                 outputs.append((weights @ values[0, :, None]).flatten(0, 1)[None])
@@ -112,6 +122,28 @@ class Twins:
                 mass = layout.mass_of(number)[:, :, : len(table)]
                 mass += weights.square().sum(1).transpose(0, 1)
         return torch.cat(outputs, 2).transpose(1, 2).float().contiguous()
+
+    def attend_parts(
+        self, q: Tensor, parts: Callable[[], Iterable[Part]], layout: Layout, scoring: Scoring
+    ) -> Tensor:
+        """As `attend`, over KV that is written already. The parts are merged by log-sum-exp."""
+        kv_heads = layout.mass.shape[1]
+        out = torch.unflatten(torch.zeros_like(q[0]), 0, (kv_heads, -1))
+        total = torch.full_like(out[..., :1], -1e30)
+        if scoring.sinks is not None:
+            total[:] = scoring.sinks.view(kv_heads, -1, 1, 1)
+        for _, rows, _, scores, values in _scored_parts(q, parts(), scoring):
+            before = total[:, :, rows].clone()
+            total[:, :, rows] = after = before.logaddexp(scores.logsumexp(-1, keepdim=True))
+            out[:, :, rows] *= (before - after).exp()
+            out[:, :, rows] += (scores - after).exp() @ values[:, None].float()
+        watching = parts() if len(layout.mass) else ()
+        for number, rows, first, scores, _ in _scored_parts(q, watching, scoring):
+            if watched := layout.segments[number].watched:
+                weights = (scores - total[:, :, rows])[:, :, -watched:].exp()
+                mass = layout.mass_of(number)[:, :, first : first + scores.shape[-1]]
+                mass += weights.square().sum(1).transpose(0, 1)
+        return out.flatten(0, 1).transpose(0, 1)[None].contiguous()
 
     def move(
         self,
@@ -150,14 +182,42 @@ class Twins:
             layer[:, :, where] = shifted.to(pool.dtype)
 
 
-def _weights(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
+def _scores(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
     """[kv heads, query heads of each, rows, keys]"""
-    scores = (
-        torch.unflatten(queries, 0, (len(keys), -1)) @ keys[:, None].mT
-    ).float() * scoring.scale
+    grouped = torch.unflatten(queries, 0, (len(keys), -1))
+    scores = (grouped @ keys[:, None].mT).float() * scoring.scale
     if scoring.cap:
         scores = scoring.cap * (scores / scoring.cap).tanh()
-    scores = scores.masked_fill(~seen, -torch.inf)
+    return scores.masked_fill(~seen, -torch.inf)
+
+
+def _seen(index: Tensor, first: int, count: int, scoring: Scoring) -> Tensor:  # [rows, count]
+    distance = index[:, None] - torch.arange(first, first + count, device=index.device)
+    return (distance >= 0) & (distance < scoring.window) if scoring.window else distance >= 0
+
+
+def _scored_parts(
+    q: Tensor, parts: Iterable[Part], scoring: Scoring
+) -> Iterator[tuple[int, slice, int, Tensor, Tensor]]:
+    """For each part and segment: its number and rows, the first place, the scores and values."""
+    for part in parts:
+        first, ends = part.places.start, part.layout.row_ends
+        for number, (index, table) in enumerate(part.layout.on_device):
+            if len(own := table[first : part.places.stop]):
+                rows = slice(ends[number] - len(index), ends[number])
+                keys, values = part.layer.index_select(2, own)
+                seen = _seen(index, first, len(own), scoring)
+                yield (
+                    number,
+                    rows,
+                    first,
+                    _scores(q[0, :, rows], keys.float(), seen, scoring),
+                    values,
+                )
+
+
+def _weights(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
+    scores = _scores(queries, keys, seen, scoring)
     total = scores.logsumexp(-1, keepdim=True)
     if scoring.sinks is not None:
         total = total.logaddexp(scoring.sinks.view(len(keys), -1, 1, 1))

@@ -9,8 +9,11 @@ SHARE_OF_FREE = 0.25
 
 
 def default_budget(device: torch.device) -> int:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_memory()
-    return int(free * SHARE_OF_FREE)
+    return int(free_memory(device) * SHARE_OF_FREE)
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_memory()
 
 
 def free_host_memory() -> int:

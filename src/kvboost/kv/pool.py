@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from kvboost.arrays import Ints, runs
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
+from kvboost.kernels.spill import SpillFile
+from kvboost.kv.paging import Pager
 from kvboost.kv.slots import Slots
 from kvboost.kv.snapshots import Snapshots
 
@@ -46,16 +48,34 @@ class Shape:
 
 
 class Pool:
-    """As many slots as `budget` bytes hold. On a CPU, a slot takes memory once it is used."""
+    """As many slots as `budget` bytes hold. On a CPU, a slot takes memory once it is used.
 
-    def __init__(self, shape: Shape, budget: int, device: torch.device) -> None:
+    With `kv_budget`, only so many bytes are on the device. The pool itself is then a file in
+    `spill_dir` if the device is a CPU, and host memory otherwise.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        budget: int,
+        device: torch.device,
+        kv_budget: int | None = None,
+        spill_dir: str | None = None,
+    ) -> None:
         self.shape = shape
         total = min(budget // shape.bytes, 2**31 - 1)
         if not total:
             raise OptionError(f"max_cache_bytes is {budget}, but one token takes {shape.bytes:,}")
         try:
             size = shape.layers, 2, shape.heads, total, shape.width
-            self.kv = torch.empty(size, dtype=shape.dtype, device=device)
+            if kv_budget and device.type == "cpu":
+                self.spill = SpillFile(spill_dir)
+                self.kv = self.spill.reserve(total * shape.bytes).view(shape.dtype).view(size)
+            else:
+                self.kv = torch.empty(
+                    size, dtype=shape.dtype, device="cpu" if kv_budget else device
+                )
+            self.pager = Pager(self.kv, kv_budget, device) if kv_budget else None
             self.slots = Slots(total)
             self.loss = np.zeros(total, np.uint8)
         except (RuntimeError, MemoryError) as error:
@@ -70,6 +90,8 @@ class Pool:
 
     def vacate(self, slots: Ints) -> None:
         """Give notice that these slots are about to lose their KV."""
+        if self.pager:
+            self.pager.forget(slots)
         if self.before_reuse:
             self.before_reuse(slots)
 
@@ -82,7 +104,9 @@ class Pool:
     def read(self, slots: Ints) -> Plain:
         """A copy. On a CPU it uses NumPy alone, so any thread may call it."""
         if self.kv.is_cpu:
-            return np.take(self._plain(self.kv), slots, 3)
+            kv = np.take(self._plain(self.kv), slots, 3)
+            self.release()
+            return kv
         return self._plain(self.kv[:, :, :, torch.tensor(slots, dtype=torch.long)].cpu())
 
     def write(self, slots: Ints, kv: Plain) -> None:
@@ -92,6 +116,12 @@ class Pool:
                 self._plain(target)[...] = part
             else:
                 target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))
+        self.release()
+
+    def release(self) -> None:
+        """If it is paged, let go of the pages that were touched."""
+        if self.pager:
+            self.pager.release()
 
     def key_norm(self, slots: Ints) -> float:
         """The mean over layers, heads and tokens."""

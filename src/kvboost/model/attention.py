@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface
 
 from kvboost.kernels import Layout, Scoring, Twins
+from kvboost.kv import Paging
 
 ATTENTION = "kvboost"
 
@@ -45,6 +47,8 @@ class Step:
     last_layer: int | None = None
     final: Final | None = None
     layer: int = 0  # the next to attend
+    tiles: Sequence[tuple[slice, Layout]] = ()  # in which each layer takes the rows, if in any
+    paging: Paging | None = None
 
 
 # Not a keyword argument, as some families drop those on the way down.
@@ -74,6 +78,12 @@ def _attend(
     if site.order is not None:
         query, key = query[..., site.order], key[..., site.order]
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+    if step.paging:
+        step.paging.write(k, v, number, step.layout)
+        if number == step.last_layer:
+            raise Reached
+        parts = partial(step.paging.parts, number, step.layout)
+        return step.kernels.attend_parts(q, parts, step.layout, site.scoring), None
     if number == step.last_layer:
         step.kernels.write(k, v, layer, step.layout)
         raise Reached

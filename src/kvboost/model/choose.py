@@ -1,6 +1,7 @@
 """Gives a model the runner that it has proved itself fit for."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,11 +12,16 @@ from kvboost.model.anatomy import Anatomy
 from kvboost.model.listen import Unfit
 from kvboost.model.pooled import PooledRunner
 from kvboost.model.probe import probe
+from kvboost.model.residence import plan_residence
 from kvboost.model.runner import Runner
 from kvboost.model.stock import StockRunner
+from kvboost.model.streaming import Streamer, transport_for
 from kvboost.model.support import WeightWatch
 from kvboost.model.weights import Packer
 from kvboost.options import Options
+
+TIERS = "disk_cache_dir", "remote_cache", "max_host_bytes", "kv_cache_bits"
+STREAMING = "weight_budget", "kv_budget", "speculation", "draft_model"
 
 
 def make_runner(
@@ -33,11 +39,12 @@ def make_runner(
         raise ModelError(f"{problem}. Give strict=False (--no-strict) to reuse exact prefixes only")
     runner: Runner
     if anatomy:
-        runner = _pooled(model, anatomy, device, options.dtype, consume)
+        runner = _pooled(model, anatomy, device, options, consume)
     else:
+        _refuse(options, STREAMING, f"a {family} model, which runs on its own attention")
         runner = StockRunner(model, device, options.dtype, consume, str(why))
     if runner.takes_snapshots:
-        _refuse_tiers(options, family)
+        _refuse(options, TIERS, f"a {family} model, whose snapshots stay in the pool")
     if why:
         warnings.warn(f"{problem}. Only exact prefixes are reused", stacklevel=3)
     runner.weights = watch
@@ -48,20 +55,29 @@ def make_runner(
 
 
 def _pooled(
-    model: Any, anatomy: Anatomy, device: torch.device, dtype: str | None, consume: bool
+    model: Any, anatomy: Anatomy, device: torch.device, options: Options, consume: bool
 ) -> Runner:
+    dtype = options.dtype
     kernels = kernels_for(device, dtype)
     wanted = getattr(torch, dtype) if dtype else None
     weights = wanted or model.dtype
     keeps_own = dtype == "float32" or (not kernels.is_native and weights == torch.float16)
     packer = Packer(kernels, device, wanted, consume)
-    return PooledRunner(model, anatomy, packer, weights if keeps_own else torch.bfloat16)
+    kv = weights if keeps_own else torch.bfloat16
+    if not (plan := plan_residence(model, anatomy.layers, packer, options.weight_budget)):
+        return PooledRunner(model, anatomy, packer, kv)
+    try:
+        probe(model, tiled=anatomy)
+    except Unfit:
+        raise OptionError("this model does not fit, and its layers cannot be streamed") from None
+    streamer = Streamer(transport_for(device, plan.buffer, options.spill_dir))
+    return PooledRunner(
+        model, anatomy, packer, kv, streamer, plan.resident, options.max_step_tokens
+    )
 
 
-def _refuse_tiers(options: Options, family: str) -> None:
-    for name in ("disk_cache_dir", "remote_cache", "max_host_bytes", "kv_cache_bits"):
-        if getattr(options, name) != getattr(Options(), name):
-            raise OptionError(
-                f"{name} cannot serve a {family} model, whose state is kept in snapshots that "
-                "stay in the pool; leave it out"
-            )
+def _refuse(options: Options, names: Iterable[str], what: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if value != getattr(Options(), name) and value != "off":
+            raise OptionError(f"{name} cannot serve {what}; leave it out")

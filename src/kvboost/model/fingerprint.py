@@ -1,18 +1,26 @@
 """A hash of all in a model that shapes its KV. Its name and its path play no part."""
 
 import json
+import sys
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
 import torch
 
+from kvboost.kernels.pages import advise
+
+PAGE_OUT = 21  # Linux's advice, which loses nothing of any kind of memory
+
 # Settings that leave KV as it is, and differ between ways of saving and loading one model.
 IDLE = {"architectures", "dtype", "transformers_version", "use_cache", "return_dict"}
 
 
-def fingerprint(model: Any) -> bytes:
-    """Settings at their defaults are left out, so that a new one does not disown stored KV."""
+def fingerprint(model: Any, *, lets_go: bool = False) -> bytes:
+    """Settings at their defaults are left out, so that a new one does not disown stored KV.
+
+    With `lets_go`, weights that are mapped from a file leave memory again once they are read.
+    """
     defaults = {}
     with suppress(Exception):  # some configs cannot be made without arguments
         defaults = type(model.config)().to_dict()
@@ -31,5 +39,9 @@ def fingerprint(model: Any) -> bytes:
     buffers = {n: x.float().view(torch.int32) >> 8 for n, x in model.named_buffers()}
     for name, tensor in sorted((dict(model.named_parameters()) | buffers).items()):
         whole.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        whole.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+        for part in data.split(1 << 26):
+            whole.update(part.numpy().data)
+            if lets_go and sys.platform == "linux":
+                advise(part.data_ptr(), part.nbytes, PAGE_OUT)
     return whole.digest()

@@ -1,6 +1,7 @@
 """Swaps a shadow's layers for one native call each, where that is proved to change no bit."""
 
 import copy
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -20,8 +21,10 @@ PROBE_ROWS = 3
 
 
 @torch.inference_mode()
-def fuse_layers(shadow: Any, anatomy: Anatomy, variant: str, shape: Shape) -> int:
-    """Returns how many layers were fused. The others keep running through their modules."""
+def fuse_layers(
+    shadow: Any, anatomy: Anatomy, variant: str, shape: Shape, enter: Callable[[int], None]
+) -> int:
+    """Returns how many layers were fused. `enter` makes a layer's weights ready to be read."""
     chance, rows = torch.Generator().manual_seed(0), np.arange(PROBE_ROWS)
     angles = torch.empty(1, PROBE_ROWS, shape.width // 2, dtype=torch.float32)
     angles.uniform_(0, 6, generator=chance)
@@ -36,6 +39,7 @@ def fuse_layers(shadow: Any, anatomy: Anatomy, variant: str, shape: Shape) -> in
         hooked = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
         if hooked or anatomy.chains[number] is None or site.order is not None:
             return None
+        enter(number)
         try:
             dense = DenseLayer(_parts(layer, shape.width, site.scoring))
             x = torch.randn(
@@ -72,13 +76,13 @@ def _parts(layer: Any, width: int, scoring: Scoring) -> DenseParts:
 
 
 class _Fused:
-    """A step with an adapter goes through the modules, which share the fused layers' weights."""
+    """A paged step, or one with an adapter, goes through the modules, on the same weights."""
 
     def __init__(self, layer: Any, native: Native, layers: list[DenseLayer]) -> None:
         self._modules, self._native, self._layers = copy.copy(layer).forward, native, layers
 
     def __call__(self, x: Tensor, **named: Any) -> Any:
-        if current_adapters.get():
+        if current_adapters.get() or current_step.get().paging:
             return self._modules(x, **named)
         return self._run(x, named["position_embeddings"]) if self._layers else x
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import Mxfp4Config
 
 from kvboost.errors import ModelError, OptionError, explained
-from kvboost.model.formats import internlm2
+from kvboost.model.formats import awq, internlm2
 from kvboost.model.formats.assemble import assemble
 from kvboost.model.formats.checkpoint import mapped_tensors
 from kvboost.model.formats.gguf import GgufFile
@@ -37,11 +38,18 @@ def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
         return file.model(tokenizer), tokenizer
     config, family = _load_config(name, options)
     tokenizer = load_tokenizer(name, options)
+    quantization = vars(config).pop("quantization_config", None) or {}
+    method = quantization.get("quant_method")
     with explained(f"the weights of {name} do not load"):
-        if family != "internlm2":
-            return _stock_model(name, config, options), tokenizer
+        if family != "internlm2" and method != "awq":
+            return _stock_model(name, method, options), tokenizer
         tensors = mapped_tensors(os.fspath(name), _place(options))
-        model = assemble(config, lambda key: internlm2.weight_of(key, config, tensors), str(name))
+        if method:
+            awq.check_settings(quantization)
+            model = assemble(config, partial(awq.weight_of, tensors=tensors), str(name))
+        else:
+            read = partial(internlm2.weight_of, config=config, tensors=tensors)
+            model = assemble(config, read, str(name))
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name, **_place(options))
     return model, tokenizer
@@ -99,6 +107,8 @@ def _load_config(name: Name, options: Options) -> tuple[Any, str | None]:
     with explained(f"{name} is neither a model's folder nor a model that the hub gives"):
         settings = PreTrainedConfig.get_config_dict(name, **_place(options))[0]
         if (family := settings.get("model_type")) == "internlm2":
+            if settings.get("quantization_config"):
+                raise ModelError("a quantized InternLM2 is not supported; use the 16-bit one")
             return internlm2.as_llama(settings), family
         config = AutoConfig.from_pretrained(name, **_source(options))
     check_config(config)
@@ -107,13 +117,14 @@ def _load_config(name: Name, options: Options) -> tuple[Any, str | None]:
     return config, family
 
 
-def _stock_model(name: Name, config: Any, options: Options) -> Any:
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+def _stock_model(name: Name, method: str | None, options: Options) -> Any:
+    """Under a budget no weight is converted here, which would bring all of them into memory."""
+    dtype = "auto" if options.weight_budget else options.dtype or "auto"
     if method not in (None, "mxfp4"):
-        raise ModelError(f"{method} checkpoints are not supported; use the 16-bit or a GGUF one")
+        raise ModelError(f"{method} checkpoints are not supported; use a 16-bit, AWQ or GGUF one")
     expand = {"quantization_config": Mxfp4Config(dequantize=True)} if method else {}
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, dtype=options.dtype or "auto", output_loading_info=True, **expand, **_source(options)
+        name, dtype=dtype, output_loading_info=True, **expand, **_source(options)
     )
     model, report = loaded
     if report["missing_keys"]:  # `transformers` would carry on with random ones

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels import Twins
+from kvboost.kv import Pager
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Mover:
     kernels: Twins
     kv: Tensor  # [layers, 2, kv heads, slots, width]
     frequencies: NDArray[np.float32]  # [layers, pairs]
+    pager: Pager | None = None
 
     @torch.inference_mode()
     def move(self, source: Ints, target: Ints, old: Ints, new: Ints) -> None:
@@ -36,6 +38,8 @@ class Mover:
     @torch.inference_mode()
     def shift_groups(self, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor) -> None:
         """Add to each slot its group's shift, which is laid out as a sum is."""
+        if self.pager:
+            self.pager.forget(slots)
         for layers, turn in self._turns(np.zeros_like(positions), positions):
             self.kernels.shift_groups(self.kv[layers], slots, groups, *turn, shifts[layers])
 
@@ -45,10 +49,12 @@ class Mover:
         Each angle is rounded as the model rounds it, and only then are the two subtracted.
         """
         known, rows = {}, [row.tobytes() for row in self.frequencies]
-        for row, run in groupby(range(len(rows)), rows.__getitem__):
+        for (row, _), run in groupby(range(len(rows)), lambda n: (rows[n], self.pager and n)):
             layers = list(run)
             if row not in known:
                 own = torch.tensor(self.frequencies[layers[0]])
                 a, b = ((torch.tensor(x)[:, None].float() * own).double() for x in (old, new))
                 known[row] = (b - a).cos().float(), (b - a).sin().float()
             yield slice(layers[0], layers[-1] + 1), known[row]
+            if self.pager:
+                self.pager.release(layers[0])

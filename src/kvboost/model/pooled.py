@@ -1,10 +1,11 @@
 """Runs the rows of all sequences in one pass, with attention straight from the pool."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,26 @@ from kvboost.model.attention import ATTENTION, Final, Reached, Site, Step, curre
 from kvboost.model.rotary import current_lengths
 from kvboost.model.runner import Output, Rows, Runner
 from kvboost.model.standins import linears_of, packed_shadow
+from kvboost.model.streaming import Streamer
+from kvboost.model.tiling import Tiled
 from kvboost.model.weights import Packer
 
 EARLY_LAYER = 1  # the first whose KV depends on context
 
 
 class PooledRunner(Runner):
-    def __init__(self, model: Any, anatomy: Anatomy, packer: Packer, kv: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Any,
+        anatomy: Anatomy,
+        packer: Packer,
+        kv: torch.dtype,
+        streamer: Streamer | None = None,
+        resident: int = 0,
+        tile: int = 0,
+    ) -> None:
+        """A `streamer` takes the layers after the first `resident`, in tiles of so many rows."""
+        self.streamer, self._tile = streamer, tile
         self.config = model.config.get_text_config(decoder=True)
         self.device, self.kernels, self._anatomy = packer.device, packer.kernels, anatomy
         self.shape = Shape(len(anatomy.sites), anatomy.heads, anatomy.width, kv)
@@ -36,17 +50,31 @@ class PooledRunner(Runner):
         self._frequencies = lru_cache(8)(anatomy.frequencies)
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
+        streamed = list(anatomy.layers[resident:]) if streamer else []
+        self.streamed_layers, self.takes_whole_prompts = len(streamed), bool(tile)
+
         def made(name: str, layer: nn.Module) -> None:
-            if self.kernels.is_native and name in anatomy.layers:
+            if name in streamed or (self.kernels.is_native and name in anatomy.layers):
                 own = list(linears_of(layer))
-                for linear, matrix in zip(own, laid_out([x.matrix for x in own]), strict=True):
+                place = streamer.add if streamer and name in streamed else laid_out
+                for linear, matrix in zip(own, place([x.matrix for x in own]), strict=True):
                     linear.matrix = matrix
+
+        def enter(number: int) -> None:
+            if streamer and number >= resident:
+                streamer.enter(number - resident)
 
         self._shadow, self.linears = packed_shadow(model, ATTENTION, packer, anatomy.rotaries, made)
         if self.kernels.is_native:
             from kvboost.model.fuse import fuse_layers  # needs the C extension
 
-            self.fused_layers = fuse_layers(self._shadow, anatomy, self.kernels.name, self.shape)
+            # Each layer needs its own call, to be fetched and tiled.
+            apart = [None if each is None else n for n, each in enumerate(anatomy.chains)]
+            own = replace(anatomy, chains=apart) if tile else anatomy
+            self.fused_layers = fuse_layers(self._shadow, own, self.kernels.name, self.shape, enter)
+        for number, name in enumerate(anatomy.layers if tile else ()):
+            layer = self._shadow.get_submodule(name)
+            layer.forward = Tiled(copy.copy(layer).forward, partial(enter, number))
 
     def frequencies(self, reach: int = 0) -> NDArray[np.float32]:
         return self._frequencies(reach)
@@ -68,7 +96,8 @@ class PooledRunner(Runner):
         pairs = zip(batch, layout.row_ends, strict=True)
         ends = [row for rows, end in pairs for row in range(end - rows.logit_rows, end)]
         final = self._final(batch, layout, ends)
-        step = Step(self.kernels, pool.kv, layout, self._sites, final=final)
+        step = self._step(layout, pool)
+        step.final = None if step.tiles else final
         logits = self._forward(batch, step, ends).cpu().split([rows.logit_rows for rows in batch])
         return [
             Output(
@@ -77,6 +106,13 @@ class PooledRunner(Runner):
             )
             for number, rows in enumerate(batch)
         ]
+
+    def _step(self, layout: Layout, pool: Pool, last_layer: int | None = None) -> Step:
+        tiles = layout.tiles(self._tile) if 0 < self._tile < layout.rows else ()
+        paging = pool.pager.plan(layout) if pool.pager else None
+        return Step(
+            self.kernels, pool.kv, layout, self._sites, last_layer, tiles=tiles, paging=paging
+        )
 
     def _final(self, batch: Sequence[Rows], layout: Layout, ends: list[int]) -> Final | None:
         """None if the last layer may as well run all the rows."""
@@ -93,10 +129,10 @@ class PooledRunner(Runner):
     def _run_shallow(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         layout = Layout([rows.segment for rows in batch], self.shape.heads, self.device)
         last = min(EARLY_LAYER, self.shape.layers - 1)
-        values, slots = pool.kv[last, 1], self._tensor(layout.table[layout.base + layout.index])
+        values, slots = pool.kv[last, 1], layout.table[layout.base + layout.index]
         before = values[:, slots].float()
         with suppress(Reached):
-            self._forward(batch, Step(self.kernels, pool.kv, layout, self._sites, last), [])
+            self._forward(batch, self._step(layout, pool, last), [])
         change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
         squared = torch.from_numpy(np.square(change).sum(1))  # NumPy sums each row alike
         return [Output(None, each) for each in squared.split([len(r.tokens) for r in batch])]

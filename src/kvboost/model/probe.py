@@ -30,12 +30,12 @@ TOLERANCE = 1e-3  # of the largest logit
 
 
 @torch.inference_mode()
-def probe(model: Any) -> Anatomy:
-    """Raises `Unfit`."""
+def probe(model: Any, tiled: Anatomy | None = None) -> Anatomy:
+    """Raises `Unfit`. Given what it found before, it tries whether layers can run in tiles."""
     try:
         with torch.autocast("cpu", enabled=False):
-            anatomy = _study(model)
-            _prove(model, anatomy)
+            anatomy = tiled or _study(model)
+            _prove(model, anatomy, 3 if tiled else 0)
     except Unfit:
         raise
     except Exception as error:  # the model's own code, which may raise anything
@@ -93,7 +93,7 @@ def _study(model: Any) -> Anatomy:
     )
 
 
-def _prove(model: Any, anatomy: Anatomy) -> None:
+def _prove(model: Any, anatomy: Anatomy, tile: int) -> None:
     """Two texts, one of them far into the context, are cut up and mixed, and must read as ever."""
     texts, end = _texts(anatomy.vocabulary), min(FAR, anatomy.context)
     own = {name: Rotary(model.get_submodule(name), 0).module for name in anatomy.rotaries}
@@ -101,7 +101,7 @@ def _prove(model: Any, anatomy: Anatomy) -> None:
     far = {"position_ids": torch.arange(end - ROWS, end)[None], "cache": _Far(end - ROWS)}
     expected = [stock(input_ids=texts[0], use_cache=False), stock(input_ids=texts[1], **far)]
 
-    runner = PooledRunner(model, anatomy, Surrogate(), torch.float32)
+    runner = PooledRunner(model, anatomy, Surrogate(), torch.float32, tile=tile)
     pool = Pool(runner.shape, 2 * ROWS * runner.shape.bytes, CPU)
 
     def rows(text: int, start: int, stop: int, logit_rows: int) -> Rows:

@@ -63,7 +63,8 @@ class Runner(ABC):
     scaling = Scaling()
     takes_snapshots = False  # it has state beside KV, so a prefix serves only up to a snapshot
     shares_passes = True
-    fused_layers = 0
+    takes_whole_prompts = False  # in one step, since each pass streams the weights
+    fused_layers = streamed_layers = 0
     weights: WeightWatch | None = None
 
     @torch.inference_mode()
@@ -98,6 +99,8 @@ class Runner(ABC):
             shared_passes=self.shares_passes,
             kernels=self.kernels.name,
             fused_layers=self.fused_layers,
+            layers=getattr(self.config, "num_hidden_layers", self.shape.layers),
+            streamed_layers=self.streamed_layers,
             context_length=self.context,
             bytes_per_token=self.shape.bytes,
         )

@@ -42,14 +42,23 @@ class Experts:
 
     def __init__(self, module: Any, twin: Any, packer: Packer) -> None:
         self._gate = twin._apply_gate if module.has_gate else twin.act_fn
-        self.pairs: list[list[Linear]] = [[] for _ in range(len(module.down_proj))]
-        for name in self.names(module):
-            weights, biases = getattr(module, name), getattr(module, f"{name}_bias", None)
-            for number, pair in enumerate(self.pairs):
-                bias = biases[number] if module.has_bias and biases is not None else None
-                matrix = packer.pack(plain_source(weights[number], bias, module.is_transposed))
-                pair.append(Linear("", packer.kernels, matrix))
-            packer.done_with([weights], matrix)
+        self.pairs = [
+            [Linear("", packer.kernels, packer.pack(source)) for source in pair]
+            for pair in self.sources(module)
+        ]
+        for name, linear in zip(self.names(module), self.pairs[0], strict=True):
+            packer.done_with([getattr(module, name)], linear.matrix)
+
+    @classmethod
+    def sources(cls, module: Any) -> list[list[Source]]:
+        """Of each expert, up and down."""
+
+        def source(name: str, number: int) -> Source:
+            bias = getattr(module, f"{name}_bias")[number] if module.has_bias else None
+            return plain_source(getattr(module, name)[number], bias, module.is_transposed)
+
+        count = len(module.down_proj)
+        return [[source(name, number) for name in cls.names(module)] for number in range(count)]
 
     @staticmethod
     def fits(module: Any) -> bool:
@@ -133,7 +142,7 @@ class _StandIns:
         if shared and shared.bias is None and source.bias is None:
             matrix = shared
         else:
-            matrix = self._packer.pack(source)
+            matrix = self._packer.pack(source, last_use=not self._users[key])
         if self._users[key]:
             self._shared[key] = matrix
         else:

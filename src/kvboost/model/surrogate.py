@@ -33,7 +33,7 @@ class Surrogate(Packer):
     chance: Any = field(default_factory=lambda: torch.Generator().manual_seed(0))
     reads_weights = False
 
-    def pack(self, source: Source) -> Matrix:
+    def pack(self, source: Source, last_use: bool = False) -> Matrix:
         outputs, inputs = source.shape
         draw = partial(torch.randint, generator=self.chance, device=CPU)
         first, apart = draw(inputs, (outputs,)), draw(1, max(2, inputs), (outputs,))

@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from kvboost.kernels import Matrix, Quantized, Twins, give_up
+from kvboost.kernels import Code, Matrix, Quantized, Twins, discard, give_up
+from kvboost.kernels.pages import weight_bytes
+from kvboost.kernels.quantized import GROUP
+
+STRIP = 1 << 23  # weights that are packed at a time
 
 
 class QuantizedModule(nn.Module, ABC):
@@ -34,11 +38,15 @@ class QuantizedModule(nn.Module, ABC):
         own.factor = float(getattr(module, "scalar_embed_scale", 1))
         return own
 
+    @property
     @abstractmethod
-    def quantized(self) -> Quantized: ...
+    def code(self) -> Code: ...
+
+    @abstractmethod
+    def quantized(self, outputs: slice) -> Quantized: ...
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.quantized().expanded()
+        weight = self.quantized(slice(0, self.shape[0])).expanded()
         if self.is_embedding:
             return weight[x] * self.factor
         return functional.linear(x, weight.to(x.dtype)) + (0 if self.bias is None else self.bias)
@@ -49,7 +57,8 @@ class Source:
     """A matrix that has not been read yet."""
 
     shape: tuple[int, int]  # outputs, inputs
-    read: Callable[[], Tensor | Quantized]
+    read: Callable[[slice], Tensor | Quantized]  # some of its outputs
+    kind: torch.dtype | Code
     bias: Tensor | None
     stored: tuple[Tensor, ...]  # the parameters that hold it
 
@@ -58,7 +67,7 @@ def source_of(module: Any) -> Source | None:
     """Of a linear layer or an embedding."""
     if isinstance(module, QuantizedModule):
         stored = tuple(x for name, x in module.named_parameters() if name != "bias")
-        return Source(module.shape, module.quantized, module.bias, stored)
+        return Source(module.shape, module.quantized, module.code, module.bias, stored)
     if not (type(module) is Conv1D or _is_linear(module) or isinstance(module, nn.Embedding)):
         return None
     turned = type(module) is Conv1D
@@ -67,7 +76,7 @@ def source_of(module: Any) -> Source | None:
 
 def plain_source(weight: Tensor, bias: Tensor | None, turned: bool) -> Source:
     view = weight.detach().T if turned else weight.detach()
-    return Source((view.shape[0], view.shape[1]), lambda: view, bias, (weight,))
+    return Source((view.shape[0], view.shape[1]), view.__getitem__, view.dtype, bias, (weight,))
 
 
 def is_embedding(module: Any) -> bool:
@@ -102,11 +111,50 @@ class Packer:
     consume: bool = False
     reads_weights = True
 
-    def pack(self, source: Source) -> Matrix:
-        weight = source.read()
+    def pack(self, source: Source, last_use: bool = False) -> Matrix:
+        """On a CPU a large one goes in strips, so that it never stands in memory twice."""
+        outputs, inputs = source.shape
+        strip = GROUP * max(1, STRIP // inputs // GROUP)
+        same = isinstance(source.kind, Code) or self._dtype_of(source).itemsize == 2
+        if outputs <= strip or not (self.kernels.is_native and same):
+            return self._packed(source, slice(0, outputs))
+        parts, whole, at = [], weight_bytes(self.size_of(source)), 0
+        for start in range(0, outputs, strip):
+            rows = slice(start, min(outputs, start + strip))
+            part = self._packed(source, rows)
+            whole[at : (at := at + part.weight.nbytes)] = part.weight.flatten().view(torch.uint8)
+            parts.append(part.bias)
+            if last_use and self.consume and source.stored[0].shape[:1] == (outputs,) != (inputs,):
+                discard(source.stored[0][rows])
+        weight = whole.view(part.weight.dtype).view(-1, *part.weight.shape[1:])
+        bias = None if source.bias is None else torch.cat([x for x in parts if x is not None])
+        return Matrix(weight, bias, outputs, inputs, part.code)
+
+    def size_of(self, source: Source) -> int:
+        """In bytes, at most."""
+        outputs, inputs = source.shape
+        if isinstance(code := source.kind, Code):
+            block = code.header + GROUP * code.block * code.bits // 8
+            return -(-outputs // GROUP) * inputs // code.block * block
+        dtype = self._dtype_of(source)
+        if self.kernels.is_native:
+            outputs, inputs = (
+                outputs + -outputs % GROUP,
+                inputs + inputs % 2 * (dtype != torch.float16),
+            )
+        size = outputs * inputs * dtype.itemsize
+        return size + -size % GROUP
+
+    def _packed(self, source: Source, rows: slice) -> Matrix:
+        weight = source.read(rows)
         placed = self._placed(weight) if isinstance(weight, Tensor) else weight.to(self.device)
-        bias = None if source.bias is None else source.bias.detach().to(self.device)
+        bias = None if source.bias is None else source.bias.detach()[rows].to(self.device)
         return self.kernels.pack(placed, bias)
+
+    def _dtype_of(self, source: Source) -> torch.dtype:
+        dtype = self.dtype or source.kind
+        narrow = self.kernels.is_native or self.device.type != "cpu"
+        return dtype if narrow and dtype in (torch.bfloat16, torch.float16) else torch.float32
 
     def done_with(self, weights: Sequence[Tensor], kept: Matrix) -> None:
         for stored in weights if self.consume else ():

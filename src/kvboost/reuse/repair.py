@@ -27,9 +27,14 @@ class Repair:
     """
 
     def __init__(
-        self, plan: Plan, tokens: Ints, options: Options, spelling: Callable[[int], str]
+        self,
+        plan: Plan,
+        tokens: Ints,
+        options: Options,
+        spelling: Callable[[int], str],
+        corrects: bool = True,
     ) -> None:
-        self.plan = plan
+        self.plan, self._corrects = plan, corrects
         scorer, seams_share = STRATEGIES.get(options.recompute_strategy, (None, 0))
         self.budget = round(options.recompute_ratio * len(plan.targets)) if scorer else 0
         self._is_auto = options.recompute_strategy is RecomputeStrategy.AUTO
@@ -44,7 +49,7 @@ class Repair:
         self.scorer = scorer(plan) if scorer and has_choice else None
 
     def corrections(self) -> list[Correction]:
-        return corrections(self.plan, self.chosen()) if self._is_auto else []
+        return corrections(self.plan, self.chosen()) if self._is_auto and self._corrects else []
 
     def certain(self) -> Ints:
         """The positions that are repaired whatever the scorer says."""

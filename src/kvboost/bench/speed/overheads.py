@@ -1,19 +1,14 @@
 """What the cache itself costs: on a miss, in matching, over a conversation, and in memory."""
 
-import re
-import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import get_context
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-from transformers.utils import logging
 
 from kvboost.bench import prose
+from kvboost.bench.processes import in_new_process, peak_memory
 from kvboost.bench.speed.breakdown import stages_timed
 from kvboost.bench.speed.workloads import HEADER
 from kvboost.engine import KVBoost
@@ -114,16 +109,11 @@ def conversation(engine: KVBoost, turns: int, reply_tokens: int) -> list[Turn]:
 def memory(engine: KVBoost, name: str, options: dict[str, Any], prompt: str) -> Memory:
     """Of a new process that loads the model and fills a cache just large enough for the prompt."""
     budget = (len(engine.tokenizer.encode(prompt)) + 8) * engine.cache_stats()["bytes_per_token"]
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        peak = process.submit(_peak, name, options | {"max_cache_bytes": budget}, prompt).result()
+    peak = in_new_process(_peak, name, options | {"max_cache_bytes": budget}, prompt)
     weights = 2 * load_pretrained(name, engine.options)[0].num_parameters()
     return Memory(peak / 1e6, weights / 1e6, budget / 1e6)
 
 
 def _peak(name: str, options: dict[str, Any], prompt: str) -> int:
-    logging.disable_progress_bar()
     KVBoost.from_pretrained(name, **options).generate(prompt, 8)
-    status = Path("/proc/self/status")  # Linux's `getrusage` would count the parent's peak
-    if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
-        return 1024 * int(found[1])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak_memory()

@@ -193,7 +193,8 @@ static int follows(const struct attention *job, count row, count block) {
 INLINE void each_block(const struct task *t, void add(const struct task *, count)) {
     const struct attention *job = t->job;
     const count rows_end = row_of(t, t->queries);
-    for (count block = first_seen(t, 0) / BLOCK * BLOCK, more = 1; more; block += BLOCK) {
+    const count first = MAX(job->first, first_seen(t, 0) / BLOCK * BLOCK), last = job->state ? job->last : PTRDIFF_MAX;
+    for (count block = first, more = 1; more && block < last; block += BLOCK) {
         more = 0;
         for (count row = t->row, end = row + 1; row < rows_end; row = end++) {
             while (end < rows_end && follows(job, end, block)) end++;
@@ -204,6 +205,19 @@ INLINE void each_block(const struct task *t, void add(const struct task *, count
             part.q += skipped * t->padded, part.out += skipped * t->padded;
             part.top += skipped, part.sum += skipped;
             if (block < part.length) add(&part, block), more = 1;
+        }
+    }
+}
+
+/* Parts merge as blocks do, by the running log-sum-exp, so where they are cut changes no bit. */
+static void carry_state(const struct task *t, int resumes) {
+    for (count query = 0; query < t->queries; query++) {
+        float *state = t->job->state + (row_of(t, query) * t->job->heads + head_of(t, query)) * (STATE + t->padded);
+        void *own[] = {t->top + query, t->sum + query, t->out + query * t->padded};
+        for (int i = 0; i < 3; i++) {
+            const size_t bytes = i < 2 ? sizeof(floats) : t->padded * sizeof(float);
+            if (resumes) memcpy(own[i], state + i * STATE / 2, bytes);
+            else memcpy(state + i * STATE / 2, own[i], bytes);
         }
     }
 }
@@ -222,14 +236,16 @@ static void run_task(const struct task *t) {
         t->sum[query] = splat(job->sinks ? 1.0f / LANES : 0);
         watched |= job->watch[row_of(t, query)] >= 0;
     }
-    each_block(t, add_block);
+    if (job->first || job->weighs) carry_state(t, 1);
+    if (!job->weighs) each_block(t, add_block);
+    if (job->state) carry_state(t, 0);
     for (count query = 0; query < t->queries; query++) {
         float *out = job->out + (row_of(t, query) * job->heads + head_of(t, query)) * job->width;
         t->sum[query] = sum_of_lanes(t->sum[query]);
         for (count d = 0; d < job->width; d += LANES)
             store_some(out + d, load(t->out + query * t->padded + d) / t->sum[query], job->width - d);
     }
-    if (watched) each_block(t, add_mass);
+    if (watched && (job->weighs || !job->state)) each_block(t, add_mass);
 }
 
 static void write_row(const struct attention *job, count row) {
@@ -270,7 +286,7 @@ static int attend(const struct attention *job, int threads) {
             failed = 1;
         }
 #pragma omp for schedule(static)
-        for (count row = 0; row < job->rows; row++) write_row(job, row);
+        for (count row = 0; row < (job->state ? 0 : job->rows); row++) write_row(job, row);
         /* Later rows see more keys: starting with them evens out the threads. */
 #pragma omp for schedule(dynamic) nowait
         for (count i = runs * job->kv_heads - 1; i >= 0; i--) {

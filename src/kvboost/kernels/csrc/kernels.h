@@ -11,7 +11,7 @@ typedef ptrdiff_t count;
  *   BF16:      [columns / PANEL][depth / 2][PANEL][2]
  *   F16, F32:  [columns / PANEL][depth][PANEL]
  * A quantized one is [columns / GROUP][depth / block] blocks, which `quantized.py` describes. */
-enum { PANEL = 16, GROUP = 64 };
+enum { PANEL = 16, GROUP = 64, STATE = 32 };
 enum format { BF16, F16, F32, Q8, Q4, Q4_ZEROS };
 
 struct matrix {
@@ -54,6 +54,10 @@ struct attention {
     float scale;
     const float *sinks; /* [heads]: a score that takes weight and has no value; or NULL */
     float cap;          /* scores approach it smoothly, unless it is 0 */
+    /* For KV that is written already and comes in parts, or else NULL and zeros. A call takes the
+     * places from `first` up to `last`. After all parts, each comes again with `weighs`, for `mass`. */
+    float *state; /* [rows][heads][STATE + the width in whole GROUPs] */
+    count first, last, weighs;
 };
 
 struct move {

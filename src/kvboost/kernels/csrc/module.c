@@ -68,14 +68,14 @@ static int address(PyObject *number, void *pointer) {
 #define POOL(a)                                                                                   \
     AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a watch), AT(a mass),      \
         &job.a rows, &job.a heads, &job.a kv_heads, &job.a width, &job.a slots, &job.a mass_width, \
-        &job.a window, &job.a scale, AT(a sinks), &job.a cap
+        &job.a window, &job.a scale, AT(a sinks), &job.a cap, AT(a state), &job.a first, &job.a last, &job.a weighs
 #define TOKENS(first, second)                                                                   \
     AT(pool), AT(first), AT(second), AT(cos), AT(sin), &job.layers, &job.kv_heads, &job.slots, \
         &job.width, &job.tokens, &job.half
 #define TOKENS_ "O&O&O&O&O&nnnnnn"
 #define HEADS_ "O&nn"
 #define MATRIX_ "O&O&nnnn"
-#define POOL_ "O&O&O&O&O&O&O&nnnnnnnfO&f"
+#define POOL_ "O&O&O&O&O&O&O&nnnnnnnfO&fO&nnn"
 
 KERNEL(linear, linear, "O&O&nn" MATRIX_, AT(x), AT(out), &job.rows, &job.x_stride, MATRIX(matrix))
 KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)

@@ -37,4 +37,5 @@ def assemble(config: Any, read: Read, source: str) -> Any:
             else:
                 given[name] = value if tied else nn.Parameter(value, False)
                 setattr(model.get_submodule(path), key, given[name])
+    model.name_or_path = source
     return model

@@ -25,7 +25,7 @@ from kvboost.model.formats.assemble import assemble
 from kvboost.model.formats.gguf_config import FAMILIES, config_of, own_settings
 from kvboost.model.weights import QuantizedModule
 
-BITS = {"Q8_0": 8, "Q4_0": 4}
+KEPT = "Q8_0", "Q4_0"
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
@@ -36,12 +36,14 @@ log = logging.getLogger("kvboost")
 class Blocks(QuantizedModule):
     blocks: Tensor  # [outputs, inputs / 32, bytes]: a float16 scale, and then the codes
 
-    def quantized(self) -> Quantized:
-        scales = self.blocks[..., :2].contiguous().view(torch.float16)[..., 0]
-        body = self.blocks[..., 2:]
-        if body.shape[2] == 32:
-            return Quantized(Code(8, 32), (body ^ 0x80).flatten(1), scales)
-        return Quantized(Code(4, 32), torch.cat([body & 15, body >> 4], 2).flatten(1), scales)
+    @property
+    def code(self) -> Code:
+        return Code(8 if self.blocks.shape[2] == 34 else 4, 32)
+
+    def quantized(self, outputs: slice) -> Quantized:
+        head, body = self.blocks[outputs, :, :2], self.blocks[outputs, :, 2:]
+        codes = body ^ 0x80 if self.code.bits == 8 else torch.cat([body & 15, body >> 4], 2)
+        return Quantized(self.code, codes.flatten(1), head.contiguous().view(torch.float16)[..., 0])
 
 
 class GgufFile:
@@ -139,7 +141,7 @@ class GgufFile:
         shape, (kind, data) = self._tensors[name].shape, self._raw(name)
         if len(shape) == 1:  # Gemma's norms are stored with their 1 added
             return self._floats(name) - int(self._family.startswith("gemma"))
-        stays = kind.name in BITS
+        stays = kind.name in KEPT
         x = data.view(shape[0], shape[1] // 32, -1) if stays else self._floats(name)
         if self._family == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
             # llama.cpp rotates neighbours, where `transformers` pairs the two halves of a head.

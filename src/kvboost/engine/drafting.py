@@ -1,0 +1,78 @@
+"""A draft model is a second engine, whose replies are the first one's guesses."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from kvboost.engine.driver import Driver
+from kvboost.engine.sequence import Sequence
+from kvboost.errors import BudgetError, ModelError, OptionError, PromptError
+from kvboost.model import Runner, check_model, load_pretrained, load_tokenizer, make_runner
+from kvboost.options import Generation, GenerationMode, Options
+
+OWN = "device", "dtype", "token", "trust_remote_code", "chunk_size", "max_step_tokens", "spill_dir"
+
+
+def check_draft(tokenizer: Any, options: Options) -> None:
+    """Before any weights are packed."""
+    if not options.draft_model:
+        return
+    theirs = load_tokenizer(options.draft_model, _options_of(options))
+    if theirs.get_vocab() != tokenizer.get_vocab():
+        raise ModelError(
+            f"the draft_model {options.draft_model} has another vocabulary, of {len(theirs):,} "
+            f"tokens; give one with the {len(tokenizer):,} of the model's own tokenizer"
+        )
+
+
+class DraftModel:
+    """It has a cache of its own, so it too reads only what is new."""
+
+    def __init__(self, main: Runner, options: Options, budget: int) -> None:
+        """Its pool has as many slots as the main one, and the two share `budget`."""
+        own = _options_of(options)
+        model, tokenizer = load_pretrained(options.draft_model or "", own)
+        check_model(model)
+        runner = make_runner(model, main.device, own, consume=True)
+        if not runner.shares_passes:
+            raise OptionError(f"the draft_model must be one that shares passes: {runner.why_fixed}")
+        self.share = runner.shape.bytes / (runner.shape.bytes + main.shape.bytes)
+        paged = options.kv_budget and int(self.share * options.kv_budget)
+        own = replace(own, max_cache_bytes=max(1, int(self.share * budget)), kv_budget=paged)
+        self._driver, self._vocabulary = Driver(runner, tokenizer, (), own, b""), main.vocabulary
+        self.seconds = 0.0
+
+    def draft(
+        self, limits: Mapping[Sequence, int], heard: Callable[[Sequence, int, float], bool]
+    ) -> None:
+        driver, requests = self._driver, {}
+        for sequence, limit in limits.items():
+            generation = Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0)
+            with suppress(PromptError, BudgetError):  # its context is shorter, or its pool is full
+                tenant = sequence.request.tenant
+                requests[sequence] = driver.request(sequence.tokens, generation, namespace=tenant)
+        driver.loop.arriving.extend(requests.values())
+        while not all(each.over or each.cancelled for each in requests.values()):
+            start, reading = time.perf_counter(), any(not x.spans for x in requests.values())
+            driver.loop.step()
+            if not reading:
+                took = time.perf_counter() - start
+                self.seconds = 0.8 * self.seconds + 0.2 * min(took, 2 * self.seconds) or took
+            for sequence, request in requests.items():
+                while request.pieces and not request.cancelled:
+                    piece = request.pieces.popleft()
+                    probability = math.exp(piece.logprob.logprob) if piece.logprob else 0
+                    known = piece.token < self._vocabulary
+                    request.cancelled = not (known and heard(sequence, piece.token, probability))
+        driver.loop.tidy()
+
+    def reset(self) -> None:
+        self._driver.loop.reset()
+
+
+def _options_of(options: Options) -> Options:
+    own = {name: getattr(options, name) for name in OWN}
+    return Options.named(own | {"strict": False, "speculation": "off"})

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvboost import KVBoost, ModelError
+from kvboost.model.formats.awq import Gemm
+from kvboost.model.standins import linears_of
+from tests.awq_files import words, write_awq
+from tests.families import check_family, stock
+from tests.models import real_model, real_tokenizer, tiny_model
+
+
+def qwen(**more):
+    return tiny_model("qwen2", hidden_size=256, intermediate_size=256, **more)
+
+
+def test_the_packing_is_that_of_compressed_tensors():
+    from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
+
+    codes, zeros = torch.randint(16, (64, 24)), torch.randint(16, (2, 24))
+    unpacked = AutoAWQConverter.unpack_awq(words(codes), words(zeros), 4)
+    theirs = [x & 15 for x in AutoAWQConverter.reverse_awq_order(*unpacked, 4)]
+    layer = Gemm((24, 64), qweight=words(codes), qzeros=words(zeros), scales=torch.ones(2, 24))
+    ours = layer.quantized(slice(0, 24))
+    assert [x.tolist() for x in theirs] == [codes.tolist(), zeros.tolist()]
+    assert [x.tolist() for x in theirs] == [ours.codes.T.tolist(), ours.zeros.T.tolist()]
+
+
+@pytest.mark.parametrize("group", [32, 128, 256])
+def test_a_checkpoint_reads_as_its_weights_do_and_stays_packed(
+    tmp_path, tokenizer, group, monkeypatch
+):
+    monkeypatch.setattr("kvboost.model.weights.STRIP", 1)
+    model = qwen()
+    for name, x in model.named_parameters():
+        x /= 1 if "norm" in name else 2
+    oracle = write_awq(model, tokenizer, tmp_path, group)
+    check_family(oracle, KVBoost.from_pretrained(tmp_path, dtype="float32"))
+    check_family(
+        oracle,
+        engine := KVBoost.from_pretrained(
+            tmp_path, weight_budget="800KB" if group == 128 else None
+        ),
+    )
+    layers = engine._driver.loop.runner._shadow.model.layers
+    bits = {8 * x.matrix.weight.nbytes / x.matrix.outputs / 256 for x in linears_of(layers)}
+    assert (bits, engine.support.fused_layers) == ({4 + 32 / min(group, 128)}, 3)
+
+
+def test_smollm2_in_four_bits(tmp_path):
+    oracle = write_awq(real_model(), real_tokenizer(), tmp_path)
+    ids = real_tokenizer().encode("The capital of France is")
+    result = KVBoost.from_pretrained(tmp_path).generate(ids, 8)
+    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 0.3
+    assert "Paris" in result.output_text
+
+
+@pytest.mark.parametrize("settings", [{"version": "gemv"}, {"bits": 8}, {"zero_point": False}])
+def test_other_layouts_are_refused(tmp_path, tokenizer, settings):
+    write_awq(qwen(), tokenizer, tmp_path, **settings)
+    with pytest.raises(ModelError, match="only 4 bits in the GEMM layout"):
+        KVBoost.from_pretrained(tmp_path)
+
+
+def test_a_layer_without_its_zeros_is_refused(tmp_path, tokenizer):
+    write_awq(qwen(), tokenizer, tmp_path)
+    tensors = {k: x.clone() for k, x in load_file(tmp_path / "model.safetensors").items()}
+    del tensors["model.layers.1.mlp.up_proj.qzeros"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj is not in AWQ's GEMM layout"):
+        KVBoost.from_pretrained(tmp_path)
