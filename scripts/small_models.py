@@ -58,7 +58,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10_000.0, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 96}},
     "deepseek_v4": {"partial_rotary_factor": 0.5, "o_groups": 2},
-    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "initializer_range": 1.0},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1},
     "dots3_note_text": {"head_dim": 24, "sliding_window": WINDOW, "per_layer_config": {}},
     "falcon": {"num_kv_heads": 4},

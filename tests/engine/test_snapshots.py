@@ -54,6 +54,27 @@ def test_a_tight_pool_holds_its_budget_and_its_answers(serve, family):
     assert engine.cache_stats()["evictions"]
 
 
+def test_a_pin_holds_its_snapshots(serve, hybrid):
+    size = serve(hybrid, strict=False).support.bytes_per_token
+    engine = serve(hybrid, strict=False, max_cache_bytes=400 * size)
+    engine.warm(text(0, 100), pin=True)
+    engine.generate(text(1, 400 - engine.cache_stats()["pinned_slots"]), 1)
+    assert engine.generate(text(0, 101), 1).cached_tokens == 100
+
+
+def test_a_paused_reply_goes_on_from_its_snapshot(serve, hybrid, steps):
+    engine = serve(hybrid, strict=False)
+    next(stream := engine.stream(text(0, 20), 30, ignore_eos=True))
+    with engine._driver.alone() as loop:
+        for _ in range(9):
+            loop.step()
+        loop._pause(loop._running[0])
+    steps.clear()
+    list(stream)
+    assert_as_stock(hybrid, text(0, 20), stream.result)
+    assert max(steps) == [1]
+
+
 def test_tiers_are_refused_for_a_model_that_needs_snapshots(serve, hybrid, tmp_path):
     with pytest.raises(OptionError, match="disk_cache_dir cannot serve a lfm2 model"):
         serve(hybrid, strict=False, disk_cache_dir=tmp_path)

@@ -7,6 +7,7 @@ from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
 import kvboost
 from scripts.small_models import small_model
+from tests.model.test_families import phi3
 from tests.models import (
     assert_no_leak,
     byte_tokenizer,
@@ -74,7 +75,7 @@ def test_generate_returns_what_the_stock_one_does_and_then_hits(patched, inputs,
     assert_no_leak(engine)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bloom", "lfm2", "gemma2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "bloom", "lfm2", "gemma2", "gemma3", "mixtral"])
 def test_other_families_are_patched_too(patched, family):
     model, engine, stock = patched(small_model(family))
     for _ in range(2):
@@ -84,7 +85,8 @@ def test_other_families_are_patched_too(patched, family):
 
 def test_a_result_has_its_scores_and_a_cache_to_go_on_from(patched):
     model, engine, stock = patched()
-    ours, theirs = both(model, stock, **PADDED, return_dict_in_generate=True, output_scores=True)
+    model.generation_config.num_beams = 3
+    ours, theirs = both(model, stock, **PADDED, num_beams=1, return_dict_in_generate=True, output_scores=True)
     assert (type(ours), list(ours), engine.cache_stats()["cache_misses"]) == (
         type(theirs),
         list(theirs),
@@ -115,6 +117,13 @@ def test_what_it_cannot_speed_up_runs_the_stock_code(patched, arguments):
     model, engine, stock = patched()
     assert torch.equal(*(getattr(x, "sequences", x) for x in both(model, stock, **arguments)))
     assert engine.cache_stats()["cache_misses"] == 0
+
+
+def test_a_batch_that_passes_a_scaling_switch_is_as_the_stock_one(patched):
+    model, engine, stock = patched(phi3(50))
+    for inputs in (PADDED, ONE, ONE):
+        assert torch.equal(*both(model, stock, **inputs))
+    assert engine.cache_stats()["cache_hits"] == 1
 
 
 def test_a_streamer_gets_the_same_text_from_another_thread(patched, tokenizer):
@@ -150,6 +159,9 @@ def test_a_failure_in_the_callers_code_leaves_nothing_running(patched):
         lambda model: model.model.layers[0].mlp.up_proj.weight.neg_(),
         lambda model: model.model.norm.register_forward_hook(lambda *given: -given[2]),
         lambda model: model.double(),
+        lambda model: model.model.layers[0].mlp.up_proj.weight.data.neg_(),
+        lambda model: model.model.rotary_emb.inv_freq.div_(4),
+        lambda model: setattr(model.config, "num_hidden_layers", 2),
     ],
 )
 def test_a_model_that_has_changed_runs_the_stock_code(patched, change):

@@ -9,6 +9,7 @@ from kvboost.options import Generation
 from scripts.small_models import small_model
 from tests.adapters import save_adapter
 from tests.models import assert_as_stock, stock_logits, text, tiny_model
+from tests.server.hosts import until
 
 KINDS = {
     "all": {},
@@ -95,6 +96,16 @@ def test_an_adapter_that_names_another_model_of_the_same_shape_is_warned_of(
     (other := tiny_model()).name_or_path = "someone/other"
     with pytest.warns(UserWarning, match=f"made for '{folder.name}', not 'other'"):
         serve(other).load_adapter("a", tmp_path)
+
+
+def test_healing_reads_with_the_requests_adapter(serve, model, tmp_path):
+    engine, oracle = serve(heal=True), save_adapter(model, tmp_path)
+    engine.load_adapter("a", tmp_path)
+    engine.warm(text(0, 200), adapter="a")
+    assert engine.generate(prompt := [1, *text(0, 220)], 2, adapter="a").moved_tokens
+    until(lambda: engine.cache_stats()["healed_requests"])
+    assert_as_stock(oracle, prompt, result := engine.generate(prompt, 2, adapter="a"))
+    assert result.cached_tokens == 220
 
 
 def truncated(path):

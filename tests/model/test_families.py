@@ -14,6 +14,7 @@ from kvboost import KVBoost, ModelError, OptionError, PromptError
 from scripts.small_models import small_model
 from tests.families import check_family, check_rotation, stock
 from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
+from tests.server.hosts import until
 
 ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 128}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [1.0, 2, 5, 9]}
@@ -119,6 +120,38 @@ def test_dynamic_scaling_goes_on_past_the_configured_length(serve):
             expected = torch.cat(own.logits).log_softmax(-1).max(-1).values.tolist()
             assert [each.logprob for each in result.logprobs] == pytest.approx(expected, abs=1e-3)
             assert not again or result.cached_tokens == len(prompt) - 1
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_text_moves_and_heals_past_the_switch(serve, kind):
+    dynamic = {"max_position_embeddings": 100, **scaled("dynamic", factor=4.0)}
+    model = phi3(100, num_hidden_layers=1) if kind == "longrope" else tiny_model(num_hidden_layers=1, **dynamic)
+    engine, prompt = serve(model, heal=True, recompute_strategy="none"), text(1, 90) + text(0, 110)
+    engine.warm(text(0, 200))
+    result = engine.generate(prompt, 3)  # with one layer, a key depends only on its position
+    torch.testing.assert_close(result.first_token_logits, stock(model, prompt)[-1], atol=1e-3, rtol=0)
+    until(lambda: engine.cache_stats()["healed_requests"])
+    assert (result.moved_tokens > 80, engine.generate(prompt, 1).exact) == (True, True)
+
+
+def test_a_reply_whose_every_token_turns_differently_is_not_moved(serve):
+    engine = serve(tiny_model(max_position_embeddings=100, **scaled("dynamic", factor=4.0)))
+    engine.generate(text(0, 90), 60, ignore_eos=True)
+    assert engine.cache_stats()["cached_slots"] == 100
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1), lambda: dory("last_loop")]
+)
+def test_a_model_that_goes_on_otherwise_than_it_reads_is_refused(serve, make):
+    with pytest.raises(ModelError, match="differently in pieces"):
+        serve(make(), strict=False)
+
+
+def dory(mode):
+    config = small_model("dory").config
+    config.recurrent_kv_cache_mode = mode
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 class Unheard(modeling_llama.LlamaAttention):

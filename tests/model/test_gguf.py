@@ -103,6 +103,17 @@ def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
     assert (result.first_token_logits - expected).abs().max() < 0.5
 
 
+def test_a_tokenizer_follows_llama_cpps_defaults_or_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf.GGUFWriter, "add_add_bos_token", lambda *_: None)
+    model, words = tiny_model(**SIZES, vocab_size=259), byte_tokenizer([("t", "h")])
+    words.add_special_tokens({"additional_special_tokens": ["<|eot_id|>"]})
+    engine = KVBoost.from_pretrained(write_gguf(model, words, tmp_path / "a.gguf", pre="llama-bpe"))
+    assert engine.tokenizer.encode("other") == words.encode("other")
+    assert engine.generate("a", logit_bias={258: 100}).token_ids == [258]
+    with pytest.raises(ModelError, match="splits text as 'deepseek-coder'"):
+        KVBoost.from_pretrained(write_gguf(model, words, tmp_path / "b.gguf", pre="deepseek-coder"))
+
+
 @pytest.mark.parametrize("kept", [0, 3, 30, 2000, 20_000, -40])
 def test_a_truncated_file_is_refused(tmp_path, kept):
     path = write_gguf(MODELS["llama"](), WORDS, tmp_path / "a.gguf")

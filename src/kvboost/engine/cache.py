@@ -74,8 +74,14 @@ class Cache:
                     return
         while slots.free < count and self.tiers.slots_held:
             self.tiers.give_way()
-        while slots.free < count and self.pool.snapshots.slots_held:
-            self.pool.snapshots.give_way()
+        while slots.free < count and self.pool.snapshots.give_way(self.keeper.pinned_slots):
+            pass
+
+    @property
+    def pinned_slots(self) -> Ints:
+        """With those of the snapshots of pinned text."""
+        own = self.keeper.pinned_slots
+        return np.concatenate([own, *self.pool.snapshots.slots_on(own)]) if self._by_snapshots else own
 
     def keep_snapshot(self, anchor: int, outline: object, data: Tensor, in_use: InUse) -> None:
         """Unless it would take half the pool."""
@@ -190,7 +196,7 @@ class Cache:
             "total_slots": slots.total,
             "free_slots": slots.free,
             "cached_slots": cached_slots,
-            "pinned_slots": len(self.keeper.pinned_slots),
+            "pinned_slots": len(self.pinned_slots),
             "snapshots": len(self.pool.snapshots),
             "bytes_per_token": self.pool.shape.bytes,
             **self.tiers.stats(),

@@ -113,6 +113,7 @@ class IdleWork:
         mode, keeps = GenerationMode.PREFIX_CACHE, self._options.heal
         request = Request(prompt, served.tenant, mode, reply, adapter=served.adapter)
         request.counted, request.keeps, request.background = False, keeps, True
+        request.asked = served.asked  # whose length may decide its rotation
         return request
 
     def _record(self, chore: Chore, request: Request) -> None:

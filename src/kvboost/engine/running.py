@@ -32,17 +32,17 @@ class Running(list[Sequence]):
     def leave_room(self, request: Request, held: Ints, in_place: int) -> bool:
         slots = request.claimed_slots if self else request.least_slots
         claims = [sequence.claim() for sequence in self]
-        claims += Claim(held, slots - in_place), Claim(self._cache.keeper.pinned_slots, 0)
+        claims += Claim(held, slots - in_place), Claim(self._cache.pinned_slots, 0)
         return schedule.fits(claims, self._cache.pool.slots.total)
 
     def fill_the_pool(self) -> bool:
         """Whether the only one has no slot left to take, so that a pause would never end."""
-        claims = Claim(self[0].slots, 1), Claim(self._cache.keeper.pinned_slots, 0)
+        claims = Claim(self[0].slots, 1), Claim(self._cache.pinned_slots, 0)
         return len(self) == 1 and not schedule.fits(claims, self._cache.pool.slots.total)
 
     def crowded_out(self, request: Request) -> BudgetError:
         """For one that has no room even alone."""
-        pinned, total = len(self._cache.keeper.pinned_slots), self._cache.pool.slots.total
+        pinned, total = len(self._cache.pinned_slots), self._cache.pool.slots.total
         return BudgetError(
             f"the prompt and its reply may take {request.least_slots:,} tokens of KV, but "
             f"{pinned:,} of the cache's {total:,} are pinned; pin less, or raise max_cache_bytes"

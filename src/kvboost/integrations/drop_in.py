@@ -5,10 +5,11 @@ results are its own. Only the forward passes go to the engine.
 """
 
 import copy
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from kvboost.engine import KVBoost
 from kvboost.engine.feeding import Feeding
 from kvboost.errors import BudgetError, ClosedError, ModelError, OptionError, PromptError
-from kvboost.model import check_model, load_tokenizer
+from kvboost.model import Scaling, check_model, load_tokenizer
 from kvboost.options import Generation, GenerationMode, Options
 
 PLAIN_INPUTS = {
@@ -30,6 +31,8 @@ PLAIN_INPUTS = {
     "logits_to_keep",
     "tokenizer",
 }
+IDLE_SETTING = re.compile(r"_token_id$|^use_cache$|^architectures$|^dtype$")
+SAMPLES = 61
 
 
 def patch(
@@ -77,9 +80,9 @@ class _Generate:
         self._model, self._mode, self._made_of = model, mode, _makeup(model)
         update_wrapper(self, model.generate, updated=())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __reduce__(self) -> Any:
         """A copy of the model is not patched."""
-        return type(self._model).generate.__get__(copy.deepcopy(self._model, memo))
+        return partial, (type(self._model).generate, self._model)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         model = self._model
@@ -113,7 +116,10 @@ class _Call:
     def _prefill(self, ids: Tensor, config: Any, inputs: dict[str, Any], **named: Any) -> Any:
         mask = inputs.get("attention_mask")
         self._mask = torch.ones_like(ids) if mask is None else mask
-        if _is_plain(config, inputs, self._mask):
+        # Past that length, the stock model scales all of a batch's rows by the longest.
+        switch = Scaling.of(self._model.config.get_text_config(decoder=True)).switch
+        alike = config.max_length <= switch or (ids.shape[1] > switch and self._mask.all())
+        if alike and _is_plain(config, inputs, self._mask):
             prompts = [row[kept.bool()].tolist() for row, kept in zip(ids, self._mask, strict=True)]
             most = config.max_length - ids.shape[1]
             with suppress(PromptError, BudgetError, ClosedError, OptionError):
@@ -131,7 +137,8 @@ class _Call:
 
     def _stock_cache(self, ids: Tensor) -> Any:
         mask = torch.cat([self._mask, torch.ones_like(ids[:, self._mask.shape[1] :])], 1)
-        settings = {"max_new_tokens": 1, "do_sample": False, "return_dict_in_generate": True}
+        settings = {"num_beams": 1, "num_return_sequences": 1, "cache_implementation": None}
+        settings |= {"max_new_tokens": 1, "do_sample": False, "return_dict_in_generate": True}
         return type(self._model).generate(self._model, ids, attention_mask=mask, **settings).cache
 
 
@@ -160,20 +167,40 @@ def _is_plain(config: Any, inputs: dict[str, Any], mask: Tensor) -> bool:
         and not (config.is_assistant or config.cache_implementation or config.guidance_scale)
         and not (config.output_attentions or config.output_hidden_states)
         and not getattr(cache, "_is_user_defined", False)
-        and {name for name, value in inputs.items() if value is not None} <= PLAIN_INPUTS
+        and all(name in PLAIN_INPUTS or _is_nothing(name, x) for name, x in inputs.items())
         and (mask[:, 1:] >= mask[:, :-1]).all()
         and (positions is None or (positions == counted).all())
     )
 
 
-def _makeup(model: nn.Module) -> list[object]:
-    """Changes with the model's modules, hooks, weights, dtype and device."""
+def _is_nothing(name: str, value: Any) -> bool:
+    """What a model for images adds to a call that has only text."""
+    if isinstance(value, dict):
+        return all(each is None for each in value.values())
+    return value is None or (name == "mm_token_type_ids" and not value.any())
+
+
+def _makeup(model: Any) -> list[object]:
+    """Changes with the model's settings, modules, hooks, dtype and device, and with its weights.
+
+    A change through `.data` leaves no other trace, so some values of each weight are compared.
+    """
+    tensors = [x.detach().flatten() for x in model.parameters()]
+    tensors += [x.flatten() for name, x in model.named_buffers() if not _follows_length(model, name)]
+    samples = torch.cat([x[:: len(x) // SAMPLES + 1].float().nan_to_num().cpu() for x in tensors])
     weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
     modules = [
         (id(each), vars(each).get("forward"), *map(id, _own_hooks(each)))
         for each in model.modules()
     ]
-    return [*weights, *modules]
+    settings = {k: x for k, x in model.config.to_dict().items() if not IDLE_SETTING.search(k)}
+    return [settings, samples.numpy().tobytes(), *weights, *modules]
+
+
+def _follows_length(model: Any, buffer: str) -> bool:
+    """The model itself rewrites such frequencies."""
+    scales = Scaling.of(model.config.get_text_config(decoder=True)) != Scaling()
+    return scales and buffer.endswith("inv_freq") and "original" not in buffer
 
 
 def _own_hooks(module: nn.Module) -> list[Any]:

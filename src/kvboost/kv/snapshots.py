@@ -64,8 +64,16 @@ class Snapshots:
             if int(cached[place]) not in self._kept:
                 self._kept[int(cached[place])] = self._kept.pop(int(own[place]))
 
-    def give_way(self) -> None:
-        self._drop(next(iter(self._kept)))
+    def give_way(self, pinned: Ints) -> bool:
+        """Drop the least recently used that hangs on none of these slots, if there is any."""
+        anchors = np.fromiter(self._kept, np.int32)
+        for anchor in anchors[~np.isin(anchors, pinned)][:1].tolist():
+            self._drop(anchor)
+            return True
+        return False
+
+    def slots_on(self, anchors: Ints) -> list[Ints]:
+        return [self._kept[int(anchors[place])].slots for place in self._places(anchors)]
 
     def _places(self, slots: Ints) -> Ints:
         return np.flatnonzero(np.isin(slots, list(self._kept)))

@@ -100,6 +100,10 @@ def _prove(model: Any, anatomy: Anatomy, tile: int) -> None:
     stock = packed_shadow(model, "eager", Surrogate(), own)[0]
     far = {"position_ids": torch.arange(end - ROWS, end)[None], "cache": _Far(end - ROWS)}
     expected = [stock(input_ids=texts[0], use_cache=False), stock(input_ids=texts[1], **far)]
+    past = stock(input_ids=texts[0, :, :-1], use_cache=True).cache
+    decoded = stock(input_ids=texts[0, :, -1:], cache=past).logits[0, -1]
+    if not _agree(decoded, expected[0].logits[0, -1]):
+        raise Unfit("it decodes otherwise than it reads")
 
     runner = PooledRunner(model, anatomy, Surrogate(), torch.float32, tile=tile)
     pool = Pool(runner.shape, 2 * ROWS * runner.shape.bytes, CPU)
@@ -113,11 +117,12 @@ def _prove(model: Any, anatomy: Anatomy, tile: int) -> None:
     given = runner.run([rows(0, 5, ROWS, 4), rows(1, 2, ROWS, 4)], pool)
     for output, whole in zip(given, expected, strict=True):
         logits = whole.logits[0, -4:, : anatomy.vocabulary]
-        if (
-            output.logits is None
-            or not (output.logits - logits).abs().max() < TOLERANCE * logits.abs().max()
-        ):
+        if output.logits is None or not _agree(output.logits, logits):
             raise Unfit("a row depends on more than its token, its position and attention")
+
+
+def _agree(given: Tensor, expected: Tensor) -> bool:
+    return bool((given - expected).abs().max() < TOLERANCE * expected.abs().max())
 
 
 def _texts(vocabulary: int) -> Tensor:  # [2, 1, ROWS]

@@ -106,7 +106,7 @@ class _StandIns:
         self._packer, self._rotaries = packer, rotaries
         modules = model.named_modules(remove_duplicate=False)
         self._sources = {name: source for name, each in modules if (source := source_of(each))}
-        self._users = Counter(id(source.stored[0]) for source in self._sources.values())
+        self._users = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
         self._shared: dict[int, Matrix] = {}  # such as an embedding that is also the head
         self.shapes: dict[str, tuple[int, int]] = {}  # of the linear layers
 

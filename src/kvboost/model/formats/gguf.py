@@ -14,6 +14,7 @@ from tokenizers import pre_tokenizers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.integrations.gguf.gguf_tokenizer_mapping import (
+    GGUF_PRE_TOKENIZER_SPLITS,
     convert_gguf_tokenizer,
     get_gguf_tokenizer,
 )
@@ -28,6 +29,8 @@ from kvboost.model.weights import QuantizedModule
 KEPT = "Q8_0", "Q4_0"
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
+SPLIT_AS_GPT2 = ("default", "gpt-2", "phi-2", "mpt", "olmo", "jais")
+OPEN_WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "tekken")
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
 
 log = logging.getLogger("kvboost")
@@ -71,7 +74,13 @@ class GgufFile:
         with explained(f"the tokenizer of {self.path} does not load"):
             family, parts, settings = get_gguf_tokenizer(str(self.path))
             backend = convert_gguf_tokenizer(family, parts)[0]
-        if parts.get("pre_tokenizer_type") in SPLIT_DIGITS:
+        split = parts.get("pre_tokenizer_type", "default")
+        known = *GGUF_PRE_TOKENIZER_SPLITS, *SPLIT_DIGITS, *SPLIT_AS_GPT2
+        if parts.get("tokenizer_type") == "gpt2" and split not in known:
+            raise ModelError(f"the tokenizer of {self.path} splits text as {split!a}, which is not supported")
+        if split in OPEN_WITH_BOS:
+            settings.setdefault("add_bos_token", True)
+        if split in SPLIT_DIGITS:
             digits = pre_tokenizers.Digits(individual_digits=True)
             backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
         return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
