@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install llama demo bench lint test
+.PHONY: install llama demo bench lint test test-gpu
 
 install: $(INSTALLED)
 
@@ -31,4 +31,12 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# On a real card. The benchmark's model is random, in Qwen2.5-3B's shapes, unless MODEL names one.
+MODEL ?= .venv/random-3b
+test-gpu: install
+	$(BIN)/kvboost doctor --device cuda
+	$(BIN)/pytest -q tests/gpu
+	[ -e $(MODEL) ] || [ $(MODEL) != .venv/random-3b ] || $(BIN)/python -m scripts.random_3b $(MODEL)
+	$(BIN)/kvboost bench --device cuda --model $(MODEL) --peer transformers --part race

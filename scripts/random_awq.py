@@ -37,7 +37,9 @@ def layer(number: int) -> dict[str, torch.Tensor]:
 
 def ends() -> dict[str, torch.Tensor]:
     names = "model.embed_tokens.weight", "lm_head.weight"
-    own = {x: torch.empty(VOCABULARY, HIDDEN, dtype=torch.half).uniform_(-0.03, 0.03) for x in names}
+    own = {
+        x: torch.empty(VOCABULARY, HIDDEN, dtype=torch.half).uniform_(-0.03, 0.03) for x in names
+    }
     return own | {"model.norm.weight": torch.ones(HIDDEN).half()}
 
 

@@ -203,6 +203,7 @@ class Options(_Checked):
         "Where guessed tokens come from: auto, off, lookup or draft.",
     )
     draft_model: str | None = _option(None, str, _model, "A small model with the same vocabulary.")
+    tensor_parallel: int = _option(1, int, checks.whole(1, 64), "Devices that share one model.")
     max_step_tokens: int = _option(512, int, checks.whole(1), "Most rows in one forward pass.")
     batch_window_ms: float = _option(
         0.0,

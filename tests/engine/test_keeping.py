@@ -6,6 +6,7 @@ import torch
 from kvboost import BudgetError, OptionError
 from kvboost.engine import cache
 from kvboost.model import Runner
+from kvboost.options import Generation
 from tests.models import assert_as_stock, text
 
 TOKEN_BYTES = 768
@@ -117,3 +118,20 @@ def test_a_pass_that_runs_out_of_memory_is_tried_again_with_the_cache_emptied(
     assert_as_stock(model, text(1, 50), engine.generate(text(1, 50), 3))
     with pytest.raises(type(error)):
         engine.generate(text(2, 300), 1)
+
+
+def test_a_request_that_runs_out_of_memory_fails_alone(serve, model, monkeypatch):
+    engine, run = serve(), Runner.run
+
+    def short_of_memory(self, batch, pool):
+        if any(len(rows.tokens) > 50 for rows in batch):
+            raise torch.OutOfMemoryError
+        return run(self, batch, pool)
+
+    monkeypatch.setattr(Runner, "run", short_of_memory)
+    driver = engine._driver
+    large, small = (driver.request(text(n, n), Generation(3)) for n in (90, 20))
+    driver.loop.arriving.append(large)
+    driver.finish([small])
+    assert_as_stock(model, text(20, 20), small.result(0))
+    assert isinstance(large.error, torch.OutOfMemoryError)

@@ -68,7 +68,7 @@ def test_a_paused_reply_goes_on_from_its_snapshot(serve, hybrid, steps):
     with engine._driver.alone() as loop:
         for _ in range(9):
             loop.step()
-        loop._pause(loop._running[0])
+        loop._admission._pause(loop._running[0])
     steps.clear()
     list(stream)
     assert_as_stock(hybrid, text(0, 20), stream.result)

@@ -86,7 +86,9 @@ def test_other_families_are_patched_too(patched, family):
 def test_a_result_has_its_scores_and_a_cache_to_go_on_from(patched):
     model, engine, stock = patched()
     model.generation_config.num_beams = 3
-    ours, theirs = both(model, stock, **PADDED, num_beams=1, return_dict_in_generate=True, output_scores=True)
+    ours, theirs = both(
+        model, stock, **PADDED, num_beams=1, return_dict_in_generate=True, output_scores=True
+    )
     assert (type(ours), list(ours), engine.cache_stats()["cache_misses"]) == (
         type(theirs),
         list(theirs),

@@ -22,6 +22,7 @@ def native(request, worker_for, monkeypatch):
     """Every variant that this machine runs, as built and under sanitizers; and NEON in any case."""
     variant, way = request.param
     torch.manual_seed(0)
+    monkeypatch.setattr(Native, "threads", 2)
     if way == "built":
         yield Native(variant)
         return

@@ -102,7 +102,8 @@ def test_healing_reads_with_the_requests_adapter(serve, model, tmp_path):
     engine, oracle = serve(heal=True), save_adapter(model, tmp_path)
     engine.load_adapter("a", tmp_path)
     engine.warm(text(0, 200), adapter="a")
-    assert engine.generate(prompt := [1, *text(0, 220)], 2, adapter="a").moved_tokens
+    prompt = [1, *text(0, 220)]
+    assert engine.generate(prompt, 2, adapter="a").moved_tokens
     until(lambda: engine.cache_stats()["healed_requests"])
     assert_as_stock(oracle, prompt, result := engine.generate(prompt, 2, adapter="a"))
     assert result.cached_tokens == 220

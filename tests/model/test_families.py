@@ -125,11 +125,17 @@ def test_dynamic_scaling_goes_on_past_the_configured_length(serve):
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_text_moves_and_heals_past_the_switch(serve, kind):
     dynamic = {"max_position_embeddings": 100, **scaled("dynamic", factor=4.0)}
-    model = phi3(100, num_hidden_layers=1) if kind == "longrope" else tiny_model(num_hidden_layers=1, **dynamic)
+    model = (
+        phi3(100, num_hidden_layers=1)
+        if kind == "longrope"
+        else tiny_model(num_hidden_layers=1, **dynamic)
+    )
     engine, prompt = serve(model, heal=True, recompute_strategy="none"), text(1, 90) + text(0, 110)
     engine.warm(text(0, 200))
     result = engine.generate(prompt, 3)  # with one layer, a key depends only on its position
-    torch.testing.assert_close(result.first_token_logits, stock(model, prompt)[-1], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        result.first_token_logits, stock(model, prompt)[-1], atol=1e-3, rtol=0
+    )
     until(lambda: engine.cache_stats()["healed_requests"])
     assert (result.moved_tokens > 80, engine.generate(prompt, 1).exact) == (True, True)
 
@@ -141,7 +147,8 @@ def test_a_reply_whose_every_token_turns_differently_is_not_moved(serve):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1), lambda: dory("last_loop")]
+    "make",
+    [lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1), lambda: dory("last_loop")],
 )
 def test_a_model_that_goes_on_otherwise_than_it_reads_is_refused(serve, make):
     with pytest.raises(ModelError, match="differently in pieces"):

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
+import psutil
 import requests
 import uvicorn
 
@@ -28,7 +29,16 @@ def launched(model, log, *flags):
         assert process.poll() is None, log.read_text()
         yield process, log.read_text().split(" at ")[-1].split()[0]
     finally:
-        process.kill()
+        for each in [
+            *(
+                psutil.Process(process.pid).children(recursive=True)
+                if process.poll() is None
+                else ()
+            ),
+            process,
+        ]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
         process.wait()
 
 
@@ -66,10 +76,11 @@ def streamed(response):
     return [json.loads(line) for line in lines if line != "[DONE]"]
 
 
-def sent(url, path="/v1/completions", **body):
+def sent(url, path="/v1/completions", key="", **body):
     """A connection with a completion asked for, which the test may drop at any time."""
     data, place = json.dumps(body).encode(), urlsplit(url)
     connection = socket.create_connection((place.hostname, place.port))
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+    head += f"x-api-key: {key}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection

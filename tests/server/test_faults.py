@@ -11,7 +11,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvboost.engine.loop import Loop
+from kvboost.engine.admission import Admission
 from kvboost.model import Runner
 from tests.models import assert_no_leak, text
 from tests.server.hosts import launched, post, sent, streamed, until
@@ -135,7 +135,7 @@ def test_when_the_inference_thread_dies_health_fails_and_no_request_hangs(
         until(lambda: passes.begun)
         waiting = threads.submit(post, url, prompt="b", **LONG)
         until(lambda: engine._driver.loop.arriving)
-        monkeypatch.setattr(Loop, "_admit", die)
+        monkeypatch.setattr(Admission, "admit", die)
         passes.release()
         answers = [running.result(), waiting.result(), post(url, prompt="c")]
     assert [each.status_code for each in (*answers, requests.get(f"{url}/health"))] == [503] * 4

@@ -11,7 +11,18 @@ from kvboost.cli.flags import Given, Json, with_flags
 from kvboost.cli.terminal import load_engine, out, print_json, printable
 from kvboost.options import Options
 
-PACKAGES = "kvboost-engine", "torch", "transformers", "peft", "gguf", "fastapi", "valkey", "obstore"
+PACKAGES = (
+    "kvboost-engine",
+    "torch",
+    "transformers",
+    "peft",
+    "gguf",
+    "fastapi",
+    "valkey",
+    "obstore",
+    "ray",
+    "triton",
+)
 
 
 @with_flags(options=Options)

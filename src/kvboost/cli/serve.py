@@ -2,7 +2,6 @@
 
 import logging
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +13,7 @@ from kvboost.cli.flags import Given, Model, with_flags
 from kvboost.cli.terminal import err, load_engine, printable
 from kvboost.errors import OptionError
 from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
-from kvboost.server.settings import Settings
+from kvboost.server.settings import Settings, served_name
 
 Many = list[str] | None
 
@@ -46,6 +45,7 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(min=1, help="For requests to finish after SIGTERM.")
     ] = Settings.drain_seconds,
+    replicas: Annotated[int, typer.Option(min=1, max=256, help="Above 1, on Ray Serve.")] = 1,
     adapter: Annotated[Many, typer.Option(help="NAME=PATH of a LoRA adapter to load.")] = None,
     adapter_dir: Annotated[
         Path | None,
@@ -57,7 +57,7 @@ def serve(
     --api-key, --admin-key, --allowed-host, --cors-origin and --adapter repeat.
     """
     settings = Settings(
-        model=Path(model).resolve().name if Path(model).exists() else model,
+        model=served_name(model),
         host=host,
         api_keys=tuple(api_key or ()),
         admin_keys=tuple(admin_key or ()),
@@ -73,19 +73,28 @@ def serve(
     )
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise OptionError("serving needs `pip install '.[server]'` in the clone")
+    if replicas > 1 and not find_spec("ray"):
+        raise OptionError("--replicas needs `pip install '.[cluster]'` in the clone")
+    resolved = Options.resolve(options)
     with _listener(host, port) as listener:
-        # The OpenMP team of the thread that loads ends with it, and cannot slow the one that runs.
-        with ThreadPoolExecutor(1) as loader:
-            engine = loader.submit(load_engine, model, options).result()
-            for name, path in settings.adapters.items():
-                loader.submit(engine.load_adapter, name, path).result()
-        from kvboost.server import app
+        port = listener.getsockname()[1]
+        if replicas == 1:
+            from kvboost.server import app
 
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logging.getLogger("kvboost").setLevel(logging.INFO)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        err.print(printable(f"Serving {settings.model} at {url}"), soft_wrap=True)
-        app.serve(engine, settings, listener)
+            engine = app.loaded(lambda: load_engine(model, options), settings)
+            _announce(settings, port)
+            app.serve(engine, settings, listener)
+            return
+    from kvboost.cluster import serve_locally
+
+    serve_locally(model, resolved, settings, replicas, port, lambda: _announce(settings, port))
+
+
+def _announce(settings: Settings, port: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kvboost").setLevel(logging.INFO)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    err.print(printable(f"Serving {settings.model} at http://{host}:{port}"), soft_wrap=True)
 
 
 def _named_path(given: str) -> tuple[str, str]:

@@ -49,6 +49,10 @@ def simulate(
             envvar="KVBOOST_MODEL", help="For its tokenizer and a token's size in memory."
         ),
     ] = None,
+    replicas: Annotated[
+        int,
+        typer.Option(min=1, max=256, help="Above 1, compare ways of routing to so many caches."),
+    ] = 1,
     plot: Annotated[Path | None, typer.Option(help="Draw hit rate against size, as PNG.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -58,6 +62,8 @@ def simulate(
         chunk_size=chunk_size,
         chunk_strategy=checks.checked("--chunk-strategy", chunk_strategy, checks.one_of(CUTS)),
     )
+    if plot and replicas > 1:
+        raise OptionError("--plot draws one cache, so leave out --replicas")
     if plot:
         check_plot(plot)
     if (file is None) == (traffic is None):
@@ -71,15 +77,19 @@ def simulate(
     from kvboost.bench.simulate.replay import simulate as replayed
     from kvboost.model import kv_bytes_per_token
 
-    token_bytes = kv_bytes_per_token(model, Options.resolve({})) if model else None
-    with progress_bar() as report:
-        outcomes = [replayed(visits, n, options, report) for n in cache_tokens or _sizes(visits)]
     setting: dict[str, Any] = {
         "traffic": file.name if file else traffic,
         "requests": len(visits),
         "prompt_tokens": sum(map(len, visits)),
         "eviction": eviction,
     }
+    sizes = cache_tokens or _sizes(visits)
+    if replicas > 1:
+        _compare_routing(visits, sizes, options, setting | {"replicas": replicas}, as_json)
+        return
+    token_bytes = kv_bytes_per_token(model, Options.resolve({})) if model else None
+    with progress_bar() as report:
+        outcomes = [replayed(visits, size, options, report) for size in sizes]
     if as_json:
         first = asdict(outcomes[0])
         print_json(setting | first | {"bytes_per_token": token_bytes, "sizes": outcomes})
@@ -89,6 +99,28 @@ def simulate(
         from kvboost.bench.simulate.plot import plot as draw
 
         draw(outcomes, f"{setting['traffic']}, eviction {eviction}", plot)
+
+
+def _compare_routing(
+    visits: list[Visit], sizes: list[int], options: Options, setting: dict[str, Any], as_json: bool
+) -> None:
+    from kvboost.bench.simulate.routes import route
+
+    with progress_bar() as report:
+        found = [x for n in sizes for x in route(visits, setting["replicas"], n, options, report)]
+    if as_json:
+        own = {"found_ratio": next(x.found_ratio for x in found if x.policy == "text")}
+        print_json(setting | own | {"policies": found})
+        return
+    rows = [
+        [
+            *(each.policy, f"{each.cache_tokens:,}", f"{each.found_ratio:.1%}"),
+            *(f"{each.used_ratio:.1%}", f"{each.most_requests:.2f}x", f"{each.most_tokens:.2f}x"),
+        ]
+        for each in found
+    ]
+    columns = ["routing", "tokens each", "found", "worth using", "most requests", "most tokens"]
+    print_table(listed(setting), columns, rows)
 
 
 def _read(file: Path, model: str | None, reply_tokens: int) -> list[Visit]:

@@ -81,7 +81,9 @@ class Cache:
     def pinned_slots(self) -> Ints:
         """With those of the snapshots of pinned text."""
         own = self.keeper.pinned_slots
-        return np.concatenate([own, *self.pool.snapshots.slots_on(own)]) if self._by_snapshots else own
+        return (
+            np.concatenate([own, *self.pool.snapshots.slots_on(own)]) if self._by_snapshots else own
+        )
 
     def keep_snapshot(self, anchor: int, outline: object, data: Tensor, in_use: InUse) -> None:
         """Unless it would take half the pool."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -23,11 +23,15 @@ from kvboost.engine.turns import Turns
 from kvboost.errors import BudgetError, ClosedError, ContextLengthError, OptionError, PromptError
 from kvboost.index import Cutter, Namespace
 from kvboost.kernels.spill import SpillFile
-from kvboost.kv import Codec, Pool, default_budget
+from kvboost.kv import Codec, default_budget
+from kvboost.kv.device_codec import DeviceCodec
 from kvboost.model import Adapter, Runner
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.store import PRIVATE, open_store
 from kvboost.text import Prompt, PromptEncoder, ReplyText, ends_sentence, spelling
+
+if TYPE_CHECKING:
+    from kvboost.kernels.gpu import Triton
 
 OnToken = Callable[[int], object]
 
@@ -52,14 +56,10 @@ class Driver:
 
         sentences = partial(ends_sentence, tokenizer)
         cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
-        pool = Pool(
-            runner.shape,
-            cache_budget(runner, options),
-            runner.device,
-            options.kv_budget,
-            options.spill_dir,
-        )
-        codec = Codec(runner.shape, options.kv_cache_bits, runner.frequencies())
+        pool = runner.open_pool(cache_budget(runner, options), options)
+        codec = Codec(*(coding := (runner.shape, options.kv_cache_bits, runner.frequencies())))
+        if runner.kernels.name == "triton" and pool.kv.device.type == runner.device.type:
+            codec = DeviceCodec(*coding, cast("Triton", runner.kernels), runner.device)
         tiers = open_store(options, pool, codec, identity)
         cache = Cache(pool, tiers, cutter, options, runner.takes_snapshots)
         spelled = lru_cache(None)(partial(spelling, tokenizer))
@@ -77,6 +77,11 @@ class Driver:
         if (loop := self._open_loop) is None:
             raise ClosedError("the engine is closed; make a new one")
         return loop
+
+    @property
+    def is_alive(self) -> bool:
+        loop = self._open_loop
+        return not self.pump.death and (not loop or loop.runner.is_alive)
 
     def request(
         self, prompt: Prompt, generation: Generation, kind: type[Reply] = Reply, **fields: Any
@@ -196,6 +201,7 @@ class Driver:
             loop, self._open_loop = self._open_loop, None
         if loop:
             loop.cache.tiers.close()
+            loop.runner.close()
 
     def _adapter(self, name: str | None) -> Adapter | None:
         adapters = self.adapters

@@ -15,23 +15,22 @@ from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
 from kvboost.engine.audit import answer, audit
-from kvboost.engine.drafting import DraftModel, check_draft
-from kvboost.engine.driver import Driver, OnToken, cache_budget
+from kvboost.engine.driver import OnToken
 from kvboost.engine.explain import explain
+from kvboost.engine.opening import open_driver
 from kvboost.engine.request import Request
 from kvboost.engine.stream import AsyncStream, Stream
 from kvboost.engine.terms import Terms
-from kvboost.errors import ModelError, OptionError, PromptError
+from kvboost.errors import OptionError, PromptError
 from kvboost.model import (
     best_device,
-    check_model,
-    fingerprint,
     load_adapter,
     load_pretrained,
-    make_runner,
+    load_tokenizer,
 )
+from kvboost.model.ranks import ShardedRunner
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
-from kvboost.reports import Audit, Explanation, Support
+from kvboost.reports import Audit, Explanation
 from kvboost.results import GenerationResult
 from kvboost.store import check_tiers
 from kvboost.text import Prompt
@@ -63,30 +62,11 @@ class KVBoost:
         """
         self.options = Options.resolve(options)
         consume = checks.checked("consume", consume, checks.flag)
-        check_model(model)
-        if not isinstance(tokenizer, PreTrainedTokenizerBase):
-            raise ModelError(f"expected the model's tokenizer, not {type(tokenizer).__name__}")
+        self._driver = open_driver(model, tokenizer, self.options, consume)
+        runner = self._driver.loop.runner
         self.tokenizer, self._model_name = tokenizer, model.name_or_path
-        self.device = best_device(self.options.device or str(model.device))
-        check_tiers(self.options)
-        check_draft(tokenizer, self.options)
-        outlives = self.options.disk_cache_dir or self.options.remote_cache
-        weights = fingerprint(model, lets_go=bool(self.options.weight_budget)) if outlives else b""
-        runner = make_runner(model, self.device, self.options, consume)
-        self.kernels = runner.kernels.name
-        self.context_length = runner.context
-        self.support: Support = runner.support()
-
-        ends = model.generation_config.eos_token_id
-        ends = tokenizer.eos_token_id if ends is None else ends
-        ends = ends if isinstance(ends, list | tuple) else [ends]
-        arithmetic = f"{self.kernels} {self.device.type} {self.options.dtype} {runner.shape.dtype}"
-        drafter, own = None, self.options
-        if own.draft_model:
-            drafter = DraftModel(runner, own, budget := cache_budget(runner, own))
-            paged = own.kv_budget and int((1 - drafter.share) * own.kv_budget)
-            own = replace(own, max_cache_bytes=int((1 - drafter.share) * budget), kv_budget=paged)
-        self._driver = Driver(runner, tokenizer, ends, own, weights + arithmetic.encode(), drafter)
+        self.device, self.kernels = runner.device, runner.kernels.name
+        self.context_length, self.support = runner.context, runner.support()
 
     @classmethod
     def from_pretrained(
@@ -96,7 +76,11 @@ class KVBoost:
         resolved = Options.resolve(options)
         device = best_device(resolved.device)
         check_tiers(resolved)
-        model, tokenizer = load_pretrained(model_name, resolved)
+        if resolved.tensor_parallel > 1:
+            tokenizer = load_tokenizer(model_name, resolved)
+            model: Any = ShardedRunner(model_name, device, resolved)
+        else:
+            model, tokenizer = load_pretrained(model_name, resolved)
         return cls(model, tokenizer, consume=True, **(options | {"device": device}))
 
     def warm(
@@ -275,6 +259,8 @@ class KVBoost:
         name, runner = checks.checked("name", name, checks.text), self._driver.loop.runner
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"path must be a string or a path, not {type(path).__name__}")
+        if self.options.tensor_parallel > 1:
+            raise OptionError("adapters cannot be loaded with tensor_parallel; merge it first")
         where = runner.linears, runner.kernels, runner.device
         adapter = load_adapter(path, *where, self.options.token)
         names = [Path(each or "").name.lower() for each in (adapter.base, self._model_name)]

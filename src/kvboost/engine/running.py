@@ -1,13 +1,18 @@
-"""The running sequences, and the room that they leave."""
+"""The running sequences: the slots that they take and leave, and how they end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from kvboost import schedule
 from kvboost.arrays import Ints
 from kvboost.engine.cache import Cache
 from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
+from kvboost.engine.snapshots import Snapshotter
 from kvboost.errors import BudgetError
+from kvboost.index import Reading
+from kvboost.kv import Loss
 from kvboost.results import TokenKind
 from kvboost.schedule import Claim
 
@@ -15,8 +20,8 @@ from kvboost.schedule import Claim
 class Running(list[Sequence]):
     """The oldest first."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, snapshots: Snapshotter) -> None:
+        self._cache, self.snapshots = cache, snapshots
 
     def wanted(self) -> list[int]:
         return [sequence.wanted for sequence in self]
@@ -56,6 +61,52 @@ class Running(list[Sequence]):
         for sequence in self._alike(request):
             if not sequence.prompt_is_read:
                 yield sequence.request.prompt, sequence.labels.of(TokenKind.NEW)
+
+    def take(self, request: Request, count: int, *held: Ints) -> Ints:
+        def in_use() -> list[Ints]:
+            return [*self.in_use(), *held]
+
+        if held and not request.dry:
+            self._cache.relieve(count, in_use)
+        return self._cache.take(count, in_use, Loss.INHERITED if request.quantized else Loss.NONE)
+
+    @contextmanager
+    def failing(self, sequences: Iterable[Sequence]) -> Iterator[None]:
+        """A failure here ends these sequences alone. The block must leave the books untouched."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            for sequence in sequences:
+                self.retire(sequence, error)
+
+    def store(self, request: Request, reading: Reading) -> BudgetError | None:
+        terms = request.terms
+        if terms and len(reading.tokens) < len(request.prompt):  # its caller left
+            terms = replace(terms, pin=False)
+        keep = request.reply.generation if request.reply else None
+        try:
+            request.chunks_stored += (
+                self._cache.store(reading, terms, keep) if request.stores else 0
+            )
+        except BudgetError as error:
+            return error
+        return None
+
+    def finish(self, sequence: Sequence) -> None:
+        self.snapshots.take(sequence, self.in_use)
+        self.retire(sequence, self.store(sequence.request, sequence.reading()))
+
+    def set_aside(self, sequence: Sequence) -> None:
+        """As `finish`, but its request goes on."""
+        self.snapshots.take(sequence, self.in_use)
+        self.store(sequence.request, sequence.reading())
+        self._cache.pool.slots.release(sequence.slots)
+        self.remove(sequence)
+
+    def retire(self, sequence: Sequence, error: BaseException | None = None) -> None:
+        self._cache.pool.slots.release(sequence.slots)
+        sequence.request.end(error)
+        self.remove(sequence)
 
     def _alike(self, request: Request) -> Iterator[Sequence]:
         """Those whose KV `request` could share."""

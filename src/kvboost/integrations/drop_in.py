@@ -186,7 +186,9 @@ def _makeup(model: Any) -> list[object]:
     A change through `.data` leaves no other trace, so some values of each weight are compared.
     """
     tensors = [x.detach().flatten() for x in model.parameters()]
-    tensors += [x.flatten() for name, x in model.named_buffers() if not _follows_length(model, name)]
+    tensors += [
+        x.flatten() for name, x in model.named_buffers() if not _follows_length(model, name)
+    ]
     samples = torch.cat([x[:: len(x) // SAMPLES + 1].float().nan_to_num().cpu() for x in tensors])
     weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
     modules = [

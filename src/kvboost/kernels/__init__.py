@@ -3,6 +3,7 @@
 import os
 import warnings
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -33,7 +34,23 @@ __all__ = [
 
 
 def kernels_for(device: torch.device, dtype: str | None) -> Twins:
+    """With `KVBOOST_KERNELS=triton`, a CPU runs the GPU's kernels under Triton's interpreter."""
+    wanted = os.environ.get("KVBOOST_KERNELS")
+    if wanted == "triton" or (
+        device.type == "cuda" and not wanted and dtype != "float32" and find_spec("triton")
+    ):
+        return _triton(device)
     return cpu_kernels() if device.type == "cpu" and dtype != "float32" else Twins()
+
+
+def _triton(device: torch.device) -> Twins:
+    if not find_spec("triton"):
+        raise OptionError("KVBOOST_KERNELS is 'triton', which needs `pip install triton`")
+    from kvboost.kernels.gpu import INTERPRETED, Triton
+
+    if device.type != "cuda" and not INTERPRETED:
+        raise OptionError("KVBOOST_KERNELS is 'triton', which needs CUDA or TRITON_INTERPRET=1")
+    return Triton()
 
 
 def cpu_kernels() -> Twins:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvboost.arrays import Ints
+from kvboost.kernels.devices import indices, upload
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Layout:
     def __init__(self, segments: Sequence[Segment], kv_heads: int, device: torch.device) -> None:
         self.segments = segments
         self.device = device
+        self._uploaded: dict[int, list[Tensor]] = {}
         sizes = [len(segment.index) for segment in segments]
         self.rows = sum(sizes)
         self.row_ends = list(accumulate(sizes))
@@ -101,12 +103,21 @@ class Layout:
     @cached_property
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
         """Each segment's index, and as much of its table as its rows see."""
-        return [
-            (
-                torch.tensor(each.index, dtype=torch.long, device=self.device),
-                torch.tensor(
-                    each.table[: each.index[-1] + 1], dtype=torch.long, device=self.device
-                ),
-            )
-            for each in self.segments
-        ]
+        own = [(each.index, each.table[: each.index[-1] + 1]) for each in self.segments]
+        return [(indices(index, self.device), indices(table, self.device)) for index, table in own]
+
+    @cached_property
+    def written(self) -> Tensor:
+        """Each row's own slot."""
+        return indices(self.table[self.base + self.index], self.device)
+
+    def for_triton(self, tile: int) -> list[Tensor]:
+        """`table`, `base`, `index`, the watched rows, and each tile's first row and count."""
+        if tile not in self._uploaded:
+            spans = zip([0, *self.row_ends], self.row_ends, strict=False)
+            tiles = [
+                (at, min(tile, end - at)) for start, end in spans for at in range(start, end, tile)
+            ]
+            arrays = self.table, self.base, self.index, np.flatnonzero(self.watch >= 0), tiles
+            self._uploaded[tile] = [upload(each, self.device, np.int32) for each in arrays]
+        return self._uploaded[tile]

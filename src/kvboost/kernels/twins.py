@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvboost.arrays import Ints
+from kvboost.kernels.devices import indices, upload
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.quantized import GROUP, Code, Quantized, unpacked
 
@@ -87,8 +88,7 @@ class Twins:
 
     def write(self, k: Tensor, v: Tensor, layer: Tensor, layout: Layout) -> None:
         """The first half of `attend`."""
-        slots = torch.cat([table[index] for index, table in layout.on_device])
-        layer[:, :, slots] = torch.cat([k, v]).to(layer.dtype)
+        layer[:, :, layout.written] = torch.cat([k, v]).to(layer.dtype)
 
     def attend(
         self,
@@ -225,11 +225,11 @@ def _weights(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> T
 
 
 def _indices(pool: Tensor, *arrays: Ints) -> list[Tensor]:
-    return [torch.tensor(each, dtype=torch.long, device=pool.device) for each in arrays]
+    return [indices(each, pool.device) for each in arrays]
 
 
 def _turned(kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [2, kv heads, tokens, width]
-    kv, half, cos, sin = kv.float(), cos.shape[1], cos.to(kv.device), sin.to(kv.device)
+    kv, half, cos, sin = kv.float(), cos.shape[1], upload(cos, kv.device), upload(sin, kv.device)
     x, y = kv[0, ..., :half], kv[0, ..., half : 2 * half]
     kv[0, ..., : 2 * half] = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)
     return kv

@@ -34,6 +34,10 @@ class Codec:
             return tokens * self.shape.bytes
         return sum(_size(shape, self.bits) for shape in self._grouped(tokens))
 
+    def key_size(self, tokens: int) -> int:
+        """Of quantized keys, which the values follow."""
+        return _size(self._grouped(tokens)[0], self.bits)
+
     def encode(self, kv: Plain, position: int) -> bytes:
         """`position` is that of the first token."""
         if not self.lossy:
@@ -51,7 +55,7 @@ class Codec:
         first, second = self._grouped(tokens)
         keys, values = (
             _expanded(part, shape, self.bits).reshape(layers, heads, tokens, width)
-            for part, shape in ((data, first), (data[_size(first, self.bits) :], second))
+            for part, shape in ((data, first), (data[self.key_size(tokens) :], second))
         )
         return _narrowed(np.stack([self._turned(keys, position, 1), values], 1), self.shape.dtype)
 

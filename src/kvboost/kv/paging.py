@@ -98,7 +98,8 @@ class Paging:
             if places.start < self.reach:
                 yield Part(self.pager.hot[layer], own, places)
                 continue
-            page = self.kv[layer].index_select(2, torch.from_numpy(slots))
+            whole = self.kv[layer].view(torch.uint8).numpy()  # NumPy gathers several times faster
+            page = torch.from_numpy(whole.take(slots, 2)).view(self.kv.dtype)
             self.pager.release(layer)
             yield Part(page.to(self.pager.hot.device), own, places)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kvboost.arrays import Ints, runs
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
+from kvboost.kernels.devices import indices, transferring
 from kvboost.kernels.spill import SpillFile
 from kvboost.kv.paging import Pager
 from kvboost.kv.slots import Slots
@@ -107,12 +108,15 @@ class Pool:
             kv = np.take(self._plain(self.kv), slots, 3)
             self.release()
             return kv
-        return self._plain(self.kv[:, :, :, torch.tensor(slots, dtype=torch.long)].cpu())
+        with transferring(self.kv.device, after_work=True):
+            return self._plain(self.kv[:, :, :, indices(slots, self.kv.device)].cpu())
 
-    def write(self, slots: Ints, kv: Plain) -> None:
+    def write(self, slots: Ints, kv: Plain | torch.Tensor) -> None:
         for at, first, count in runs(slots):
             part, target = kv[:, :, :, at : at + count], self.kv[:, :, :, first : first + count]
-            if target.is_cpu and not kv.flags.writeable:  # PyTorch is faster, but would copy twice
+            if isinstance(part, torch.Tensor):
+                target.copy_(part)
+            elif target.is_cpu and not part.flags.writeable:  # PyTorch would copy it twice
                 self._plain(target)[...] = part
             else:
                 target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))
@@ -130,6 +134,8 @@ class Pool:
 
     def free_memory(self) -> None:
         """On a CPU, give the pages of free slots back to the system."""
+        if self.kv.is_cuda:
+            torch.cuda.empty_cache()
         if not self.kv.is_cpu:
             return
         free = self.slots.freed()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kvboost.errors import ModelError, explained
 from kvboost.kernels import Matrix, Twins
+from kvboost.kernels.devices import indices
 
 # Settings with which an adapter is still only `weight + scale * B @ A`. Any other must be unset.
 PLAIN = re.compile(
@@ -48,7 +49,7 @@ def shares_of(runs: Sequence[tuple[Adapter | None, int]], device: torch.device) 
 
     def rows(adapter: Adapter) -> Tensor:
         own = np.repeat([each is adapter for each, _ in runs], [count for _, count in runs])
-        return torch.tensor(np.flatnonzero(own), device=device)
+        return indices(np.flatnonzero(own), device)
 
     return [(adapter, rows(adapter)) for adapter in adapters if adapter]
 

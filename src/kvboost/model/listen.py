@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvboost.kernels import Layout, Scoring, Segment, Twins
 from kvboost.model.attention import holding
+from kvboost.model.rotary import Places, current_places
 
 LISTENING = "kvboost_listening"
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
@@ -44,9 +45,11 @@ class Heard:
 _heard: ContextVar[Heard] = ContextVar("heard")
 
 
-def listen(shadow: Any, tokens: Tensor, start: int) -> Heard:  # [1, rows]
+def listen(shadow: Any, tokens: Tensor, start: int, length: int = 0) -> Heard:  # [1, rows]
+    """`length` is that of the text for which rotation is scaled."""
     positions = torch.arange(start, start + tokens.shape[1])[None]
-    with holding(_heard, heard := Heard()):
+    places = Places(positions[0].numpy(), np.full(tokens.shape[1], length) if length else None)
+    with holding(_heard, heard := Heard()), holding(current_places, places):
         heard.logits = shadow(input_ids=tokens, position_ids=positions, use_cache=False).logits
     return heard
 

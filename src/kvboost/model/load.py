@@ -36,7 +36,7 @@ def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
     if path := gguf_path(name, options):
         tokenizer = (file := GgufFile(path)).tokenizer()
         return file.model(tokenizer), tokenizer
-    config, family = _load_config(name, options)
+    config, family = load_config(name, options)
     tokenizer = load_tokenizer(name, options)
     quantization = vars(config).pop("quantization_config", None) or {}
     method = quantization.get("quant_method")
@@ -69,7 +69,7 @@ def kv_bytes_per_token(name: str, options: Options) -> int:
     """In 16 bits, from the configuration alone."""
     path = gguf_path(name, options)
     with explained(f"the size of the KV of {name} is not in its configuration"):
-        config = GgufFile(path).config() if path else _load_config(name, options)[0]
+        config = GgufFile(path).config() if path else load_config(name, options)[0]
         config = config.get_text_config(decoder=True)
         heads = config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -81,7 +81,7 @@ def load_tokenizer(name: Name, options: Options) -> Any:
     if path := gguf_path(name, options):
         return GgufFile(path).tokenizer()
     with explained(f"the tokenizer of {name} does not load"):
-        config = _load_config(name, options)[0]
+        config = load_config(name, options)[0]
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, **_source(options))
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ModelError(f"{name} has no tokenizer files")
@@ -102,7 +102,7 @@ def best_device(wanted: str | None) -> torch.device:
     return device
 
 
-def _load_config(name: Name, options: Options) -> tuple[Any, str | None]:
+def load_config(name: Name, options: Options) -> tuple[Any, str | None]:
     """And the family that the checkpoint names."""
     with explained(f"{name} is neither a model's folder nor a model that the hub gives"):
         settings = PreTrainedConfig.get_config_dict(name, **_place(options))[0]

@@ -18,7 +18,7 @@ from kvboost.kv import Pool, Shape
 from kvboost.model.adapters import Adapter, current_adapters, shares_of
 from kvboost.model.anatomy import Anatomy
 from kvboost.model.attention import ATTENTION, Final, Reached, Site, Step, current_step, holding
-from kvboost.model.rotary import current_lengths
+from kvboost.model.rotary import Places, current_places
 from kvboost.model.runner import Output, Rows, Runner
 from kvboost.model.standins import linears_of, packed_shadow
 from kvboost.model.streaming import Streamer
@@ -148,7 +148,7 @@ class PooledRunner(Runner):
         kept = self._tensor(wanted)
         with (
             holding(current_step, step),
-            holding(current_lengths, lengths),
+            holding(current_places, Places(positions, lengths)),
             holding(current_adapters, adapters),
         ):
             logits: Tensor = self._shadow(

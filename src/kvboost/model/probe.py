@@ -14,10 +14,10 @@ from transformers import DynamicCache
 from kvboost.kernels import Segment
 from kvboost.kv import Pool
 from kvboost.model.anatomy import Anatomy
-from kvboost.model.attention import Site, holding
+from kvboost.model.attention import Site
 from kvboost.model.listen import LISTENING, Unfit, listen
 from kvboost.model.pooled import PooledRunner
-from kvboost.model.rotary import Rotary, Scaling, current_lengths
+from kvboost.model.rotary import Rotary, Scaling
 from kvboost.model.runner import Rows
 from kvboost.model.standins import packed_shadow
 from kvboost.model.support import context_of
@@ -66,9 +66,8 @@ def _study(model: Any) -> Anatomy:
     heads, _, width = heard.calls[0].keys.shape
 
     def pair(length: int) -> Pair:
-        with holding(current_lengths, np.full(ROWS, length)):
-            near = listen(shadow, tokens, 0) if length else heard
-            far = listen(shadow, tokens, shift)
+        near = listen(shadow, tokens, 0, length) if length else heard
+        far = listen(shadow, tokens, shift, length)
         buffers = {name: each.frequencies(length) for name, each in rotaries.items()}
         return Pair(near.calls, far.calls, shift, buffers)
 

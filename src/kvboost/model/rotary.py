@@ -12,11 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from kvboost.arrays import Ints
+from kvboost.kernels.devices import indices, upload
 
 BLOCK = 1024
 
-# For each row, the length of text that its rotation is scaled for, or 0. None is all zeros.
-current_lengths: ContextVar[Ints | None] = ContextVar("current_lengths", default=None)
+
+@dataclass(frozen=True)
+class Places:
+    """A step's positions as the host has them, which saves reading them back from a device."""
+
+    positions: Ints
+    lengths: Ints | None = None  # of text that each row is scaled for, or 0. None is all zeros
+
+
+current_places: ContextVar[Places] = ContextVar("current_places")
 
 
 @dataclass(frozen=True)
@@ -75,19 +84,16 @@ class Rotary:
         """Each part is [1, rows, width]. Models for images repeat a text's positions per axis."""
         key, axes = (more, *named.items()), position_ids.shape[:-1]
         self._calls[key] = axes, more, named
-        positions, lengths = (
-            position_ids.reshape(-1, position_ids.shape[-1])[0],
-            current_lengths.get(),
-        )
-        plain = (
-            positions if lengths is None else positions * torch.tensor(lengths == 0).to(x.device)
-        )
-        parts = tuple(table[:, plain] for table in self._table(key, int(plain.max()), x.device))
+        places, plain = current_places.get(), position_ids.reshape(-1, position_ids.shape[-1])[0]
+        positions, lengths = places.positions, places.lengths
+        if lengths is not None:
+            plain = indices(positions := positions * (lengths == 0), x.device)
+        parts = tuple(table[:, plain] for table in self._table(key, int(positions.max()), x.device))
         for length in () if lengths is None else set(lengths.tolist()) - {0}:
-            rows = torch.tensor(np.flatnonzero(lengths == length))
-            scaled = self._evaluate(key, positions.cpu()[rows], length)
+            rows = np.flatnonzero(lengths == length)
+            scaled = self._evaluate(key, torch.tensor(places.positions[rows]), length)
             for part, own in zip(parts, scaled, strict=True):
-                part[:, rows] = own.to(x.device)
+                part[:, indices(rows, x.device)] = upload(own, x.device)
         return parts[0] if self._gives_one else parts
 
     def frequencies(self, length: int) -> dict[str, Tensor]:
@@ -103,7 +109,7 @@ class Rotary:
         """In fixed blocks, so that no value depends on the order of asking."""
         table = self._tables.get(key)
         blocks = [
-            [part.to(device) for part in self._evaluate(key, positions, 0)]
+            [upload(part, device) for part in self._evaluate(key, positions, 0)]
             for start in range(table[0].shape[1] if table else 0, position + 1, BLOCK)
             for positions in [torch.arange(start, start + BLOCK).clamp(max=self._switch - 1)]
         ]

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels import Segment, Twins
+from kvboost.kernels.devices import indices
 from kvboost.kv import Pool, Shape
 from kvboost.model.adapters import Adapter
+from kvboost.model.moving import Mover
 from kvboost.model.rotary import Scaling
 from kvboost.model.support import WeightWatch
+from kvboost.options import Options
 from kvboost.reports import Support
 
 
@@ -78,6 +81,19 @@ class Runner(ABC):
     @abstractmethod
     def _run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]: ...
 
+    @property
+    def is_alive(self) -> bool:
+        return True
+
+    def close(self) -> None:  # noqa: B027
+        """End what it has outside this process."""
+
+    def open_pool(self, budget: int, options: Options) -> Pool:
+        return Pool(self.shape, budget, self.device, options.kv_budget, options.spill_dir)
+
+    def mover(self, pool: Pool, reach: int) -> Mover:
+        return Mover(self.kernels, pool.kv, self.frequencies(reach), pool.pager)
+
     def resume(self, pool: Pool, slots: Ints) -> Carry | None:
         """For a sequence that begins with these slots."""
         return None
@@ -106,4 +122,4 @@ class Runner(ABC):
         )
 
     def _tensor(self, values: Ints | list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return indices(values, self.device)

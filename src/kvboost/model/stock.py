@@ -144,7 +144,7 @@ class StockRunner(Runner):
         texts = np.random.default_rng(0).integers(
             self.vocabulary // 3, 2 * self.vocabulary // 3 + 1, (2, CUTS[-1])
         )
-        pad = getattr(self.config, "pad_token_id", None)
+        pad: Any = getattr(self.config, "pad_token_id", None)
         if pad in range(self.vocabulary):  # which some models leave out as they count positions
             texts[0, 2] = pad
         self._way = Way()

@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -10,10 +11,9 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 from kvboost.engine import KVBoost
-from kvboost.server.guard import Guard
+from kvboost.server.guard import guarded
 from kvboost.server.routes import (
     adapters,
     anthropic,
@@ -44,12 +44,17 @@ def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
         app.include_router(routes.router)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.add_exception_handler(HTTPException, _unrouted)
-    app.add_middleware(Guard, settings=settings)
-    if origins := settings.cors_origins:
-        app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
-        )
+    app.add_middleware(guarded, settings=settings)
     return app
+
+
+def loaded(load: Callable[[], KVBoost], settings: Settings) -> KVBoost:
+    """The OpenMP team of the thread that loads ends with it, and cannot slow the one that runs."""
+    with ThreadPoolExecutor(1) as loader:
+        engine = loader.submit(load).result()
+        for name, path in settings.adapters.items():
+            loader.submit(engine.load_adapter, name, path).result()
+    return engine
 
 
 def serve(engine: KVBoost, settings: Settings, listener: socket.socket) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvboost.checks import DEEPEST_JSON, nests_too_deeply
@@ -11,6 +12,13 @@ from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal
 
 OPEN = ("/", "/dashboard.css", "/dashboard.js", "/health", "/openapi.json")  # to GET without a key
+
+
+def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    app = Guard(app, settings)
+    if origins := settings.cors_origins:
+        return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
+    return app
 
 
 class Guard:

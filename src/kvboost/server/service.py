@@ -35,7 +35,7 @@ class Service:
 
     @property
     def is_alive(self) -> bool:
-        return not self._driver.pump.death
+        return self._driver.is_alive
 
     async def start(self, job: Job, caller: Caller) -> Run:
         self._enqueue(len(job.prompts) * job.n, caller)

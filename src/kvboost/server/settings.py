@@ -1,11 +1,14 @@
 """Who may use a server, and how much."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any, Self
 
+from kvboost import checks
 from kvboost.errors import OptionError
 from kvboost.options import GenerationMode
 
@@ -40,6 +43,26 @@ class Settings:
                 "--allow-anonymous if that is meant"
             )
 
+    @classmethod
+    def written(cls, given: Mapping[str, Any]) -> Self:
+        """From a deployment's arguments, in which a list may be text with spaces in it."""
+
+        def words(value: Any) -> tuple[str, ...]:
+            return checks.texts(value if isinstance(value, list) else str(value).split())
+
+        known: dict[str, checks.Check] = {
+            "allow_anonymous": checks.flag,
+            "cache_mode": checks.one_of(GenerationMode),
+            "max_body_bytes": checks.size,
+            "adapters": lambda value: json.loads(checks.json_object(value)),
+            "adapter_dir": lambda value: Path(checks.text(value)),
+        }
+        known |= dict.fromkeys(("model", "host"), checks.text)
+        known |= dict.fromkeys(("max_queue", "drain_seconds"), checks.whole(1))
+        return cls(
+            **{k: checks.checked(k, x, known.get(k, words), secret=True) for k, x in given.items()}
+        )
+
     def adapter_path(self, name: str) -> str | None:
         """The name is only compared, so it cannot lead anywhere else."""
         folders = self.adapter_dir.glob("*/adapter_config.json") if self.adapter_dir else ()
@@ -49,6 +72,11 @@ class Settings:
     @property
     def all_are_admins(self) -> bool:
         return is_loopback(self.host) and not self.api_keys and not self.admin_keys
+
+
+def served_name(model: str) -> str:
+    """Clients are not told a path."""
+    return Path(model).resolve().name if Path(model).exists() else model
 
 
 def is_loopback(host: str) -> bool:

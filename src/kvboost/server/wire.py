@@ -83,17 +83,23 @@ class _Events(StreamingResponse):
 def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False) -> Response:
     """With `named`, each event is called by its "type". A failure is the last event."""
 
-    def event(data: Json | str) -> str:
-        if isinstance(data, str):
-            return f"data: {data}\n\n"
-        return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"
-
     async def written() -> AsyncIterator[str]:
         try:
             async for data in source:
-                yield event(data)
+                yield _event(data, named)
         except Exception as error:
-            yield event(({"type": "error"} if named else {}) | Refusal.of(error).body(path))
+            yield failure_event(Refusal.of(error), path)
 
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return _Events(written(), headers=unbuffered, media_type="text/event-stream")
+
+
+def failure_event(refusal: Refusal, path: str) -> str:
+    named = path.startswith(("/v1/messages", "/v1/responses"))
+    return _event(({"type": "error"} if named else {}) | refusal.body(path), named)
+
+
+def _event(data: Json | str, named: bool) -> str:
+    if isinstance(data, str):
+        return f"data: {data}\n\n"
+    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"

@@ -11,24 +11,24 @@ from kvboost.bench.speed.contenders import Ours
 from kvboost.bench.speed.race import Report
 from kvboost.bench.speed.workloads import Workload
 from kvboost.decode import Reply
-from kvboost.engine import KVBoost
+from kvboost.engine import KVBoost, sequence
+from kvboost.engine.admission import Admission
 from kvboost.engine.cache import Cache
 from kvboost.engine.loading import Loader
-from kvboost.engine.loop import Loop
-from kvboost.engine.sequence import Sequence as Running
+from kvboost.engine.running import Running
 from kvboost.model import Mover, Runner
 from kvboost.reuse import Repair
 from kvboost.text import PromptEncoder
 
 METHODS: dict[str, list[tuple[type, str]]] = {
     "tokenize": [(PromptEncoder, "encode")],
-    "match": [(Cache, "prefix"), (Loop, "_plan")],
-    "load": [(Loop, "_take"), (Loader, "look_ahead"), (Loader, "wait"), (Loader, "promote")],
-    "rotate": [(Mover, "move"), (Running, "correct")],
-    "choose": [(Repair, "__init__"), (Running, "advance")],  # and the passes of a trial
+    "match": [(Cache, "prefix"), (Admission, "_plan")],
+    "load": [(Running, "take"), (Loader, "look_ahead"), (Loader, "wait"), (Loader, "promote")],
+    "rotate": [(Mover, "move"), (sequence.Sequence, "correct")],
+    "choose": [(Repair, "__init__"), (sequence.Sequence, "advance")],  # and the passes of a trial
     "compute": [(Runner, "run")],
     "sample": [(Reply, "extend")],
-    "store": [(Loop, "_store")],
+    "store": [(Running, "store")],
 }
 STAGES = (*METHODS, "other")
 

@@ -37,6 +37,7 @@ class Ours:
 
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
+        engine._driver.loop.speculator.is_on = False  # no peer guesses
         self.results: list[GenerationResult] = []  # of the last run
 
     def suits(self, workload: Workload) -> bool:

@@ -77,7 +77,9 @@ class GgufFile:
         split = parts.get("pre_tokenizer_type", "default")
         known = *GGUF_PRE_TOKENIZER_SPLITS, *SPLIT_DIGITS, *SPLIT_AS_GPT2
         if parts.get("tokenizer_type") == "gpt2" and split not in known:
-            raise ModelError(f"the tokenizer of {self.path} splits text as {split!a}, which is not supported")
+            raise ModelError(
+                f"the tokenizer of {self.path} splits text as {split!a}, which is not supported"
+            )
         if split in OPEN_WITH_BOS:
             settings.setdefault("add_bos_token", True)
         if split in SPLIT_DIGITS:

@@ -46,7 +46,7 @@ class Warm(Text):
 @router.get("/health")
 async def health(service: Served) -> Response:
     if not service.is_alive:
-        raise Refusal("the inference thread has died", 503)
+        raise Refusal("the inference thread or a rank has died", 503)
     return answer({"status": "ok"})
 
 

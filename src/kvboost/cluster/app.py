@@ -1,0 +1,124 @@
+"""The Ray Serve application: a gateway in front of replicas."""
+
+import json
+import logging
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from kvboost import checks
+from kvboost.cluster.gateway import Gateway
+from kvboost.cluster.replica import Replica
+from kvboost.containers import cores_allowed
+from kvboost.errors import ModelError, OptionError
+from kvboost.options import DEFAULT_MODEL, Options
+from kvboost.server.settings import Settings, served_name
+
+HEALTH_SECONDS = 2
+BATCH = 8  # requests that a replica should have under way, when their number may change
+ROUTING: Any = {"request_router_class": "kvboost.cluster.router.TextRouter"}
+QUIET: Any = {"enable_access_log": False, "log_level": "WARNING"}
+
+
+def application(arguments: Mapping[str, Any]) -> Any:
+    """For `serve run kvboost.cluster:application model=M replicas=2`. See docs/scaling.md."""
+    given = {name: _parsed(value) for name, value in arguments.items()}
+    model = str(given.pop("model", DEFAULT_MODEL))
+    least = checks.checked("replicas", given.pop("replicas", 1), checks.whole(1))
+    most = checks.checked("max_replicas", given.pop("max_replicas", least), checks.whole(least))
+    resources: Any = {name: given.pop(name) for name in ("num_cpus", "num_gpus") if name in given}
+    own = {each.name: given.pop(each.name) for each in fields(Settings) if each.name in given}
+    for name in ("api_keys", "admin_keys"):
+        own.setdefault(name, os.environ.get(f"KVBOOST_{name.upper()}", ""))
+    settings = Settings.written({"model": served_name(model), "host": "0.0.0.0"} | own)
+    return _bound(model, Options.resolve(given), settings, range(least, most + 1), resources)
+
+
+def serve_locally(
+    model: str,
+    options: Options,
+    settings: Settings,
+    replicas: int,
+    port: int,
+    ready: Callable[[], object],
+) -> None:
+    """On a Ray of its own, on loopback, until SIGTERM or Ctrl-C."""
+    from kvboost.kv import default_budget
+    from kvboost.model import best_device, load_tokenizer
+
+    load_tokenizer(model, options)  # a wrong name is refused before Ray starts
+    device, own = best_device(options.device), asdict(options)
+    cores = min([os.cpu_count() or 1, *cores_allowed()])
+    resources = {"num_cpus": max(1, cores // replicas)}
+    if device.type == "cuda":
+        resources["num_gpus"] = options.tensor_parallel
+    else:  # they share one memory
+        own["max_cache_bytes"] = options.max_cache_bytes or default_budget(device) // replicas
+    model = str(Path(model).resolve()) if Path(model).exists() else model
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    local: Any = {
+        "include_dashboard": False,
+        "_node_ip_address": "127.0.0.1",
+        "log_to_driver": False,
+    }
+    ray.init("local", num_cpus=max(cores, replicas), logging_level=logging.ERROR, **local)
+    stopped = Event()
+    try:
+        if resources.get("num_gpus", 0) * replicas > ray.cluster_resources().get("GPU", 0):
+            raise OptionError(f"{replicas} replicas need more GPUs than this machine has")
+        serve.start(http_options={"host": settings.host, "port": port}, logging_config=QUIET)
+        try:
+            serve.run(
+                _bound(model, Options(**own), settings, range(replicas, replicas + 1), resources)
+            )
+        except RuntimeError as error:
+            raise ModelError(
+                f"the replicas did not start: {str(error).strip().splitlines()[-1]}"
+            ) from None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stopped.set())
+        ready()
+        stopped.wait()
+    finally:
+        serve.shutdown()
+        ray.shutdown()
+
+
+def _bound(
+    model: str, options: Options, settings: Settings, counts: range, resources: Mapping[str, Any]
+) -> Any:
+    scaling: dict[str, Any] = {"num_replicas": counts[0]}
+    if len(counts) > 1:
+        limits = {"min_replicas": counts[0], "max_replicas": counts[-1]}
+        scaling = {"autoscaling_config": limits | {"target_ongoing_requests": BATCH}}
+    shared = {"graceful_shutdown_timeout_s": settings.drain_seconds, "logging_config": QUIET}
+    replica = serve.deployment(Replica).options(
+        max_ongoing_requests=2 * settings.max_queue,  # past its queue, a replica answers 429
+        health_check_period_s=HEALTH_SECONDS,
+        ray_actor_options=dict(resources),
+        request_router_config=RequestRouterConfig(**ROUTING),
+        **scaling,
+        **shared,
+    )
+    gateway = serve.deployment(Gateway).options(
+        max_ongoing_requests=4 * settings.max_queue * counts[-1],
+        ray_actor_options={"num_cpus": 0},
+        **shared,
+    )
+    return gateway.bind(replica.bind(model, asdict(options), settings), settings)
+
+
+def _parsed(value: Any) -> Any:
+    """`serve run` gives every value as text."""
+    with suppress(TypeError, ValueError):
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    return value

@@ -1,0 +1,56 @@
+"""One engine with the whole server around it, called by the gateway instead of a socket."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.types import Message, Scope
+
+from kvboost.errors import ClosedError
+from kvboost.server.settings import Settings
+
+
+@dataclass(frozen=True)
+class Forwarded:
+    scope: Scope
+    body: bytes
+    marks: list[int]  # for the router
+
+
+class Replica:
+    def __init__(self, model: str, options: dict[str, Any], settings: Settings) -> None:
+        from kvboost.engine import KVBoost
+        from kvboost.server.app import create_app, loaded
+
+        self._engine = loaded(lambda: KVBoost.from_pretrained(model, **options), settings)
+        self._app = create_app(self._engine, settings)
+        self._slots = self._engine.cache_stats()["total_slots"]
+
+    async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
+        """If its caller leaves, Ray cancels this, and so the request."""
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Any] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": request.body})
+        work = asyncio.ensure_future(self._app(dict(request.scope), inbox.get, outbox.put))
+        work.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while message := await outbox.get():
+                yield message
+        finally:
+            work.cancel()
+
+    async def answer_whole(self, request: Forwarded) -> tuple[Message, bytes]:
+        start, *rest = [message async for message in self.answer(request)]
+        return start, b"".join(message["body"] for message in rest)
+
+    async def check_health(self) -> None:
+        if not self._app.state.service.is_alive:
+            raise ClosedError("the engine has died")
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        return {"cache_tokens": self._slots}
+
+    def __del__(self) -> None:
+        if engine := getattr(self, "_engine", None):
+            engine.close()

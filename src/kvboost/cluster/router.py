@@ -1,0 +1,46 @@
+"""Gives Ray Serve's routing the choice of `schedule.Affinity`."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from kvboost.schedule import Affinity
+
+USUAL_TOKENS, MOST_TOKENS = 100_000, 10_000_000  # remembered for a replica, until and after it says
+SENDING = 5  # seconds after which a request that was never sent stops counting
+
+
+class TextRouter(RequestRouter):
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._affinity, self._running = Affinity(), Counter[ReplicaID]()
+        self._chosen: dict[str, tuple[ReplicaID, float]] = {}  # and not sent yet; with the time
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        replicas = {each.replica_id: each for each in candidate_replicas}
+        now = time.monotonic()
+        self._chosen = {k: x for k, x in self._chosen.items() if x[1] > now - SENDING}
+        load = self._running + Counter(name for name, _ in self._chosen.values())
+        marks = pending_request.args[0].marks if pending_request else []
+        ranked = self._affinity.ranked(marks, {name: load[name] for name in replicas})
+        if pending_request and ranked:
+            self._chosen[pending_request.metadata.internal_request_id] = ranked[0], now
+        return [[replicas[name]] for name in ranked]
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
+    ) -> None:
+        replica = self.curr_replicas.get(replica_id)
+        tokens = (replica.routing_stats if replica else {}).get("cache_tokens", USUAL_TOKENS)
+        self._affinity.sent(replica_id, pending_request.args[0].marks, min(tokens, MOST_TOKENS))
+        self._running[replica_id] += 1
+        self._chosen.pop(pending_request.metadata.internal_request_id, None)
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self._running -= Counter([replica_id])

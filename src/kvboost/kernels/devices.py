@@ -1,0 +1,37 @@
+"""Sends arrays to a device without making the host wait for it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def upload(values: ArrayLike | Tensor, device: torch.device, dtype: Any = None) -> Tensor:
+    """A copy from ordinary memory would first wait for all the work that is queued."""
+    host = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype))
+    if device.type != "cuda" or not host.is_cpu:
+        return host.to(device)
+    return host.pin_memory().to(device, non_blocking=True)
+
+
+def indices(values: ArrayLike, device: torch.device) -> Tensor:
+    return upload(values, device, np.int64)
+
+
+def transferring(device: torch.device, *, after_work: bool) -> AbstractContextManager[Any]:
+    """With CUDA, the block runs on the stream for KV that goes between tiers."""
+    if device.type != "cuda":
+        return nullcontext()
+    stream = _transfers(device)
+    if after_work:
+        stream.wait_stream(torch.cuda.default_stream(device))
+    return torch.cuda.stream(stream)
+
+
+@cache
+def _transfers(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,42 @@
+"""Decodes records on the compute device, so that only their bytes cross to it."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from kvboost.kernels.devices import transferring, upload
+from kvboost.kv.codec import GROUPS, Codec, Floats
+from kvboost.kv.pool import Shape
+
+if TYPE_CHECKING:
+    from kvboost.kernels.gpu import Triton
+
+
+class DeviceCodec(Codec):
+    def __init__(
+        self, shape: Shape, bits: int, frequencies: Floats, kernels: "Triton", device: torch.device
+    ) -> None:
+        super().__init__(shape, bits, frequencies)
+        self._kernels, self._device, self._by_layer = kernels, device, frequencies[:, None]
+
+    def decode(self, data: memoryview, tokens: int, position: int) -> Any:
+        """A tensor, which is complete by the time that it is returned."""
+        shape, device = self.shape, self._device
+        size = shape.layers, 2, shape.heads, tokens, shape.width
+        with transferring(device, after_work=False):
+            given = upload(np.frombuffer(data, np.uint8), device)
+            if self.lossy:
+                kv = torch.empty(size, dtype=shape.dtype, device=device)
+                positions = np.arange(position, position + tokens, dtype=np.float32)
+                halves, angles = (
+                    given.tensor_split([self.key_size(tokens)]),
+                    positions[:, None] * self._by_layer,
+                )
+                self._kernels.dequantize(halves, self.bits, GROUPS[self.bits], angles, kv)
+            else:
+                kv = given.view(shape.dtype).view(size)
+            if kv.is_cuda:
+                torch.cuda.current_stream(device).synchronize()
+                kv.record_stream(torch.cuda.default_stream(device))
+        return kv

@@ -1,0 +1,118 @@
+"""A runner, a pool and a mover that pass everything on to the ranks, split by KV head."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvboost.arrays import Ints
+from kvboost.errors import OptionError
+from kvboost.kernels import kernels_for
+from kvboost.kv import Plain, Pool, Shape
+from kvboost.model.load import Name, gguf_path, load_config
+from kvboost.model.moving import Mover
+from kvboost.model.ranks.group import Group
+from kvboost.model.ranks.shard import check_heads
+from kvboost.model.runner import Output, Rows, Runner
+from kvboost.options import Options
+
+
+class ShardedRunner(Runner):
+    def __init__(self, name: Name, device: torch.device, options: Options) -> None:
+        ranks = options.tensor_parallel
+        config = None if gguf_path(name, options) else load_config(name, options)[0]
+        if not config or getattr(config, "quantization_config", None):
+            raise OptionError("tensor_parallel cannot split a quantized checkpoint")
+        check_heads(config.get_text_config(decoder=True), ranks)
+        cards = torch.cuda.device_count() if device.type == "cuda" and not device.index else 0
+        if device.type != "cpu" and ranks > cards:
+            raise OptionError(f"tensor_parallel is {ranks}, so it needs cuda:0 to cuda:{ranks - 1}")
+        self.device, self.kernels = device, kernels_for(device, options.dtype)
+        self.name_or_path, self.linears, self._group = str(name), {}, Group(ranks)
+        try:
+            with TemporaryDirectory() as folder:
+                where = device.type, f"{folder}/meeting", max(1, self.kernels.threads // ranks)
+                first = self._group.all("load", str(name), options, *where)[0]
+        except BaseException:
+            self.close()
+            raise
+        facts, self.fingerprint, self.generation_config, warned = first
+        vars(self).update(facts)
+        self.shape = replace(self.shape, heads=self.shape.heads * ranks)
+        group = self._group
+        self._frequencies = lru_cache(8)(lambda reach: group.all("frequencies", reach)[0])
+        for message in warned:
+            warnings.warn(message, stacklevel=3)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._group.is_alive
+
+    def close(self) -> None:
+        self._group.close()
+
+    def frequencies(self, reach: int = 0) -> NDArray[np.float32]:
+        return self._frequencies(reach)  # type: ignore[no-any-return]
+
+    def open_pool(self, budget: int, options: Options) -> Pool:
+        pool = _Pool(self.shape, budget, self._group, bool(options.kv_budget))
+        paged = options.kv_budget and options.kv_budget // len(self._group)
+        self._group.all("open_pool", pool.slots.total, paged)
+        return pool
+
+    def mover(self, pool: Pool, reach: int) -> Mover:
+        return cast("Mover", _Mover(self._group, reach))
+
+    def _run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+        outputs = []
+        for rows, own in zip(batch, zip(*self._group.all("run", batch), strict=True), strict=True):
+            joined, evidence = None, [each.evidence for each in own if each.evidence is not None]
+            if evidence:
+                joined = torch.stack(evidence).sum(0) if rows.shallow else torch.cat(evidence, 1)
+            outputs.append(Output(own[0].logits, joined))
+        return outputs
+
+
+class _Pool(Pool):
+    """Only its books are here."""
+
+    def __init__(self, shape: Shape, budget: int, group: Group, is_paged: bool) -> None:
+        super().__init__(shape, budget, torch.device("meta"))
+        self._group, self._is_paged = group, is_paged
+
+    def vacate(self, slots: Ints) -> None:
+        super().vacate(slots)
+        if self._is_paged:
+            self._group.all("pool", "vacate", slots)
+
+    def read(self, slots: Ints) -> Plain:
+        return np.concatenate(self._group.all("pool", "read", slots), 2)
+
+    def write(self, slots: Ints, kv: Any) -> None:
+        self._group.each("pool", [("write", slots, x) for x in np.split(kv, len(self._group), 2)])
+
+    def key_norm(self, slots: Ints) -> float:
+        return float(np.mean(self._group.all("pool", "key_norm", slots)))
+
+
+class _Mover:
+    def __init__(self, group: Group, reach: int) -> None:
+        self._group, self._reach = group, reach
+
+    def move(self, *arguments: Any) -> None:
+        self._group.all("mover", self._reach, "move", *arguments)
+
+    def sum_groups(self, *arguments: Any) -> Tensor:
+        return torch.cat(self._group.all("mover", self._reach, "sum_groups", *arguments), 2)
+
+    def shift_groups(self, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor) -> None:
+        given = self._reach, "shift_groups", slots, positions, groups
+        parts = shifts.tensor_split(len(self._group), 2)
+        self._group.each("mover", [(*given, x.contiguous()) for x in parts])

@@ -1,0 +1,124 @@
+"""A real Ray on loopback, which `kvboost serve --replicas` starts with usage reporting off."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+import requests
+
+from kvboost import OptionError
+from kvboost.cluster import application
+from tests.models import text
+from tests.server.hosts import HELLO, launched, post, sent, streamed, until
+from tests.servers import Valkey
+
+ADMIN = {"Authorization": "Bearer root"}
+
+
+@pytest.fixture(scope="module")
+def cluster(folder, tmp_path_factory):
+    with Valkey() as valkey, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        flags = "--replicas=2", "--api-key=a", "--admin-key=root", f"--remote-cache={valkey.url}"
+        log = tmp_path_factory.mktemp("cluster") / "log"
+        with launched(folder, log, *flags, "--max-cache-bytes=20MB", "--speculation=off") as (
+            process,
+            url,
+        ):
+            yield psutil.Process(process.pid), url
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.terminate()
+            assert process.wait(120) == 0
+            assert not psutil.wait_procs(family, 30)[1]
+
+
+def stats(url):
+    return requests.get(url + "/v1/stats", headers=ADMIN, timeout=120).json()
+
+
+def cached(url, prompt):
+    usage = post(url, key="a", prompt=prompt, max_tokens=1).json()["usage"]
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_the_routes_and_keys_are_a_servers(cluster):
+    url = cluster[1]
+    client = openai.OpenAI(base_url=url + "/v1", api_key="a")
+    asked = {"model": "any", "messages": HELLO, "max_tokens": 9, "temperature": 0}
+    pieces = [
+        x.choices[0].delta.content or ""
+        for x in client.chat.completions.create(**asked, stream=True)
+    ]
+    assert "".join(pieces) == client.chat.completions.create(**asked).choices[0].message.content
+    assert post(url, prompt="Hi").status_code == 401
+    assert post(url, key="a", prompt=[]).status_code == 400
+    assert requests.delete(url + "/v1/cache", headers={"x-api-key": "a"}).status_code == 403
+    assert [requests.get(url + path).status_code for path in ("/", "/health")] == [200, 200]
+    metrics = requests.get(url + "/metrics", headers=ADMIN).text
+    assert ('replica="0"' in metrics, 'replica="1"' in metrics) == (True, True)
+
+
+def test_text_goes_back_to_the_replica_that_has_it_and_clearing_reaches_all(cluster):
+    url, before = cluster[1], stats(cluster[1])["tiers"]["remote"]["loaded_tokens"]
+    for number in (0, 1):
+        cached(url, text(number, 900))
+    for number in (1, 1, 0, 0):
+        assert cached(url, text(9, 3 + number) + text(number, 900)) > 700
+    found = stats(url)
+    assert found["tiers"]["remote"]["loaded_tokens"] == before
+    assert all(each["moved_tokens"] for each in found["replicas"])
+    cleared = requests.delete(url + "/v1/cache", headers=ADMIN).json()
+    assert [each["hot_chunks"] for each in cleared["replicas"]] == [0, 0]
+
+
+def test_a_document_read_by_one_is_a_hit_on_the_other(cluster):
+    url = cluster[1]
+    assert cached(url, text(3, 900)) == 0
+    until(lambda: not stats(url)["pending_writes"])
+    before = [each["cache_hits"] for each in stats(url)["replicas"]]
+    assert {cached(url, text(3, 900)) for _ in range(24)} == {899}  # more than one should take
+    assert all(x["cache_hits"] > n for x, n in zip(stats(url)["replicas"], before, strict=True))
+
+
+def test_a_client_that_leaves_ends_its_request(cluster):
+    url, before = cluster[1], stats(cluster[1])["cached_slots"]
+    with sent(url, key="a", prompt="Go on", max_tokens=4000, n=8, ignore_eos=True):
+        until(lambda: stats(url)["running_requests"])
+    until(lambda: not stats(url)["running_requests"])
+    assert stats(url)["cached_slots"] - before < 8 * 3000
+
+
+def test_a_killed_replica_fails_only_its_own_requests_and_comes_back_warm(cluster):
+    process, url = cluster
+    cached(url, text(4, 900))
+    until(lambda: not stats(url)["pending_writes"])
+    with ThreadPoolExecutor(4) as pool:
+        asked = {"key": "a", "max_tokens": 2500, "ignore_eos": True, "stream": True}
+        futures = [pool.submit(post, url, prompt=text(n, 40), **asked) for n in range(10, 14)]
+        until(lambda: stats(url)["running_requests"] == 4)
+        loads = [each["running_requests"] for each in stats(url)["replicas"]]
+        next(
+            x for x in process.children(recursive=True) if ":Replica" in " ".join(x.cmdline())
+        ).kill()
+        assert [cached(url, text(n, 20)) for n in range(20, 26)] == [0] * 6
+        ends = [streamed(each.result())[-1] for each in futures]
+    assert loads == [2, 2]
+    assert sorted("error" in each for each in ends) == [False, False, True, True]
+
+    until(lambda: len(stats(url).get("replicas", ())) == 2)
+    assert {cached(url, text(4, 900)) for _ in range(24)} == {899}
+    fresh = min(stats(url)["replicas"], key=lambda each: each["cache_misses"])
+    assert (fresh["cache_misses"], fresh["cache_hits"] > 0) == (0, True)
+
+
+def test_an_application_is_made_from_the_text_that_serve_run_gives():
+    given = {"model": "m", "replicas": "2", "max_replicas": "5", "api_keys": "a b", "heal": "True"}
+    replica, settings = application(given | {"max_cache_bytes": "1GiB"})._bound_deployment.init_args
+    deployment = replica._bound_deployment
+    scaling, options = deployment._deployment_config.autoscaling_config, deployment.init_args[1]
+    assert (scaling.min_replicas, scaling.max_replicas, settings.api_keys) == (2, 5, ("a", "b"))
+    assert (options["heal"], options["max_cache_bytes"]) == (True, 1 << 30)
+    for wrong, reason in (({}, "give --api-key"), (given | {"replica": "2"}, "unknown option")):
+        with pytest.raises(OptionError, match=reason):
+            application(wrong)

@@ -1,0 +1,86 @@
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kvboost import KVBoost
+from kvboost.model import Runner
+from tests.awq_files import write_awq
+from tests.families import stock
+from tests.model.test_streaming import least_budget
+from tests.models import text, tiny_model
+
+SMALL = {"num_hidden_layers": 2, "num_key_value_heads": 1, "intermediate_size": 96}
+
+
+def assert_near(model, prompt, result):
+    assert (result.first_token_logits - stock(model, prompt)[-1]).abs().max() < 0.25
+
+
+def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, monkeypatch):
+    from kvboost.kernels import gpu
+
+    launched, launch = set(), gpu._launch
+    monkeypatch.setattr(gpu, "_launch", lambda *x: launched.add(x[0].__name__) or launch(*x))
+    model = write_awq(tiny_model("qwen2", **SMALL), tokenizer, tmp_path)
+    options = {"device": device.type, "disk_cache_dir": tmp_path / "kv", "kv_cache_bits": 8}
+    options |= {"max_cache_bytes": "1MB", "recompute_ratio": 0.9}
+    with KVBoost.from_pretrained(tmp_path, **options) as engine:
+        assert_near(model, text(0, 70), engine.generate(text(0, 70), 2))
+        assert_near(model, prompt := [1, *text(0, 70)], result := engine.generate(prompt, 1))
+        assert (engine.kernels, result.moved_tokens > 0) == ("triton", True)
+    result = KVBoost.from_pretrained(tmp_path, **options).generate(text(0, 70), 1)
+    assert_near(model, text(0, 70), result)
+    assert result.cached_tokens == 69
+    assert launched == {"attend", "weigh", "move", "dequantize", "linear"}
+
+
+def test_layers_stream_to_the_device(serve, device):
+    model, options = (
+        tiny_model(**SMALL | {"num_hidden_layers": 3}),
+        {"dtype": None, "device": device.type},
+    )
+    engine = serve(model, weight_budget=least_budget(serve, model, **options), **options)
+    assert_near(model, text(0, 30), engine.generate(text(0, 30), 2))
+    assert engine.support.streamed_layers == 3
+
+
+def test_kv_spills_from_the_device(serve, device):
+    model = tiny_model(**SMALL)
+    engine = serve(model, dtype=None, device=device.type, max_cache_bytes="1MB", kv_budget=40_000)
+    assert_near(model, text(0, 300), engine.generate(text(0, 300), 2))
+
+
+class Reads(TorchFunctionMode):
+    """Notes each call that would make the host wait for a card."""
+
+    WAITS = "cpu item tolist numpy nonzero unique argwhere __int__ __float__ __bool__ __index__"
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in self.WAITS.split():
+            self.seen.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def test_a_step_waits_for_the_device_only_to_read_its_logits(serve, device, monkeypatch):
+    engine, run, reads = (
+        serve(tiny_model(**SMALL), dtype=None, device=device.type, speculation="off"),
+        Runner.run,
+        Reads(),
+    )
+    engine.warm([1])
+
+    def watched(*given):
+        with reads:
+            return run(*given)
+
+    def unwatched(kernel, grid, *given):
+        with torch._C.DisableTorchFunction():  # the interpreter's own copies
+            kernel[grid](*given)
+
+    monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setattr("kvboost.kernels.gpu._launch", unwatched)
+    engine.generate_batch([text(0, 9), text(1, 5)], 3, ignore_eos=True)
+    assert reads.seen == ["cpu"] * 3
