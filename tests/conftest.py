@@ -10,6 +10,7 @@ from hypothesis import settings
 from kvboost import ClosedError, KVBoost
 from kvboost.cli import main
 from kvboost.model import Runner
+from kvboost.schedule import PassCost
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
 from tests.servers import S3, Valkey
 
@@ -68,9 +69,23 @@ def serve_real(serve):
     return lambda **options: serve(real_model(), real_tokenizer(), **options)
 
 
+@pytest.fixture(autouse=True)
+def costs(monkeypatch):
+    """Of a pass and of a row, so that no guess depends on the clock. Empty makes no guesses."""
+    line = [10, 1]
+
+    class Fixed(PassCost):
+        def line(self):
+            return tuple(line)
+
+    monkeypatch.setattr("kvboost.engine.speculation.PassCost", Fixed)
+    return line
+
+
 @pytest.fixture
-def steps(monkeypatch):
-    """For each forward pass, how many rows each sequence had in it."""
+def steps(monkeypatch, costs):
+    """For each forward pass, how many rows each sequence had in it. Nothing is guessed."""
+    costs.clear()
     seen, run = [], Runner.run
 
     def spy(self, batch, pool):

@@ -1,7 +1,6 @@
 import json
 
 from kvboost.bench import streaming
-from kvboost.schedule import PassCost
 
 
 def test_the_streaming_benchmark_compares_with_resident_and_accelerate(
@@ -17,8 +16,8 @@ def test_the_streaming_benchmark_compares_with_resident_and_accelerate(
     assert kvboost("bench", "streaming", "--model", folder)[0] == 2
 
 
-def test_the_speculation_benchmark_guesses_on_one_side_only(kvboost, folder, monkeypatch, steps):
-    monkeypatch.setattr(PassCost, "line", lambda _: (1000, 0))
+def test_the_speculation_benchmark_guesses_on_one_side_only(kvboost, folder, costs, steps):
+    costs[:] = 1000, 0
     flags = "--task=edit", "--rounds=1", "--new-tokens=60", "--json"
     (gain,) = json.loads(kvboost("bench", "speculation", "--model", folder, *flags)[1])["gains"]
     assert (gain["same_tokens"], gain["guessed"] > 0) == (True, True)

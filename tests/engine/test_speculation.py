@@ -7,7 +7,6 @@ import torch
 
 from kvboost import ModelError, OptionError
 from kvboost.decode.lookup import look_up
-from kvboost.schedule import PassCost
 from tests.models import (
     assert_as_stock,
     assert_no_leak,
@@ -19,10 +18,9 @@ from tests.models import (
 
 
 @pytest.fixture(autouse=True)
-def line(monkeypatch):
-    """Rows cost nothing, so that no test depends on the clock."""
-    costs = [1000.0, 0.0]
-    monkeypatch.setattr(PassCost, "line", lambda _: tuple(costs))
+def line(costs, steps):
+    """Rows cost nothing."""
+    costs[:] = 1000, 0
     return costs
 
 
@@ -90,19 +88,19 @@ def test_a_reply_ends_among_its_guesses(serve, model, steps):
         assert len(steps) < len(result.token_ids) / 2
 
 
-def test_cached_text_is_looked_up_only_in_its_own_namespace(serve):
+def test_cached_text_is_looked_up_only_in_its_own_namespace(serve, steps):
     engine, prompt, shaped = serve(), text(2, 40), {"repetition_penalty": 50, "ignore_eos": True}
     engine.generate(prompt, 50, cache_salt="a", **shaped)
-    accepted = []
+    passes = []
     for keywords in (
         {"cache_salt": "b"},
         {"cache_salt": "a", "mode": "baseline"},
         {"cache_salt": "a"},
     ):
-        before = counts(engine)[0]
+        steps.clear()
         engine.generate(prompt, 50, **keywords, **shaped)
-        accepted.append(counts(engine)[0] - before)
-    assert max(accepted[:2]) < 5 < 40 < accepted[2]
+        passes.append(len(steps))
+    assert passes[2] < 10 < 45 < min(passes[:2])
 
 
 def test_sampling_keeps_the_stock_models_distribution(serve, model, draft):

@@ -18,6 +18,7 @@ def assert_near(model, prompt, result):
 def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, monkeypatch):
     from kvboost.kernels import gpu
 
+    monkeypatch.setattr("kvboost.store.fetch.PATIENCE", 600)  # for the interpreter, or a compiler
     launched, launch = set(), gpu._launch
     monkeypatch.setattr(gpu, "_launch", lambda *x: launched.add(x[0].__name__) or launch(*x))
     model = write_awq(tiny_model("qwen2", **SMALL), tokenizer, tmp_path)

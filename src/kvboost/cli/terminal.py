@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 LARGEST_INPUT = 64 << 20
 
 out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
 
 
 def printable(text: str) -> str:

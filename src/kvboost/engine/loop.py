@@ -180,7 +180,7 @@ class Loop:
                 return
             self.cache.pool.slots.release(sequence.reject(sequence.guessed + 1 - len(given)))
             if guesses:
-                self.speculator.learn(guesses, given)
+                self.speculator.learn(request, guesses, given)
         if not reply or reply.finish_reason:
             self._running.finish(sequence)
         elif prompt_ends:

@@ -13,6 +13,7 @@ import numpy as np
 from kvboost.decode import FedReply
 from kvboost.decode.lookup import LONGEST, look_up
 from kvboost.engine.cache import Cache
+from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
 from kvboost.schedule import Odds, Outlook, PassCost
 
@@ -74,7 +75,7 @@ class Speculator:
             self._draft(limits, made, outlook)
         return made
 
-    def learn(self, guesses: Guesses, given: list[int]) -> None:
+    def learn(self, request: Request, guesses: Guesses, given: list[int]) -> None:
         """`given` is what the reply chose in the step."""
         tried = [*zip(guesses.tokens, guesses.kinds, strict=True), guesses.untried]
         for guess, token in zip(tried, given, strict=False):
@@ -82,8 +83,10 @@ class Speculator:
                 self._odds.add(guess[1], guess[0] == token)
                 if isinstance(guess[1], tuple):
                     self._odds.add("draft", guess[0] == token)
-        self._cache.tally["guessed_tokens"] += len(guesses.tokens)
-        self._cache.tally["accepted_tokens"] += len(given) - 1
+        if request.counted and request.uses_cache:
+            self._cache.tally.update(
+                guessed_tokens=len(guesses.tokens), accepted_tokens=len(given) - 1
+            )
 
     def _looked_up(self, sequence: Sequence, limit: int) -> Iterator[tuple[int, int, float]]:
         """Each token, the class of the agreement behind it, and its chance."""

@@ -79,7 +79,7 @@ class PooledRunner(Runner):
     def frequencies(self, reach: int = 0) -> NDArray[np.float32]:
         return self._frequencies(reach)
 
-    def _run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+    def compute(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         passes: dict[tuple[bool, Adapter | None], list[int]] = {}
         for number, rows in sorted(enumerate(batch), key=lambda each: each[1].shallow):
             # An adapter can share a pass if its layers can tell its rows from the others.

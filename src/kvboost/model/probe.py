@@ -112,8 +112,8 @@ def _prove(model: Any, anatomy: Anatomy, tile: int) -> None:
         segment, first = Segment(text + 2 * np.arange(ROWS), index), text * (end - ROWS)
         return Rows(texts[text, 0, index].numpy(), first + index, segment, logit_rows, reach=reach)
 
-    runner.run([rows(1, 0, 2, 0), rows(0, 0, 5, 0)], pool)
-    given = runner.run([rows(0, 5, ROWS, 4), rows(1, 2, ROWS, 4)], pool)
+    runner.compute([rows(1, 0, 2, 0), rows(0, 0, 5, 0)], pool)
+    given = runner.compute([rows(0, 5, ROWS, 4), rows(1, 2, ROWS, 4)], pool)
     for output, whole in zip(given, expected, strict=True):
         logits = whole.logits[0, -4:, : anatomy.vocabulary]
         if output.logits is None or not _agree(output.logits, logits):

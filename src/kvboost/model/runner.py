@@ -76,10 +76,10 @@ class Runner(ABC):
         if self.weights:
             self.weights.check()
         with torch.autocast(self.device.type, enabled=False):  # not the caller's
-            return self._run(batch, pool)
+            return self.compute(batch, pool)
 
     @abstractmethod
-    def _run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]: ...
+    def compute(self, batch: Sequence[Rows], pool: Pool) -> list[Output]: ...
 
     @property
     def is_alive(self) -> bool:

@@ -95,7 +95,7 @@ class StockRunner(Runner):
         outline, others = outline_of(carry.cache, carry.length)
         return outline, as_bytes(others, self.device)
 
-    def _run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+    def compute(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         return [self._run_one(rows, pool) for rows in batch]
 
     def _run_one(self, rows: Rows, pool: Pool) -> Output:
@@ -190,7 +190,7 @@ class StockRunner(Runner):
                 Rows(text[index], index, Segment(table, index), len(index), carry=carry)
                 for text, table, carry in zip(texts, tables, (own, other), strict=True)
             ]
-            logits.append(self.run(batch, pool)[0].logits)
+            logits.append(self.compute(batch, pool)[0].logits)
             if self.takes_snapshots:
                 pool.snapshots.write(int(tables[0, end - 1]), *self.snapshot(own))
         return torch.cat([each for each in logits if each is not None]).to(self.device)

@@ -70,7 +70,7 @@ class ShardedRunner(Runner):
     def mover(self, pool: Pool, reach: int) -> Mover:
         return cast("Mover", _Mover(self._group, reach))
 
-    def _run(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
+    def compute(self, batch: Sequence[Rows], pool: Pool) -> list[Output]:
         outputs = []
         for rows, own in zip(batch, zip(*self._group.all("run", batch), strict=True), strict=True):
             joined, evidence = None, [each.evidence for each in own if each.evidence is not None]
