@@ -126,7 +126,7 @@ def test_a_failure_is_that_requests_alone_and_keeps_its_prompt_out_of_the_log(
 def test_when_the_inference_thread_dies_health_fails_and_no_request_hangs(
     host, passes, monkeypatch
 ):
-    def die(_):
+    def die(*_):
         raise SystemExit
 
     engine, url = host()

@@ -26,7 +26,7 @@ def test_each_key_and_each_salt_within_it_is_a_namespace(process):
 
 def test_every_route_needs_its_key(process):
     paths = requests.get(f"{process}/openapi.json").json()["paths"]
-    admins = {"/metrics", "/v1/stats", "/v1/cache"}
+    admins = {"/metrics", "/v1/stats", "/v1/cache", "/v1/adapters/{name}"}
     for path, method in [(each, method) for each in paths for method in paths[each]]:
         codes = [
             requests.request(method, process + path, headers={"x-api-key": key}).status_code
