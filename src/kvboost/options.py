@@ -232,6 +232,8 @@ class Options(_Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.tensor_parallel > 1 and (self.weight_budget or self.kv_budget):
+            raise OptionError("tensor_parallel cannot be used with weight_budget or kv_budget")
         if self.speculation is Speculation.DRAFT and not self.draft_model:
             raise OptionError("speculation is draft, so give a draft_model too")
         if self.draft_model and self.speculation in (Speculation.OFF, Speculation.LOOKUP):

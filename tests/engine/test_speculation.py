@@ -7,6 +7,8 @@ import torch
 
 from kvboost import ModelError, OptionError
 from kvboost.decode.lookup import look_up
+from tests.kv.test_paging import least_budget
+from tests.model.test_families import phi3
 from tests.models import (
     assert_as_stock,
     assert_no_leak,
@@ -147,6 +149,43 @@ def test_guesses_give_way_in_a_tight_pool(serve, model, guessing):
         assert result.generated_tokens == 71
     assert engine.cache_stats()["total_slots"] == 80
     assert_no_leak(engine)
+
+
+def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
+    engine = serve(speculation="draft", draft_model=draft)
+    for keywords in (
+        {"cache_salt": "a"},
+        {"cache_salt": "b"},
+        {"cache_salt": "a", "mode": "baseline"},
+    ):
+        engine.generate(text(0, 50), 5, **keywords)
+    index = engine._driver.loop.speculator.drafter._driver.loop.cache.index
+    assert len({chunk.namespace for chunk in index}) == 3
+    engine.reset_cache()
+    assert not len(index)
+
+
+def test_a_draft_model_that_fails_is_dropped(serve, model, draft, caplog):
+    engine = serve(speculation="draft", draft_model=draft)
+    engine._driver.loop.speculator.drafter._driver.loop.runner.compute = lambda *_: 1 / 0
+    assert_as_stock(model, text(0, 50), engine.generate(text(0, 50), 9))
+    assert caplog.text.count("the draft model failed with ZeroDivisionError") == 1
+
+
+def test_the_least_kv_budget_that_is_named_serves_both_models(serve, draft):
+    options = {"draft_model": draft, "max_cache_bytes": "2MB"}
+    assert serve(kv_budget=least_budget(serve, **options), **options).verify_correctness(4)
+
+
+def test_no_guess_crosses_a_scaling_switch(serve, monkeypatch):
+    model, asked = phi3(60), {"ignore_eos": True, "logprobs": 0}
+    expected = serve(model, speculation="off").generate(text(0, 50), 20, **asked)
+    whole = np.array(text(0, 50) + expected.token_ids)
+    monkeypatch.setattr(
+        "kvboost.engine.speculation.look_up", lambda x, n: (whole[len(x) :][:n], 16)
+    )
+    found = [x.logprob for x in serve(model).generate(text(0, 50), 20, **asked).logprobs]
+    assert found == pytest.approx([x.logprob for x in expected.logprobs], abs=1e-3)
 
 
 def test_a_draft_with_another_vocabulary_is_refused(serve, draft):

@@ -46,7 +46,7 @@ def test_layers_stream_to_the_device(serve, device):
 
 def test_kv_spills_from_the_device(serve, device):
     model = tiny_model(**SMALL)
-    engine = serve(model, dtype=None, device=device.type, max_cache_bytes="1MB", kv_budget=40_000)
+    engine = serve(model, dtype=None, device=device.type, max_cache_bytes="1MB", kv_budget=50_000)
     assert_near(model, text(0, 300), engine.generate(text(0, 300), 2))
 
 

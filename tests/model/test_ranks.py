@@ -18,7 +18,8 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
         [],
     )
     for ranks in (1, 2):
-        own = {"tensor_parallel": ranks, "disk_cache_dir": tmp_path / "kv"}
+        own = {"device": "cuda" if torch.cuda.device_count() > 1 else "cpu"}
+        own |= {"tensor_parallel": ranks, "disk_cache_dir": tmp_path / "kv"}
         engine = KVBoost.from_pretrained(tmp_path, **own, **options)
         moved = [text(n, 9) + text(0, 200) + text(2, 20) for n in (1, 3)]
         found = [engine.generate(text(0, 200), 6) for _ in range(2)]
@@ -42,7 +43,7 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
         assert post(url, prompt="Hi", max_tokens=2).status_code == 200
         next(stream := engine.stream(text(6, 20), 50, ignore_eos=True))
         group._processes[1].kill()
-        with pytest.raises(ClosedError, match="rank 1 has died"):
+        with pytest.raises(ClosedError, match=r"rank . (has died|failed)"):
             list(stream)
         assert requests.get(url + "/health").status_code == 503
         assert post(url, prompt="Hi").status_code == 503
@@ -68,3 +69,5 @@ def test_what_cannot_be_split_is_refused(folder, serve):
         KVBoost.from_pretrained(folder, tensor_parallel=4)
     with pytest.raises(OptionError, match="use from_pretrained"):
         serve(tensor_parallel=2)
+    with pytest.raises(OptionError, match="cannot be used with weight_budget"):
+        KVBoost.from_pretrained(folder, tensor_parallel=2, weight_budget="1GB")

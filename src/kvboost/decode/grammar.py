@@ -20,7 +20,9 @@ class Grammars:
     """The tokenizer is converted on first use, which takes about a second."""
 
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._source, self._lock = (tokenizer, vocabulary), threading.Lock()
+        # Either may be the larger: a model pads its head, and a tokenizer may add a token.
+        self._source = tokenizer, max(vocabulary, len(tokenizer))
+        self._lock = threading.Lock()
         self._converted: LLTokenizer | None = None
 
     @property

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from kvboost.engine.driver import Driver
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError, ModelError, OptionError, PromptError
@@ -28,21 +30,27 @@ def check_draft(tokenizer: Any, options: Options) -> None:
         )
 
 
+def load_draft(device: torch.device, options: Options) -> Runner:
+    own = _options_of(options)
+    model = load_pretrained(options.draft_model or "", own)[0]
+    check_model(model)
+    runner = make_runner(model, device, own, consume=True)
+    if not runner.shares_passes:
+        raise OptionError(f"the draft_model must be one that shares passes: {runner.why_fixed}")
+    return runner
+
+
 class DraftModel:
     """It has a cache of its own, so it too reads only what is new."""
 
-    def __init__(self, main: Runner, options: Options, budget: int) -> None:
-        """Its pool has as many slots as the main one, and the two share `budget`."""
-        own = _options_of(options)
-        model, tokenizer = load_pretrained(options.draft_model or "", own)
-        check_model(model)
-        runner = make_runner(model, main.device, own, consume=True)
-        if not runner.shares_passes:
-            raise OptionError(f"the draft_model must be one that shares passes: {runner.why_fixed}")
-        self.share = runner.shape.bytes / (runner.shape.bytes + main.shape.bytes)
-        paged = options.kv_budget and int(self.share * options.kv_budget)
-        own = replace(own, max_cache_bytes=max(1, int(self.share * budget)), kv_budget=paged)
-        self._driver, self._vocabulary = Driver(runner, tokenizer, (), own, b""), main.vocabulary
+    def __init__(self, runner: Runner, tokenizer: Any, options: Options, vocabulary: int) -> None:
+        """`options` has its share of the budgets, and `vocabulary` is the main model's."""
+        own = replace(
+            _options_of(options),
+            max_cache_bytes=options.max_cache_bytes,
+            kv_budget=options.kv_budget,
+        )
+        self._driver, self._vocabulary = Driver(runner, tokenizer, (), own, b""), vocabulary
         self.seconds = 0.0
 
     def draft(
@@ -52,7 +60,8 @@ class DraftModel:
         for sequence, limit in limits.items():
             generation = Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0)
             with suppress(PromptError, BudgetError):  # its context is shorter, or its pool is full
-                tenant = sequence.request.tenant
+                asked = sequence.request  # one that shares nothing gets a namespace of its own
+                tenant = asked.tenant if asked.stores else b"alone:%r" % asked.arrived
                 requests[sequence] = driver.request(sequence.tokens, generation, namespace=tenant)
         driver.loop.arriving.extend(requests.values())
         while not all(each.over or each.cancelled for each in requests.values()):
@@ -62,6 +71,8 @@ class DraftModel:
                 took = time.perf_counter() - start
                 self.seconds = 0.8 * self.seconds + 0.2 * min(took, 2 * self.seconds) or took
             for sequence, request in requests.items():
+                if request.error:
+                    raise request.error
                 while request.pieces and not request.cancelled:
                     piece = request.pieces.popleft()
                     probability = math.exp(piece.logprob.logprob) if piece.logprob else 0

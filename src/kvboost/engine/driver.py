@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
-import torch
-
 from kvboost.arrays import Ints
 from kvboost.checks import shown
 from kvboost.decode import Grammars, Piece, Reply
@@ -22,8 +20,7 @@ from kvboost.engine.terms import Terms
 from kvboost.engine.turns import Turns
 from kvboost.errors import BudgetError, ClosedError, ContextLengthError, OptionError, PromptError
 from kvboost.index import Cutter, Namespace
-from kvboost.kernels.spill import SpillFile
-from kvboost.kv import Codec, default_budget
+from kvboost.kv import Codec
 from kvboost.kv.device_codec import DeviceCodec
 from kvboost.model import Adapter, Runner
 from kvboost.options import Generation, GenerationMode, Options
@@ -56,7 +53,7 @@ class Driver:
 
         sentences = partial(ends_sentence, tokenizer)
         cutter = Cutter(options.chunk_size, options.chunk_strategy, sentences)
-        pool = runner.open_pool(cache_budget(runner, options), options)
+        pool = runner.open_pool(options.max_cache_bytes or 0, options)
         codec = Codec(*(coding := (runner.shape, options.kv_cache_bits, runner.frequencies())))
         if runner.kernels.name == "triton" and pool.kv.device.type == runner.device.type:
             codec = DeviceCodec(*coding, cast("Triton", runner.kernels), runner.device)
@@ -239,18 +236,6 @@ class Driver:
                 return
             loop.arriving.append(request)
         self._turns.step_until(lambda: request.over or exiting(), lambda: self.loop.step())
-
-
-def cache_budget(runner: Runner, options: Options) -> int:
-    """A pool that spills to a disk is by default at least one whole context."""
-    if options.max_cache_bytes or not options.kv_budget:
-        return options.max_cache_bytes or default_budget(runner.device)
-    usual = default_budget(torch.device("cpu"))
-    if runner.device.type != "cpu":
-        return usual
-    return min(
-        max(usual, runner.context * runner.shape.bytes), SpillFile(options.spill_dir).room // 4
-    )
 
 
 def namespace_of(salt: str | None) -> Namespace:

@@ -17,6 +17,7 @@ from kvboost.engine.running import Running
 from kvboost.engine.sequence import Sequence
 from kvboost.engine.snapshots import Snapshotter
 from kvboost.engine.speculation import Drafter, Guesses, Speculator
+from kvboost.kernels.devices import computing
 from kvboost.model import Output, Runner
 from kvboost.options import Options, Speculation
 
@@ -48,15 +49,8 @@ class Loop:
     def step(self) -> None:
         """Run one forward pass."""
         try:
-            self.tidy()
-            self._admission.grow()
-            self._admission.admit(self._rows)
-            shares = schedule.share_rows(self._running.wanted(), self._budget())
-            work = {each: count for each, count in zip(self._running, shares, strict=True) if count}
-            if work:
-                self._run(work)
-            else:
-                self._admission.loader.wait()
+            with computing(self.runner.device):
+                self._step()
         except BaseException as error:
             # Not the model's failure nor a request's, so the books may be torn: trust none of them.
             for sequence in self._running:
@@ -64,6 +58,17 @@ class Loop:
             self._running.clear()
             self.cache.start_over()
             raise
+
+    def _step(self) -> None:
+        self.tidy()
+        self._admission.grow()
+        self._admission.admit(self._rows)
+        shares = schedule.share_rows(self._running.wanted(), self._budget())
+        work = {each: count for each, count in zip(self._running, shares, strict=True) if count}
+        if work:
+            self._run(work)
+        else:
+            self._admission.loader.wait()
 
     def tidy(self) -> None:
         """Take in new requests, and let go of those whose callers left."""

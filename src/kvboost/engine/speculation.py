@@ -4,6 +4,7 @@ A reply still chooses every token by itself, from that row's own logits. A guess
 whether the next row was worth computing. So greedy and sampled replies are both unchanged.
 """
 
+import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -20,6 +21,8 @@ from kvboost.schedule import Odds, Outlook, PassCost
 MOST_GUESSES = 32  # for one reply in a step
 RETRY_STEPS = 64  # after which a draft model that did not pay is tried again
 SURE = 0.85  # a looked-up token of this chance needs no draft model
+
+log = logging.getLogger("kvboost")
 
 
 class Drafter(Protocol):
@@ -116,7 +119,11 @@ class Speculator:
             return taken and outlook.pays(guesses.chance * usual, seconds)
 
         self._rested = 0
-        self.drafter.draft(limits, heard)
+        try:
+            self.drafter.draft(limits, heard)
+        except Exception as error:  # only an optimisation is lost
+            log.warning("the draft model failed with %s, and is used no more", type(error).__name__)
+            self.drafter = None
 
 
 def _take(guesses: Guesses, outlook: Outlook, token: int, kind: Hashable, chance: float) -> bool:

@@ -1,6 +1,7 @@
 """Fast arithmetic: the C kernels for CPUs, and the plain PyTorch twin of each."""
 
 import os
+import shutil
 import warnings
 from functools import cache
 from importlib.util import find_spec
@@ -36,11 +37,17 @@ __all__ = [
 def kernels_for(device: torch.device, dtype: str | None) -> Twins:
     """With `KVBOOST_KERNELS=triton`, a CPU runs the GPU's kernels under Triton's interpreter."""
     wanted = os.environ.get("KVBOOST_KERNELS")
-    if wanted == "triton" or (
-        device.type == "cuda" and not wanted and dtype != "float32" and find_spec("triton")
-    ):
+    if wanted == "triton" or (not wanted and dtype != "float32" and _suits_triton(device)):
         return _triton(device)
     return cpu_kernels() if device.type == "cpu" and dtype != "float32" else Twins()
+
+
+def _suits_triton(device: torch.device) -> bool:
+    """It needs bfloat16 products, and a C compiler for its launchers."""
+    if device.type != "cuda" or not find_spec("triton"):
+        return False
+    compiles = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiles) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _triton(device: torch.device) -> Twins:

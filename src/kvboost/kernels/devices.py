@@ -22,6 +22,12 @@ def indices(values: ArrayLike, device: torch.device) -> Tensor:
     return upload(values, device, np.int64)
 
 
+def computing(device: torch.device) -> AbstractContextManager[Any]:
+    """The block runs on the stream that transfers wait for, whichever the caller is on."""
+    is_cuda = device.type == "cuda"
+    return torch.cuda.stream(torch.cuda.default_stream(device)) if is_cuda else nullcontext()
+
+
 def transferring(device: torch.device, *, after_work: bool) -> AbstractContextManager[Any]:
     """With CUDA, the block runs on the stream for KV that goes between tiers."""
     if device.type != "cuda":

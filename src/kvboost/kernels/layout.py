@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -72,21 +72,19 @@ class Layout:
         pairs = zip(self.segments, tables, strict=True)
         return self._sharing([replace(each, table=table) for each, table in pairs], 0)
 
-    def tiles(self, size: int) -> list[tuple[slice, "Layout"]]:
-        """The rows, so many at a time."""
-        tiles = []
-        for start in range(0, self.rows, size):
-            rows, own = slice(start, min(self.rows, start + size)), []
+    def cut(self, starts: Sequence[int]) -> list[tuple[slice, "Layout"]]:
+        """The rows in runs, which begin at `starts`."""
+        runs = []
+        for start, stop in pairwise([*starts, self.rows]):
+            own = []
             for segment, end in zip(self.segments, self.row_ends, strict=True):
                 first = end - len(segment.index)
-                low, high = max(first, rows.start), min(end, rows.stop)
-                if low < high:
-                    watched = int(np.count_nonzero(self.watch[low:high] >= 0))
-                    own.append(
-                        Segment(segment.table, segment.index[low - first : high - first], watched)
-                    )
-            tiles.append((rows, self._sharing(own, int((self.watch[:start] >= 0).sum()))))
-        return tiles
+                if (low := max(first, start)) < (high := min(end, stop)):
+                    index, watched = segment.index[low - first : high - first], self.watch[low:high]
+                    own.append(Segment(segment.table, index, int((watched >= 0).sum())))
+            line = int((self.watch[:start] >= 0).sum())
+            runs.append((slice(start, stop), self._sharing(own, line)))
+        return runs
 
     def _sharing(self, segments: Sequence[Segment], line: int) -> "Layout":
         """It adds to this one's `mass`, from that line on."""

@@ -2,7 +2,7 @@
 
 from kvboost.kv.codec import Codec
 from kvboost.kv.memory import default_budget, free_host_memory, free_memory
-from kvboost.kv.paging import Pager, Paging
+from kvboost.kv.paging import Pager, Paging, least_kv_budget
 from kvboost.kv.pool import Loss, Plain, Pool, Shape
 from kvboost.kv.slots import Slots
 
@@ -18,4 +18,5 @@ __all__ = [
     "default_budget",
     "free_host_memory",
     "free_memory",
+    "least_kv_budget",
 ]

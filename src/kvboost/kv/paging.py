@@ -13,11 +13,19 @@ import torch
 from torch import Tensor
 
 from kvboost.arrays import Ints
-from kvboost.errors import OptionError
 from kvboost.kernels import BLOCK, Layout, Part
 from kvboost.kernels.spill import page_out
 
 PAGE_SHARE = 16  # a page takes one such part of the budget where it lies, and one where it is read
+LONGEST_PART = 16 * BLOCK  # places, since the twins hold all of a part's scores at once
+
+
+def least_kv_budget(token_bytes: int, layers: int) -> int:
+    """For one hot block and a page."""
+    page = BLOCK * token_bytes // layers
+    return max(
+        BLOCK * token_bytes + 2 * page, -(-BLOCK * token_bytes * PAGE_SHARE // (PAGE_SHARE - 2))
+    )
 
 
 class Pager:
@@ -26,12 +34,8 @@ class Pager:
     def __init__(self, kv: Tensor, budget: int, device: torch.device) -> None:
         self._kv, self._is_file = kv, device.type == "cpu"
         token = kv[:, :, :, 0].numel() * kv.itemsize
-        count = min(kv.shape[3], budget * (PAGE_SHARE - 2) // PAGE_SHARE // token)
-        if budget < (least := BLOCK * token * PAGE_SHARE // (PAGE_SHARE - 2) + 1):
-            raise OptionError(
-                f"kv_budget is {budget:,}, but must be at least {least} for this model"
-            )
-        self.page = budget // PAGE_SHARE // (token // len(kv))  # tokens of one layer
+        self.page = max(BLOCK, budget // PAGE_SHARE // (token // len(kv)))  # tokens of one layer
+        count = min(kv.shape[3], (budget - 2 * self.page * token // len(kv)) // token)
         self.hot = kv.new_empty((*kv.shape[:3], count, kv.shape[4]), device=device)
         self._place = np.full(kv.shape[3], -1, np.int32)  # of each slot's copy
         self._owner = np.full(count, -1, np.int32)
@@ -83,6 +87,14 @@ class Paging:
     place: Ints
     reach: int
     _pages: dict[Layout, list[tuple[Layout, range, Ints]]] = field(default_factory=dict)
+    _groups: dict[Layout, list[tuple[slice, Layout]]] = field(default_factory=dict)
+
+    def groups(self, layout: Layout) -> list[tuple[slice, Layout]]:
+        """The rows of so few sequences at a time that a page holds a block of each."""
+        if layout not in self._groups:
+            starts = [0, *layout.row_ends[:-1]][:: self.pager.page // BLOCK]
+            self._groups[layout] = layout.cut(starts)
+        return self._groups[layout]
 
     def write(self, k: Tensor, v: Tensor, layer: int, layout: Layout) -> None:
         slots, rows = layout.table[layout.base + layout.index], torch.cat([k, v]).to(self.kv.dtype)
@@ -109,11 +121,9 @@ class Paging:
         longest, start = max(map(len, tables)), 0
         while start < longest:
             long = sum(len(table) > start for table in tables)
-            end = (
-                self.reach
-                if start < self.reach
-                else start + max(1, self.pager.page // long // BLOCK) * BLOCK
-            )
+            end = start + min(LONGEST_PART, self.pager.page // long // BLOCK * BLOCK)
+            if start < self.reach:
+                end = min(self.reach, start + LONGEST_PART)
             own = [table[start:end] for table in tables]
             slots, pointed = np.unique(np.concatenate(own)), []
             for segment, some in zip(layout.segments, own, strict=True):

@@ -134,7 +134,7 @@ class Pool:
 
     def free_memory(self) -> None:
         """On a CPU, give the pages of free slots back to the system."""
-        if self.kv.is_cuda:
+        if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
         if not self.kv.is_cpu:
             return

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -82,8 +83,12 @@ def _attend(
         step.paging.write(k, v, number, step.layout)
         if number == step.last_layer:
             raise Reached
-        parts = partial(step.paging.parts, number, step.layout)
-        return step.kernels.attend_parts(q, parts, step.layout, site.scoring), None
+        attend, parts = step.kernels.attend_parts, step.paging.parts
+        outputs = [
+            attend(q[:, :, rows], partial(parts, number, own), own, site.scoring)
+            for rows, own in step.paging.groups(step.layout)
+        ]
+        return torch.cat(outputs, 1), None
     if number == step.last_layer:
         step.kernels.write(k, v, layer, step.layout)
         raise Reached

@@ -64,7 +64,9 @@ def _pooled(
     keeps_own = dtype == "float32" or (not kernels.is_native and weights == torch.float16)
     packer = Packer(kernels, device, wanted, consume)
     kv = weights if keeps_own else torch.bfloat16
-    if not (plan := plan_residence(model, anatomy.layers, packer, options.weight_budget)):
+    # Ranks never stream, since all must cut a step alike.
+    layers = anatomy.layers if options.tensor_parallel == 1 else ()
+    if not (plan := plan_residence(model, layers, packer, options.weight_budget)):
         return PooledRunner(model, anatomy, packer, kv)
     try:
         probe(model, tiled=anatomy)

@@ -108,7 +108,9 @@ class PooledRunner(Runner):
         ]
 
     def _step(self, layout: Layout, pool: Pool, last_layer: int | None = None) -> Step:
-        tiles = layout.tiles(self._tile) if 0 < self._tile < layout.rows else ()
+        tiles = (
+            layout.cut(range(0, layout.rows, self._tile)) if 0 < self._tile < layout.rows else ()
+        )
         paging = pool.pager.plan(layout) if pool.pager else None
         return Step(
             self.kernels, pool.kv, layout, self._sites, last_layer, tiles=tiles, paging=paging

@@ -39,7 +39,7 @@ def probe(model: Any, tiled: Anatomy | None = None) -> Anatomy:
     except Unfit:
         raise
     except Exception as error:  # the model's own code, which may raise anything
-        raise Unfit("its layers do more than attend and transform each row") from error
+        raise Unfit("its layers do not run on packed rows") from error
     for rotary in anatomy.rotaries.values():
         rotary.forget()
     return anatomy
@@ -74,7 +74,8 @@ def _study(model: Any) -> Anatomy:
     reaches = {0, scaling.reach(context, context)}
     found = find_turns([pair(reach) for reach in sorted(reaches)]) if rotaries else None
     turns = found or [(None, None)] * len(heard.calls)
-    why_fixed = "its keys turn in an unknown way" if rotaries else "its positions are not rotary"
+    rotates = rotaries or getattr(config, "rotary_dim", None)
+    why_fixed = "its keys turn in an unknown way" if rotates else "its positions are not rotary"
     layers = trace.layers(len(heard.calls))
     return Anatomy(
         sites=[Site(c.scoring, order) for c, (_, order) in zip(heard.calls, turns, strict=True)],

@@ -14,8 +14,6 @@ from typing import Any
 
 from kvboost.errors import ClosedError
 
-GRACE = 5.0  # seconds for the others to answer once one rank has failed
-
 
 class Line:
     """Between a process and its own child. Plain pickling, as PyTorch's would share memory."""
@@ -65,35 +63,29 @@ class Group:
         return self.each(name, [arguments] * len(self))
 
     def each(self, name: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        """Calls a method of every `Rank`. If they do not all succeed or all fail, all are ended."""
+        """Calls a method of every `Rank`. Any failure ends them all, as they are out of step."""
         with self._lock:
             if self._death:
                 raise ClosedError(self._death)
-            self._death = "a call to the ranks was interrupted; make a new engine"
-            for line, own in zip(self._lines, arguments, strict=True):
-                line.send((name, own))
-            answers = self._answers()
-            errors = [answer[1] for answer in answers.values() if answer and answer[1]]
-            dead = [number for number, answer in answers.items() if not answer]
-            if dead or len(answers) < len(self):
-                cause = f"rank {dead[0]} has died" if dead else str(errors[0])
-                self._death = f"{cause}; make a new engine"
+            try:
+                for line, own in zip(self._lines, arguments, strict=True):
+                    line.send((name, own))
+                return self._answers()
+            except BaseException as error:
+                self._death = f"the ranks have ended ({str(error) or type(error).__name__})"
                 self.close()
-                raise ClosedError(self._death) if dead else errors[0]
-            self._death = ""
-        if errors:
-            raise errors[0]
-        return [answers[number][0] for number in range(len(self))]
+                raise
 
-    def _answers(self) -> dict[int, Any]:
-        waiting = {line.connection: (number, line) for number, line in enumerate(self._lines)}
-        answers: dict[int, Any] = {}
-        while waiting and all(answers.values()):
-            failed = any(error for _, error in answers.values())
-            ready: Any = wait(list(waiting), GRACE if failed else None)
-            if not ready:
-                break
-            answers |= {number: line.receive() for number, line in map(waiting.pop, ready)}
+    def _answers(self) -> list[Any]:
+        waiting: dict[Any, int] = {line.connection: n for n, line in enumerate(self._lines)}
+        answers: list[Any] = [None] * len(self)
+        while waiting:
+            for number in map(waiting.pop, wait(list(waiting))):
+                if not (answer := self._lines[number].receive()):
+                    raise ClosedError(f"rank {number} has died; make a new engine")
+                answers[number], error = answer
+                if error:
+                    raise error
         return answers
 
 

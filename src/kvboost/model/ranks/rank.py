@@ -4,7 +4,6 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import distributed
 from transformers.utils import logging
 
-from kvboost.errors import KVBoostError, ModelError, OptionError
+from kvboost.errors import ClosedError, KVBoostError, OptionError
 from kvboost.model.choose import make_runner
 from kvboost.model.fingerprint import fingerprint
 from kvboost.model.load import load_pretrained
@@ -47,15 +46,12 @@ class Rank:
             self._runner = runner = make_runner(model, device, options, consume=True)
         if not runner.shares_passes or runner.shape.heads * ranks != kv_heads:
             raise OptionError("tensor_parallel cannot serve this model: its plan splits no heads")
-        self._options = options
-        told: tuple[str, ...] = "config", "shape", "context", "vocabulary", "why_fixed", "scaling"
-        told += "takes_whole_prompts", "fused_layers", "streamed_layers"
+        told = "config", "shape", "context", "vocabulary", "why_fixed", "scaling"
         facts = {each: getattr(runner, each) for each in told}
         return facts, weights, model.generation_config, [str(each.message) for each in caught]
 
-    def open_pool(self, slots: int, kv_budget: int | None) -> None:
-        options = replace(self._options, kv_budget=kv_budget)
-        self._pool = self._runner.open_pool(slots * self._runner.shape.bytes, options)
+    def open_pool(self, slots: int) -> None:
+        self._pool = self._runner.open_pool(slots * self._runner.shape.bytes, Options())
 
     def run(self, batch: Sequence[Rows]) -> list[Output]:
         return [
@@ -87,8 +83,8 @@ def main(descriptor: int, number: int) -> None:
         try:
             line.send((getattr(rank, order[0])(*order[1]), None))
         except Exception as error:
-            known = isinstance(error, KVBoostError | MemoryError | torch.OutOfMemoryError)
-            line.send((None, error if known else ModelError(f"rank {number} failed: {error}")))
+            known = isinstance(error, KVBoostError)
+            line.send((None, error if known else ClosedError(f"rank {number} failed: {error}")))
 
 
 if __name__ == "__main__":

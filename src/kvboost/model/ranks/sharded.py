@@ -62,9 +62,8 @@ class ShardedRunner(Runner):
         return self._frequencies(reach)  # type: ignore[no-any-return]
 
     def open_pool(self, budget: int, options: Options) -> Pool:
-        pool = _Pool(self.shape, budget, self._group, bool(options.kv_budget))
-        paged = options.kv_budget and options.kv_budget // len(self._group)
-        self._group.all("open_pool", pool.slots.total, paged)
+        pool = _Pool(self.shape, budget, self._group)
+        self._group.all("open_pool", pool.slots.total)
         return pool
 
     def mover(self, pool: Pool, reach: int) -> Mover:
@@ -83,14 +82,9 @@ class ShardedRunner(Runner):
 class _Pool(Pool):
     """Only its books are here."""
 
-    def __init__(self, shape: Shape, budget: int, group: Group, is_paged: bool) -> None:
+    def __init__(self, shape: Shape, budget: int, group: Group) -> None:
         super().__init__(shape, budget, torch.device("meta"))
-        self._group, self._is_paged = group, is_paged
-
-    def vacate(self, slots: Ints) -> None:
-        super().vacate(slots)
-        if self._is_paged:
-            self._group.all("pool", "vacate", slots)
+        self._group = group
 
     def read(self, slots: Ints) -> Plain:
         return np.concatenate(self._group.all("pool", "read", slots), 2)
