@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install llama demo bench lint test test-gpu
+.PHONY: install llama demo bench lint test test-gpu test-packaging
 
 install: $(INSTALLED)
 
@@ -33,10 +33,13 @@ lint: install
 test: lint
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
+test-packaging: install
+	scripts/check_packaging.sh
+
 # On a real card. The benchmark's model is random, in Qwen2.5-3B's shapes, unless MODEL names one.
 MODEL ?= .venv/random-3b
 test-gpu: install
 	$(BIN)/kvboost doctor --device cuda
-	$(BIN)/pytest -q tests/gpu
+	$(BIN)/pytest -q tests/gpu tests/model/test_ranks.py
 	[ -e $(MODEL) ] || [ $(MODEL) != .venv/random-3b ] || $(BIN)/python -m scripts.random_3b $(MODEL)
 	$(BIN)/kvboost bench --device cuda --model $(MODEL) --peer transformers --part race

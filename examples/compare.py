@@ -1,0 +1,19 @@
+"""Asks twice, with the cache and without, and prints what happened."""
+
+from kvboost import KVBoost
+from kvboost.cli.terminal import printable
+
+
+def ask(engine: KVBoost, messages: list[dict[str, str]], label: str, tokens: int = 40) -> str:
+    result = engine.generate(messages, tokens)
+    full = engine.generate(messages, tokens, mode="baseline")  # neither reads nor writes the cache
+
+    print(f"\nQ: {label}\nA: {printable(result.output_text.strip())}")
+    if full.output_text != result.output_text:
+        print(f"   A full read says: {printable(full.output_text.strip())}")
+    print(
+        f"   first token in {result.ttft_ms:,.0f} ms, against {full.ttft_ms:,.0f} ms without; "
+        f"{result.cached_tokens} of {result.prompt_tokens} tokens reused, "
+        f"{'exactly' if result.exact else 'approximately'}"
+    )
+    return result.output_text

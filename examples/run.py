@@ -1,0 +1,60 @@
+"""Runs KVBoost's examples. Each prints its answers, and times with the cache and without."""
+
+import argparse
+import io
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from kvboost import KVBoostError, OptionError
+from kvboost.cli.terminal import load_engine, printable, read_text
+
+EXAMPLES = {
+    "chatbot": "many users share one long system prompt",
+    "rag": "retrieved passages come back in other orders",
+    "fewshot": "the same worked examples precede every input",
+    "multiturn": "a conversation reads only its newest turn",
+    "code": "questions on a source file, before and after an edit",
+}
+SETTINGS = Path(__file__).with_name(".env")
+
+
+def read_settings() -> None:
+    if not SETTINGS.exists():
+        return
+    if not find_spec("dotenv"):
+        raise OptionError("examples/.env needs `pip install '.[examples]'` in the clone")
+    from dotenv import dotenv_values
+
+    for name, value in dotenv_values(stream=io.StringIO(read_text(SETTINGS))).items():
+        if value:
+            os.environ.setdefault(name, value)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--list", action="store_true", help="name the examples")
+    parser.add_argument("--example", choices=EXAMPLES, help="default: all")
+    parser.add_argument("--model", help="default: KVBOOST_MODEL, or SmolLM2-360M-Instruct")
+    asked = parser.parse_args()
+    if asked.list:
+        print("\n".join(f"{name:10} {about}" for name, about in EXAMPLES.items()))
+        return
+    try:
+        read_settings()
+        model = (
+            asked.model or os.environ.get("KVBOOST_MODEL") or "HuggingFaceTB/SmolLM2-360M-Instruct"
+        )
+        with load_engine(model, {}) as engine:
+            for name in [asked.example] if asked.example else EXAMPLES:
+                print(f"\n== {name}: {EXAMPLES[name]}")
+                import_module(f"example_{name}").run(engine)
+    except KVBoostError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

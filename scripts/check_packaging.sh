@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs the last commit in each way that a user might, and runs the demo outside the checkout.
+# Each way gets a fresh environment, with the oldest torch and transformers that the package admits.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+grep -oE '"(torch|transformers)>=[0-9.]+' "$root/pyproject.toml" | sed 's/"//; s/>=/==/' > oldest.txt
+git clone --quiet "$root" clone
+"$root/.venv/bin/python" -m build --outdir dist clone > build.log  # the wheel is built from the sdist
+
+check() {  # a name, what to install, and the kernels that it must run on
+    python3 -m venv "$1"
+    "$1/bin/pip" install --quiet --no-compile --constraint oldest.txt "$2"
+    if "$1/bin/pip" freeze | grep -iE '^(fastapi|uvicorn|ray|valkey|obstore|peft|boto3)=='; then
+        echo "$1: the base install pulled in an extra" && exit 1
+    fi
+    "$1/bin/kvboost" demo --model HuggingFaceTB/SmolLM2-135M-Instruct > "$1.out" 2> "$1.err"
+    grep -E "with ($3) kernels" "$1.out"
+    "$1/bin/kvboost" serve 2> "$1.serve" || grep -F "pip install '.[server]'" "$1.serve"
+    rm -rf "$1"
+    echo "$1: passed"
+}
+
+native='avx2|avx512|avx512_bf16|neon|portable'
+check wheel dist/*.whl "$native"
+check sdist dist/*.tar.gz "$native"
+check git "git+file://$root" "$native"
+CC=false PIP_NO_CACHE_DIR=1 check no-compiler dist/*.tar.gz pytorch
+grep -F "C kernels are not built" no-compiler.err

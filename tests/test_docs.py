@@ -1,0 +1,96 @@
+"""The manual's code runs, with a tiny model under every name, and its links lead somewhere."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+import typer
+
+from kvboost import KVBoost
+from kvboost.cli import app
+from kvboost.text import records
+from tests.models import tiny_model
+from tests.server.hosts import hosted
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONG = "bench", "simulate", "serve"  # only parsed here; other tests run them
+
+
+def blocks(language):
+    pattern = rf"(?s)```{language}\n(.*?)```"
+    found = [(page.stem, x) for page in PAGES for x in re.findall(pattern, page.read_text())]
+    return [pytest.param(block, id=name) for name, block in found]
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch, folder):
+    load, pipeline = KVBoost.from_pretrained.__func__, transformers.pipeline
+    monkeypatch.setattr(
+        KVBoost, "from_pretrained", classmethod(lambda cls, _, **x: load(cls, folder, **x))
+    )
+    monkeypatch.setattr("transformers.pipeline", lambda task, _: pipeline(task, str(folder)))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    for target in (".", "docs"):
+        shutil.copy(ROOT / "LICENSE", tmp_path / target)
+    for name in ("prompts.jsonl", "trace.jsonl.gz"):
+        (tmp_path / name).write_text(json.dumps("The tide came in.") + "\n")
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python_runs(block, serve, tokenizer, capsys):
+    with hosted(serve()) as url:
+        exec(
+            block.replace("http://127.0.0.1:8000", url),
+            {"model": tiny_model(), "tokenizer": tokenizer},
+        )
+    printed = capsys.readouterr().out
+    assert bool(printed) == ("print(" in block)
+    for said in re.findall(r"# exact: (\w+)", block):
+        assert f" {said}\n" in printed
+
+
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_commands_run(block, kvboost):
+    targets, project = (ROOT / "Makefile").read_text(), (ROOT / "pyproject.toml").read_text()
+    for words in filter(
+        None, (shlex.split(x, comments=True) for x in block.replace("\\\n", "").splitlines())
+    ):
+        if words[0] == "make":
+            assert f"\n{words[1]}:" in targets
+        elif words[0] == "pip":
+            assert f"\n{words[2].strip('.[]')} = [" in project
+        elif words[0] == "python":
+            assert (ROOT / words[1]).is_file()
+        elif words[:2] == ["serve", "run"]:
+            from kvboost.cluster import application
+
+            assert application(dict(x.split("=") for x in [*words[3:], "api_keys=a"]))
+        elif words[1] in LONG:
+            command, rest = typer.main.get_command(app), words[1:]
+            while rest and rest[0] in getattr(command, "commands", ()):
+                command = command.commands[rest.pop(0)]
+            command.make_context("kvboost", rest)
+        else:
+            assert kvboost(*words[1:])[0] == 0, words
+
+
+@pytest.mark.parametrize("block", blocks("json"))
+def test_json_lines_parse(block):
+    assert len(list(records(block, "the block"))) == len(block.splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
