@@ -253,3 +253,20 @@ def test_a_strict_engine_leaves_a_refused_model_whole(tokenizer):
     with pytest.raises(ModelError, match=r"cannot be moved in this bloom model.*strict=False"):
         KVBoost(model, tokenizer, consume=True)
     assert torch.equal(stock(model, text(0, 20)), before)
+
+
+def test_gpt_oss_is_expanded_from_mxfp4(tmp_path, tokenizer):
+    model, values = small_model("gpt_oss").bfloat16(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    tensors, chance = dict(model.state_dict()), torch.Generator().manual_seed(0)
+    for name in [x for x in tensors if x.endswith(("gate_up_proj", "down_proj"))]:
+        codes = torch.randint(16, (weight := tensors.pop(name)).mT.shape, generator=chance)
+        weight.copy_(torch.cat([values, -values])[codes].mT / 16)
+        blocks = (codes[..., ::2] | codes[..., 1::2] << 4).byte().unflatten(2, (-1, 16))
+        tensors |= {
+            f"{name}_blocks": blocks,
+            f"{name}_scales": torch.full_like(blocks[..., 0], 127 - 4),
+        }
+    (config := copy.deepcopy(model.config)).quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    check_family(model.float(), KVBoost.from_pretrained(tmp_path))

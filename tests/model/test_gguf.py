@@ -130,3 +130,35 @@ def test_a_file_with_weights_that_have_no_place_or_are_missing_is_refused(tmp_pa
             KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf"))
     with pytest.raises(ModelError, match="there is no file"):
         KVBoost.from_pretrained(tmp_path / "b.gguf")
+
+
+def test_another_architecture_is_read_by_transformers_with_a_line_that_says_so(tmp_path, caplog):
+    model = tiny_model("starcoder2", **SIZES, sliding_window=None)
+    engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf"))
+    assert "a 'starcoder2' GGUF file is expanded" in caplog.text
+    check_family(as_stored(model, "Q8_0"), engine)
+
+
+def test_a_sentencepiece_tokenizer_splits_as_llama_cpp_does(tmp_path, monkeypatch):
+    needs("llama-cpp-python", find_spec("llama_cpp"))
+    from llama_cpp import Llama
+
+    pieces = ["▁", *"theid", "▁t", "he", "▁the", "id", "▁tid", "▁tide"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *pieces]
+
+    def add(writer, *_):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_scores([-float(n) for n in range(len(tokens))])
+        writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(pieces))
+        writer.add_unk_token_id(0), writer.add_bos_token_id(1), writer.add_eos_token_id(2)
+
+    monkeypatch.setattr("tests.gguf_files._add_tokenizer", add)
+    path = write_gguf(tiny_model(**SIZES, vocab_size=len(tokens)), None, tmp_path / "a.gguf")
+    ours, peer = (
+        KVBoost.from_pretrained(path).tokenizer,
+        Llama(str(path), vocab_only=True, verbose=False),
+    )
+    for sample in ("the tide", "hid the\né tide"):
+        assert ours.encode(sample) == peer.tokenize(sample.encode())
+        assert ours.decode(ours.encode(sample), skip_special_tokens=True) == sample

@@ -30,7 +30,7 @@ def test_a_request_goes_where_most_of_its_text_is():
     affinity = Affinity()
     homes = [send(affinity, marks(text(n, 500))) for n in range(3)]
     assert sorted(homes) == ["a", "b", "c"]
-    for n in (2, 0, 1):
+    for n in (2, 2, 0, 1):
         assert send(affinity, marks(text(9 + n, 30), text(n - 1, 100), text(n, 500))) == homes[n]
     assert affinity.ranked(marks(text(0, 500)), IDLE | {homes[0]: 9})[-1] == homes[0]
     assert homes[0] not in affinity.ranked(marks(text(0, 500)), dict.fromkeys(homes[1:], 0))

@@ -19,6 +19,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import (
     get_gguf_tokenizer,
 )
 from transformers.integrations.gguf.reader import GgufHeader, TensorInfo, read_gguf_metadata
+from transformers.utils.quantization_config import GgufConfig
 
 from kvboost.errors import ModelError, explained
 from kvboost.kernels import Code, Quantized
@@ -112,6 +113,7 @@ class GgufFile:
             gguf_file=self.path.name,
             dtype=torch.float16,
             output_loading_info=True,
+            quantization_config=GgufConfig(dequantize=True),
         )
         if missing := loaded[1]["missing_keys"]:
             raise ModelError(f"{self.path} lacks weights, such as {min(missing)}")
