@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import openai
 import psutil
 import pytest
@@ -57,6 +58,19 @@ def test_the_routes_and_keys_are_a_servers(cluster):
     assert [requests.get(url + path).status_code for path in ("/", "/health")] == [200, 200]
     metrics = requests.get(url + "/metrics", headers=ADMIN).text
     assert ('replica="0"' in metrics, 'replica="1"' in metrics) == (True, True)
+
+
+def test_a_port_of_rays_is_on_loopback_or_needs_the_token(cluster):
+    family = [cluster[0], *cluster[0].children(recursive=True)]
+    listening = [x.laddr for each in family for x in each.net_connections() if x.status == "LISTEN"]
+    assert len(listening) > 5
+    for port in [each.port for each in listening if "127.0.0.1" not in each.ip]:
+        with (
+            grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=30)
+        assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_text_goes_back_to_the_replica_that_has_it_and_clearing_reaches_all(cluster):

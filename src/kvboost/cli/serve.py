@@ -1,6 +1,8 @@
 """`kvboost serve`."""
 
 import logging
+import os
+import secrets
 import socket
 from importlib.util import find_spec
 from pathlib import Path
@@ -85,6 +87,10 @@ def serve(
             _announce(settings, port)
             app.serve(engine, settings, listener)
             return
+    # Ray reads these as it is imported. Without the second it listens on every address. Serve's
+    # replicas do so in any case, and then need the token.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     from kvboost.cluster import serve_locally
 
     serve_locally(model, resolved, settings, replicas, port, lambda: _announce(settings, port))

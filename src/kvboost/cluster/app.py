@@ -51,7 +51,7 @@ def serve_locally(
     port: int,
     ready: Callable[[], object],
 ) -> None:
-    """On a Ray of its own, on loopback, until SIGTERM or Ctrl-C."""
+    """On a Ray of its own, until SIGTERM or Ctrl-C."""
     from kvboost.kv import default_budget
     from kvboost.model import best_device, load_tokenizer
 
@@ -64,7 +64,6 @@ def serve_locally(
     else:  # they share one memory
         own["max_cache_bytes"] = options.max_cache_bytes or default_budget(device) // replicas
     model = str(Path(model).resolve()) if Path(model).exists() else model
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     local: Any = {
         "include_dashboard": False,
         "_node_ip_address": "127.0.0.1",
