@@ -30,6 +30,11 @@ class Segment:
         if not 0 <= self.watched <= len(index):
             raise ValueError(f"cannot watch {self.watched} of {len(index)} rows")
 
+    @property
+    def seen(self) -> Ints:
+        """As much of the table as its rows see."""
+        return self.table[: self.index[-1] + 1]
+
 
 class Layout:
     """The segments of a step, checked once and shared by every layer.
@@ -101,8 +106,8 @@ class Layout:
     @cached_property
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
         """Each segment's index, and as much of its table as its rows see."""
-        own = [(each.index, each.table[: each.index[-1] + 1]) for each in self.segments]
-        return [(indices(index, self.device), indices(table, self.device)) for index, table in own]
+        device = self.device
+        return [(indices(x.index, device), indices(x.seen, device)) for x in self.segments]
 
     @cached_property
     def written(self) -> Tensor:

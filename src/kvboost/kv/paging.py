@@ -51,7 +51,7 @@ class Pager:
 
     def plan(self, layout: Layout) -> "Paging":
         """Makes as much hot as fits."""
-        tables = [segment.table[: segment.index[-1] + 1] for segment in layout.segments]
+        tables = [segment.seen for segment in layout.segments]
 
         def slots(reach: int) -> Ints:
             return np.unique(np.concatenate([table[:reach] for table in tables]))
@@ -117,7 +117,7 @@ class Paging:
 
     def _cut(self, layout: Layout) -> Iterator[tuple[Layout, range, Ints]]:
         """Each range of places, with a layout that points into its page, and that page's slots."""
-        tables = [segment.table[: segment.index[-1] + 1] for segment in layout.segments]
+        tables = [segment.seen for segment in layout.segments]
         longest, start = max(map(len, tables)), 0
         while start < longest:
             long = sum(len(table) > start for table in tables)
