@@ -1,7 +1,7 @@
 """Questions on a source file. An edit at its top ends the exact prefix, and the rest is moved."""
 
 import inspect
-from queue import Queue
+import statistics
 
 from compare import ask
 
@@ -9,13 +9,13 @@ from kvboost import KVBoost
 
 
 def run(engine: KVBoost) -> None:
-    source = inspect.getsource(Queue.put) + "\n" + inspect.getsource(Queue.get)
-    edited = "    # TODO: log how long each call waits\n" + source
+    source = "\n".join(map(inspect.getsource, (statistics.median, statistics.mode)))
+    edited = "# TODO: accept weights\n" + source
 
     for code, question in (
-        (source, "Which exception does put raise if no slot is free?"),
-        (source, "Which exception does get raise if no item is available?"),
-        (edited, "Which exception is raised if timeout is negative?"),
+        (source, "Which function returns the most common data point?"),
+        (source, "Which exception does median raise for empty data?"),
+        (edited, "Which function returns the middle value?"),
     ):
         content = f"```python\n{code}```\nAnswer in one sentence. {question}"
         ask(engine, [{"role": "user", "content": content}], question)
