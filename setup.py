@@ -29,19 +29,20 @@ class BuildVariants(build_ext):
         super().build_extension(ext)
 
 
-setup(
-    ext_modules=[
-        Extension(
-            "kvboost.kernels._native",
-            sources=[str(SOURCE / "module.c")],
-            depends=sorted(str(path) for path in SOURCE.iterdir()),
-            extra_link_args=["-fopenmp"],
-            libraries=["m"],
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            py_limited_api=True,
-            optional=True,  # without a compiler, the PyTorch twins serve
-        )
-    ],
-    cmdclass={"build_ext": BuildVariants},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
-)
+if __name__ == "__main__":  # the tests read the flags
+    setup(
+        ext_modules=[
+            Extension(
+                "kvboost.kernels._native",
+                sources=[str(SOURCE / "module.c")],
+                depends=sorted(str(path) for path in SOURCE.iterdir()),
+                extra_link_args=["-fopenmp"],
+                libraries=["m"],
+                define_macros=[("Py_LIMITED_API", "0x030B0000")],
+                py_limited_api=True,
+                optional=True,  # without a compiler, the PyTorch twins serve
+            )
+        ],
+        cmdclass={"build_ext": BuildVariants},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )

@@ -5,11 +5,13 @@ import io
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
-from kvboost import KVBoostError, OptionError
-from kvboost.cli.terminal import load_engine, printable, read_text
+from kvboost import KVBoostError
+from kvboost.cli.engines import load_engine
+from kvboost.cli.files import read_text
+from kvboost.cli.terminal import printable
+from kvboost.extras import require_extra
 
 EXAMPLES = {
     "chatbot": "many users share one long system prompt",
@@ -24,8 +26,7 @@ SETTINGS = Path(__file__).with_name(".env")
 def read_settings() -> None:
     if not SETTINGS.exists():
         return
-    if not find_spec("dotenv"):
-        raise OptionError("examples/.env needs `pip install '.[examples]'` in the clone")
+    require_extra("examples", "examples/.env")
     from dotenv import dotenv_values
 
     for name, value in dotenv_values(stream=io.StringIO(read_text(SETTINGS))).items():

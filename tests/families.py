@@ -22,7 +22,7 @@ def stock(model, ids):
 
 def check_family(model, engine):
     """The texts are far longer than the windows of the small models."""
-    runner = engine._driver.loop.runner
+    runner = engine._driver.runner
     rounds = runner.shape.dtype != torch.float32
     spread, errors = stock(model, text(9, 50)).std(), []
 

@@ -1,4 +1,4 @@
-"""The array type that tokens, positions and slots travel in."""
+"""The arrays that tokens, positions and slots travel in."""
 
 from itertools import pairwise
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.signedinteger[Any]]
+
+MIXER = np.uint64(0x9E3779B97F4A7C15)  # multiplying by it carries every bit into the high ones
 
 
 def common_prefix(a: Ints, b: Ints) -> int:
@@ -23,3 +25,12 @@ def runs(numbers: Ints) -> list[tuple[int, int, int]]:
     """Each run of consecutive numbers: where it begins, its first number, and its length."""
     edges = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
     return [(a, int(numbers[a]), b - a) for a, b in pairwise(edges) if a < b]
+
+
+def window_hashes(values: NDArray[Any], window: int, seed: int = 0) -> NDArray[np.uint64]:
+    """Item `i` is the hash of the `window` values from `i` on."""
+    count = max(0, len(values) - window + 1)
+    wide, hashes = values.astype(np.uint64), np.full(count, seed, np.uint64)
+    for offset in range(window):
+        hashes = hashes * MIXER + wide[offset : offset + count]
+    return hashes

@@ -37,3 +37,14 @@ def test_generate_takes_an_adapters_folder(kvboost, folder, tmp_path, tokenizer)
         "first_token_logits"
     ]
     assert (torch.tensor(logits) - stock_logits(oracle, tokenizer.encode("Hi"))).abs().max() < 1e-2
+
+
+def test_chat_takes_an_adapters_folder(kvboost, folder, tmp_path):
+    save_adapter(tiny_model(), tmp_path)
+    with KVBoost.from_pretrained(folder) as engine:
+        engine.load_adapter("a", tmp_path)
+        turn = [{"role": "user", "content": "Hi"}]
+        base, adapted = (engine.generate(turn, 8, adapter=x).output_text for x in (None, "a"))
+    flags = "--model", folder, "--adapter", tmp_path, "--max-new-tokens", 8
+    assert kvboost("chat", *flags, stdin=b"Hi\n")[:2] == (0, f"{adapted}\n")
+    assert adapted != base

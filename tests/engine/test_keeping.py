@@ -130,7 +130,7 @@ def test_a_request_that_runs_out_of_memory_fails_alone(serve, model, monkeypatch
 
     monkeypatch.setattr(Runner, "run", short_of_memory)
     driver = engine._driver
-    large, small = (driver.request(text(n, n), Generation(3)) for n in (90, 20))
+    large, small = (driver.intake.request(text(n, n), Generation(3)) for n in (90, 20))
     driver.loop.arriving.append(large)
     driver.finish([small])
     assert_as_stock(model, text(20, 20), small.result(0))

@@ -159,7 +159,7 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
         {"cache_salt": "a", "mode": "baseline"},
     ):
         engine.generate(text(0, 50), 5, **keywords)
-    index = engine._driver.loop.speculator.drafter._driver.loop.cache.index
+    index = engine._driver.loop.speculator.drafter._loop.cache.index
     assert len({chunk.namespace for chunk in index}) == 3
     engine.reset_cache()
     assert not len(index)
@@ -167,7 +167,7 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
 
 def test_a_draft_model_that_fails_is_dropped(serve, model, draft, caplog):
     engine = serve(speculation="draft", draft_model=draft)
-    engine._driver.loop.speculator.drafter._driver.loop.runner.compute = lambda *_: 1 / 0
+    engine._driver.loop.speculator.drafter._loop.runner.compute = lambda *_: 1 / 0
     assert_as_stock(model, text(0, 50), engine.generate(text(0, 50), 9))
     assert caplog.text.count("the draft model failed with ZeroDivisionError") == 1
 

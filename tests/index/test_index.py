@@ -128,7 +128,7 @@ def test_matching_a_run_of_one_token_is_linear(run, monkeypatch):
 
 def test_a_colliding_anchor_matches_nothing(monkeypatch):
     monkeypatch.setattr(
-        "kvboost.index.moved.window_hashes", lambda t: np.zeros(max(0, len(t) - 11), np.uint64)
+        "kvboost.index.moved.window_hashes", lambda t, _: np.zeros(max(0, len(t) - 11), np.uint64)
     )
     index = Index(Cutter(16))
     store(index, text(0, 200))

@@ -4,6 +4,7 @@ Every field of a job is eight bytes. A field that is an address travels with its
 """
 
 import ctypes
+import runpy
 import struct
 import subprocess
 from functools import partial
@@ -18,20 +19,19 @@ KERNELS = ["linear", "rms_norm", "silu", "attend", "dense", "move"]
 KERNELS += ["sum_groups", "shift_groups", "probe"]
 POOL_FIELDS, FIELDS_SET_BY_DENSE = 21, 10
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
-TARGETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
-SANITIZED = ["gcc", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+BUILD = runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))
+FLAGS, TARGETS = BUILD["FLAGS"], BUILD["VARIANTS"]
+SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
 class Worker:
     def __init__(self, variant, emulated, folder):
         program = folder / "worker"
-        build = [ARM_COMPILER, "-O3", "-static"] if emulated else SANITIZED
-        flags = ["-std=gnu11", "-fopenmp", "-ffp-contract=off", f"-DVARIANT={variant}"]
+        compiler, own = (ARM_COMPILER, ["-static"]) if emulated else ("gcc", SANITIZED)
+        flags = [*FLAGS, *own, *TARGETS.get(variant, []), f"-DVARIANT={variant}"]
         files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
-        subprocess.run([*build, *flags, *TARGETS.get(variant, []), *files], check=True)
+        subprocess.run([compiler, *flags, *files], check=True)
         self.variants = lambda: [variant]
         self._command = [EMULATOR] * emulated + [program]
         self._process, self._buffers = None, {}

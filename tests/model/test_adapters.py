@@ -25,7 +25,7 @@ KINDS = {
 
 def mixed(engine, prompt, names, tokens=5):
     driver = engine._driver
-    requests = [driver.request(prompt, Generation(tokens, adapter=name)) for name in names]
+    requests = [driver.intake.request(prompt, Generation(tokens, adapter=name)) for name in names]
     driver.finish(requests)
     return [request.result(0) for request in requests]
 

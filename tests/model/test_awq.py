@@ -42,7 +42,7 @@ def test_a_checkpoint_reads_as_its_weights_do_and_stays_packed(
             tmp_path, weight_budget="800KB" if group == 128 else None
         ),
     )
-    layers = engine._driver.loop.runner._shadow.model.layers
+    layers = engine._driver.runner._shadow.model.layers
     bits = {8 * x.matrix.weight.nbytes / x.matrix.outputs / 256 for x in linears_of(layers)}
     assert (bits, engine.support.fused_layers) == ({4 + 32 / min(group, 128)}, 3)
 

@@ -59,7 +59,7 @@ def test_a_file_reads_as_its_weights_do_in_the_stock_model(tmp_path, name, kind)
     path, oracle = write_gguf(model, WORDS, tmp_path / "a.gguf", kind), as_stored(model, kind)
     check_family(oracle, KVBoost.from_pretrained(path, dtype="float32"))
     check_family(oracle, engine := KVBoost.from_pretrained(tmp_path, gguf_file="a.gguf"))
-    matrices = [each.matrix for each in linears_of(engine._driver.loop.runner._shadow)]
+    matrices = [each.matrix for each in linears_of(engine._driver.runner._shadow)]
     bits = {8 * x.weight.nbytes / x.columns / x.inputs for x in matrices}
     assert bits == {{"Q8_0": 8.5, "Q4_0": 4.5}.get(kind, 16)}
 

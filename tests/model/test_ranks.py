@@ -35,7 +35,7 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
         )
     assert [x.cached_tokens > 150 for x in results[1]] == [False, True, True, True, True]
     assert results[1][2].moved_tokens
-    group = engine._driver.loop.runner._group
+    group = engine._driver.runner._group
     assert [x.shape[2] for x in group.all("pool", "read", [0])] == [1, 1]
 
     monkeypatch.setenv("no_proxy", "*")

@@ -50,7 +50,7 @@ def test_streaming_changes_no_bit(
         assert torch.equal(whole.first_token_logits, own.first_token_logits)
         assert (whole.token_ids, whole.spans) == (own.token_ids, own.spans)
     assert own.moved_tokens
-    runner = engine._driver.loop.runner
+    runner = engine._driver.runner
     matrices = [
         x.matrix.weight
         for n in range(5 - streamed)
@@ -70,7 +70,7 @@ def test_other_families_stream(serve, transport, family):
 def test_a_long_prompt_streams_the_weights_once_and_twice_with_repair(serve):
     model = tiny_model(num_hidden_layers=4)
     engine = serve(model, weight_budget=least_budget(serve, model), max_step_tokens=64)
-    streamer = engine._driver.loop.runner.streamer
+    streamer = engine._driver.runner.streamer
     engine.warm([1])
     for prompt, passes in ((text(0, 700), 1), ([1, *text(0, 700), *text(1, 30)], 2)):
         before, result = streamer.loads, engine.generate(prompt, 1)

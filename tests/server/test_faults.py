@@ -194,7 +194,7 @@ def test_a_crowd_on_a_tight_cache(host):
     def memory_after(numbers):
         with ThreadPoolExecutor(32) as clients:
             assert sum(clients.map(one, numbers)) > len(numbers) // 3
-        until(lambda: not engine._driver.pump._requests)
+        until(lambda: not engine._driver._pump._requests)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

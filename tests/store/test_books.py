@@ -1,6 +1,7 @@
 """Any history keeps the budgets, the reference counts and the namespaces, across all tiers."""
 
 import shutil
+import time
 
 import numpy as np
 import torch
@@ -118,10 +119,12 @@ def test_any_history_keeps_the_books(model, tokenizer, valkey, tmp_path, skip_ah
         @invariant()
         def the_books_balance(self):
             self.engine.flush()
+            began = time.time()
             stats, cache = self.engine.cache_stats(), self.engine._driver.loop.cache
             references, host = np.zeros(SLOTS, np.int32), cache.tiers._host_tier
             for chunk in cache.index:
                 references[chunk.slots] += 1
+                assert chunk.expires > began
             if host and isinstance(host.memory, OwnMemory):
                 assert sum(map(len, host._placed.values())) <= self.options["max_host_bytes"]
             elif host:

@@ -13,7 +13,7 @@ import numpy as np
 
 from kvboost.bench.processes import forget_pages, in_new_process
 from kvboost.bench.speed.workloads import Workload, workloads
-from kvboost.engine import KVBoost
+from kvboost.engine import KVBoost, driver_of
 from kvboost.model import load_tokenizer
 from kvboost.options import Generation, Options
 
@@ -87,9 +87,9 @@ def _ask(model: str, options: dict[str, Any], workload: Workload, salt: str) -> 
 
 def _timed(engine: KVBoost, workload: Workload, salt: str, mode: str) -> Answer:
     """It stores nothing, so that every round meets the same tiers."""
-    start, driver = time.perf_counter(), engine._driver
+    start, driver = time.perf_counter(), driver_of(engine)
     generation = Generation.named({"max_new_tokens": 1, "mode": mode, "cache_salt": salt})
-    request = driver.request(workload.prompts[0], generation, keeps=False)
+    request = driver.intake.request(workload.prompts[0], generation, keeps=False)
     driver.finish([request])
     result, milliseconds = request.result(start), 1000 * (time.perf_counter() - start)
     logits = result.first_token_logits.numpy()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from kvboost.bench.guessable import request_for
-from kvboost.engine import KVBoost
+from kvboost.engine import KVBoost, driver_of
 from kvboost.results import GenerationResult
 
 
@@ -28,7 +28,7 @@ def gains(
     rounds: int,
     report: Callable[[str], object],
 ) -> list[Gain]:
-    speculator, found = engine._driver.loop.speculator, []
+    speculator, found = driver_of(engine).loop.speculator, []
 
     def answer(prompt: list[int], *, guessing: bool) -> GenerationResult:
         """From an empty cache, in which an earlier round's reply cannot be looked up."""
@@ -41,20 +41,17 @@ def gains(
         for number in range(rounds):
             report(f"{task}, round {number + 1} of {rounds}")
             pairs.append((answer(prompt, guessing=False), answer(prompt, guessing=True)))
-        rates = [median(pair[side].tokens_per_sec for pair in pairs) for side in (0, 1)]
-        speedup = median(on.tokens_per_sec / off.tokens_per_sec for off, on in pairs)
-        counts = [engine.cache_stats()[f"{name}_tokens"] for name in ("guessed", "accepted")]
-        same = all(off.token_ids == on.token_ids for off, on in pairs)
+        stats = engine.cache_stats()
         found.append(
             Gain(
-                task,
-                rates[0],
-                rates[1],
-                speedup,
-                counts[0],
-                counts[1],
-                same,
-                pairs[0][1].output_text,
+                task=task,
+                tokens_per_sec_off=median(off.tokens_per_sec for off, _ in pairs),
+                tokens_per_sec_on=median(on.tokens_per_sec for _, on in pairs),
+                speedup=median(on.tokens_per_sec / off.tokens_per_sec for off, on in pairs),
+                guessed=stats["guessed_tokens"],
+                accepted=stats["accepted_tokens"],
+                same_tokens=all(off.token_ids == on.token_ids for off, on in pairs),
+                reply=pairs[0][1].output_text,
             )
         )
     return found

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvboost.bench.processes import forget_pages, in_new_process, peak_memory
-from kvboost.engine import KVBoost
+from kvboost.engine import KVBoost, driver_of
 from kvboost.options import Options
 
 UNBUDGETED = {"weight_budget": None, "kv_budget": None}
@@ -59,7 +59,7 @@ def _ours(trial: Trial, options: dict[str, Any]) -> Outcome:
     start = time.perf_counter()
     engine = KVBoost.from_pretrained(trial.model, **options)
     loaded, support = time.perf_counter() - start, engine.support
-    streamer = getattr(engine._driver.loop.runner, "streamer", None)
+    streamer = getattr(driver_of(engine).runner, "streamer", None)
     spill = getattr(streamer and streamer.transport, "spill", None)
     spills = [spill.file.fileno()] if spill and trial.cold else []
 

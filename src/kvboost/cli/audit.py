@@ -9,17 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kvboost import checks
+from kvboost.cli.engines import load_engine
+from kvboost.cli.files import blamed_on, read_prompts
 from kvboost.cli.flags import Given, Json, Model, with_flags
-from kvboost.cli.terminal import (
-    blamed_on,
-    load_engine,
-    out,
-    print_json,
-    print_table,
-    printable,
-    progress,
-    read_prompts,
-)
+from kvboost.cli.terminal import out, print_json, print_table, printable, progress
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Audit, Replay
 

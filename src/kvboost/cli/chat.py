@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvboost.cli.engines import load_engine
 from kvboost.cli.flags import Given, Model, with_flags
 from kvboost.cli.kinds import bar, count_kinds
-from kvboost.cli.terminal import duration, err, load_engine, printable
+from kvboost.cli.terminal import duration, err, printable
 from kvboost.errors import BudgetError, PromptError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 
@@ -32,7 +33,7 @@ def chat(
     Generation.named(generation := {"max_new_tokens": REPLY_TOKENS} | generation)
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening
-    with load_engine(model, options) as engine:
+    with load_engine(model, options, generation.get("adapter")) as engine:
         while (line := _next_line()) not in (None, "/quit"):
             if line == "/new":
                 messages = opening

@@ -5,17 +5,11 @@ from typing import TYPE_CHECKING, Any
 from rich.padding import Padding
 from rich.text import Text
 
+from kvboost.cli.engines import load_engine, refuse_lasting_tiers
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
 from kvboost.cli.generate import as_plain
 from kvboost.cli.kinds import bar, count_kinds
-from kvboost.cli.terminal import (
-    duration,
-    load_engine,
-    out,
-    print_json,
-    printable,
-    refuse_lasting_tiers,
-)
+from kvboost.cli.terminal import duration, out, print_json, printable
 from kvboost.options import Options
 
 if TYPE_CHECKING:

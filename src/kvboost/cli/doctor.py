@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from kvboost.cli.engines import load_engine
 from kvboost.cli.flags import Given, Json, with_flags
-from kvboost.cli.terminal import load_engine, out, print_json, printable
+from kvboost.cli.terminal import out, print_json, printable
 from kvboost.options import Options
 
 PACKAGES = (
@@ -36,7 +37,7 @@ def doctor(
     """Say what is installed, and what a model supports. Exits with 1 if its check fails."""
     resolved = Options.resolve(options)
     from kvboost.kernels import kernels_for
-    from kvboost.model import best_device
+    from kvboost.kernels.devices import best_device
 
     device = best_device(resolved.device)
     kernels = kernels_for(device, resolved.dtype)

@@ -7,19 +7,11 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from kvboost.cli.engines import load_engine
+from kvboost.cli.files import blamed_on, read_prompt, read_prompts, read_text
 from kvboost.cli.flags import Given, Json, Model, with_flags
 from kvboost.cli.kinds import LOOKS, bar, count_kinds
-from kvboost.cli.terminal import (
-    blamed_on,
-    load_engine,
-    out,
-    print_json,
-    printable,
-    progress,
-    read_prompt,
-    read_prompts,
-    read_text,
-)
+from kvboost.cli.terminal import out, print_json, printable, progress
 from kvboost.errors import PromptError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Explanation, Fork

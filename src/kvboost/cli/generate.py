@@ -7,8 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from kvboost.cli.engines import load_engine
+from kvboost.cli.files import read_prompt
 from kvboost.cli.flags import Given, Json, Model, with_flags
-from kvboost.cli.terminal import load_engine, print_json, printable, read_prompt
+from kvboost.cli.terminal import print_json, printable
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.results import GenerationResult
 
@@ -26,9 +28,7 @@ def generate(
     Generation.named(generation)
     text = read_prompt(prompt, file)
 
-    with load_engine(model, options) as engine:
-        if adapter := generation.get("adapter"):
-            engine.load_adapter(adapter, adapter)
+    with load_engine(model, options, generation.get("adapter")) as engine:
         if as_json:
             print_json(as_plain(engine.generate(text, **generation)))
             return

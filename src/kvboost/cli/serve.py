@@ -4,16 +4,17 @@ import logging
 import os
 import secrets
 import socket
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kvboost import checks
+from kvboost.cli.engines import load_engine
 from kvboost.cli.flags import Given, Model, with_flags
-from kvboost.cli.terminal import err, load_engine, printable
+from kvboost.cli.terminal import err, printable
 from kvboost.errors import OptionError
+from kvboost.extras import require_extra
 from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
 from kvboost.server.settings import Settings, served_name
 
@@ -73,10 +74,9 @@ def serve(
         adapters=dict(map(_named_path, adapter or ())),
         adapter_dir=adapter_dir,
     )
-    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
-        raise OptionError("serving needs `pip install '.[server]'` in the clone")
-    if replicas > 1 and not find_spec("ray"):
-        raise OptionError("--replicas needs `pip install '.[cluster]'` in the clone")
+    require_extra("server", "serving")
+    if replicas > 1:
+        require_extra("cluster", "--replicas")
     resolved = Options.resolve(options)
     with _listener(host, port) as listener:
         port = listener.getsockname()[1]

@@ -10,16 +10,9 @@ import typer
 from kvboost import checks
 from kvboost.bench.simulate import traffic as traffics
 from kvboost.bench.simulate.traffic import KINDS, MOST_TOKENS, Visit
+from kvboost.cli.files import blamed_on, check_plot, read_text
 from kvboost.cli.flags import Json
-from kvboost.cli.terminal import (
-    blamed_on,
-    check_plot,
-    listed,
-    print_json,
-    print_table,
-    progress_bar,
-    read_text,
-)
+from kvboost.cli.terminal import listed, print_json, print_table, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options
 from kvboost.text import PromptEncoder, parse_prompts

@@ -11,16 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvboost import checks
+from kvboost.cli.engines import load_engine
+from kvboost.cli.files import read_text
 from kvboost.cli.flags import Given, Json, Model, with_flags
-from kvboost.cli.terminal import (
-    err,
-    load_engine,
-    out,
-    print_json,
-    printable,
-    progress_bar,
-    read_text,
-)
+from kvboost.cli.terminal import err, out, print_json, printable, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import DEFAULT_MODEL, Options
 
@@ -101,6 +95,8 @@ def _walk(top: Path, pattern: str) -> Iterator[Path]:
 
 def _parts(engine: "KVBoost", text: str) -> list[list[int]]:
     """A text too long for the model or the pool is read in parts, which serve as moved text."""
-    tokens = engine._driver.encoder.whole(text)
+    from kvboost.engine import driver_of
+
+    tokens = driver_of(engine).intake.encoder.whole(text)
     room = min(engine.context_length, engine.cache_stats()["total_slots"])
     return [tokens[start : start + room] for start in range(0, len(tokens), room)]

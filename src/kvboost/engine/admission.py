@@ -125,21 +125,37 @@ class Admission:
             self._cache.index.touch(prefix.chunks, plan.pieces if plan else ())
         request.quantized |= bool(pool.loss[prefix.slots].any())
         # Text to warm may be all cached. A dry request needs only its trial, and may not evict.
-        if not needed or (
-            request.dry and not (repair and repair.scorer and needed <= pool.slots.free)
-        ):
-            request.spans = Labels(len(request.prompt), prefix, repair).spans()
-            request.unlocated_repairs = repair.budget - len(repair.certain()) if repair else 0
-            own = request.prompt, prefix.slots, prefix.exact, prefix.copied, None, request.offset
-            self.dismiss(request, self._running.store(request, Reading(request.namespace, *own)))
-            return
+        has_trial = repair and repair.scorer and needed <= pool.slots.free
+        if not needed or (request.dry and not has_trial):
+            self._settle(request, prefix, repair)
+        else:
+            self._launch(request, prefix, repair)
 
+    def _settle(self, request: Request, prefix: Prefix, repair: Repair | None) -> None:
+        """End one that needs no rows."""
+        request.spans = Labels(len(request.prompt), prefix, repair).spans()
+        request.unlocated_repairs = repair.budget - len(repair.certain()) if repair else 0
+        reading = Reading(
+            request.namespace,
+            request.prompt,
+            prefix.slots,
+            prefix.exact,
+            prefix.copied,
+            offset=request.offset,
+        )
+        self.dismiss(request, self._running.store(request, reading))
+
+    def _launch(self, request: Request, prefix: Prefix, repair: Repair | None) -> None:
+        """Give it slots, and move its text into them."""
+        pool, plan = self._cache.pool, repair.plan if repair else None
         # Making room evicts chunks, perhaps the very ones that were matched.
         originals = np.unique(plan.sources) if plan else prefix.slots[:0]
         pool.slots.share(originals)
         pool.slots.share(prefix.slots)
         carry = self._runner.resume(pool, prefix.slots)
-        fresh = self._running.take(request, needed, prefix.slots, originals)
+        fresh = self._running.take(
+            request, len(request.prompt) - len(prefix), prefix.slots, originals
+        )
         sequence = Sequence(request, prefix, fresh, repair, carry)
         self._running.snapshots.plan(sequence)
         self._running.append(sequence)

@@ -50,7 +50,7 @@ def audit(
         )
 
     own = driver.options
-    warm_up = driver.request(prompts[0][:64], Generation(2, GenerationMode.BASELINE))
+    warm_up = driver.intake.request(prompts[0][:64], Generation(2, GenerationMode.BASELINE))
     driver.finish([warm_up])
     full = answers(GenerationMode.BASELINE, own)
     lossless = replay(GenerationMode.PREFIX_CACHE, own)
@@ -80,7 +80,9 @@ def answer(
 ) -> GenerationResult:
     """One experiment, which the statistics and the idle work take no notice of."""
     entered = time.perf_counter()
-    request = driver.request(prompt, generation, namespace=namespace, repair=options, counted=False)
+    request = driver.intake.request(
+        prompt, generation, namespace=namespace, repair=options, counted=False
+    )
     driver.finish([request])
     return request.result(entered)
 

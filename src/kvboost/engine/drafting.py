@@ -4,15 +4,16 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kvboost.engine.driver import Driver
+from kvboost.engine.intake import Intake
+from kvboost.engine.loop import Loop
+from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError, ModelError, OptionError, PromptError
-from kvboost.model import Runner, check_model, load_pretrained, load_tokenizer, make_runner
+from kvboost.model import Runner, check_model, load_model, load_tokenizer, make_runner
 from kvboost.options import Generation, GenerationMode, Options
 
 OWN = "device", "dtype", "token", "trust_remote_code", "chunk_size", "max_step_tokens", "spill_dir"
@@ -22,7 +23,7 @@ def check_draft(tokenizer: Any, options: Options) -> None:
     """Before any weights are packed."""
     if not options.draft_model:
         return
-    theirs = load_tokenizer(options.draft_model, _options_of(options))
+    theirs = load_tokenizer(options.draft_model, draft_options(options))
     if theirs.get_vocab() != tokenizer.get_vocab():
         raise ModelError(
             f"the draft_model {options.draft_model} has another vocabulary, of {len(theirs):,} "
@@ -31,8 +32,8 @@ def check_draft(tokenizer: Any, options: Options) -> None:
 
 
 def load_draft(device: torch.device, options: Options) -> Runner:
-    own = _options_of(options)
-    model = load_pretrained(options.draft_model or "", own)[0]
+    own = draft_options(options)
+    model = load_model(options.draft_model or "", own)
     check_model(model)
     runner = make_runner(model, device, own, consume=True)
     if not runner.shares_passes:
@@ -43,30 +44,19 @@ def load_draft(device: torch.device, options: Options) -> Runner:
 class DraftModel:
     """It has a cache of its own, so it too reads only what is new."""
 
-    def __init__(self, runner: Runner, tokenizer: Any, options: Options, vocabulary: int) -> None:
-        """`options` has its share of the budgets, and `vocabulary` is the main model's."""
-        own = replace(
-            _options_of(options),
-            max_cache_bytes=options.max_cache_bytes,
-            kv_budget=options.kv_budget,
-        )
-        self._driver, self._vocabulary = Driver(runner, tokenizer, (), own, b""), vocabulary
+    def __init__(self, intake: Intake, loop: Loop, vocabulary: int) -> None:
+        """`vocabulary` is the main model's."""
+        self._intake, self._loop, self._vocabulary = intake, loop, vocabulary
         self.seconds = 0.0
 
     def draft(
         self, limits: Mapping[Sequence, int], heard: Callable[[Sequence, int, float], bool]
     ) -> None:
-        driver, requests = self._driver, {}
-        for sequence, limit in limits.items():
-            generation = Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0)
-            with suppress(PromptError, BudgetError):  # its context is shorter, or its pool is full
-                asked = sequence.request  # one that shares nothing gets a namespace of its own
-                tenant = asked.tenant if asked.stores else b"alone:%r" % asked.arrived
-                requests[sequence] = driver.request(sequence.tokens, generation, namespace=tenant)
-        driver.loop.arriving.extend(requests.values())
+        requests = self._requests(limits)
+        self._loop.arriving.extend(requests.values())
         while not all(each.over or each.cancelled for each in requests.values()):
             start, reading = time.perf_counter(), any(not x.spans for x in requests.values())
-            driver.loop.step()
+            self._loop.step()
             if not reading:
                 took = time.perf_counter() - start
                 self.seconds = 0.8 * self.seconds + 0.2 * min(took, 2 * self.seconds) or took
@@ -78,12 +68,23 @@ class DraftModel:
                     probability = math.exp(piece.logprob.logprob) if piece.logprob else 0
                     known = piece.token < self._vocabulary
                     request.cancelled = not (known and heard(sequence, piece.token, probability))
-        driver.loop.tidy()
+        self._loop.tidy()
 
     def reset(self) -> None:
-        self._driver.loop.reset()
+        self._loop.reset()
+
+    def _requests(self, limits: Mapping[Sequence, int]) -> dict[Sequence, Request]:
+        requests = {}
+        for sequence, limit in limits.items():
+            generation = Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0)
+            tokens, asked = sequence.tokens, sequence.request
+            # One that shares nothing gets a namespace of its own.
+            own = asked.tenant if asked.stores else b"alone:%r" % asked.arrived
+            with suppress(PromptError, BudgetError):  # its context is shorter, or its pool is full
+                requests[sequence] = self._intake.request(tokens, generation, namespace=own)
+        return requests
 
 
-def _options_of(options: Options) -> Options:
+def draft_options(options: Options) -> Options:
     own = {name: getattr(options, name) for name in OWN}
     return Options.named(own | {"strict": False, "speculation": "off"})

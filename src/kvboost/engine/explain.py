@@ -17,7 +17,7 @@ def explain(driver: Driver, request: Request) -> Explanation:
     """`request` is dry, and the loop has taken it as far as the choice of repairs."""
 
     def decode(tokens: Ints) -> str:
-        return str(driver.tokenizer.decode(tokens.tolist()))
+        return str(driver.intake.tokenizer.decode(tokens.tolist()))
 
     with driver.alone() as loop:
         fork = _fork(loop.cache.index, request, decode) if request.uses_cache else None
@@ -39,7 +39,7 @@ def explain(driver: Driver, request: Request) -> Explanation:
 
 def _texts(driver: Driver, prompt: Ints, spans: tuple[Span, ...]) -> tuple[str, ...]:
     """A character that two spans share goes to the second."""
-    text = ReplyText(driver.tokenizer, [], (), keep_special=True)
+    text = ReplyText(driver.intake.tokenizer, [], (), keep_special=True)
     texts = ["".join(map(text.add, prompt[span.start : span.end].tolist())) for span in spans]
     return (*texts[:-1], texts[-1] + text.finish())
 

@@ -15,15 +15,14 @@ from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
 from kvboost.engine.audit import answer, audit
-from kvboost.engine.driver import OnToken
+from kvboost.engine.driver import Driver, OnToken
 from kvboost.engine.explain import explain
 from kvboost.engine.opening import open_driver
-from kvboost.engine.request import Request
 from kvboost.engine.stream import AsyncStream, Stream
 from kvboost.engine.terms import Terms
 from kvboost.errors import OptionError, PromptError
+from kvboost.kernels.devices import best_device
 from kvboost.model import (
-    best_device,
     load_adapter,
     load_pretrained,
     load_tokenizer,
@@ -63,7 +62,7 @@ class KVBoost:
         self.options = Options.resolve(options)
         consume = checks.checked("consume", consume, checks.flag)
         self._driver = open_driver(model, tokenizer, self.options, consume)
-        runner = self._driver.loop.runner
+        runner = self._driver.runner
         self.tokenizer, self._model_name = tokenizer, model.name_or_path
         self.device, self.kernels = runner.device, runner.kernels.name
         self.context_length, self.support = runner.context, runner.support()
@@ -100,7 +99,7 @@ class KVBoost:
         """
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
         whose = Generation(cache_salt=cache_salt, adapter=adapter)
-        request = self._driver.warming(text, offset, Terms.checked(pin, ttl), whose)
+        request = self._driver.intake.warming(text, offset, Terms.checked(pin, ttl), whose)
         self._driver.finish([request])
         return request.chunks_stored
 
@@ -137,8 +136,10 @@ class KVBoost:
         **keywords: Any,
     ) -> Stream:
         """As `generate`, giving pieces of text as they come. Bad input is refused at once."""
-        arguments = max_new_tokens, mode, temperature, do_sample, keywords
-        entered, request = time.perf_counter(), self._request(prompt, on_token, *arguments)
+        entered = time.perf_counter()
+        _check_callback("on_token", on_token)
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
+        request = self._driver.intake.request(prompt, generation)
         return Stream(self._driver.follow([request], on_token), partial(request.result, entered))
 
     async def agenerate(self, prompt: Prompt, *arguments: Any, **keywords: Any) -> GenerationResult:
@@ -160,8 +161,10 @@ class KVBoost:
         **keywords: Any,
     ) -> AsyncStream:
         """As `stream`, for `async for`."""
-        arguments = max_new_tokens, mode, temperature, do_sample, keywords
-        entered, request = time.perf_counter(), self._request(prompt, on_token, *arguments)
+        entered = time.perf_counter()
+        _check_callback("on_token", on_token)
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
+        request = self._driver.intake.request(prompt, generation)
         return AsyncStream(request, entered, self._driver.submit, on_token)
 
     def generate_batch(
@@ -176,7 +179,7 @@ class KVBoost:
         """As `generate` for each prompt, without `on_token`. A shared prefix is computed once."""
         entered = time.perf_counter()
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        requests = self._driver.requests(prompts, generation)
+        requests = self._driver.intake.requests(prompts, generation)
         self._driver.finish(requests)
         return [request.result(entered) for request in requests]
 
@@ -196,7 +199,7 @@ class KVBoost:
         """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
         generation = Generation.named(values | {"adapter": adapter})
-        request = self._driver.request(prompt, generation, dry=True, counted=False)
+        request = self._driver.intake.request(prompt, generation, dry=True, counted=False)
         self._driver.finish([request])
         return explain(self._driver, request)
 
@@ -224,7 +227,8 @@ class KVBoost:
                 "mode must be prefix_cache or chunk_kv_reuse: baseline reuses nothing"
             )
         _check_callback("on_progress", on_progress)
-        tokens = [each.prompt.tolist() for each in self._driver.requests(prompts, generation)]
+        requests = self._driver.intake.requests(prompts, generation)
+        tokens = [each.prompt.tolist() for each in requests]
         if not tokens:
             raise PromptError("there are no prompts to audit")
         return audit(self._driver, tokens, generation, tolerance, on_progress or (lambda _: None))
@@ -235,7 +239,7 @@ class KVBoost:
         With `kv_cache_bits` under 16, the prefix is quantized first.
         """
         driver, generation = self._driver, Generation(max_new_tokens, ignore_eos=True)
-        prompt = driver.encoder.encode(_CHECK_TEXT).tolist()
+        prompt = driver.intake.encoder.encode(_CHECK_TEXT).tolist()
         with driver.private_namespace() as private:
             full = answer(
                 driver, prompt, replace(generation, mode=GenerationMode.BASELINE), private
@@ -249,20 +253,20 @@ class KVBoost:
     @property
     def adapters(self) -> tuple[str, ...]:
         """The names of those that are loaded."""
-        return tuple(self._driver.adapters)
+        return self._driver.adapters
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Make a PEFT LoRA adapter, from a folder or the hub, available as `adapter=name`.
 
         It takes the place of any of that name. Each adapter has KV of its own.
         """
-        name, runner = checks.checked("name", name, checks.text), self._driver.loop.runner
+        name, runner = checks.checked("name", name, checks.text), self._driver.runner
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"path must be a string or a path, not {type(path).__name__}")
         if self.options.tensor_parallel > 1:
             raise OptionError("adapters cannot be loaded with tensor_parallel; merge it first")
-        where = runner.linears, runner.kernels, runner.device
-        adapter = load_adapter(path, *where, self.options.token)
+        token = self.options.token
+        adapter = load_adapter(path, runner.linears, runner.kernels, runner.device, token)
         names = [Path(each or "").name.lower() for each in (adapter.base, self._model_name)]
         if all(names) and names[0] != names[1]:  # shapes cannot tell two tunings of a model apart
             warnings.warn(f"{name!a} was made for {names[0]!a}, not {names[1]!a}", stacklevel=2)
@@ -283,7 +287,7 @@ class KVBoost:
 
     def flush(self) -> None:
         """Wait until the disk and the remote tier have all that is cached, or have failed."""
-        self._driver.loop.cache.tiers.flush()
+        self._driver.flush()
 
     def close(self) -> None:
         """Finish pending writes and free the memory. Other calls then raise `ClosedError`."""
@@ -295,9 +299,10 @@ class KVBoost:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _request(self, prompt: Prompt, on_token: OnToken | None, *generation: Any) -> Request:
-        _check_callback("on_token", on_token)
-        return self._driver.request(prompt, _generation(*generation))
+
+def driver_of(engine: KVBoost) -> Driver:
+    """For KVBoost's own upper layers. Unlike the facade, it may change between releases."""
+    return engine._driver  # noqa: SLF001
 
 
 def _generation(

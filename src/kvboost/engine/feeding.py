@@ -17,7 +17,7 @@ class Feeding:
         self, driver: Driver, prompts: Sequence[list[int]], generation: Generation
     ) -> None:
         self._driver = driver
-        self._requests = [driver.request(each, generation, FedReply) for each in prompts]
+        self._requests = [driver.intake.request(each, generation, FedReply) for each in prompts]
         self._replies = [x.reply for x in self._requests if isinstance(x.reply, FedReply)]
         if any(reply.limit < generation.max_new_tokens for reply in self._replies):
             raise ContextLengthError("the reply may pass the end of the model's context")

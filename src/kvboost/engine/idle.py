@@ -110,9 +110,16 @@ class IdleWork:
             reply = self._make_reply(prompt, greedy)
         elif given:  # the last token has no KV yet, and may not have a slot or a position
             prompt = np.append(prompt, given.tokens[:-1]).astype(np.int32)
-        mode, keeps = GenerationMode.PREFIX_CACHE, self._options.heal
-        request = Request(prompt, served.tenant, mode, reply, adapter=served.adapter)
-        request.counted, request.keeps, request.background = False, keeps, True
+        request = Request(
+            prompt,
+            served.tenant,
+            GenerationMode.PREFIX_CACHE,
+            reply,
+            adapter=served.adapter,
+            counted=False,
+            keeps=self._options.heal,
+            background=True,
+        )
         request.asked = served.asked  # whose length may decide its rotation
         return request
 

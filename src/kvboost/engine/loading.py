@@ -102,19 +102,21 @@ class Loader:
     def _extend(self, request: Request, before: Ints, fresh: Ints, expires: float) -> Ints:
         """Add to the exact prefix. Returns the slots of all of it."""
         cache, end = self._cache, len(before) + len(fresh)
-        own = request.prompt[:end], np.concatenate([before, fresh]), end, np.zeros(end, np.bool_)
-        change = cache.index.insert(Reading(request.namespace, *own, None, request.offset))
+        tokens, slots = request.prompt[:end], np.concatenate([before, fresh])
+        copied = np.zeros(end, np.bool_)
+        change = cache.index.insert(
+            Reading(request.namespace, tokens, slots, end, copied, offset=request.offset)
+        )
         for chunk in change.added:
             if chunk.slots[-1] in fresh:
                 self._mark(chunk, expires)
         cache.account(change)
         cache.pool.slots.release(fresh)
-        return cache.index.exact_prefix(request.namespace, own[0], request.offset).slots
+        return cache.index.exact_prefix(request.namespace, tokens, request.offset).slots
 
     def _adopt(self, request: Request, loaded: Loaded) -> None:
         label, slots = loaded.label, self._placed(loaded.kv)
-        place = request.namespace, label.parent, label.key, None, label.position, False
-        chunk = Chunk(*place, label.tokens, slots, label.tokens)
+        chunk = label.chunk(request.namespace, slots)
         self._mark(chunk, label.expires)
         self._cache.account(self._cache.index.adopt(chunk))
         self._cache.pool.slots.release(slots)

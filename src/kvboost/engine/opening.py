@@ -1,20 +1,31 @@
 """Puts an engine's parts together, around a model."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvboost.engine.drafting import DraftModel, check_draft, load_draft
+from kvboost.engine.budgets import Budget, budgets_of
+from kvboost.engine.cache import Cache
+from kvboost.engine.drafting import DraftModel, check_draft, draft_options, load_draft
 from kvboost.engine.driver import Driver
+from kvboost.engine.intake import Intake
+from kvboost.engine.loop import Loop
 from kvboost.errors import ModelError, OptionError
-from kvboost.kernels.spill import SpillFile
-from kvboost.kv import default_budget, least_kv_budget
-from kvboost.model import Runner, best_device, check_model, fingerprint, make_runner
+from kvboost.index import Cutter
+from kvboost.kernels.devices import best_device
+from kvboost.kv import Codec, Pool
+from kvboost.kv.device_codec import DeviceCodec
+from kvboost.model import Runner, check_model, fingerprint, make_runner
 from kvboost.model.ranks import ShardedRunner
 from kvboost.options import Options
-from kvboost.store import check_tiers
+from kvboost.store import check_tiers, open_store
+from kvboost.text import ends_sentence, spelling
+
+if TYPE_CHECKING:
+    from kvboost.kernels.gpu import Triton
 
 
 def open_driver(model: Any, tokenizer: Any, options: Options, consume: bool) -> Driver:
@@ -29,30 +40,16 @@ def open_driver(model: Any, tokenizer: Any, options: Options, consume: bool) -> 
     runner, identity = _runner(model, device, options, consume)
     identity += f"{runner.kernels.name} {device.type} {options.dtype} {runner.shape.dtype}".encode()
 
-    ends = model.generation_config.eos_token_id
-    ends = tokenizer.eos_token_id if ends is None else ends
-    ends = ends if isinstance(ends, list | tuple) else [ends]
-    runners = [runner, *([load_draft(device, options)] if options.draft_model else [])]
-    own, *others = _shares(runners, options)
-    drafter = DraftModel(runners[1], tokenizer, others[0], runner.vocabulary) if others else None
-    return Driver(runner, tokenizer, ends, own, identity, drafter)
-
-
-def _shares(runners: list[Runner], options: Options) -> list[Options]:
-    """The budgets of KV, split so that each runner's pool has as many slots."""
-    shapes, budget = [each.shape for each in runners], _cache_budget(runners[0], options)
-    token, paged = sum(each.bytes for each in shapes), options.kv_budget
-    least = max(-(-least_kv_budget(x.bytes, x.layers) * token // x.bytes) for x in shapes)
-    if paged and paged < least:
-        raise OptionError(f"kv_budget is {paged:,}, but must be at least {least} for this model")
-    return [
-        replace(
-            options,
-            max_cache_bytes=max(1, budget * x.bytes // token),
-            kv_budget=paged and paged * x.bytes // token,
-        )
-        for x in shapes
-    ]
+    if options.draft_model:
+        draft = load_draft(device, options)
+        budget, for_draft = budgets_of([runner, draft], options)
+        parts = _parts(draft, tokenizer, draft_options(options), for_draft)
+        drafter = DraftModel(*parts, runner.vocabulary)
+    else:
+        (budget,), drafter = budgets_of([runner], options), None
+    ends = _end_tokens(model, tokenizer)
+    intake, loop = _parts(runner, tokenizer, options, budget, ends, identity, drafter)
+    return Driver(intake, loop, options)
 
 
 def _runner(
@@ -68,13 +65,31 @@ def _runner(
     return make_runner(model, device, options, consume), weights
 
 
-def _cache_budget(runner: Runner, options: Options) -> int:
-    """A pool that spills to a disk is by default at least one whole context."""
-    if options.max_cache_bytes or not options.kv_budget:
-        return options.max_cache_bytes or default_budget(runner.device)
-    usual = default_budget(torch.device("cpu"))
-    if runner.device.type != "cpu":
-        return usual
-    return min(
-        max(usual, runner.context * runner.shape.bytes), SpillFile(options.spill_dir).room // 4
-    )
+def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+    ends = model.generation_config.eos_token_id
+    ends = tokenizer.eos_token_id if ends is None else ends
+    return frozenset(ends if isinstance(ends, list | tuple) else [ends])
+
+
+def _parts(
+    runner: Runner,
+    tokenizer: Any,
+    options: Options,
+    budget: Budget,
+    ends: Collection[int] = (),
+    identity: bytes = b"",
+    drafter: DraftModel | None = None,
+) -> tuple[Intake, Loop]:
+    pool = runner.open_pool(budget.total, budget.on_device, options.spill_dir)
+    tiers = open_store(options, pool, _codec(runner, pool, options.kv_cache_bits), identity)
+    cutter = Cutter(options.chunk_size, options.chunk_strategy, partial(ends_sentence, tokenizer))
+    kept = Cache(pool, tiers, cutter, options, runner.takes_snapshots)
+    loop = Loop(runner, kept, options, cache(partial(spelling, tokenizer)), ends, drafter)
+    return Intake(runner, tokenizer, ends, pool.slots.total), loop
+
+
+def _codec(runner: Runner, pool: Pool, bits: int) -> Codec:
+    if runner.kernels.name == "triton" and pool.kv.device.type == runner.device.type:
+        kernels = cast("Triton", runner.kernels)
+        return DeviceCodec(runner.shape, bits, runner.frequencies(), kernels, runner.device)
+    return Codec(runner.shape, bits, runner.frequencies())

@@ -68,14 +68,14 @@ class Sequence:
             due = self._corrections[0]
             if self._unrepaired is not None and self.wanted:
                 return
-            samples = self.slots[due.samples], due.samples, due.sample_groups
-            sums = mover.sum_groups(*samples, len(due.weights))
+            sums = mover.sum_groups(
+                self.slots[due.samples], due.samples, due.sample_groups, len(due.weights)
+            )
             if self._unrepaired is None:
                 self._unrepaired = sums
                 continue
             drift = (sums - self._unrepaired) * sums.new_tensor(due.weights)[:, None]
-            receivers = self.slots[due.receivers], due.receivers, due.receiver_groups
-            mover.shift_groups(*receivers, drift)
+            mover.shift_groups(self.slots[due.receivers], due.receivers, due.receiver_groups, drift)
             self._corrections, self._unrepaired = self._corrections[1:], None
 
     def rows(self, count: int) -> list[Rows]:
@@ -144,13 +144,26 @@ class Sequence:
             end = exact
         if exact < end and not self._lineage:
             self._lineage = Lineage.of(request.namespace, request.prompt, exact)
-        copied = self._copied[:end] & (np.arange(end) >= exact)
-        own = self.tokens[:end], self.slots[:end], exact, copied
-        return Reading(request.namespace, *own, self._lineage, request.offset)
+        return Reading(
+            request.namespace,
+            self.tokens[:end],
+            self.slots[:end],
+            exact,
+            copied=self._copied[:end] & (np.arange(end) >= exact),
+            lineage=self._lineage,
+            offset=request.offset,
+        )
 
     def _rows(
         self, positions: Ints, segment: Segment, logit_rows: int = 0, shallow: bool = False
     ) -> Rows:
-        request = self.request
-        own = self.tokens[positions], positions + request.offset, segment, logit_rows, shallow
-        return Rows(*own, request.adapter, request.reach, self.carry)
+        return Rows(
+            tokens=self.tokens[positions],
+            positions=positions + self.request.offset,
+            segment=segment,
+            logit_rows=logit_rows,
+            shallow=shallow,
+            adapter=self.request.adapter,
+            reach=self.request.reach,
+            carry=self.carry,
+        )

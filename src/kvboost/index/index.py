@@ -175,12 +175,20 @@ class Index:
                 # Copies go first, and take no original with them.
                 for edge in edges[(at + shared < edges) & (edges < end)][:1].tolist():
                     end, partial = edge, False
-                own = [each[at:end].astype(np.int32) for each in (tokens, reading.slots, movable)]
-                place = parent, keys.through(end), lineage, reading.offset + at
                 expires = chunk.expires if chunk else math.inf  # of the slots that it shares
-                chunk = Chunk(reading.namespace, *place, partial, own[0], own[1], own[2])
+                chunk = Chunk(
+                    namespace=reading.namespace,
+                    parent=parent,
+                    key=keys.through(end),
+                    lineage=lineage,
+                    position=reading.offset + at,
+                    partial=partial,
+                    tokens=tokens[at:end].astype(np.int32),
+                    slots=reading.slots[at:end].astype(np.int32),
+                    movable=movable[at:end].copy(),
+                    expires=expires,
+                )
                 if expires < math.inf:
-                    chunk.expires = expires
                     chunk.seal()
                 self._add(chunk, movable, at, change)
                 at = end

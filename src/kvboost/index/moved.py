@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost.arrays import Ints, common_prefix
+from kvboost.arrays import MIXER, Ints, common_prefix, window_hashes
 from kvboost.index.chunks import COPY, Chunk, Namespace
 from kvboost.index.trie import Trie
 
@@ -18,7 +18,6 @@ WINDOW, STRIDE = 12, 8
 SHORTEST_MATCH = 24  # anything shorter is not worth a seam
 COPIES_TRIED = 2  # of the oldest and of the newest; a bound keeps repetitive text linear
 FILTER_BITS, FULL = 23, 255
-MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 Piece = tuple[Chunk, int, int]  # a range of a chunk's tokens
 
@@ -32,15 +31,6 @@ class Match:
     slots: Ints
     origin: int  # the position at which the first of them was read
     pieces: list[Piece]
-
-
-def window_hashes(tokens: Ints) -> NDArray[np.uint64]:
-    """Item `i` is the hash of the window that begins at token `i`."""
-    count = max(0, len(tokens) - WINDOW + 1)
-    wide, hashes = tokens.astype(np.uint64), np.zeros(count, np.uint64)
-    for offset in range(WINDOW):
-        hashes = hashes * MIXER + wide[offset : offset + count]
-    return hashes
 
 
 def _cells(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -65,7 +55,7 @@ class Anchors:
         first = max(0, start - WINDOW + 1)
         around = movable[first : start + len(chunk.tokens)]
         copies = np.append(0, np.cumsum(around == COPY))
-        hashes = window_hashes(around).tolist()
+        hashes = window_hashes(around, WINDOW).tolist()
         for at in range(-first % STRIDE, len(hashes), STRIDE):
             if copies[at] == copies[at + WINDOW]:
                 places = self._tables.setdefault(chunk.namespace, {}).setdefault(hashes[at], {})
@@ -88,7 +78,7 @@ class Anchors:
         table = self._tables.get(namespace, {})
         matches: list[Match] = []
         searched = start
-        hashes = window_hashes(tokens[start:])
+        hashes = window_hashes(tokens[start:], WINDOW)
         likely = np.flatnonzero(self._filter[_cells(hashes)])
         for last, each in zip(
             (likely + start + WINDOW - 1).tolist(), hashes[likely].tolist(), strict=True
@@ -112,7 +102,7 @@ class Anchors:
 
     def following(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
         table, end = self._tables.get(namespace, {}), tokens[-(WINDOW + STRIDE - 1) :]
-        for last, each in enumerate(window_hashes(end).tolist(), WINDOW - 1):
+        for last, each in enumerate(window_hashes(end, WINDOW).tolist(), WINDOW - 1):
             for place in islice(reversed(table.get(each, {}).items()), 2 * COPIES_TRIED):
                 first, reached, pieces = self._grow(*place, end, last, 0)
                 if reached == len(end) and reached - first >= WINDOW:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from kvboost.engine import KVBoost
+from kvboost.engine import KVBoost, driver_of
 from kvboost.engine.feeding import Feeding
 from kvboost.errors import BudgetError, ClosedError, ModelError, OptionError, PromptError
 from kvboost.model import Scaling, check_model, load_tokenizer
@@ -123,7 +123,7 @@ class _Call:
             prompts = [row[kept.bool()].tolist() for row, kept in zip(ids, self._mask, strict=True)]
             most = config.max_length - ids.shape[1]
             with suppress(PromptError, BudgetError, ClosedError, OptionError):
-                feeding = Feeding(self._engine._driver, prompts, Generation(most, self._mode))
+                feeding = Feeding(driver_of(self._engine), prompts, Generation(most, self._mode))
                 self._feeding = self._stack.enter_context(feeding)
         if not self._feeding:
             return type(self._model)._prefill(self.proxy, ids, config, inputs, **named)

@@ -1,4 +1,4 @@
-"""Sends arrays to a device without making the host wait for it."""
+"""Devices: which to use, and how to send it arrays without making the host wait."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -8,6 +8,22 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from kvboost.errors import OptionError
+
+
+def best_device(wanted: str | None) -> torch.device:
+    """The wanted device if it is present, or else the best one if none is wanted."""
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    present = [kind for kind, count in counts.items() if count]
+    device = torch.device(wanted or present[0])
+    if not 0 <= (device.index or 0) < counts.get(device.type, 0):
+        raise OptionError(f"device {wanted} is not present; this machine has {', '.join(present)}")
+    return device
 
 
 def upload(values: ArrayLike | Tensor, device: torch.device, dtype: Any = None) -> Tensor:

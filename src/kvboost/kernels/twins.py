@@ -207,13 +207,8 @@ def _scored_parts(
                 rows = slice(ends[number] - len(index), ends[number])
                 keys, values = part.layer.index_select(2, own)
                 seen = _seen(index, first, len(own), scoring)
-                yield (
-                    number,
-                    rows,
-                    first,
-                    _scores(q[0, :, rows], keys.float(), seen, scoring),
-                    values,
-                )
+                scores = _scores(q[0, :, rows], keys.float(), seen, scoring)
+                yield number, rows, first, scores, values
 
 
 def _weights(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:

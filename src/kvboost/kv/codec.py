@@ -66,16 +66,9 @@ class Codec:
 
     def _turned(self, keys: Floats, position: int, direction: int) -> Floats:
         positions = np.arange(position, position + keys.shape[-2], dtype=np.float32)
-        angles, half = (
-            direction * positions[:, None] * self._frequencies,
-            self._frequencies.shape[-1],
-        )
-        cos, sin, x, y = (
-            np.cos(angles),
-            np.sin(angles),
-            keys[..., :half],
-            keys[..., half : 2 * half],
-        )
+        angles = direction * positions[:, None] * self._frequencies
+        cos, sin, half = np.cos(angles), np.sin(angles), self._frequencies.shape[-1]
+        x, y = keys[..., :half], keys[..., half : 2 * half]
         return np.concatenate([x * cos - y * sin, y * cos + x * sin, keys[..., 2 * half :]], -1)
 
 

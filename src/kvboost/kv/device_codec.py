@@ -29,10 +29,8 @@ class DeviceCodec(Codec):
             if self.lossy:
                 kv = torch.empty(size, dtype=shape.dtype, device=device)
                 positions = np.arange(position, position + tokens, dtype=np.float32)
-                halves, angles = (
-                    given.tensor_split([self.key_size(tokens)]),
-                    positions[:, None] * self._by_layer,
-                )
+                halves = given.tensor_split([self.key_size(tokens)])
+                angles = positions[:, None] * self._by_layer
                 self._kernels.dequantize(halves, self.bits, GROUPS[self.bits], angles, kv)
             else:
                 kv = given.view(shape.dtype).view(size)

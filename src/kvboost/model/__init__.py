@@ -4,9 +4,9 @@ from kvboost.model.adapters import Adapter, load_adapter
 from kvboost.model.choose import make_runner
 from kvboost.model.fingerprint import fingerprint
 from kvboost.model.load import (
-    best_device,
     gguf_path,
     kv_bytes_per_token,
+    load_model,
     load_pretrained,
     load_tokenizer,
 )
@@ -23,12 +23,12 @@ __all__ = [
     "Rows",
     "Runner",
     "Scaling",
-    "best_device",
     "check_model",
     "fingerprint",
     "gguf_path",
     "kv_bytes_per_token",
     "load_adapter",
+    "load_model",
     "load_pretrained",
     "load_tokenizer",
     "make_runner",

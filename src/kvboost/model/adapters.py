@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from hashlib import sha256
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from kvboost.errors import ModelError, explained
+from kvboost.extras import require_extra
 from kvboost.kernels import Matrix, Twins
 from kvboost.kernels.devices import indices
 
@@ -72,8 +72,7 @@ def load_adapter(
     token: str | bool | None,
 ) -> Adapter:
     """`linears` has the outputs and inputs of the model's linear layers."""
-    if not find_spec("peft"):
-        raise ModelError("adapters need `pip install '.[lora]'` in the clone")
+    require_extra("lora", "an adapter", ModelError)
     from peft import PeftConfig, load_peft_weights
     from peft.tuners.tuners_utils import check_target_module_exists
 

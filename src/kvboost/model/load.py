@@ -1,4 +1,4 @@
-"""Fetches a model and its tokenizer, and picks the device."""
+"""Fetches a model, its configuration and its tokenizer."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import Mxfp4Config
 
-from kvboost.errors import ModelError, OptionError, explained
+from kvboost.errors import ModelError, explained
 from kvboost.model.formats import awq, internlm2
 from kvboost.model.formats.assemble import assemble
 from kvboost.model.formats.checkpoint import mapped_tensors
@@ -36,13 +35,19 @@ def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
     if path := gguf_path(name, options):
         tokenizer = (file := GgufFile(path)).tokenizer()
         return file.model(tokenizer), tokenizer
+    tokenizer = load_tokenizer(name, options)  # first, since its lack is quick to find
+    return load_model(name, options), tokenizer
+
+
+def load_model(name: Name, options: Options) -> Any:
+    if gguf_path(name, options):  # whose special tokens are known only to its tokenizer
+        return load_pretrained(name, options)[0]
     config, family = load_config(name, options)
-    tokenizer = load_tokenizer(name, options)
     quantization = vars(config).pop("quantization_config", None) or {}
     method = quantization.get("quant_method")
     with explained(f"the weights of {name} do not load"):
         if family != "internlm2" and method != "awq":
-            return _stock_model(name, method, options), tokenizer
+            return _stock_model(name, method, options)
         tensors = mapped_tensors(os.fspath(name), _place(options))
         if method:
             awq.check_settings(quantization)
@@ -52,7 +57,7 @@ def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
             model = assemble(config, read, str(name))
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name, **_place(options))
-    return model, tokenizer
+    return model
 
 
 def gguf_path(name: Name, options: Options) -> Path | None:
@@ -86,20 +91,6 @@ def load_tokenizer(name: Name, options: Options) -> Any:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ModelError(f"{name} has no tokenizer files")
     return tokenizer
-
-
-def best_device(wanted: str | None) -> torch.device:
-    """The wanted device if it is present, or else the best one if none is wanted."""
-    counts = {
-        "cuda": torch.cuda.device_count(),
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    present = [kind for kind, count in counts.items() if count]
-    device = torch.device(wanted or present[0])
-    if not 0 <= (device.index or 0) < counts.get(device.type, 0):
-        raise OptionError(f"device {wanted} is not present; this machine has {', '.join(present)}")
-    return device
 
 
 def load_config(name: Name, options: Options) -> tuple[Any, str | None]:

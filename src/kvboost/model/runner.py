@@ -18,7 +18,6 @@ from kvboost.model.adapters import Adapter
 from kvboost.model.moving import Mover
 from kvboost.model.rotary import Scaling
 from kvboost.model.support import WeightWatch
-from kvboost.options import Options
 from kvboost.reports import Support
 
 
@@ -88,8 +87,10 @@ class Runner(ABC):
     def close(self) -> None:  # noqa: B027
         """End what it has outside this process."""
 
-    def open_pool(self, budget: int, options: Options) -> Pool:
-        return Pool(self.shape, budget, self.device, options.kv_budget, options.spill_dir)
+    def open_pool(
+        self, budget: int, on_device: int | None = None, spill_dir: str | None = None
+    ) -> Pool:
+        return Pool(self.shape, budget, self.device, on_device, spill_dir)
 
     def mover(self, pool: Pool, reach: int) -> Mover:
         return Mover(self.kernels, pool.kv, self.frequencies(reach), pool.pager)

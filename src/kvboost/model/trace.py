@@ -35,9 +35,8 @@ class Trace:
         for name, module in self._shadow.named_modules():
             if isinstance(module, nn.ModuleList) and len(module) == count:
                 names = [f"{name}.{number}" for number in range(len(module))]
-                if [
-                    n for n, calls in self._calls.items() if n in names and len(calls) == 1
-                ] == names:
+                once = [n for n, calls in self._calls.items() if n in names and len(calls) == 1]
+                if once == names:
                     return names
         return []
 

@@ -138,10 +138,8 @@ class Packer:
             return -(-outputs // GROUP) * inputs // code.block * block
         dtype = self._dtype_of(source)
         if self.kernels.is_native:
-            outputs, inputs = (
-                outputs + -outputs % GROUP,
-                inputs + inputs % 2 * (dtype != torch.float16),
-            )
+            outputs += -outputs % GROUP
+            inputs += inputs % 2 * (dtype != torch.float16)
         size = outputs * inputs * dtype.itemsize
         return size + -size % GROUP
 

@@ -42,8 +42,14 @@ def corrections(plan: Plan, repaired: Ints) -> list[Correction]:
         counts = np.bincount(groups[samples], minlength=groups[-1] + 1)
         receivers = ~is_repaired[part] & (counts[groups] > 0)
         if receivers.any():
-            given = positions[samples], groups[samples], (1 / (counts + DOUBT)).astype(np.float32)
             made.append(
-                Correction(*given, positions[receivers], groups[receivers], positions[-1] + 1)
+                Correction(
+                    samples=positions[samples],
+                    sample_groups=groups[samples],
+                    weights=(1 / (counts + DOUBT)).astype(np.float32),
+                    receivers=positions[receivers],
+                    receiver_groups=groups[receivers],
+                    end=positions[-1] + 1,
+                )
             )
     return made

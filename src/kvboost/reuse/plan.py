@@ -43,13 +43,15 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None
     question = np.arange(max(found[count - 1] + 1, length - MOST_QUESTION_ROWS), length)
     if not _pays(count - len(question), length - start):  # the question is read twice
         return None
-    moves = found[:count], sources[:count], origins[:count], depth[:count]
     return Plan(
-        *moves,
-        question,
-        np.arange(start, found[0]),
-        found,
-        [piece for match in matches for piece in match.pieces],
+        targets=found[:count],
+        sources=sources[:count],
+        origins=origins[:count],
+        after_seam=depth[:count],
+        question=question,
+        leading=np.arange(start, found[0]),
+        found=found,
+        pieces=[piece for match in matches for piece in match.pieces],
     )
 
 

@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kvboost.arrays import Ints
+from kvboost.arrays import MIXER, Ints, window_hashes
 
 TOKENS_PER_MARK, WINDOW, BYTES_PER_TOKEN = 16, 12, 4
-MIXER = np.uint64(0x9E3779B97F4A7C15)
 FEWEST = 4  # marks in common that say more than that two requests are written alike
 HORIZON = 50  # requests for each replica, over which load is weighed
 EXCESS, SLACK = 1.15, 3  # a replica may have so much of the mean load, and so many requests more
@@ -25,10 +24,8 @@ Name = TypeVar("Name", bound=Hashable)
 def marks_of(text: Ints | bytes, seed: int = 0) -> list[int]:
     """Of tokens, or of bytes where there is no tokenizer. Texts of different seeds share none."""
     scale = BYTES_PER_TOKEN if isinstance(text, bytes) else 1
-    values = (np.frombuffer(text, np.uint8) if isinstance(text, bytes) else text).astype(np.uint64)
-    hashes = np.full(max(0, len(values) - WINDOW * scale + 1), seed, np.uint64)
-    for offset in range(WINDOW * scale):
-        hashes = (hashes + values[offset : offset + len(hashes)]) * MIXER
+    values = np.frombuffer(text, np.uint8) if isinstance(text, bytes) else text
+    hashes = window_hashes(values, WINDOW * scale, seed) * MIXER
     picked = (hashes >> np.uint64(40)) % np.uint64(TOKENS_PER_MARK * scale) == 0
     return list(dict.fromkeys(hashes[picked].tolist()))
 

@@ -19,6 +19,7 @@ from kvboost.server.routes import (
     anthropic,
     chat,
     completions,
+    dashboard,
     openai,
     operator,
     responses,
@@ -27,6 +28,8 @@ from kvboost.server.routes import (
 from kvboost.server.service import Service
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal
+
+PROTOCOLS = chat, completions, responses, anthropic, openai, tgi
 
 
 def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
@@ -40,7 +43,7 @@ def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
     # FastAPI's own pages of docs load scripts from another host.
     app = FastAPI(title="KVBoost", docs_url=None, redoc_url=None, lifespan=lifespan)
     app.state.service = Service(engine, settings)
-    for routes in (chat, completions, responses, anthropic, openai, tgi, operator, adapters):
+    for routes in (*PROTOCOLS, operator, adapters, dashboard):
         app.include_router(routes.router)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.add_exception_handler(HTTPException, _unrouted)
@@ -75,13 +78,11 @@ async def _invalid(request: Request, error: Any) -> Response:
     """Of the ways in which a union failed, the one that got furthest says most."""
     worst = max(error.errors(), key=lambda each: len(each["loc"]))
     if worst["type"] == "json_invalid":
-        return Refusal(f"the body is not JSON: {worst['ctx']['error']}").response(
-            request.scope["path"]
-        )
-    steps = [str(step)[:40] for step in worst["loc"][1:] if "[" not in str(step)]
-    return Refusal(f"{'.'.join(steps) or 'the body'}: {worst['msg']}").response(
-        request.scope["path"]
-    )
+        message = f"the body is not JSON: {worst['ctx']['error']}"
+    else:
+        steps = [str(step)[:40] for step in worst["loc"][1:] if "[" not in str(step)]
+        message = f"{'.'.join(steps) or 'the body'}: {worst['msg']}"
+    return Refusal(message).response(request.scope["path"])
 
 
 async def _unrouted(request: Request, error: Any) -> Response:

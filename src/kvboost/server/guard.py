@@ -8,10 +8,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvboost.checks import DEEPEST_JSON, nests_too_deeply
 from kvboost.server.access import identify
+from kvboost.server.routes.dashboard import PAGES
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal
 
-OPEN = ("/", "/dashboard.css", "/dashboard.js", "/health", "/openapi.json")  # to GET without a key
+OPEN = (*PAGES, "/health", "/openapi.json")  # to GET without a key
 
 
 def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:

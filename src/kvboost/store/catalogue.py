@@ -65,9 +65,8 @@ class Catalogue:
         if sibling and shared in (len(sibling.tokens), len(label.tokens)):
             needless.append(self._remove(sibling))
         number, tokens = next(self._numbers), label.tokens
-        place = label.owner, label.parent, label.key, None, label.position, False
-        chunk = Chunk(*place, tokens, np.broadcast_to(number, len(tokens)), tokens)
-        chunk.expires, self._soonest = label.expires, min(self._soonest, label.expires)
+        chunk = label.chunk(label.owner, np.broadcast_to(number, len(tokens)))
+        self._soonest = min(self._soonest, label.expires)
         self.by_address[address] = self._by_number[number] = Entry(address, label, chunk)
         self._trie.add(chunk)
         self._anchors.add(chunk, tokens, 0)

@@ -33,9 +33,7 @@ class Fetch:
     """The lists only grow, so the loop may take what there is while a stalled tier hangs on."""
 
     def __init__(self, need: Need, computing: Cost) -> None:
-        self.exact: list[
-            tuple[int, int, Loaded]
-        ] = []  # ranges of the prompt, each reaching further
+        self.exact: list[tuple[int, int, Loaded]] = []  # ranges of the prompt, ever further
         self.moved: list[Loaded] = []
         self._need, self._computing = need, computing
         self._reached, self._found = need.exact, need.movable

@@ -2,13 +2,13 @@
 
 import os
 from hashlib import blake2b
-from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import torch
 
 from kvboost.errors import KVBoostError, OptionError, StorageError
+from kvboost.extras import require_extra
 from kvboost.kv import Codec, Pool, default_budget
 from kvboost.options import Options
 from kvboost.store.breaker import log
@@ -43,9 +43,7 @@ def check_tiers(options: Options) -> None:
     if options.disk_cache_dir:
         folder_named(options.disk_cache_dir)
     if url := options.remote_cache:
-        module, extra = ("obstore", "s3") if urlsplit(url).scheme == "s3" else ("valkey", "valkey")
-        if not find_spec(module):
-            raise OptionError(f"this remote_cache needs `pip install '.[{extra}]'` in the clone")
+        require_extra("s3" if urlsplit(url).scheme == "s3" else "valkey", "this remote_cache")
 
 
 def folder_named(name: str) -> Path:

@@ -38,8 +38,30 @@ class Label:
 
     @classmethod
     def of(cls, chunk: Chunk, space: bytes) -> "Label":
-        place = chunk.parent, chunk.key, chunk.expires, chunk.position
-        return cls(space, owner_of(chunk.namespace), *place, chunk.tokens)
+        return cls(
+            space=space,
+            owner=owner_of(chunk.namespace),
+            parent=chunk.parent,
+            key=chunk.key,
+            expires=chunk.expires,
+            position=chunk.position,
+            tokens=chunk.tokens,
+        )
+
+    def chunk(self, namespace: Namespace, slots: Ints) -> Chunk:
+        """The reverse. A record holds no copies, so all its tokens may be moved."""
+        return Chunk(
+            namespace=namespace,
+            parent=self.parent,
+            key=self.key,
+            lineage=None,
+            position=self.position,
+            partial=False,
+            tokens=self.tokens,
+            slots=slots,
+            movable=self.tokens,
+            expires=self.expires,
+        )
 
     @property
     def name(self) -> str:

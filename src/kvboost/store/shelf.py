@@ -100,9 +100,8 @@ class Shelf:
         missing = [each.address for each in entries if each.address not in self._ahead]
         records = dict(zip(missing, self.tier.get(missing) if missing else (), strict=True))
         for entry in entries:
-            if (
-                record := records.get(entry.address) or self._ahead.pop(entry.address, None)
-            ) is None:
+            record = records.get(entry.address) or self._ahead.pop(entry.address, None)
+            if record is None:
                 self._lose(entry.address, damaged=False)
                 continue
             try:

@@ -58,11 +58,9 @@ class Replay:
         tiers = Store(pool, Codec(SHAPE, 16, np.empty(0, np.float32)), b"", None, ())
         self.cache = Cache(pool, tiers, Cutter(options.chunk_size, options.chunk_strategy), options)
         self.found = self.used = self.refused = self._replies = 0
+        self._mode = mode
         # A repaired token takes a slot as a moved one does, so none is chosen.
-        self._mode, self._options = (
-            mode,
-            replace(options, recompute_strategy=RecomputeStrategy.NONE),
-        )
+        self._options = replace(options, recompute_strategy=RecomputeStrategy.NONE)
 
     def serve(self, visit: Visit) -> None:
         cache, slots = self.cache, self.cache.pool.slots

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvboost.arrays import Ints
+from kvboost.arrays import MIXER, Ints
 from kvboost.errors import PromptError
 from kvboost.text import records
 
@@ -41,7 +41,7 @@ def made_up(number: int, length: int) -> Ints:
     """The tokens that stand for a text. Those of different texts agree only by rare chance."""
     x = np.arange(length, dtype=np.uint64) + np.uint64(number << 24)
     for _ in range(3):
-        x = (x ^ x >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ x >> np.uint64(31)) * MIXER
     return (x >> np.uint64(33)).astype(np.int32)
 
 

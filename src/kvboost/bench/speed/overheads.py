@@ -13,7 +13,7 @@ from kvboost.bench.speed.breakdown import stages_timed
 from kvboost.bench.speed.workloads import HEADER
 from kvboost.engine import KVBoost
 from kvboost.index import Cutter, Index, Reading
-from kvboost.model import load_pretrained
+from kvboost.model import load_model
 from kvboost.options import GenerationMode, Options
 
 PROMPT, STORED, PASSAGE, VOCABULARY = 8000, 2000, 200, 50_000  # of the matching, in tokens
@@ -110,7 +110,7 @@ def memory(engine: KVBoost, name: str, options: dict[str, Any], prompt: str) -> 
     """Of a new process that loads the model and fills a cache just large enough for the prompt."""
     budget = (len(engine.tokenizer.encode(prompt)) + 8) * engine.cache_stats()["bytes_per_token"]
     peak = in_new_process(_peak, name, options | {"max_cache_bytes": budget}, prompt)
-    weights = 2 * load_pretrained(name, engine.options)[0].num_parameters()
+    weights = 2 * load_model(name, engine.options).num_parameters()
     return Memory(peak / 1e6, weights / 1e6, budget / 1e6)
 
 

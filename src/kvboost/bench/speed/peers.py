@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from kvboost.bench.speed.contenders import Contender
 from kvboost.bench.speed.stock import stock_peers
-from kvboost.engine import KVBoost
-from kvboost.model import gguf_path, load_pretrained
+from kvboost.engine import KVBoost, driver_of
+from kvboost.extras import has_extra, how_to_install
+from kvboost.model import gguf_path, load_model
 
 
 def why_no_llama(name: str, engine: KVBoost) -> str | None:
-    if not (find_spec("llama_cpp") and find_spec("gguf")):
-        return "it is not installed: run `pip install '.[llama]'` in the clone"
+    if not has_extra("llama"):
+        return f"it is not installed: run {how_to_install('llama')}"
     from kvboost.bench.speed.gguf_file import can_write
 
-    has_file = gguf_path(name, engine.options) or can_write(engine._driver.loop.runner.config)
+    has_file = gguf_path(name, engine.options) or can_write(driver_of(engine).runner.config)
     if engine.device.type != "cpu" or not has_file:
         return "it is raced only on a CPU, with GGUF files and plain Llama models"
     return None
@@ -28,11 +28,11 @@ def why_no_llama(name: str, engine: KVBoost) -> str | None:
 @contextmanager
 def load_peers(name: str, engine: KVBoost, families: Sequence[str]) -> Iterator[list[Contender]]:
     def load(dtype: str | None) -> Any:
-        return load_pretrained(name, replace(engine.options, dtype=dtype))[0]
+        return load_model(name, replace(engine.options, dtype=dtype))
 
     peers: list[Contender] = []
     file = gguf_path(name, engine.options)  # which only llama.cpp runs as it is
-    threads = engine._driver.loop.runner.kernels.threads
+    threads = driver_of(engine).runner.kernels.threads
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)  # PyTorch does not heed a container's limit

@@ -74,11 +74,8 @@ def of_length(tokenizer: "PreTrainedTokenizerBase", tokens: int) -> list[Workloa
     """`cold`, `document` and `header` on a prompt of about so many tokens."""
     text = "\n\n".join(prose.passages(tokenizer, tokens // prose.PASSAGE_TOKENS + 1))
     room = max(1, tokens - len(tokenizer.encode(ask([""]))))
-    document = [
-        str(
-            tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False)[:room])
-        )
-    ]
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    document = [str(tokenizer.decode(ids[:room]))]
     first = ask(document)
     return [
         Workload("cold", (), (first,)),

@@ -1,4 +1,4 @@
-"""`kvboost bench quality` and `kvboost bench chunks`."""
+"""`kvboost bench quality`."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -11,17 +11,10 @@ from kvboost import checks
 from kvboost.bench.quality.notebook import Notebook
 from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, cases_of
 from kvboost.bench.questions import parse_passages
+from kvboost.cli.engines import load_engine, refuse_lasting_tiers
+from kvboost.cli.files import check_plot, read_text
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
-from kvboost.cli.terminal import (
-    check_plot,
-    listed,
-    load_engine,
-    print_json,
-    print_table,
-    progress,
-    read_text,
-    refuse_lasting_tiers,
-)
+from kvboost.cli.terminal import listed, print_json, print_table, progress
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
 
@@ -87,34 +80,6 @@ def quality(
         from kvboost.bench.quality.plot import plot as draw
 
         draw(rows, model, plot)
-
-
-def chunks(
-    model: Model = SMALL_MODEL,
-    requests: Annotated[int, typer.Option(min=1, help="For each kind of traffic.")] = 400,
-    cache_tokens: Annotated[int, typer.Option(min=2000, help="The size of the pool.")] = 6000,
-    as_json: Json = False,
-) -> None:
-    """Compare the chunk strategies on hit rate and memory. Only the model's tokenizer is used."""
-    refuse_lasting_tiers({})
-    from kvboost.bench.chunking import compare
-    from kvboost.model import load_tokenizer
-
-    with progress() as report:
-        outcomes = compare(
-            load_tokenizer(model, Options.resolve({})), requests, cache_tokens, report
-        )
-    setting = {"model": model, "requests": requests, "cache_tokens": cache_tokens}
-    if as_json:
-        print_json(setting | {"outcomes": outcomes})
-        return
-    columns = ["traffic", "strategy", "found", "exact", "chunks", "pool used", "stored per slot"]
-    rows = []
-    for each in outcomes:
-        found = f"{each.found:.1%}", f"{each.exact:.1%}"
-        held = f"{each.chunks:.0f}", f"{each.pool_used:.0%}", f"{each.stored_per_slot:.2f}"
-        rows.append([each.traffic, each.strategy, *found, *held])
-    print_table(listed(setting), columns, rows)
 
 
 def _settings(own: Options, strategies: list[Any], ratios: list[float] | None) -> list[Options]:

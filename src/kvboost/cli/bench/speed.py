@@ -10,35 +10,17 @@ import typer
 from kvboost import checks
 from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, Plan
 from kvboost.bench.speed.workloads import NAMES
-from kvboost.cli import speed_tables
+from kvboost.cli.bench import speed_tables
+from kvboost.cli.engines import load_engine, refuse_lasting_tiers
+from kvboost.cli.files import check_plot
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
-from kvboost.cli.large import speculation, streaming
-from kvboost.cli.load import load
-from kvboost.cli.quality import chunks, quality
-from kvboost.cli.restart import restart
-from kvboost.cli.terminal import (
-    check_plot,
-    err,
-    load_engine,
-    print_json,
-    progress_bar,
-    refuse_lasting_tiers,
-)
+from kvboost.cli.terminal import err, print_json, progress_bar
 from kvboost.errors import OptionError
 from kvboost.options import Options
-
-app = typer.Typer(rich_markup_mode=None)
-app.command()(quality)
-app.command()(chunks)
-app.command()(restart)
-app.command()(load)
-app.command()(streaming)
-app.command()(speculation)
 
 Names = list[str] | None
 
 
-@app.callback(invoke_without_command=True)
 @with_flags(options=Options)
 def speed(
     options: Given,

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from contextlib import suppress
-from importlib.util import find_spec
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from transformers.integrations.gguf.reader import GgufHeader, TensorInfo, read_g
 from transformers.utils.quantization_config import GgufConfig
 
 from kvboost.errors import ModelError, explained
+from kvboost.extras import require_extra
 from kvboost.kernels import Code, Quantized
 from kvboost.model.formats.assemble import assemble
 from kvboost.model.formats.gguf_config import FAMILIES, config_of, own_settings
@@ -52,8 +52,7 @@ class Blocks(QuantizedModule):
 
 class GgufFile:
     def __init__(self, path: Path) -> None:
-        if not all(map(find_spec, ("gguf", "accelerate"))):
-            raise ModelError("GGUF files need `pip install '.[gguf]'` in the clone")
+        require_extra("gguf", "a GGUF file", ModelError)
         self.path = path
         with explained(f"{path} is truncated, or is not a GGUF file that can be read"):
             self._metadata = read_gguf_metadata(str(path))[0]
@@ -65,10 +64,8 @@ class GgufFile:
             )
         if self._metadata.get("split.count", 1) > 1:
             raise ModelError(f"{path} is one part of a model; join the parts with llama-gguf-split")
-        self._family, self._data = (
-            self._metadata["general.architecture"],
-            np.memmap(path, np.uint8, "c"),
-        )
+        self._family = self._metadata["general.architecture"]
+        self._data = np.memmap(path, np.uint8, "c")
         self._expanded: Counter[str] = Counter()
 
     def tokenizer(self) -> Any:

@@ -39,6 +39,5 @@ def weight_of(name: str, config: Any, tensors: Mapping[str, Tensor]) -> Tensor |
     if (x := tensors.get(own)) is None or not (part := re.search(r"([qkv])_proj", name)):
         return x
     heads = torch.unflatten(x, 0, (config.num_key_value_heads, -1, config.head_dim))
-    return heads[:, {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}[part[1]]].flatten(
-        0, 2
-    )
+    rows = {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}[part[1]]
+    return heads[:, rows].flatten(0, 2)

@@ -14,7 +14,7 @@ from transformers.utils import logging
 from kvboost.errors import ClosedError, KVBoostError, OptionError
 from kvboost.model.choose import make_runner
 from kvboost.model.fingerprint import fingerprint
-from kvboost.model.load import load_pretrained
+from kvboost.model.load import load_model
 from kvboost.model.ranks.group import Line
 from kvboost.model.ranks.shard import check_heads, shard
 from kvboost.model.runner import Output, Rows
@@ -36,7 +36,7 @@ class Rank:
             torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
         distributed.init_process_group(backend, f"file://{meeting}", PATIENCE, ranks, self._number)
-        model = load_pretrained(name, options)[0]
+        model = load_model(name, options)
         check_model(model)
         kv_heads = check_heads(model.config.get_text_config(decoder=True), ranks)
         lasts = first and (options.disk_cache_dir or options.remote_cache)
@@ -51,7 +51,7 @@ class Rank:
         return facts, weights, model.generation_config, [str(each.message) for each in caught]
 
     def open_pool(self, slots: int) -> None:
-        self._pool = self._runner.open_pool(slots * self._runner.shape.bytes, Options())
+        self._pool = self._runner.open_pool(slots * self._runner.shape.bytes)
 
     def run(self, batch: Sequence[Rows]) -> list[Output]:
         return [

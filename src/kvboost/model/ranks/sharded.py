@@ -61,7 +61,9 @@ class ShardedRunner(Runner):
     def frequencies(self, reach: int = 0) -> NDArray[np.float32]:
         return self._frequencies(reach)  # type: ignore[no-any-return]
 
-    def open_pool(self, budget: int, options: Options) -> Pool:
+    def open_pool(
+        self, budget: int, on_device: int | None = None, spill_dir: str | None = None
+    ) -> Pool:
         pool = _Pool(self.shape, budget, self._group)
         self._group.all("open_pool", pool.slots.total)
         return pool

@@ -1,12 +1,11 @@
-"""The routes of whoever runs the server, and the dashboard's files."""
+"""The routes of whoever runs the server."""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.resources import files
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
@@ -17,13 +16,6 @@ from kvboost.server.routes.common import Asker, Cached, Served
 from kvboost.server.wire import Refusal, answer
 
 router = APIRouter()
-
-PAGES = {
-    "/": ("dashboard.html", "text/html"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
-    "/dashboard.js": ("dashboard.js", "text/javascript"),
-}
-POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
 
 
 class Text(Cached):
@@ -82,13 +74,3 @@ async def warm(body: Warm, caller: Asker, service: Served) -> Response:
 @router.post("/v1/explain")
 async def explain(body: Text, caller: Asker, service: Served) -> Response:
     return answer(asdict(await service.explain(body.job(), caller)))
-
-
-async def page(request: Request) -> Response:
-    name, kind = PAGES[request.scope["path"]]
-    content = files("kvboost.server").joinpath("dashboard", name).read_bytes()
-    return Response(content, headers={"Content-Security-Policy": POLICY}, media_type=kind)
-
-
-for path in PAGES:
-    router.add_api_route(path, page, include_in_schema=False)

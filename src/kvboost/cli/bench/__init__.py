@@ -1,0 +1,14 @@
+"""`kvboost bench` and its subcommands: their flags and tables. `kvboost.bench` measures."""
+
+import typer
+
+from kvboost.cli.bench import chunks, load, quality, restart, speculation, speed, streaming
+
+app = typer.Typer(rich_markup_mode=None)
+app.callback(invoke_without_command=True)(speed.speed)
+app.command()(quality.quality)
+app.command()(chunks.chunks)
+app.command()(restart.restart)
+app.command()(load.load)
+app.command()(streaming.streaming)
+app.command()(speculation.speculation)

@@ -1,0 +1,71 @@
+"""The files that commands are given."""
+
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvboost.cli.terminal import printable
+from kvboost.errors import BudgetError, OptionError, PromptError
+from kvboost.extras import require_extra
+from kvboost.text import Prompt, decode_text, parse_prompts
+
+if TYPE_CHECKING:
+    pass
+
+LARGEST_INPUT = 64 << 20
+
+
+def read_text(path: Path | None) -> str:
+    """Of a file, or with None, of standard input. Either may be gzipped."""
+    name = "standard input" if path is None else str(path)
+    try:
+        with sys.stdin.buffer if path is None else path.open("rb") as file:
+            data = file.read(LARGEST_INPUT + 1)
+        if data.startswith(b"\x1f\x8b") and len(data) <= LARGEST_INPUT:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(LARGEST_INPUT + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise PromptError(f"{name} is a damaged gzip file") from None
+    except OSError as error:
+        raise PromptError(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > LARGEST_INPUT:
+        raise PromptError(f"{name} is larger than the limit of {LARGEST_INPUT >> 20} MiB")
+    return decode_text(data, name)
+
+
+def read_prompt(prompt: str | None, file: Path | None) -> str:
+    """From the argument, the file or standard input."""
+    if prompt is not None and file:
+        raise PromptError("give either a prompt or --file, not both")
+    if prompt is None and not file and (not sys.stdin or sys.stdin.isatty()):
+        raise PromptError("give a prompt: as an argument, with --file, or on standard input")
+    text = read_text(file) if prompt is None else prompt
+    if not text:
+        raise PromptError("the prompt is empty")
+    return text
+
+
+def read_prompts(path: Path) -> list[tuple[str, Prompt]]:
+    return parse_prompts(read_text(path), str(path))
+
+
+@contextmanager
+def blamed_on(place: str, report: Callable[[str], None] | None = None) -> Iterator[None]:
+    """Names the file and line of a prompt that the model refuses."""
+    if report:
+        report(f"reading {printable(place)}")
+    try:
+        yield
+    except (PromptError, BudgetError) as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def check_plot(path: Path) -> None:
+    """Before the run, which is long."""
+    require_extra("plot", "--plot")
+    if path.suffix != ".png" or not path.parent.is_dir() or path.is_dir():
+        raise OptionError(f"--plot needs a .png in a folder that exists: {path}")
