@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE := .venv/base
 INSTALLED := .venv/installed
 
 .PHONY: install llama demo bench lint test test-gpu test-packaging
@@ -7,9 +8,14 @@ INSTALLED := .venv/installed
 install: $(INSTALLED)
 
 # torch goes first, at its pinned version, so that nothing else pulls in another build of it.
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard src/kvboost/kernels/csrc/*)
+$(BASE): pyproject.toml setup.py constraints.txt $(wildcard src/kvboost/kernels/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# Every extra but llama.cpp, and what the tests need.
+$(INSTALLED): $(BASE)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -18,7 +24,7 @@ llama: install
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF CMAKE_BUILD_PARALLEL_LEVEL=$$(getconf _NPROCESSORS_ONLN) \
 		$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[llama]'
 
-demo: install
+demo: $(BASE)
 	$(BIN)/kvboost demo
 
 bench: llama
@@ -30,8 +36,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# By default xdist would leave the files of few and slow tests for last, with one core idle.
 test: lint
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-packaging: install
 	scripts/check_packaging.sh

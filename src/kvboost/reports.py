@@ -37,6 +37,7 @@ class Explanation:
     repairs_located: bool
     spans: tuple[Span, ...] = field(repr=False)
     texts: tuple[str, ...] = field(repr=False)  # of each span
+    declined_tokens: int = 0  # found, but read as new: too few to pay, or with no room to move
 
 
 @dataclass(frozen=True)

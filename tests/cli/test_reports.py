@@ -32,12 +32,20 @@ def test_explain_takes_a_warmed_file(kvboost, folder, tmp_path):
     assert (told["exact"], told["cached_tokens"]) == (True, told["prompt_tokens"] - 1)
 
 
+def test_explain_says_why_cached_text_is_read_again(kvboost, folder, tmp_path):
+    (tmp_path / "doc").write_text(BODY[:100])
+    prompt = f"{'1' * 300}{BODY[:100]}{'2' * 300}"
+    out = kvboost("explain", "--model", folder, "--warm", tmp_path / "doc", prompt)[1]
+    assert "100 more tokens are cached, but are read again" in out
+
+
 def test_audit_exits_1_when_it_flags(kvboost, folder, prompts):
     code, out, _ = kvboost(
         "audit", prompts, "--model", folder, "--recompute-strategy", "none", "--tolerance", 0
     )
     assert code == 1
     assert "Worst cases" in out
+    assert "at most 0% of answers changed, and a KL of at most 0.05" in out
     assert "Flagged: mode=chunk_kv_reuse recompute_strategy=none" in out
     code, out, _ = kvboost("audit", prompts, "--model", folder, "--mode", "prefix_cache", "--json")
     assert (code, json.loads(out)["recommended"]["changed"]) == (0, 0)

@@ -23,10 +23,12 @@ def test_a_folder_is_warmed_inspected_and_cleared(kvboost, folder, lasting, tmp_
     (notes / "deep/a.txt").write_text(words, "utf-16")
     (notes / "long.md").write_text("".join(f"{n} " for n in range(1200)))  # longer than the context
     (notes / "picture.png").write_bytes(b"\x89PNG\0")
+    (notes / "blank.txt").touch()
     (notes / ".hidden").write_text("secret")
     code, out, err = kvboost("warm", notes, "--model", folder, "--json", *flags(lasting))
     assert (code, json.loads(out)["files"], json.loads(out)["tokens"]) == (0, 2, 226 + 4891)
-    assert "picture.png" in err
+    assert "picture.png holds NUL bytes" in err
+    assert "blank.txt is empty" in err
     assert KVBoost.from_pretrained(folder, **lasting).explain(f"{words}?").cached_tokens == 226
 
     def survey(command):
@@ -46,6 +48,9 @@ def test_verify_names_damage_and_repairs_it(kvboost, serve, tmp_path):
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     code, out, _ = kvboost("cache", "verify", "--disk-cache-dir", tmp_path)
     assert (code, path.name in out, path.exists()) == (1, True, True)
+    assert out.startswith("Checked")
+    assert "damaged" not in kvboost("cache", "info", "--disk-cache-dir", tmp_path)[1]
+    assert "has no chunks" in kvboost("cache", "verify", "--disk-cache-dir", path.parent)[1]
     assert kvboost("cache", "verify", "--repair", "--disk-cache-dir", tmp_path)[0] == 0
     assert (path.exists(), len(list(tmp_path.rglob("*.kv")))) == (False, 2)
 
@@ -69,6 +74,7 @@ def test_the_environment_alone_never_clears_a_remote_cache(kvboost, valkey, monk
         (["warm", "F"], "text", "nothing would outlast"),
         (["warm", "F", "--disk-cache-dir", "D"], " ", "not a file with text"),
         (["warm", "F", "--disk-cache-dir", "D", "--ttl", "0"], "text", "--ttl must"),
+        (["warm", "F", "--disk-cache-dir", "D", "--api-key", ""], "text", "a key must be"),
         (["cache", "info"], "", "give --disk-cache-dir"),
         (["cache", "clear", "--disk-cache-dir", "D"], "", "there is no folder"),
         (["bench", "--disk-cache-dir", "D"], "", "needs an empty cache"),

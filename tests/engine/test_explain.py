@@ -58,3 +58,21 @@ def test_a_fork_shows_both_versions_and_nothing_of_other_namespaces(serve):
     assert engine.explain("the cat sat on the mat!").fork.cached_text == ""
     assert engine.explain("the cat").fork is None
     assert engine.explain("the cat ran", cache_salt="other").fork is None
+
+
+def test_text_that_is_found_but_not_worth_moving_is_counted(serve):
+    engine, passage = serve(), text(0, 100)
+    engine.warm(passage)
+    lost, alone = [*text(1, 300), *passage, *text(2, 300)], [*text(1, 20), *passage, *text(2, 20)]
+    assert (engine.explain(lost).cached_tokens, engine.explain(lost).declined_tokens) == (0, 100)
+    assert engine.explain(alone).moved_tokens > engine.explain(alone).declined_tokens == 0
+    assert engine.explain(lost, mode="prefix_cache").declined_tokens == 0
+
+
+def test_a_chat_templates_opening_is_not_advised_to_move(serve_real):
+    engine, (rules,) = serve_real(dtype=None), passages(real_tokenizer(), 1)
+    engine.warm(f"Rules\n{rules}")
+    assert engine.explain(f"Today: Rules\n{rules}").fork.exact_if_moved_to_end > 150
+    fork = engine.explain([{"role": "user", "content": f"Rules\n{rules}"}]).fork
+    assert fork.prompt_text.startswith("<|im_start|>")
+    assert fork.exact_if_moved_to_end == fork.rows_saved_if_moved_to_end == 0

@@ -2,6 +2,7 @@ import json
 
 from kvboost import KVBoost
 from kvboost.bench.speed.workloads import HEADER
+from tests.server.hosts import launched, post
 
 
 def test_bench_load_measures_a_server(kvboost, process, folder):
@@ -23,3 +24,23 @@ def test_chat_reuses_each_turn_and_survives_one_that_is_too_long(kvboost, folder
     exact = [int(line.split()[1]) for line in err.splitlines() if "exact" in line]
     assert exact[0] == 0 < exact[2] == first.prompt_tokens - 1 < exact[1]
     assert "/new starts over" in err
+
+
+def test_a_folder_warmed_for_a_key_serves_that_key_across_a_kill(kvboost, folder, tmp_path):
+    (notes := tmp_path / "notes").mkdir()
+    (notes / "tide.txt").write_text(
+        tide := "High water comes six hours after low, at the pier. " * 3
+    )
+    disk = "--disk-cache-dir", tmp_path / "kv", "--recompute-strategy=none"
+    assert kvboost("warm", notes, "--model", folder, *disk, "--api-key", "a")[0] == 0
+
+    def reused(url, key, header):
+        chat = [{"role": "user", "content": f"{header}\n{tide}\nWhen is high water, then?"}]
+        reply = post(url, "/v1/chat/completions", key, messages=chat, max_tokens=1).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    for header, stranger in (("Monday", "b"), ("On Tuesday", "c")):
+        keys = "--api-key=a", f"--api-key={stranger}"
+        with launched(folder, tmp_path / "log", *disk, *keys) as (_, url):  # which ends by a kill
+            assert reused(url, "a", header) >= len(tide)
+            assert reused(url, stranger, header) == 0

@@ -45,7 +45,7 @@ def audit(
         plain = {"audited": _plain(result.audited), "recommended": _plain(result.recommended)}
         print_json({"passed": result.passed, **plain, "replays": [*map(_plain, result.replays)]})
     else:
-        _show(result, model, places)
+        _show(result, model, places, tolerance)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -63,7 +63,9 @@ def _setting(replay: Replay) -> str:
     )
 
 
-def _show(result: Audit, model: str, places: tuple[str, ...]) -> None:
+def _show(result: Audit, model: str, places: tuple[str, ...], tolerance: float) -> None:
+    from kvboost.engine.audit import MOST_DIVERGENCE
+
     rows = [
         [
             f"{each.recompute_strategy} {each.recompute_ratio}"
@@ -79,13 +81,16 @@ def _show(result: Audit, model: str, places: tuple[str, ...]) -> None:
     ]
     columns = ["setting", "first token", "approximate", "answers changed", "KL", ""]
     print_table(f"model {model}, prompts {len(places)}", columns, rows)
+    out.print(
+        f"A setting passes with at most {tolerance:.0%} of answers changed, and a KL of at most "
+        f"{MOST_DIVERGENCE}."
+    )
     if worst := result.audited.worst():
         table = Table("prompt", "full read", "with reuse", title="Worst cases", show_lines=True)
         for each in worst:
             cells = (
                 f"{places[each.prompt]}\nKL {each.divergence:.3f}",
-                each.full_text,
-                each.reused_text,
+                *(x if x.strip() else "(empty)" for x in (each.full_text, each.reused_text)),
             )
             table.add_row(*(Text(printable(cell), overflow="fold") for cell in cells))
         out.print(table)

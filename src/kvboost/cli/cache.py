@@ -18,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+CHECKED = "Checked"
+
 Folder = Annotated[str | None, typer.Option("--disk-cache-dir", help="The folder.")]
 Remote = Annotated[str | None, typer.Option("--remote-cache", help="The URL.")]
 
@@ -37,7 +39,7 @@ def verify(
 ) -> None:
     """Check every chunk against its checksums. Exits with 1 if a damaged one remains."""
     found = _surveyed(_chosen(folder, remote), thorough=True, deletes=lambda bad: bad and repair)
-    _show("Whole", found, as_json)
+    _show(CHECKED, found, as_json)
     damaged = [address for each in found for address in each.damaged]
     for address in () if as_json else damaged:
         out.print(f"{'Deleted' if repair else 'Damaged'}: {printable(address)}", soft_wrap=True)
@@ -75,13 +77,18 @@ def _show(title: str, found: list["Survey"], as_json: bool) -> None:
     if as_json:
         print_json({each.tier: each for each in found})
         return
+    columns = ["tier", "models", "chunks", "tokens", "MB", "damaged"]
     rows = [
         [
-            f.tier,
-            *(f"{n:,}" for n in (f.spaces, f.chunks, f.tokens)),
-            f"{f.bytes / 1e6:,.1f}",
-            str(len(f.damaged)),
+            each.tier,
+            *(f"{n:,}" for n in (each.spaces, each.chunks, each.tokens)),
+            *(f"{each.bytes / 1e6:,.1f}", str(len(each.damaged))),
         ]
-        for f in found
+        for each in found
     ]
-    print_table(title, ["tier", "models", "chunks", "tokens", "MB", "damaged"], rows)
+    # Only a check reads the KV, so elsewhere a count of 0 would promise too much.
+    shown = None if title == CHECKED or any(each.damaged for each in found) else -1
+    print_table(title, columns[:shown], [row[:shown] for row in rows])
+    for each in found:
+        if not each.chunks and not each.damaged:
+            out.print(f"The {each.tier} cache has no chunks of KVBoost's.")

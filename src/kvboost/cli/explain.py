@@ -69,6 +69,11 @@ def _show(explanation: Explanation) -> None:
     out.print("", *bar(counts, out.width), sep="\n")
     label = "exact" if explanation.exact else "approximate"
     out.print(f"{explanation.kv_reuse_ratio:.0%} comes from the cache. The result is {label}.")
+    if declined := explanation.declined_tokens:
+        out.print(
+            f"{declined:,} more tokens are cached, but are read again: moving them would save too "
+            "little, or the pool has no room for it."
+        )
     if not explanation.repairs_located:
         out.print("The pool is full, so only the repairs at seams are shown in the text.")
     if explanation.fork:
@@ -76,7 +81,8 @@ def _show(explanation: Explanation) -> None:
 
 
 def _show_fork(fork: Fork) -> None:
-    out.print(f"\nThe exact prefix ends at token {fork.position:,}, after {_quote(fork.before)}")
+    where = f"at token {fork.position:,}, after {_quote(fork.before)}"
+    out.print(f"\nThe exact prefix ends {where}" if fork.position else "\nNo prefix is exact.")
     out.print(f"  this prompt has: {_quote(fork.prompt_text)}")
     out.print(f"  the cache has:   {_quote(fork.cached_text)}")
     if fork.exact_if_moved_to_end:
@@ -88,5 +94,7 @@ def _show_fork(fork: Fork) -> None:
 
 def _quote(text: str) -> str:
     return (
-        repr(text[:LONGEST_QUOTE]) + "..." * (len(text) > LONGEST_QUOTE) if text else "nothing more"
+        repr(text[:LONGEST_QUOTE]) + "..." * (len(text) > LONGEST_QUOTE)
+        if text
+        else "nothing there"
     )

@@ -17,6 +17,7 @@ from kvboost.cli.flags import Given, Json, Model, with_flags
 from kvboost.cli.terminal import err, out, print_json, printable, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import DEFAULT_MODEL, Options
+from kvboost.server.settings import check_key, salt_within, tenant_of
 
 if TYPE_CHECKING:
     from kvboost.engine import KVBoost
@@ -29,6 +30,12 @@ def warm(
     pattern: Annotated[str, typer.Option(help="Of the files' names in a folder.")] = "*",
     ttl: Annotated[float | None, typer.Option(help="Drop the text after so many seconds.")] = None,
     cache_salt: Annotated[str | None, typer.Option(help="The namespace to store it in.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="KVBOOST_API_KEYS", help="For a server's clients of this key. Repeats."
+        ),
+    ] = None,
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
@@ -40,6 +47,10 @@ def warm(
         )
     if ttl is not None:
         checks.checked("--ttl", ttl, checks.seconds)
+    for key in api_key or ():
+        check_key(key)
+    tenants: list[str | None] = [*map(tenant_of, dict.fromkeys(api_key or ()))]
+    salts = [salt_within(tenant, cache_salt) for tenant in tenants or [None]]
     files = list(dict.fromkeys(_text_files(paths, pattern)))
     if not files:
         raise PromptError("there is no text to read")
@@ -50,9 +61,10 @@ def warm(
             parts = _parts(engine, read_text(file))
             for done, part in enumerate(parts):
                 report(str(file), (number + done / len(parts)) / len(files))
-                chunks += engine.warm(part, ttl=ttl, cache_salt=cache_salt)
-                engine.flush()
-                tokens += len(part)
+                for salt in salts:  # keys share nothing, so each has the text read for it
+                    chunks += engine.warm(part, ttl=ttl, cache_salt=salt)
+                    engine.flush()
+                    tokens += len(part)
         stats = engine.cache_stats()
     tiers = {name: own for name, own in stats["tiers"].items() if name != "host"}
     if as_json:
@@ -61,6 +73,8 @@ def warm(
         out.print(f"files {len(files):,}, tokens {tokens:,}, new chunks {chunks:,}")
         for name, own in tiers.items():
             out.print(f"The {name} cache holds {own['tokens']:,} tokens of this model.")
+        if not api_key:
+            out.print("A server's clients that have a key find it only if --api-key names that.")
     wanted = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
     if len(tiers) < wanted or any(
         own["failures"] or (own["displaced"] and own["tokens"] < tokens) for own in tiers.values()
@@ -81,6 +95,8 @@ def _text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
             try:
                 if read_text(file).strip():
                     yield file
+                else:
+                    err.print(f"Skipped: {printable(str(file))} is empty")
             except PromptError as error:
                 err.print(f"Skipped: {printable(str(error))}")
 

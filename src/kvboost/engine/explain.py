@@ -1,11 +1,15 @@
 """Says what a prompt would reuse, and why its exact prefix ends where it does."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
 from kvboost.engine.driver import Driver
 from kvboost.engine.request import Request
-from kvboost.index import Index, Match
+from kvboost.index import Index, Match, Prefix
+from kvboost.options import GenerationMode
 from kvboost.reports import Explanation, Fork
 from kvboost.results import Span, TokenKind
 from kvboost.text import ReplyText
@@ -15,12 +19,13 @@ SHOWN = 12  # tokens on each side of a fork
 
 def explain(driver: Driver, request: Request) -> Explanation:
     """`request` is dry, and the loop has taken it as far as the choice of repairs."""
-
-    def decode(tokens: Ints) -> str:
-        return str(driver.intake.tokenizer.decode(tokens.tolist()))
-
+    tokenizer = driver.intake.tokenizer
     with driver.alone() as loop:
-        fork = _fork(loop.cache.index, request, decode) if request.uses_cache else None
+        index, prompt = loop.cache.index, request.prompt
+        prefix = index.exact_prefix(request.namespace, prompt)
+        matches = index.moved(request.namespace, prompt, len(prefix))
+        fork = _fork(index, request, prefix, matches, tokenizer) if request.uses_cache else None
+    moves = request.mode is GenerationMode.CHUNK_KV_REUSE
     moved = request.count(TokenKind.MOVED) - request.unlocated_repairs
     cached = request.count(TokenKind.EXACT) + moved
     return Explanation(
@@ -33,40 +38,49 @@ def explain(driver: Driver, request: Request) -> Explanation:
         fork=fork,
         repairs_located=not request.unlocated_repairs,
         spans=request.spans,
-        texts=_texts(driver, request.prompt, request.spans),
+        texts=_texts(tokenizer, prompt, request.spans),
+        declined_tokens=sum(_within(match, request, TokenKind.NEW) for match in matches if moves),
     )
 
 
-def _texts(driver: Driver, prompt: Ints, spans: tuple[Span, ...]) -> tuple[str, ...]:
+def _texts(tokenizer: Any, prompt: Ints, spans: tuple[Span, ...]) -> tuple[str, ...]:
     """A character that two spans share goes to the second."""
-    text = ReplyText(driver.intake.tokenizer, [], (), keep_special=True)
+    text = ReplyText(tokenizer, [], (), keep_special=True)
     texts = ["".join(map(text.add, prompt[span.start : span.end].tolist())) for span in spans]
     return (*texts[:-1], texts[-1] + text.finish())
 
 
-def _fork(index: Index, request: Request, decode: Callable[[Ints], str]) -> Fork | None:
-    prompt = request.prompt
-    prefix = index.exact_prefix(request.namespace, prompt)
-    at = len(prefix)
+def _fork(
+    index: Index, request: Request, prefix: Prefix, matches: list[Match], tokenizer: Any
+) -> Fork | None:
+    def decode(tokens: Ints) -> str:
+        return str(tokenizer.decode(tokens.tolist()))
+
+    prompt, at = request.prompt, len(prefix)
     if at == len(prompt):
         return None
     before = decode(prompt[max(0, at - SHOWN) : at])
-    for match in index.moved(request.namespace, prompt, at)[:1]:
+    for match in matches[:1]:
         cached = index.text_around(match.pieces[-1][0])
         if cached is not None and _rejoins(prompt, cached, at, match):
-            gained = match.end - match.start
-            reused = sum(
-                max(0, min(span.end, match.end) - max(span.start, match.start))
-                for span in request.spans
-                if span.kind is TokenKind.MOVED
-            )
-            differing = decode(prompt[at : match.start]), decode(cached[at : match.origin])
+            ours, theirs = prompt[at : match.start], cached[at : match.origin]
+            fork = Fork(at, before, decode(ours), decode(theirs))
+            if np.isin(ours, tokenizer.all_special_ids).any():  # a chat template's, which stay put
+                return fork
+            gained, reused = match.end - match.start, _within(match, request, TokenKind.MOVED)
             unlocated = request.unlocated_repairs * reused // max(1, request.count(TokenKind.MOVED))
-            return Fork(at, before, *differing, gained, gained - reused + unlocated)
+            saved = gained - reused + unlocated
+            return replace(fork, exact_if_moved_to_end=gained, rows_saved_if_moved_to_end=saved)
     cached = index.text_around(prefix.chunks[-1]) if at else None
     if cached is None:
         return None
     return Fork(at, before, decode(prompt[at : at + SHOWN]), decode(cached[at : at + SHOWN]))
+
+
+def _within(match: Match, request: Request, kind: TokenKind) -> int:
+    """How many of a match's tokens are of that kind."""
+    own = (span for span in request.spans if span.kind is kind)
+    return sum(max(0, min(span.end, match.end) - max(span.start, match.start)) for span in own)
 
 
 def _rejoins(prompt: Ints, cached: Ints, at: int, match: Match) -> bool:

@@ -1,9 +1,7 @@
 """Who is asking, and whether they may."""
 
-import json
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from hashlib import sha256
 from hmac import compare_digest
 from ipaddress import ip_address
 from time import perf_counter
@@ -11,7 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from kvboost.server.settings import Settings
+from kvboost.server.settings import Settings, salt_within, tenant_of
 from kvboost.server.wire import Refusal
 
 
@@ -23,8 +21,7 @@ class Caller:
     on_leaving: ExitStack = field(default_factory=ExitStack)
 
     def salt(self, own: str | None) -> str | None:
-        """Its own salt names a namespace within that of its key."""
-        return own if self.tenant is None else json.dumps([self.tenant, own])
+        return salt_within(self.tenant, own)
 
     def require_admin(self, what: str) -> None:
         if not self.is_admin:
@@ -36,7 +33,7 @@ def identify(headers: Headers, settings: Settings, *, needs_key: bool) -> Caller
     given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     for key in settings.admin_keys + settings.api_keys:
         if any(compare_digest(each.encode(), key.encode()) for each in given):
-            return Caller(sha256(key.encode()).hexdigest(), key in settings.admin_keys)
+            return Caller(tenant_of(key), key in settings.admin_keys)
     if not settings.api_keys:
         _refuse_other_sites(headers, settings)
     elif needs_key:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Self
@@ -35,8 +36,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for key in self.api_keys + self.admin_keys:
-            if not key or not all("!" <= each <= "~" for each in key):
-                raise OptionError("a key must be printable ASCII, without spaces, and not empty")
+            check_key(key)
         if not (is_loopback(self.host) or self.api_keys or self.allow_anonymous):
             raise OptionError(
                 f"anyone who can reach {self.host!r} could use this server: give --api-key, or "
@@ -72,6 +72,20 @@ class Settings:
     @property
     def all_are_admins(self) -> bool:
         return is_loopback(self.host) and not self.api_keys and not self.admin_keys
+
+
+def tenant_of(key: str) -> str:
+    return sha256(key.encode()).hexdigest()
+
+
+def salt_within(tenant: str | None, own: str | None) -> str | None:
+    """A caller's own salt names a namespace within that of its key."""
+    return own if tenant is None else json.dumps([tenant, own])
+
+
+def check_key(key: str) -> None:
+    if not key or not all("!" <= each <= "~" for each in key):
+        raise OptionError("a key must be printable ASCII, without spaces, and not empty")
 
 
 def served_name(model: str) -> str:

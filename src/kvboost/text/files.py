@@ -16,8 +16,14 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        if encoding == "utf-8-sig" and b"\0" in data:
+            raise _not_text(name) from None
         line = data.count(b"\n", 0, error.start) + 1
         raise PromptError(f"{name}, line {line}: not valid Unicode; save it as UTF-8") from None
     if "\0" in text:
-        raise PromptError(f"{name} holds NUL bytes; if it is text, save it as UTF-8")
+        raise _not_text(name)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(name: str) -> PromptError:
+    return PromptError(f"{name} holds NUL bytes; if it is text, save it as UTF-8")

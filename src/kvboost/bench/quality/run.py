@@ -42,7 +42,7 @@ class Examiner:
         probe = engine.generate("The model's fingerprint", 1, GenerationMode.BASELINE)
         self._model = blake2b(probe.first_token_logits.numpy().tobytes()).hexdigest()
         root = Path(kvboost.__file__).parent
-        files = sorted(file for name in DECIDING for file in (root / name).glob("*.py"))
+        files = sorted(file for name in DECIDING for file in (root / name).rglob("*.py"))
         self._source = blake2b(b"".join(file.read_bytes() for file in files)).hexdigest()
 
     def answers(
