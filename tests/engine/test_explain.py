@@ -63,10 +63,12 @@ def test_a_fork_shows_both_versions_and_nothing_of_other_namespaces(serve):
 def test_text_that_is_found_but_not_worth_moving_is_counted(serve):
     engine, passage = serve(), text(0, 100)
     engine.warm(passage)
-    lost, alone = [*text(1, 300), *passage, *text(2, 300)], [*text(1, 20), *passage, *text(2, 20)]
+    lost, alone = [*text(1, 300), *passage, *text(2, 300)], [*text(1, 20), *passage, *text(2, 30)]
     assert (engine.explain(lost).cached_tokens, engine.explain(lost).declined_tokens) == (0, 100)
     assert engine.explain(alone).moved_tokens > engine.explain(alone).declined_tokens == 0
     assert engine.explain(lost, mode="prefix_cache").declined_tokens == 0
+    engine.generate(alone, 1)
+    assert engine.explain(alone).declined_tokens == 0  # its last token is read in any case
 
 
 def test_a_chat_templates_opening_is_not_advised_to_move(serve_real):

@@ -7,15 +7,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kvboost.cli.terminal import printable
 from kvboost.errors import BudgetError, OptionError, PromptError
 from kvboost.extras import require_extra
 from kvboost.text import Prompt, decode_text, parse_prompts
-
-if TYPE_CHECKING:
-    pass
 
 LARGEST_INPUT = 64 << 20
 

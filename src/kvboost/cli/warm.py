@@ -68,12 +68,22 @@ def warm(
         stats = engine.cache_stats()
     tiers = {name: own for name, own in stats["tiers"].items() if name != "host"}
     if as_json:
-        print_json({"files": len(files), "tokens": tokens, "new_chunks": chunks, "tiers": tiers})
+        print_json(
+            {
+                "files": len(files),
+                "keys": len(tenants),
+                "tokens": tokens,
+                "new_chunks": chunks,
+                "tiers": tiers,
+            }
+        )
     else:
         out.print(f"files {len(files):,}, tokens {tokens:,}, new chunks {chunks:,}")
         for name, own in tiers.items():
             out.print(f"The {name} cache holds {own['tokens']:,} tokens of this model.")
-        if not api_key:
+        if tenants:
+            out.print(f"It was read once for each of the server's keys ({len(tenants)} given).")
+        else:
             out.print("A server's clients that have a key find it only if --api-key names that.")
     wanted = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
     if len(tiers) < wanted or any(

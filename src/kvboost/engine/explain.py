@@ -8,8 +8,7 @@ import numpy as np
 from kvboost.arrays import Ints, common_prefix
 from kvboost.engine.driver import Driver
 from kvboost.engine.request import Request
-from kvboost.index import Index, Match, Prefix
-from kvboost.options import GenerationMode
+from kvboost.index import Index, Match
 from kvboost.reports import Explanation, Fork
 from kvboost.results import Span, TokenKind
 from kvboost.text import ReplyText
@@ -21,11 +20,9 @@ def explain(driver: Driver, request: Request) -> Explanation:
     """`request` is dry, and the loop has taken it as far as the choice of repairs."""
     tokenizer = driver.intake.tokenizer
     with driver.alone() as loop:
-        index, prompt = loop.cache.index, request.prompt
-        prefix = index.exact_prefix(request.namespace, prompt)
-        matches = index.moved(request.namespace, prompt, len(prefix))
-        fork = _fork(index, request, prefix, matches, tokenizer) if request.uses_cache else None
-    moves = request.mode is GenerationMode.CHUNK_KV_REUSE
+        cache = loop.cache
+        fork = _fork(cache.index, request, tokenizer) if request.uses_cache else None
+        matches = cache.matches(request, cache.prefix(request))
     moved = request.count(TokenKind.MOVED) - request.unlocated_repairs
     cached = request.count(TokenKind.EXACT) + moved
     return Explanation(
@@ -38,8 +35,8 @@ def explain(driver: Driver, request: Request) -> Explanation:
         fork=fork,
         repairs_located=not request.unlocated_repairs,
         spans=request.spans,
-        texts=_texts(tokenizer, prompt, request.spans),
-        declined_tokens=sum(_within(match, request, TokenKind.NEW) for match in matches if moves),
+        texts=_texts(tokenizer, request.prompt, request.spans),
+        declined_tokens=sum(_within(match, request, TokenKind.NEW) for match in matches),
     )
 
 
@@ -50,17 +47,17 @@ def _texts(tokenizer: Any, prompt: Ints, spans: tuple[Span, ...]) -> tuple[str, 
     return (*texts[:-1], texts[-1] + text.finish())
 
 
-def _fork(
-    index: Index, request: Request, prefix: Prefix, matches: list[Match], tokenizer: Any
-) -> Fork | None:
+def _fork(index: Index, request: Request, tokenizer: Any) -> Fork | None:
     def decode(tokens: Ints) -> str:
         return str(tokenizer.decode(tokens.tolist()))
 
-    prompt, at = request.prompt, len(prefix)
+    prompt = request.prompt
+    prefix = index.exact_prefix(request.namespace, prompt)
+    at = len(prefix)
     if at == len(prompt):
         return None
     before = decode(prompt[max(0, at - SHOWN) : at])
-    for match in matches[:1]:
+    for match in index.moved(request.namespace, prompt, at)[:1]:
         cached = index.text_around(match.pieces[-1][0])
         if cached is not None and _rejoins(prompt, cached, at, match):
             ours, theirs = prompt[at : match.start], cached[at : match.origin]

@@ -1,6 +1,6 @@
 """`kvboost bench chunks`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -8,9 +8,6 @@ from kvboost.cli.engines import refuse_lasting_tiers
 from kvboost.cli.flags import SMALL_MODEL, Json, Model
 from kvboost.cli.terminal import listed, print_json, print_table, progress
 from kvboost.options import Options
-
-if TYPE_CHECKING:
-    pass
 
 
 def chunks(
