@@ -1,5 +1,6 @@
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +40,10 @@ def test_without_the_extension_the_twins_serve_after_one_warning(serve, model, m
     assert ["C kernels are not built" in str(each.message) for each in caught] == [True]
     logits = engine.generate(text(0, 50), 1).first_token_logits
     assert (logits - stock_logits(model, text(0, 50))).abs().max() < 0.1
+
+
+@pytest.mark.skipif("avx512_bf16" not in variants(), reason="this processor has no AVX-512 BF16")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_bfloat16_multiplier_comes_second_on_intel_where_it_is_the_slower():
+    is_intel = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+    assert variants()[:2] == (["avx512", "avx512_bf16"] if is_intel else ["avx512_bf16", "avx512"])

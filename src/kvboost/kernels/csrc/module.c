@@ -21,8 +21,13 @@ static void find_usable(void) {
 #define HAS __builtin_cpu_supports
     const int has_avx2 = HAS("avx2") && HAS("fma");
     const int has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
-    if (has_avx512 && HAS("avx512bf16")) OFFER(avx512_bf16);
+    const int has_bf16 = has_avx512 && HAS("avx512bf16");
+    /* Intel's BF16 dot product has half the peak of its float32 multiply-add. Timing the two here
+     * would make the choice, and so the logits and the keys of stored KV, depend on the load. */
+    const int bf16_is_faster = !__builtin_cpu_is("intel");
+    if (has_bf16 && bf16_is_faster) OFFER(avx512_bf16);
     if (has_avx512) OFFER(avx512);
+    if (has_bf16 && !bf16_is_faster) OFFER(avx512_bf16);
     if (has_avx2) OFFER(avx2);
 #endif
 #if defined(__aarch64__)
