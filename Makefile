@@ -47,6 +47,6 @@ test-packaging: install
 MODEL ?= .venv/random-3b
 test-gpu: install
 	$(BIN)/kvboost doctor --device cuda
-	$(BIN)/pytest -q tests/gpu tests/model/test_ranks.py
+	$(BIN)/pytest -q tests/gpu tests/model/test_parallel.py
 	[ -e $(MODEL) ] || [ $(MODEL) != .venv/random-3b ] || $(BIN)/python -m scripts.random_3b $(MODEL)
 	$(BIN)/kvboost bench --device cuda --model $(MODEL) --peer transformers --part race

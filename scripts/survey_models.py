@@ -15,7 +15,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from kvboost import KVBoost, ModelError
-from kvboost.engine import driver_of
+from kvboost.api import client_of
 from scripts.small_models import small_model
 from tests.families import check_family
 from tests.models import byte_tokenizer, text
@@ -51,9 +51,9 @@ def verdict(family: str) -> tuple[str, str]:
         if sys.argv[1:]:
             raise
         return WRONG, f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"
-    runner = driver_of(engine).runner
-    how = ", by snapshots" if runner.takes_snapshots else ""
-    return (EXACT + how, runner.why_fixed) if runner.why_fixed else (MOVED, "")
+    runner = client_of(engine).runner
+    how = ", by snapshots" if runner.needs_snapshots else ""
+    return (EXACT + how, runner.cannot_move_reason) if runner.cannot_move_reason else (MOVED, "")
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from hypothesis import settings
 
 from kvboost import ClosedError, KVBoost
 from kvboost.cli import main
-from kvboost.model import Runner
-from kvboost.schedule import PassCost
+from kvboost.engine.speculation.costs import PassCost
+from kvboost.model import ModelRunner
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
 from tests.servers import S3, Valkey
 
@@ -78,7 +78,7 @@ def costs(monkeypatch):
         def line(self):
             return tuple(line)
 
-    monkeypatch.setattr("kvboost.engine.speculation.PassCost", Fixed)
+    monkeypatch.setattr("kvboost.engine.speculation.speculator.PassCost", Fixed)
     return line
 
 
@@ -86,13 +86,13 @@ def costs(monkeypatch):
 def steps(monkeypatch, costs):
     """For each forward pass, how many rows each sequence had in it. Nothing is guessed."""
     costs.clear()
-    seen, run = [], Runner.run
+    seen, run = [], ModelRunner.run
 
     def spy(self, batch, pool):
         seen.append([len(rows.tokens) for rows in batch])
         return run(self, batch, pool)
 
-    monkeypatch.setattr(Runner, "run", spy)
+    monkeypatch.setattr(ModelRunner, "run", spy)
     return seen
 
 

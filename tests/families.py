@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from kvboost import GenerationMode
-from kvboost.engine.audit import answer
+from kvboost.api.audit import answer
+from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
-from kvboost.kv import Pool
-from kvboost.model import Mover, Rows
+from kvboost.model import KVMover, Rows
 from kvboost.options import Generation
 from tests.models import assert_no_leak, text
 
@@ -22,13 +22,13 @@ def stock(model, ids):
 
 def check_family(model, engine):
     """The texts are far longer than the windows of the small models."""
-    runner = engine._driver.runner
-    rounds = runner.shape.dtype != torch.float32
+    runner = engine._client.runner
+    rounds = runner.cache_spec.dtype != torch.float32
     spread, errors = stock(model, text(9, 50)).std(), []
 
     def as_stock(prompt, result, reused=0):
         logits = stock(model, prompt + result.token_ids[:-1])[len(prompt) - 1 :]
-        logits = logits[:, : runner.vocabulary]
+        logits = logits[:, : runner.vocab_size]
         first = (result.first_token_logits - logits[0]).abs()
         chosen = logits.log_softmax(-1)[range(len(logits)), result.token_ids]
         later = (torch.tensor([each.logprob for each in result.logprobs]) - chosen).abs()
@@ -47,17 +47,17 @@ def check_family(model, engine):
     as_stock(prompt, engine.generate(prompt, **exactly), reused=149)
     following = prompt + cold.token_ids + text(1, 20)
     batch = [following, prompt[:140] + text(2, 9), text(3, 1), text(4, 60)]
-    reused = 153, 128 if runner.takes_snapshots else 140, 0, 0
+    reused = 153, 128 if runner.needs_snapshots else 140, 0, 0
     for own in zip(batch, engine.generate_batch(batch, **exactly), reused, strict=True):
         as_stock(*own)
 
     shifted = text(5, 7) + prompt + text(6, 20)
-    if runner.why_fixed:
+    if runner.cannot_move_reason:
         as_stock(shifted, engine.generate(shifted, **settings))
     else:
         generation = Generation(mode=GenerationMode.CHUNK_KV_REUSE, **settings)
         everything = replace(engine.options, recompute_ratio=1.0)
-        repaired = answer(engine._driver, shifted, generation, b"", everything)
+        repaired = answer(engine._client, shifted, generation, b"", everything)
         as_stock(shifted, repaired)
         assert repaired.repaired_tokens >= 150
         assert engine.generate(text(7, 9) + prompt + text(8, 20), 1).moved_tokens > 100
@@ -67,13 +67,18 @@ def check_family(model, engine):
     assert_no_leak(engine)
 
 
-def check_rotation(runner, tolerance, reach=0, new=41):
+def check_rotation(runner, tolerance, rope_length=0, new=41):
     """A text that is read alone has the same KV anywhere, in every layer, but for the rotation."""
-    pool, places = Pool(runner.shape, 60 * runner.shape.bytes, runner.device), np.arange(20)
+    pool, places = (
+        KVPool(runner.cache_spec, 60 * runner.cache_spec.bytes_per_token, runner.device),
+        np.arange(20),
+    )
     for slots, start in ((places, 3), (places + 20, new)):
         segment = Segment(slots, places)
-        runner.run([Rows(np.array(text(0, 20)), places + start, segment, 0, reach=reach)], pool)
-    mover = Mover(runner.kernels, pool.kv, runner.frequencies(reach))
+        runner.run(
+            [Rows(np.array(text(0, 20)), places + start, segment, 0, rope_length=rope_length)], pool
+        )
+    mover = KVMover(runner.kernels, pool.kv, runner.frequencies(rope_length))
     mover.move(places, places + 40, places + 3, places + new)
     original, fresh, moved = pool.kv.float().split(20, 3)
     layers = slice(None if pool.kv.dtype == torch.float32 else 1)

@@ -12,7 +12,7 @@ import typer
 
 from kvboost import KVBoost
 from kvboost.cli import app
-from kvboost.text import records
+from kvboost.text.prompt_files import records
 from tests.models import tiny_model
 from tests.server.hosts import hosted
 

@@ -17,7 +17,7 @@ from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay, Suppor
 from kvboost.results import GenerationResult, Logprob, Span, TokenKind
 
 if TYPE_CHECKING:
-    from kvboost.engine import AsyncStream, KVBoost, Stream
+    from kvboost.api import AsyncStream, KVBoost, Stream
     from kvboost.integrations import patch, unpatch
 
 __all__ = [
@@ -55,9 +55,9 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # The engine imports torch, which takes seconds that `kvboost --help` should not.
     if name in ("AsyncStream", "KVBoost", "Stream"):
-        from kvboost import engine
+        from kvboost import api
 
-        return getattr(engine, name)
+        return getattr(api, name)
     if name in ("patch", "unpatch"):
         from kvboost import integrations
 

@@ -90,10 +90,10 @@ def test_decoding_is_timed_from_the_first_token(monkeypatch):
 
 def test_the_floor_is_the_slower_of_arithmetic_and_memory(serve, model):
     engine = serve(dtype=None)
-    runner, results = engine._driver.runner, [engine.generate(text(0, 1), 1)]
+    runner, results = engine._client.runner, [engine.generate(text(0, 1), 1)]
     weights = sum(each.numel() for each in model.parameters() if each.ndim == 2)
     by_memory = floor_ms(Limits(1e9, 1), runner, ONE, results)
-    assert by_memory == pytest.approx((2 * weights + runner.shape.bytes) / 1e6)
+    assert by_memory == pytest.approx((2 * weights + runner.cache_spec.bytes_per_token) / 1e6)
     assert floor_ms(Limits(1, 1e9), runner, ONE, results) == pytest.approx(2 * weights / 1e6, 0.05)
 
 

@@ -150,7 +150,7 @@ def test_the_simulator_finds_what_the_engine_finds(serve, eviction):
         )
         result = engine.generate(prompt, 10, ignore_eos=True)
         real.append(result.cached_tokens + result.repaired_tokens)
-        replay.serve(Visit(engine._driver.intake.encoder.encode(prompt), 10))
+        replay.serve(Visit(engine._client.inputs.encoder.encode(prompt), 10))
         simulated.append(replay.used - sum(simulated))
     assert engine.cache_stats()["evictions"] > 100
     assert simulated == real

@@ -1,7 +1,7 @@
 import pytest
 
 from kvboost import BudgetError, GenerationMode, ModelError
-from kvboost.engine.cache import Cache
+from kvboost.cache.manager import KVCacheManager
 from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
 
 TOKEN_BYTES = 768  # of the tiny model in float32
@@ -32,7 +32,7 @@ def test_an_exact_hit_copies_nothing(serve):
     for seed in (1, 2):
         engine.generate([*text(0, 200), seed, 3, 4], 1)
     assert engine.cache_stats()["cached_slots"] == 300 + 2 * 3
-    assert engine._driver.loop.cache.pool.slots.touched == 300 + 2 * 3
+    assert engine._client.loop.cache.pool.slots.touched == 300 + 2 * 3
 
 
 def test_replies_are_cached_without_being_read_again(serve, model, steps):
@@ -137,7 +137,7 @@ def test_stats_count_requests_by_outcome(serve):
 
 @pytest.mark.parametrize("dtype", [None, "float32"])
 def test_verify_correctness_leaves_no_trace_and_can_fail(serve, monkeypatch, dtype):
-    engine, store = serve(dtype=dtype), Cache.store
+    engine, store = serve(dtype=dtype), KVCacheManager.store
     before = engine.cache_stats()
     assert engine.verify_correctness() is True
     assert engine.cache_stats() == before
@@ -146,7 +146,7 @@ def test_verify_correctness_leaves_no_trace_and_can_fail(serve, monkeypatch, dty
         cache.pool.kv[:, 1, :, reading.slots] = 0
         return store(cache, reading, *terms)
 
-    monkeypatch.setattr(Cache, "store", store_damaged)
+    monkeypatch.setattr(KVCacheManager, "store", store_damaged)
     assert engine.verify_correctness() is False
 
 

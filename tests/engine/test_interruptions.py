@@ -8,10 +8,10 @@ from itertools import count
 import pytest
 
 from kvboost import ClosedError, KVBoost, KVBoostError, ModelError
-from kvboost.engine.turns import Turns
-from kvboost.index import Index
-from kvboost.kernels import Twins
-from kvboost.kv import Slots
+from kvboost.cache.index import Index
+from kvboost.cache.slots import SlotAllocator
+from kvboost.engine.step_lock import StepLock
+from kvboost.kernels import ReferenceKernels
 from tests.models import assert_as_stock, assert_no_leak, text, tiny_model
 
 STORED = text(1, 100) + text(2, 100)
@@ -47,8 +47,13 @@ def assert_usable(engine, model):
 
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
-    [(Slots, "take", 0), (Slots, "share", 0), (Index, "insert", 0), (Slots, "release", 0)]
-    + [(Twins, "attend", number) for number in range(0, 24, 3)],
+    [
+        (SlotAllocator, "take", 0),
+        (SlotAllocator, "share", 0),
+        (Index, "insert", 0),
+        (SlotAllocator, "release", 0),
+    ]
+    + [(ReferenceKernels, "attend", number) for number in range(0, 24, 3)],
 )
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGALRM])
 @pytest.mark.parametrize("strategy", ["auto", "cacheblend"])
@@ -73,7 +78,7 @@ def test_a_failure_inside_the_model(serve, model, monkeypatch, error, name, numb
 
     engine = serve(max_step_tokens=16)
     engine.warm(STORED)
-    at_call(monkeypatch, Twins, name, number, fail)
+    at_call(monkeypatch, ReferenceKernels, name, number, fail)
     with pytest.raises(error):
         engine.generate_batch([PROMPT, text(5, 30)], 8, ignore_eos=True)
     assert_usable(engine, model)
@@ -133,7 +138,9 @@ def test_threads_share_steps_and_get_their_own_answers(serve, model, steps):
         assert_as_stock(model, prompt, result)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Index, "insert"), (Slots, "share"), (Slots, "take")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Index, "insert"), (SlotAllocator, "share"), (SlotAllocator, "take")]
+)
 def test_torn_bookkeeping_costs_the_cache_and_never_an_answer(
     serve, model, monkeypatch, owner, name
 ):
@@ -161,20 +168,20 @@ def test_logits_that_are_not_finite_fail_that_request_alone(serve):
 def test_a_signal_handler_may_close_the_engine(model, tokenizer, monkeypatch, handle):
     engine = KVBoost(model, tokenizer, dtype="float32")
     handle(signal.SIGTERM, lambda *_: engine.close())
-    at_call(monkeypatch, Twins, "attend", 1, lambda: signal.raise_signal(signal.SIGTERM))
+    at_call(monkeypatch, ReferenceKernels, "attend", 1, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(ClosedError):
         engine.generate(PROMPT, ignore_eos=True)
 
 
 def test_a_call_from_inside_the_model_is_an_error_not_a_hang(serve, monkeypatch):
     engine = serve()
-    at_call(monkeypatch, Twins, "attend", 0, engine.cache_stats)
+    at_call(monkeypatch, ReferenceKernels, "attend", 0, engine.cache_stats)
     with pytest.raises(KVBoostError, match="inside its own forward pass"):
         engine.generate(PROMPT)
 
 
 def test_polling_threads_take_turns_with_the_steps():
-    turns, order, done = Turns(), [], threading.Event()
+    turns, order, done = StepLock(), [], threading.Event()
 
     def poll(name):
         while not done.is_set() and len(order) < 10_000:

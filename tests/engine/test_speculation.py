@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvboost import ModelError, OptionError
-from kvboost.decode.lookup import look_up
-from tests.kv.test_paging import least_budget
+from kvboost.engine.speculation.ngram import look_up
+from tests.cache.test_paging import least_budget
 from tests.model.test_families import phi3
 from tests.models import (
     assert_as_stock,
@@ -159,7 +159,7 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
         {"cache_salt": "a", "mode": "baseline"},
     ):
         engine.generate(text(0, 50), 5, **keywords)
-    index = engine._driver.loop.speculator.drafter._loop.cache.index
+    index = engine._client.loop.speculator.drafter._loop.cache.index
     assert len({chunk.namespace for chunk in index}) == 3
     engine.reset_cache()
     assert not len(index)
@@ -167,7 +167,7 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
 
 def test_a_draft_model_that_fails_is_dropped(serve, model, draft, caplog):
     engine = serve(speculation="draft", draft_model=draft)
-    engine._driver.loop.speculator.drafter._loop.runner.compute = lambda *_: 1 / 0
+    engine._client.loop.speculator.drafter._loop.runner.compute = lambda *_: 1 / 0
     assert_as_stock(model, text(0, 50), engine.generate(text(0, 50), 9))
     assert caplog.text.count("the draft model failed with ZeroDivisionError") == 1
 
@@ -182,7 +182,7 @@ def test_no_guess_crosses_a_scaling_switch(serve, monkeypatch):
     expected = serve(model, speculation="off").generate(text(0, 50), 20, **asked)
     whole = np.array(text(0, 50) + expected.token_ids)
     monkeypatch.setattr(
-        "kvboost.engine.speculation.look_up", lambda x, n: (whole[len(x) :][:n], 16)
+        "kvboost.engine.speculation.speculator.look_up", lambda x, n: (whole[len(x) :][:n], 16)
     )
     found = [x.logprob for x in serve(model).generate(text(0, 50), 20, **asked).logprobs]
     assert found == pytest.approx([x.logprob for x in expected.logprobs], abs=1e-3)

@@ -4,7 +4,7 @@ import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvboost import TokenKind
-from kvboost.kernels import Twins
+from kvboost.kernels import ReferenceKernels
 from tests.engine.test_moved import HEADER, QUESTION, A, B, positions
 from tests.models import assert_as_stock, tiny_model
 
@@ -48,9 +48,9 @@ def test_no_strategy_makes_a_hidden_full_pass(serve, monkeypatch, strategy):
     model = tiny_model(num_hidden_layers=24, max_position_embeddings=2048)
     engine, passage = serve(model, recompute_strategy=strategy), (A + B) * 5
     engine.warm(passage)
-    rows, attend = [], Twins.attend
+    rows, attend = [], ReferenceKernels.attend
     monkeypatch.setattr(
-        Twins, "attend", lambda *given: rows.append(given[5].rows) or attend(*given)
+        ReferenceKernels, "attend", lambda *given: rows.append(given[5].rows) or attend(*given)
     )
     result = engine.generate([*HEADER, *passage, *QUESTION], 1)
     choosing = sum(rows) / 24 - (result.prompt_tokens - result.cached_tokens)
@@ -62,7 +62,7 @@ def test_unrepaired_kv_gains_the_mean_drift_of_its_spans_repaired_rows(serve, mo
     engine = serve(max_step_tokens=13)
     engine.warm(A + B)
     result = engine.generate(PROMPT, 1)
-    cache, prompt = engine._driver.loop.cache, np.array(PROMPT, np.int32)
+    cache, prompt = engine._client.loop.cache, np.array(PROMPT, np.int32)
     slots = cache.index.continued(b"", prompt, cache.index.exact_prefix(b"", prompt)).slots
     held = cache.pool.kv[1][:, :, slots]
 

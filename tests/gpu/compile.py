@@ -24,7 +24,7 @@ def compile_instead(kernel, grid, *arguments):
 
 
 if __name__ == "__main__":
-    gpu._launch, kernels, rows = compile_instead, gpu.Triton(), np.arange(3)
+    gpu._launch, kernels, rows = compile_instead, gpu.TritonKernels(), np.arange(3)
     pool, q = torch.zeros(1, 2, 2, 9, 256, dtype=torch.bfloat16), torch.zeros(1, 16, 3, 256)
     layout, scoring = Layout([Segment(rows, rows, 1)], 2, q.device), Scoring(0.1, 40, 50.0)
     kernels.attend(q, q[:, :2], q[:, :2], pool[0], layout, scoring)

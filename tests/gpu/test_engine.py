@@ -2,7 +2,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kvboost import KVBoost
-from kvboost.model import Runner
+from kvboost.model import ModelRunner
 from tests.awq_files import write_awq
 from tests.families import stock
 from tests.model.test_streaming import least_budget
@@ -18,7 +18,9 @@ def assert_near(model, prompt, result):
 def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, monkeypatch):
     from kvboost.kernels import gpu
 
-    monkeypatch.setattr("kvboost.store.fetch.PATIENCE", 600)  # for the interpreter, or a compiler
+    monkeypatch.setattr(
+        "kvboost.cache.store.fetch.PATIENCE", 600
+    )  # for the interpreter, or a compiler
     launched, launch = set(), gpu._launch
     monkeypatch.setattr(gpu, "_launch", lambda *x: launched.add(x[0].__name__) or launch(*x))
     model = write_awq(tiny_model("qwen2", **SMALL), tokenizer, tmp_path)
@@ -68,7 +70,7 @@ class Reads(TorchFunctionMode):
 def test_a_step_waits_for_the_device_only_to_read_its_logits(serve, device, monkeypatch):
     engine, run, reads = (
         serve(tiny_model(**SMALL), dtype=None, device=device.type, speculation="off"),
-        Runner.run,
+        ModelRunner.run,
         Reads(),
     )
     engine.warm([1])
@@ -81,7 +83,7 @@ def test_a_step_waits_for_the_device_only_to_read_its_logits(serve, device, monk
         with torch._C.DisableTorchFunction():  # the interpreter's own copies
             kernel[grid](*given)
 
-    monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setattr(ModelRunner, "run", watched)
     monkeypatch.setattr("kvboost.kernels.gpu._launch", unwatched)
     engine.generate_batch([text(0, 9), text(1, 5)], 3, ignore_eos=True)
     assert reads.seen == ["cpu"] * 3

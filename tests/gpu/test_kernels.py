@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Code, Layout, Quantized, Scoring, Segment, Twins
-from kvboost.kv import Codec, Pool, Shape
-from kvboost.kv.device_codec import DeviceCodec
+from kvboost.cache.pool import KVPool
+from kvboost.cache.spec import KVCacheSpec
+from kvboost.cache.store.codec import Codec
+from kvboost.cache.store.device_codec import DeviceCodec
+from kvboost.kernels import Code, Layout, Quantized, ReferenceKernels, Scoring, Segment
 
-twin = Twins()
+twin = ReferenceKernels()
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ def test_attention_equals_its_twin(
     slots = np.random.default_rng(0).permutation(1000)
     segments = [Segment(slots[:600], np.array([599]), 1), Segment(slots[600:601], np.array([0]))]
     if not decodes:
-        segments[0] = Segment(slots[:200], np.array([3, 64, 65, 130, 190]), watched=2)
+        segments[0] = Segment(slots[:200], np.array([3, 64, 65, 130, 190]), scored_queries=2)
         segments.append(Segment(np.append(slots[:3], slots[700:767]), np.arange(30, 70)))
     rows = sum(len(each.index) for each in segments)
     q, k, v = (torch.randn(1, n, rows, width, device=device) for n in (heads, kv_heads, kv_heads))
@@ -60,9 +62,15 @@ def test_moving_equals_its_twin(triton, device, width, half):
 
 @pytest.mark.parametrize(("bits", "tokens", "width"), [(16, 3, 6), (8, 65, 6), (4, 33, 38)])
 def test_dequantizing_equals_the_codec(triton, device, bits, tokens, width):
-    shape, frequencies = Shape(2, 1, width, torch.float16), np.float32([[1, 0.3], [0.1, 0]])
+    shape, frequencies = (
+        KVCacheSpec.uniform(2, 1, width, torch.float16),
+        np.float32([[1, 0.3], [0.1, 0]]),
+    )
     plain, kv = Codec(shape, bits, frequencies), torch.randn(2, 2, 1, tokens, width).half().numpy()
-    data, pool = memoryview(plain.encode(kv, 70)), Pool(shape, tokens * shape.bytes, device)
+    data, pool = (
+        memoryview(plain.encode(kv, 70)),
+        KVPool(shape, tokens * shape.bytes_per_token, device),
+    )
     pool.write(
         np.arange(tokens),
         DeviceCodec(shape, bits, frequencies, triton, device).decode(data, tokens, 70),

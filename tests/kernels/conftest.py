@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 import torch
 
-from kvboost.kernels.native import Native, variants
+from kvboost.kernels.native import NativeKernels, variants
 from tests.kernels.worker import ARM_COMPILER, EMULATOR, Worker
 from tests.tools import needs
 
@@ -22,11 +22,11 @@ def native(request, worker_for, monkeypatch):
     """Every variant that this machine runs, as built and under sanitizers; and NEON in any case."""
     variant, way = request.param
     torch.manual_seed(0)
-    monkeypatch.setattr(Native, "threads", 2)
+    monkeypatch.setattr(NativeKernels, "threads", 2)
     if way == "built":
-        yield Native(variant)
+        yield NativeKernels(variant)
         return
     for tool in (ARM_COMPILER, EMULATOR) if way == "emulated" else ("gcc",):
         needs(tool, shutil.which(tool))
     with worker_for(variant, way == "emulated").install(monkeypatch):
-        yield Native(variant)
+        yield NativeKernels(variant)

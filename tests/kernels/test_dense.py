@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Layout, Scoring, Segment, Twins, laid_out
+from kvboost.kernels import Layout, ReferenceKernels, Scoring, Segment, laid_out
 from kvboost.kernels.dense import DenseLayer, DenseParts, run_layers
 
 ROWS = 45
@@ -16,7 +16,7 @@ def test_a_fused_layer_equals_the_twins_in_turn(native, hidden, inner, width):
     norms, x = (1 + torch.rand(2, hidden)).unbind(), torch.randn(1, ROWS, hidden)
     angles = (6 * torch.rand(1, ROWS, width // 2)).repeat(1, 1, 2)
     layout = Layout([Segment(np.arange(ROWS), np.arange(ROWS))], 2, x.device)
-    kv, twin = torch.zeros(4, 2, 2, ROWS, width, dtype=torch.bfloat16), Twins()
+    kv, twin = torch.zeros(4, 2, 2, ROWS, width, dtype=torch.bfloat16), ReferenceKernels()
     apart = [native.pack(weight, None) for weight in weights]
     with pytest.raises(ValueError, match="lie apart"):
         DenseLayer(DenseParts(norms, 1e-5, *apart, width, Scoring(0.3)))

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Code, Layout, Part, Quantized, Scoring, Segment, Twins
-from kvboost.kernels.native import Native, variants
+from kvboost.kernels import Code, Layout, Part, Quantized, ReferenceKernels, Scoring, Segment
+from kvboost.kernels.native import NativeKernels, variants
 
 CPU = torch.device("cpu")
-twin = Twins()
+twin = ReferenceKernels()
 
 
 def rounded(*shape):
@@ -54,7 +54,7 @@ def test_quantized_weights_multiply_as_their_values_do(native, code, outputs, bl
 @pytest.mark.parametrize("threads", [1, 3, 40])
 def test_any_number_of_threads_does_every_task_of_a_linear_layer(native, threads, monkeypatch):
     weight, x = torch.randn(300, 40).bfloat16(), rounded(400, 40)
-    monkeypatch.setattr(Native, "threads", threads)
+    monkeypatch.setattr(NativeKernels, "threads", threads)
     torch.testing.assert_close(native.linear(x, native.pack(weight, None)), x @ weight.float().T)
 
 
@@ -86,9 +86,9 @@ def test_attention_equals_its_twin(native, heads, kv_heads, width, window, cap, 
     slots = chance.permutation(900)
     scattered = np.sort(chance.choice(np.arange(30, 300), 41, replace=False))
     segments = [
-        Segment(slots[:300], scattered, watched=9),
+        Segment(slots[:300], scattered, scored_queries=9),
         Segment(np.append(slots[:30], slots[300:529]), np.arange(100, 259)),  # shares a prefix
-        Segment(slots[600:601], np.array([0]), watched=1),
+        Segment(slots[600:601], np.array([0]), scored_queries=1),
         Segment(slots[700:828], np.array([127])),
     ]
     q, k, v = (rounded(1, 202, n, width).transpose(1, 2) for n in (heads, kv_heads, kv_heads))
@@ -126,13 +126,13 @@ def test_a_row_attends_the_same_in_any_company(native, window):
 @pytest.mark.parametrize("window", [None, 140])
 @pytest.mark.parametrize("seed", range(3))
 def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window, monkeypatch):
-    monkeypatch.setattr(Native, "threads", 1 + 2 * seed)
+    monkeypatch.setattr(NativeKernels, "threads", 1 + 2 * seed)
     chance, segments = np.random.default_rng(seed), []
     for number in range(1, 13):
         shared, own = chance.choice([0, 127, 128, 255, 256, 300, 300]), chance.choice([1, 2, 140])
         table = np.append(np.arange(shared), 300 * number + np.arange(own))
         rows = np.arange(len(table))[-chance.choice([1, own]) :]
-        segments.append(Segment(table, rows, watched=number % 2))
+        segments.append(Segment(table, rows, scored_queries=number % 2))
     together = Layout(segments, 2, CPU)
     q, k, v = (torch.randn(1, n, together.rows, 8) for n in (6, 2, 2))
     layer = torch.randn(2, 2, 3900, 8).bfloat16()
@@ -141,7 +141,7 @@ def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window
         alone, rows = Layout([segment], 2, CPU), slice(end - len(segment.index), end)
         out = native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, alone, Scoring(0.5, window))
         assert torch.equal(out, whole[:, rows])
-        assert not segment.watched or torch.equal(alone.mass_of(0), together.mass_of(number))
+        assert not segment.scored_queries or torch.equal(alone.mass_of(0), together.mass_of(number))
 
 
 def test_the_probe_counts_its_operations(native):
@@ -180,7 +180,7 @@ def test_sums_and_shifts_by_group_equal_their_twins(native, width, half):
 
 
 def test_bad_shapes_and_slots_never_reach_c():
-    native, x = Native(variants()[0]), torch.ones(1, 1, 1, 4)
+    native, x = NativeKernels(variants()[0]), torch.ones(1, 1, 1, 4)
     pool = torch.zeros(1, 2, 1, 8, 4, dtype=torch.bfloat16)
 
     def attend(q=x, layer=pool[0], table=(0,), index=(0,)):

@@ -4,7 +4,7 @@ from peft import IA3Config, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from kvboost import ModelError, OptionError
-from kvboost.model.pooled import PooledRunner
+from kvboost.model.runner.batched import BatchedRunner
 from kvboost.options import Generation
 from scripts.small_models import small_model
 from tests.adapters import save_adapter
@@ -24,20 +24,20 @@ KINDS = {
 
 
 def mixed(engine, prompt, names, tokens=5):
-    driver = engine._driver
-    requests = [driver.intake.request(prompt, Generation(tokens, adapter=name)) for name in names]
-    driver.finish(requests)
+    client = engine._client
+    requests = [client.inputs.request(prompt, Generation(tokens, adapter=name)) for name in names]
+    client.finish(requests)
     return [request.result(0) for request in requests]
 
 
 def test_a_batch_that_mixes_adapters_equals_peft_for_each(serve, tmp_path, monkeypatch):
-    model, passes, forward = tiny_model(tie_word_embeddings=False), [], PooledRunner._forward
+    model, passes, forward = tiny_model(tie_word_embeddings=False), [], BatchedRunner._forward
     engine, oracles = serve(model), {None: model}
     for seed, (name, settings) in enumerate(KINDS.items()):
         oracles[name] = save_adapter(model, tmp_path / name, seed, **settings)
         engine.load_adapter(name, tmp_path / name)
     monkeypatch.setattr(
-        PooledRunner, "_forward", lambda *x: passes.append(len(x[1])) or forward(*x)
+        BatchedRunner, "_forward", lambda *x: passes.append(len(x[1])) or forward(*x)
     )
     for cached in (0, 59):
         results = mixed(engine, text(0, 60), oracles)

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvboost import KVBoost, ModelError
-from kvboost.model.formats.awq import Gemm
-from kvboost.model.standins import linears_of
+from kvboost.model.layers.replacements import linears_of
+from kvboost.model.loaders.awq import Gemm
 from tests.awq_files import words, write_awq
 from tests.families import check_family, stock
 from tests.models import real_model, real_tokenizer, tiny_model
@@ -30,7 +30,7 @@ def test_the_packing_is_that_of_compressed_tensors():
 def test_a_checkpoint_reads_as_its_weights_do_and_stays_packed(
     tmp_path, tokenizer, group, monkeypatch
 ):
-    monkeypatch.setattr("kvboost.model.weights.STRIP", 1)
+    monkeypatch.setattr("kvboost.model.layers.weights.STRIP", 1)
     model = qwen()
     for name, x in model.named_parameters():
         x /= 1 if "norm" in name else 2
@@ -42,7 +42,7 @@ def test_a_checkpoint_reads_as_its_weights_do_and_stays_packed(
             tmp_path, weight_budget="800KB" if group == 128 else None
         ),
     )
-    layers = engine._driver.runner._shadow.model.layers
+    layers = engine._client.runner._model.model.layers
     bits = {8 * x.matrix.weight.nbytes / x.matrix.outputs / 256 for x in linears_of(layers)}
     assert (bits, engine.support.fused_layers) == ({4 + 32 / min(group, 128)}, 3)
 

@@ -104,7 +104,7 @@ def test_a_reply_that_passes_longropes_switch_is_read_again(serve):
                 float(logits.log_softmax(-1)[found.token]), abs=1e-3
             )
     assert engine.generate(text(0, 90), 1).cached_tokens == 89
-    check_rotation(engine._driver.runner, 1e-3, reach=101, new=500)
+    check_rotation(engine._client.runner, 1e-3, rope_length=101, new=500)
 
 
 def test_dynamic_scaling_goes_on_past_the_configured_length(serve):

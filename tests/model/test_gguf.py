@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from kvboost import KVBoost, ModelError
-from kvboost.model.standins import linears_of
+from kvboost.model.layers.replacements import linears_of
 from tests.families import check_family, stock
 from tests.gguf_files import write_gguf
 from tests.model.test_families import ORIGINAL, phi3, scaled
@@ -59,7 +59,7 @@ def test_a_file_reads_as_its_weights_do_in_the_stock_model(tmp_path, name, kind)
     path, oracle = write_gguf(model, WORDS, tmp_path / "a.gguf", kind), as_stored(model, kind)
     check_family(oracle, KVBoost.from_pretrained(path, dtype="float32"))
     check_family(oracle, engine := KVBoost.from_pretrained(tmp_path, gguf_file="a.gguf"))
-    matrices = [each.matrix for each in linears_of(engine._driver.runner._shadow)]
+    matrices = [each.matrix for each in linears_of(engine._client.runner._model)]
     bits = {8 * x.weight.nbytes / x.columns / x.inputs for x in matrices}
     assert bits == {{"Q8_0": 8.5, "Q4_0": 4.5}.get(kind, 16)}
 

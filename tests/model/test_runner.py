@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kvboost import KVBoost
+from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
 from kvboost.kernels.native import variants
-from kvboost.kv import Pool
-from kvboost.model import Mover, Rows, make_runner
+from kvboost.model import KVMover, Rows, make_runner
 from kvboost.options import Options
 from tests.models import FAMILIES, assert_as_stock, real_model, stock_logits, text, tiny_model
 
@@ -34,10 +34,10 @@ def build(name):
 def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype, tolerance):
     model, tokens, places = build(name), text(0, 30), np.arange(30)
     runner = make_runner(model, CPU, Options(dtype=dtype))
-    pool = Pool(runner.shape, 60 * runner.shape.bytes, CPU)
+    pool = KVPool(runner.cache_spec, 60 * runner.cache_spec.bytes_per_token, CPU)
     for old, new in [(0, 901), (990, 3)]:
         runner.run([Rows(np.array(tokens), places + old, Segment(places, places), 0)], pool)
-        Mover(runner.kernels, pool.kv, runner.frequencies()).move(
+        KVMover(runner.kernels, pool.kv, runner.frequencies()).move(
             places, places + 30, places + old, places + new
         )
         with torch.inference_mode():
@@ -103,14 +103,14 @@ def test_a_model_gives_up_its_weights_only_when_told_to(tokenizer, consume):
 
 
 def test_from_pretrained_keeps_one_copy_of_the_weights(tokenizer, tmp_path):
-    class Keeper(KVBoost):
+    class RetentionTracker(KVBoost):
         def __init__(self, model, tokenizer, **options):
             super().__init__(model, tokenizer, **options)
             self.left = sum(each.numel() for each in linear_weights(model))
 
     tiny_model(dtype=torch.bfloat16).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert Keeper.from_pretrained(tmp_path).left == 0
+    assert RetentionTracker.from_pretrained(tmp_path).left == 0
 
 
 def linear_weights(model):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvboost import KVBoost, OptionError
-from kvboost.model import streaming
-from kvboost.model.standins import linears_of
+from kvboost.model.layers.replacements import linears_of
+from kvboost.model.offload import streaming
 from scripts.small_models import small_model
 from tests.adapters import save_adapter
 from tests.families import check_family
@@ -18,7 +18,7 @@ def transport(request, monkeypatch):
     """The second is a GPU's, here without its stream."""
     if request.param == "copied":
         monkeypatch.setattr(
-            "kvboost.model.choose.transport_for",
+            "kvboost.model.factory.transport_for",
             lambda device, size, _: streaming.Copied(device, size),
         )
 
@@ -50,11 +50,11 @@ def test_streaming_changes_no_bit(
         assert torch.equal(whole.first_token_logits, own.first_token_logits)
         assert (whole.token_ids, whole.spans) == (own.token_ids, own.spans)
     assert own.moved_tokens
-    runner = engine._driver.runner
+    runner = engine._client.runner
     matrices = [
         x.matrix.weight
         for n in range(5 - streamed)
-        for x in linears_of(runner._shadow.model.layers[n])
+        for x in linears_of(runner._model.model.layers[n])
     ]
     assert sum(x.nbytes for x in matrices) <= spare
 
@@ -70,7 +70,7 @@ def test_other_families_stream(serve, transport, family):
 def test_a_long_prompt_streams_the_weights_once_and_twice_with_repair(serve):
     model = tiny_model(num_hidden_layers=4)
     engine = serve(model, weight_budget=least_budget(serve, model), max_step_tokens=64)
-    streamer = engine._driver.runner.streamer
+    streamer = engine._client.runner.streamer
     engine.warm([1])
     for prompt, passes in ((text(0, 700), 1), ([1, *text(0, 700), *text(1, 30)], 2)):
         before, result = streamer.loads, engine.generate(prompt, 1)
@@ -100,7 +100,7 @@ def test_the_next_layer_is_asked_for_before_this_one_computes():
 def test_a_model_that_would_not_fit_streams_with_a_message(serve, monkeypatch, caplog):
     model = tiny_model(num_hidden_layers=5)
     assert serve(model).support.streamed_layers == 0
-    monkeypatch.setattr("kvboost.model.residence.free_memory", lambda _: 500_000)
+    monkeypatch.setattr("kvboost.model.offload.placement.free_memory", lambda _: 500_000)
     assert serve(model).support.streamed_layers == 5
     assert "do not fit in free memory, so 5 of 5 layers are streamed" in caplog.text
 
@@ -125,7 +125,7 @@ def test_what_cannot_work_is_refused_at_load(serve, model, tmp_path, folder):
 def test_packing_in_strips_changes_no_bit(monkeypatch, tokenizer, dtype):
     logits = []
     for strip in (1 << 30, 1):
-        monkeypatch.setattr("kvboost.model.weights.STRIP", strip)
+        monkeypatch.setattr("kvboost.model.layers.weights.STRIP", strip)
         model = tiny_model(dtype=dtype, mlp_bias=True, intermediate_size=201)
         logits.append(
             KVBoost(model, tokenizer, consume=True).generate(text(0, 9), 1).first_token_logits

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.index import Match
+from kvboost.cache.index import Match
 from kvboost.options import Options
 from kvboost.reuse import Repair, plan_moves
 

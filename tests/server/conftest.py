@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvboost.decode import Sampler
+from kvboost.sampling.sampler import Sampler
 from tests.models import EOS, tiny_model
 from tests.server.hosts import hosted, launched
 

@@ -11,8 +11,8 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvboost.engine.admission import Admission
-from kvboost.model import Runner
+from kvboost.engine.scheduler import Admission
+from kvboost.model import ModelRunner
 from tests.models import assert_no_leak, text
 from tests.server.hosts import launched, post, sent, streamed, until
 
@@ -22,7 +22,7 @@ LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 0}
 @pytest.fixture
 def passes(monkeypatch):
     """Each forward pass waits for a permit, and is counted as it begins."""
-    permits, run = threading.Semaphore(0), Runner.run
+    permits, run = threading.Semaphore(0), ModelRunner.run
     permits.begun = 0
 
     def held(*given):
@@ -30,7 +30,7 @@ def passes(monkeypatch):
         permits.acquire()
         return run(*given)
 
-    monkeypatch.setattr(Runner, "run", held)
+    monkeypatch.setattr(ModelRunner, "run", held)
     yield permits
     permits.release(10**4)
 
@@ -39,7 +39,7 @@ def passes(monkeypatch):
 @pytest.mark.parametrize("steps", [1, 9], ids=["reading", "replying"])
 def test_work_stops_within_a_step_when_its_client_leaves(host, passes, steps, stream):
     engine, url = host({"max_step_tokens": 20})
-    loop = engine._driver.loop
+    loop = engine._client.loop
     passes.release(steps)
     with sent(url, prompt=text(0, 100), stream=stream, **LONG):
         until(lambda: passes.begun == steps + 1)
@@ -60,7 +60,7 @@ def test_warming_and_explaining_stop_too(host, passes, path):
     engine.warm(text(0, 100))
     with sent(url, path, prompt=[1, *text(0, 100), *text(1, 20)]):
         until(lambda: passes.begun == 26)
-        request = engine._driver.loop._running[0].request
+        request = engine._client.loop._running[0].request
     until(lambda: request.cancelled)
     passes.release(100)
     until(lambda: request.over)
@@ -73,7 +73,7 @@ def test_a_reply_ends_where_pins_leave_no_more_room(host, passes):
         running = threads.submit(post, url, prompt=text(1, 100), **LONG)
         until(lambda: passes.begun)
         pinning = threads.submit(post, url, "/v1/warm", prompt=text(0, 100), pin=True)
-        until(lambda: engine._driver.loop.arriving)
+        until(lambda: engine._client.loop.arriving)
         passes.release(10**4)
     after = post(url, prompt=text(0, 250), **LONG).json()
     assert pinning.result().ok
@@ -106,14 +106,14 @@ def test_a_failure_is_that_requests_alone_and_keeps_its_prompt_out_of_the_log(
     host, monkeypatch, caplog
 ):
     _, url = host()
-    run, calls, prompt = Runner.run, iter(range(99)), "confidential"
+    run, calls, prompt = ModelRunner.run, iter(range(99)), "confidential"
 
     def failing(*given):
         if next(calls) in (0, 3):
             raise KeyError(prompt)
         return run(*given)
 
-    monkeypatch.setattr(Runner, "run", failing)
+    monkeypatch.setattr(ModelRunner, "run", failing)
     assert post(url, prompt=prompt, **LONG).status_code == 500
     assert (
         streamed(post(url, prompt=prompt, stream=True, **LONG))[-1]["error"]["type"] == "api_error"
@@ -134,7 +134,7 @@ def test_when_the_inference_thread_dies_health_fails_and_no_request_hangs(
         running = threads.submit(post, url, prompt="a", **LONG)
         until(lambda: passes.begun)
         waiting = threads.submit(post, url, prompt="b", **LONG)
-        until(lambda: engine._driver.loop.arriving)
+        until(lambda: engine._client.loop.arriving)
         monkeypatch.setattr(Admission, "admit", die)
         passes.release()
         answers = [running.result(), waiting.result(), post(url, prompt="c")]
@@ -194,7 +194,7 @@ def test_a_crowd_on_a_tight_cache(host):
     def memory_after(numbers):
         with ThreadPoolExecutor(32) as clients:
             assert sum(clients.map(one, numbers)) > len(numbers) // 3
-        until(lambda: not engine._driver._pump._requests)
+        until(lambda: not engine._client._pump._requests)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

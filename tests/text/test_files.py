@@ -1,7 +1,7 @@
 import pytest
 
 from kvboost import PromptError
-from kvboost.text import decode_text
+from kvboost.text.files import decode_text
 
 TEXT = "Grüße,\n世界\n"
 

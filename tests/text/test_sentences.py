@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvboost.text import ends_sentence
+from kvboost.text.sentences import ends_sentence
 from tests.models import byte_tokenizer, real_tokenizer
 
 

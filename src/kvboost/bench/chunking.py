@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench import prose
-from kvboost.engine import KVBoost, driver_of
 from kvboost.options import ChunkStrategy
 
 PASSAGES = 60
@@ -48,7 +48,7 @@ def compare(
             states = []
             for _, prompt in zip(range(requests), traffic(passages, Random(0)), strict=False):
                 engine.generate(prompt, 1)
-                stored = sum(len(chunk.tokens) for chunk in driver_of(engine).loop.cache.index)
+                stored = sum(len(chunk.tokens) for chunk in client_of(engine).loop.cache.index)
                 states.append(engine.cache_stats() | {"stored": stored})
             last, settled = states[-1], states[requests // 2 :]
             total = sum(last[f"{kind}_tokens"] for kind in ("exact", "moved", "repaired", "new"))

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kvboost.engine import KVBoost, driver_of
+from kvboost.api import KVBoost, client_of
 
 
 def machine(engine: KVBoost) -> dict[str, Any]:
@@ -16,6 +16,6 @@ def machine(engine: KVBoost) -> dict[str, Any]:
         "processor": named[1] if named else platform.processor() or platform.machine(),
         "device": str(engine.device),
         "kernels": engine.kernels,
-        "threads": driver_of(engine).runner.kernels.threads,
+        "threads": client_of(engine).runner.kernels.threads,
         **{name: version(name) for name in ("torch", "transformers")},
     }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvboost.errors import PromptError
-from kvboost.text import records
+from kvboost.text.prompt_files import records
 
 
 @dataclass(frozen=True)

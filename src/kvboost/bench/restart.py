@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.processes import forget_pages, in_new_process
 from kvboost.bench.speed.workloads import Workload, workloads
-from kvboost.engine import KVBoost, driver_of
 from kvboost.model import load_tokenizer
 from kvboost.options import Generation, Options
 
@@ -87,10 +87,10 @@ def _ask(model: str, options: dict[str, Any], workload: Workload, salt: str) -> 
 
 def _timed(engine: KVBoost, workload: Workload, salt: str, mode: str) -> Answer:
     """It stores nothing, so that every round meets the same tiers."""
-    start, driver = time.perf_counter(), driver_of(engine)
+    start, client = time.perf_counter(), client_of(engine)
     generation = Generation.named({"max_new_tokens": 1, "mode": mode, "cache_salt": salt})
-    request = driver.intake.request(workload.prompts[0], generation, keeps=False)
-    driver.finish([request])
+    request = client.inputs.request(workload.prompts[0], generation, keeps=False)
+    client.finish([request])
     result, milliseconds = request.result(start), 1000 * (time.perf_counter() - start)
     logits = result.first_token_logits.numpy()
     return Answer(milliseconds, result.prompt_tokens, result.kv_reuse_ratio, logits)

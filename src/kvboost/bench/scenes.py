@@ -4,11 +4,11 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kvboost.api import KVBoost
 from kvboost.bench.prose import paragraphs
-from kvboost.engine import KVBoost
+from kvboost.chat.prompts import Prompt
 from kvboost.options import GenerationMode
 from kvboost.results import GenerationResult
-from kvboost.text import Prompt
 
 TOPICS = ("assert", "break", "continue", "del", "global", "lambda", "pass", "return", "while")
 INSTRUCTION = "Answer from the manual, in one short sentence."

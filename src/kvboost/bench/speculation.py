@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.guessable import request_for
-from kvboost.engine import KVBoost, driver_of
 from kvboost.results import GenerationResult
 
 
@@ -28,7 +28,7 @@ def gains(
     rounds: int,
     report: Callable[[str], object],
 ) -> list[Gain]:
-    speculator, found = driver_of(engine).loop.speculator, []
+    speculator, found = client_of(engine).loop.speculator, []
 
     def answer(prompt: list[int], *, guessing: bool) -> GenerationResult:
         """From an empty cache, in which an earlier round's reply cannot be looked up."""

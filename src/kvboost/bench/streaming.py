@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.processes import forget_pages, in_new_process, peak_memory
-from kvboost.engine import KVBoost, driver_of
 from kvboost.options import Options
 
 UNBUDGETED = {"weight_budget": None, "kv_budget": None}
@@ -20,7 +20,7 @@ UNGUESSED = {"speculation": "off", "draft_model": None}
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScoringPass:
     model: str
     prompt: list[int]
     new_tokens: int
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def outcomes(
-    trial: Trial, options: dict[str, Any], peers: list[str], report: Callable[[str], object]
+    trial: ScoringPass, options: dict[str, Any], peers: list[str], report: Callable[[str], object]
 ) -> Iterator[Outcome]:
     runs: dict[str, tuple[Any, dict[str, Any]]] = {}
     if "resident" in peers:
@@ -55,11 +55,11 @@ def outcomes(
         yield replace(in_new_process(run, trial, own), setting=name)
 
 
-def _ours(trial: Trial, options: dict[str, Any]) -> Outcome:
+def _ours(trial: ScoringPass, options: dict[str, Any]) -> Outcome:
     start = time.perf_counter()
     engine = KVBoost.from_pretrained(trial.model, **options)
     loaded, support = time.perf_counter() - start, engine.support
-    streamer = getattr(driver_of(engine).runner, "streamer", None)
+    streamer = getattr(client_of(engine).runner, "streamer", None)
     spill = getattr(streamer and streamer.transport, "spill", None)
     spills = [spill.file.fileno()] if spill and trial.cold else []
 
@@ -74,7 +74,7 @@ def _ours(trial: Trial, options: dict[str, Any]) -> Outcome:
     return Outcome("", *layers, *times, _peak(engine.device), result.token_ids)
 
 
-def _accelerate(trial: Trial, options: dict[str, Any]) -> Outcome:
+def _accelerate(trial: ScoringPass, options: dict[str, Any]) -> Outcome:
     """Its disk offload, in the checkpoint's dtype, in which it maps the files as they are."""
     start, times = time.perf_counter(), []
     with ExitStack() as stack:

@@ -64,7 +64,7 @@ def _setting(replay: Replay) -> str:
 
 
 def _show(result: Audit, model: str, places: tuple[str, ...], tolerance: float) -> None:
-    from kvboost.engine.audit import MOST_DIVERGENCE
+    from kvboost.api.audit import MOST_DIVERGENCE
 
     rows = [
         [

@@ -10,7 +10,7 @@ from kvboost.errors import OptionError
 from kvboost.options import Options
 
 if TYPE_CHECKING:
-    from kvboost.store import Survey
+    from kvboost.cache.store.maintenance import Survey
 
 app = typer.Typer(
     help="Look after the disk or the remote cache, for every model in it.",
@@ -67,7 +67,8 @@ def _chosen(folder: str | None, remote: str | None) -> Options:
 
 
 def _surveyed(options: Options, **how: Any) -> list["Survey"]:
-    from kvboost.store import check_tiers, survey
+    from kvboost.cache.store.factory import check_tiers
+    from kvboost.cache.store.maintenance import survey
 
     check_tiers(options)
     return list(survey(options, **how))

@@ -14,7 +14,7 @@ from kvboost.errors import BudgetError, PromptError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 
 if TYPE_CHECKING:
-    from kvboost.engine import Stream
+    from kvboost.api import Stream
 
 REPLY_TOKENS = 512
 

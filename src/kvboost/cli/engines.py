@@ -6,7 +6,7 @@ from kvboost.errors import OptionError
 from kvboost.options import Options
 
 if TYPE_CHECKING:
-    from kvboost.engine import KVBoost
+    from kvboost.api import KVBoost
 
 from kvboost.cli.terminal import err
 
@@ -25,7 +25,7 @@ def refuse_lasting_tiers(options: dict[str, Any]) -> None:
 def load_engine(model: str, options: dict[str, Any], adapter: str | None = None) -> "KVBoost":
     """An adapter's path becomes its name too."""
     Options.resolve(options)  # a bad option is refused before the slow import
-    from kvboost.engine import KVBoost
+    from kvboost.api import KVBoost
 
     if not err.is_terminal:
         from transformers.utils import logging

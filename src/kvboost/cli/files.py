@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kvboost.chat.prompts import Prompt
 from kvboost.cli.terminal import printable
 from kvboost.errors import BudgetError, OptionError, PromptError
 from kvboost.extras import require_extra
-from kvboost.text import Prompt, decode_text, parse_prompts
+from kvboost.text.files import decode_text
+from kvboost.text.prompt_files import parse_prompts
 
 LARGEST_INPUT = 64 << 20
 

@@ -10,12 +10,13 @@ import typer
 from kvboost import checks
 from kvboost.bench.simulate import traffic as traffics
 from kvboost.bench.simulate.traffic import KINDS, MOST_TOKENS, Visit
+from kvboost.chat.prompts import PromptEncoder
 from kvboost.cli.files import blamed_on, check_plot, read_text
 from kvboost.cli.flags import Json
 from kvboost.cli.terminal import listed, print_json, print_table, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options
-from kvboost.text import PromptEncoder, parse_prompts
+from kvboost.text.prompt_files import parse_prompts
 
 POLICIES = ("auto", "lru", "frequency")  # `importance` needs real keys
 CUTS = ("fixed", "document", "adaptive")  # `semantic` needs real text

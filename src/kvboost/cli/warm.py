@@ -20,7 +20,7 @@ from kvboost.options import DEFAULT_MODEL, Options
 from kvboost.server.settings import check_key, salt_within, tenant_of
 
 if TYPE_CHECKING:
-    from kvboost.engine import KVBoost
+    from kvboost.api import KVBoost
 
 
 @with_flags(options=Options)
@@ -121,8 +121,8 @@ def _walk(top: Path, pattern: str) -> Iterator[Path]:
 
 def _parts(engine: "KVBoost", text: str) -> list[list[int]]:
     """A text too long for the model or the pool is read in parts, which serve as moved text."""
-    from kvboost.engine import driver_of
+    from kvboost.api import client_of
 
-    tokens = driver_of(engine).intake.encoder.whole(text)
+    tokens = client_of(engine).inputs.encoder.whole(text)
     room = min(engine.context_length, engine.cache_stats()["total_slots"])
     return [tokens[start : start + room] for start in range(0, len(tokens), room)]

@@ -52,8 +52,8 @@ def serve_locally(
     ready: Callable[[], object],
 ) -> None:
     """On a Ray of its own, until SIGTERM or Ctrl-C."""
+    from kvboost.cache.memory import default_budget
     from kvboost.kernels.devices import best_device
-    from kvboost.kv import default_budget
     from kvboost.model import load_tokenizer
 
     load_tokenizer(model, options)  # a wrong name is refused before Ray starts

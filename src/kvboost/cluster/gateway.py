@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvboost.cluster.merging import merged
 from kvboost.cluster.replica import Forwarded
-from kvboost.schedule import marks_of
+from kvboost.routing import marks_of
 from kvboost.server.guard import guarded
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal, failure_event

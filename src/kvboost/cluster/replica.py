@@ -20,7 +20,7 @@ class Forwarded:
 
 class Replica:
     def __init__(self, model: str, options: dict[str, Any], settings: Settings) -> None:
-        from kvboost.engine import KVBoost
+        from kvboost.api import KVBoost
         from kvboost.server.app import create_app, loaded
 
         self._engine = loaded(lambda: KVBoost.from_pretrained(model, **options), settings)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from kvboost.schedule import Affinity
+from kvboost.routing import Affinity
 
 USUAL_TOKENS, MOST_TOKENS = 100_000, 10_000_000  # remembered for a replica, until and after it says
 SENDING = 5  # seconds after which a request that was never sent stops counting

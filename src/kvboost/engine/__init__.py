@@ -1,6 +1,10 @@
-"""The `KVBoost` facade, and the one step loop that joins the parts."""
+"""The step loop: a client takes requests, and the core runs what the scheduler plans."""
 
-from kvboost.engine.facade import KVBoost, driver_of
-from kvboost.engine.stream import AsyncStream, Stream
+import kvboost
 
-__all__ = ["AsyncStream", "KVBoost", "Stream", "driver_of"]
+
+def __getattr__(name: str) -> object:
+    # Released import paths. They are lazy so that the scheduler can be imported without torch.
+    if name in ("AsyncStream", "KVBoost", "Stream"):
+        return getattr(kvboost, name)
+    raise AttributeError(f"module 'kvboost.engine' has no attribute {name!r}")

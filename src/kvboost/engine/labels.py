@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.index import Prefix
+from kvboost.cache.index import Prefix
 from kvboost.results import Span, TokenKind
 from kvboost.reuse import Repair
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from kvboost.engine.idle import exiting
+from kvboost.engine.background import exiting
 from kvboost.engine.request import Request
 from kvboost.errors import ClosedError
 

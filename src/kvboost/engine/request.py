@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.decode import Piece, Reply
-from kvboost.engine.terms import Terms
+from kvboost.cache.index import Namespace
+from kvboost.cache.retention import Retention
+from kvboost.cache.store.tiered import PRIVATE
+from kvboost.engine.outputs import Reply, TokenDelta
 from kvboost.errors import KVBoostError
-from kvboost.index import Namespace
-from kvboost.model import Adapter, Scaling
+from kvboost.model import Adapter
 from kvboost.options import GenerationMode, Options
 from kvboost.results import GenerationResult, Span, TokenKind
-from kvboost.store import PRIVATE
+from kvboost.rope import RopeScaling
 
 HEADROOM = 64  # tokens of a reply for which room is set aside; a longer one may have to pause
 
@@ -29,7 +30,7 @@ class Request:
     offset: int = 0  # the position of the prompt's first token
     adapter: Adapter | None = None
     repair: Options | None = None  # in place of the engine's
-    terms: Terms | None = None
+    terms: Retention | None = None
     counted: bool = True  # in the cache's statistics, and by the idle work
     keeps: bool = True  # False reads the cache but adds nothing
     elastic: bool = False  # its reply may end where the pool does, instead of being refused
@@ -42,8 +43,8 @@ class Request:
     arrived: float = field(default_factory=time.perf_counter)
 
     # Set by the loop; `over` last of all.
-    pieces: deque[Piece] = field(default_factory=deque)
-    scaling: Scaling = field(default_factory=Scaling)
+    pieces: deque[TokenDelta] = field(default_factory=deque)
+    scaling: RopeScaling = field(default_factory=RopeScaling)
     loaded: bool = False  # the tiers have given what they have
     quantized: bool = False  # its prefix is, or rests on KV that is
     spans: tuple[Span, ...] = ()
@@ -59,16 +60,18 @@ class Request:
         self.most_slots = self.reusable + (self.reply.limit if self.reply else 0)
 
     @property
-    def reach(self) -> int:
+    def rope_length(self) -> int:
         return self.reach_at(len(self.prompt))
 
     def reach_at(self, length: int) -> int:
-        return self.scaling.reach(self.offset + len(self.asked), self.offset + length)
+        return self.scaling.rope_length(self.offset + len(self.asked), self.offset + length)
 
     @property
     def namespace(self) -> Namespace:
         """Its tenant's, narrowed by all else of a request that shapes KV."""
-        own = adapter_prefix(self.adapter) + (b"reach:%d:" % self.reach if self.reach else b"")
+        own = adapter_prefix(self.adapter) + (
+            b"reach:%d:" % self.rope_length if self.rope_length else b""
+        )
         return self.tenant + own if self.tenant.startswith(PRIVATE) else own + self.tenant
 
     @property
@@ -124,7 +127,7 @@ class Request:
         if self.reply and len(self.prompt) < len(self.asked) + len(self.reply.tokens):
             self.prompt = np.append(self.asked, self.reply.tokens).astype(np.int32)
 
-    def give(self, piece: Piece) -> None:
+    def give(self, piece: TokenDelta) -> None:
         self.pieces.append(piece)
         if self.notify:
             self.notify()

@@ -4,23 +4,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from kvboost import schedule
 from kvboost.arrays import Ints
-from kvboost.engine.cache import Cache
+from kvboost.cache.index import ComputedKV
+from kvboost.cache.manager import KVCacheManager
+from kvboost.cache.pool import Loss
+from kvboost.engine import policy
+from kvboost.engine.policy import Claim
 from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
 from kvboost.engine.snapshots import Snapshotter
 from kvboost.errors import BudgetError
-from kvboost.index import Reading
-from kvboost.kv import Loss
 from kvboost.results import TokenKind
-from kvboost.schedule import Claim
 
 
 class Running(list[Sequence]):
     """The oldest first."""
 
-    def __init__(self, cache: Cache, snapshots: Snapshotter) -> None:
+    def __init__(self, cache: KVCacheManager, snapshots: Snapshotter) -> None:
         self._cache, self.snapshots = cache, snapshots
 
     def wanted(self) -> list[int]:
@@ -38,12 +38,12 @@ class Running(list[Sequence]):
         slots = request.claimed_slots if self else request.least_slots
         claims = [sequence.claim() for sequence in self]
         claims += Claim(held, slots - in_place), Claim(self._cache.pinned_slots, 0)
-        return schedule.fits(claims, self._cache.pool.slots.total)
+        return policy.fits(claims, self._cache.pool.slots.total)
 
     def fill_the_pool(self) -> bool:
         """Whether the only one has no slot left to take, so that a pause would never end."""
         claims = Claim(self[0].slots, 1), Claim(self._cache.pinned_slots, 0)
-        return len(self) == 1 and not schedule.fits(claims, self._cache.pool.slots.total)
+        return len(self) == 1 and not policy.fits(claims, self._cache.pool.slots.total)
 
     def crowded_out(self, request: Request) -> BudgetError:
         """For one that has no room even alone."""
@@ -79,7 +79,7 @@ class Running(list[Sequence]):
             for sequence in sequences:
                 self.retire(sequence, error)
 
-    def store(self, request: Request, reading: Reading) -> BudgetError | None:
+    def store(self, request: Request, reading: ComputedKV) -> BudgetError | None:
         terms = request.terms
         if terms and len(reading.tokens) < len(request.prompt):  # its caller left
             terms = replace(terms, pin=False)

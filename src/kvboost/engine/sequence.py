@@ -4,14 +4,14 @@ import numpy as np
 from torch import Tensor
 
 from kvboost.arrays import Ints
+from kvboost.cache.index import ComputedKV, Lineage, Prefix
 from kvboost.engine.labels import Labels
+from kvboost.engine.policy import Claim
 from kvboost.engine.request import HEADROOM, Request
-from kvboost.index import Lineage, Prefix, Reading
 from kvboost.kernels import Segment
-from kvboost.model import Carry, Mover, Output, Rows
+from kvboost.model import Carry, KVMover, Rows, RowsOutput
 from kvboost.results import TokenKind
 from kvboost.reuse import Repair
-from kvboost.schedule import Claim
 
 SCORED_ROWS = 128  # in a step, since each has logits for the whole vocabulary
 
@@ -62,7 +62,7 @@ class Sequence:
         )
         return min(count, SCORED_ROWS) if self.request.scores_prompt else count
 
-    def correct(self, mover: Mover) -> None:
+    def correct(self, mover: KVMover) -> None:
         """Called between steps: measures the samples before their repair, and again after it."""
         while self._corrections:
             due = self._corrections[0]
@@ -87,17 +87,17 @@ class Sequence:
             return [self._rows(positions, Segment(self.slots, positions), logit_rows)]
         trial = self.choosing.scorer.trial
         table, index = self.slots[trial.visible], np.searchsorted(trial.visible, positions)
-        watched = int(np.count_nonzero(positions >= trial.watched[0]))
-        if not trial.shallow:
-            return [self._rows(positions, Segment(table, index, watched))]
-        parts = {False: slice(count - watched), True: slice(count - watched, count)}
+        scored_queries = int(np.count_nonzero(positions >= trial.scored_queries[0]))
+        if not trial.early_exit:
+            return [self._rows(positions, Segment(table, index, scored_queries))]
+        parts = {False: slice(count - scored_queries), True: slice(count - scored_queries, count)}
         return [
-            self._rows(positions[part], Segment(table, index[part]), shallow=shallow)
-            for shallow, part in parts.items()
+            self._rows(positions[part], Segment(table, index[part]), early_exit=early_exit)
+            for early_exit, part in parts.items()
             if len(positions[part])
         ]
 
-    def advance(self, count: int, output: Output) -> None:
+    def advance(self, count: int, output: RowsOutput) -> None:
         """`output` is that of the last piece."""
         done, self.pending = self.pending[:count], self.pending[count:]
         reply, repair = self.request.reply, self.choosing
@@ -132,11 +132,13 @@ class Sequence:
     def claim(self) -> Claim:
         return Claim(self.slots, min(HEADROOM, self.request.most_slots - len(self.slots)))
 
-    def reading(self) -> Reading:
+    def reading(self) -> ComputedKV:
         """The KV that is final so far. All before the first moved token is exact."""
         request = self.request
         end = int(self.pending[0]) if len(self.pending) else len(self.tokens)
-        end = min(end, max(0, request.scaling.steady(request.reach) - request.offset))
+        end = min(
+            end, max(0, request.scaling.cacheable_length(request.rope_length) - request.offset)
+        )
         if self.choosing:
             end = min(end, int(self.choosing.plan.targets[0]))
         exact = min([end, *self.labels.of(TokenKind.MOVED)[:1].tolist()])
@@ -144,7 +146,7 @@ class Sequence:
             end = exact
         if exact < end and not self._lineage:
             self._lineage = Lineage.of(request.namespace, request.prompt, exact)
-        return Reading(
+        return ComputedKV(
             request.namespace,
             self.tokens[:end],
             self.slots[:end],
@@ -155,15 +157,15 @@ class Sequence:
         )
 
     def _rows(
-        self, positions: Ints, segment: Segment, logit_rows: int = 0, shallow: bool = False
+        self, positions: Ints, segment: Segment, logit_rows: int = 0, early_exit: bool = False
     ) -> Rows:
         return Rows(
             tokens=self.tokens[positions],
             positions=positions + self.request.offset,
             segment=segment,
             logit_rows=logit_rows,
-            shallow=shallow,
+            early_exit=early_exit,
             adapter=self.request.adapter,
-            reach=self.request.reach,
+            rope_length=self.request.rope_length,
             carry=self.carry,
         )

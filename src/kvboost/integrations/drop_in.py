@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from kvboost.engine import KVBoost, driver_of
-from kvboost.engine.feeding import Feeding
+from kvboost.api import KVBoost, client_of
 from kvboost.errors import BudgetError, ClosedError, ModelError, OptionError, PromptError
-from kvboost.model import Scaling, check_model, load_tokenizer
+from kvboost.integrations.external_sampling import Feeding
+from kvboost.model import check_model, load_tokenizer
 from kvboost.options import Generation, GenerationMode, Options
+from kvboost.rope import RopeScaling
 
 PLAIN_INPUTS = {
     "attention_mask",
@@ -117,13 +118,13 @@ class _Call:
         mask = inputs.get("attention_mask")
         self._mask = torch.ones_like(ids) if mask is None else mask
         # Past that length, the stock model scales all of a batch's rows by the longest.
-        switch = Scaling.of(self._model.config.get_text_config(decoder=True)).switch
+        switch = RopeScaling.of(self._model.config.get_text_config(decoder=True)).threshold
         alike = config.max_length <= switch or (ids.shape[1] > switch and self._mask.all())
         if alike and _is_plain(config, inputs, self._mask):
             prompts = [row[kept.bool()].tolist() for row, kept in zip(ids, self._mask, strict=True)]
             most = config.max_length - ids.shape[1]
             with suppress(PromptError, BudgetError, ClosedError, OptionError):
-                feeding = Feeding(driver_of(self._engine), prompts, Generation(most, self._mode))
+                feeding = Feeding(client_of(self._engine), prompts, Generation(most, self._mode))
                 self._feeding = self._stack.enter_context(feeding)
         if not self._feeding:
             return type(self._model)._prefill(self.proxy, ids, config, inputs, **named)
@@ -201,7 +202,7 @@ def _makeup(model: Any) -> list[object]:
 
 def _follows_length(model: Any, buffer: str) -> bool:
     """The model itself rewrites such frequencies."""
-    scales = Scaling.of(model.config.get_text_config(decoder=True)) != Scaling()
+    scales = RopeScaling.of(model.config.get_text_config(decoder=True)) != RopeScaling()
     return scales and buffer.endswith("inv_freq") and "original" not in buffer
 
 

@@ -9,10 +9,11 @@ from importlib.util import find_spec
 import torch
 
 from kvboost.errors import OptionError
-from kvboost.kernels.layout import Layout, Segment
+from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import discard, free_pages, give_up, laid_out, spaced_size
 from kvboost.kernels.quantized import Code, Quantized
-from kvboost.kernels.twins import BLOCK, Matrix, Part, Scoring, Twins
+from kvboost.kernels.reference import BLOCK, Matrix, Part, ReferenceKernels, Scoring
+from kvboost.step import Segment
 
 __all__ = [
     "BLOCK",
@@ -21,9 +22,9 @@ __all__ = [
     "Matrix",
     "Part",
     "Quantized",
+    "ReferenceKernels",
     "Scoring",
     "Segment",
-    "Twins",
     "cpu_kernels",
     "discard",
     "free_pages",
@@ -34,12 +35,12 @@ __all__ = [
 ]
 
 
-def kernels_for(device: torch.device, dtype: str | None) -> Twins:
+def kernels_for(device: torch.device, dtype: str | None) -> ReferenceKernels:
     """With `KVBOOST_KERNELS=triton`, a CPU runs the GPU's kernels under Triton's interpreter."""
     wanted = os.environ.get("KVBOOST_KERNELS")
     if wanted == "triton" or (not wanted and dtype != "float32" and _suits_triton(device)):
         return _triton(device)
-    return cpu_kernels() if device.type == "cpu" and dtype != "float32" else Twins()
+    return cpu_kernels() if device.type == "cpu" and dtype != "float32" else ReferenceKernels()
 
 
 def _suits_triton(device: torch.device) -> bool:
@@ -50,30 +51,30 @@ def _suits_triton(device: torch.device) -> bool:
     return bool(compiles) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _triton(device: torch.device) -> Twins:
+def _triton(device: torch.device) -> ReferenceKernels:
     if not find_spec("triton"):
         raise OptionError("KVBOOST_KERNELS is 'triton', which needs `pip install triton`")
-    from kvboost.kernels.gpu import INTERPRETED, Triton
+    from kvboost.kernels.gpu import INTERPRETED, TritonKernels
 
     if device.type != "cuda" and not INTERPRETED:
         raise OptionError("KVBOOST_KERNELS is 'triton', which needs CUDA or TRITON_INTERPRET=1")
-    return Triton()
+    return TritonKernels()
 
 
-def cpu_kernels() -> Twins:
+def cpu_kernels() -> ReferenceKernels:
     """The fastest kernels that this processor runs, unless `KVBOOST_KERNELS` names others."""
     wanted = os.environ.get("KVBOOST_KERNELS")
-    if wanted == Twins.name:
-        return Twins()
+    if wanted == ReferenceKernels.name:
+        return ReferenceKernels()
     try:
-        from kvboost.kernels.native import Native, variants
+        from kvboost.kernels.native import NativeKernels, variants
     except ImportError:
         _warn_of_no_extension()
-        return Twins()
+        return ReferenceKernels()
     if wanted and wanted not in variants():
-        choices = ", ".join([*variants(), Twins.name])
+        choices = ", ".join([*variants(), ReferenceKernels.name])
         raise OptionError(f"KVBOOST_KERNELS is {wanted!r}, but this processor runs: {choices}")
-    return Native(wanted or variants()[0])
+    return NativeKernels(wanted or variants()[0])
 
 
 @cache

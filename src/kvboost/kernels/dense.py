@@ -12,13 +12,13 @@ from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.native import (
     WHOLE,
-    Native,
+    NativeKernels,
     dense_rows,
     layout_fields,
     matrix_fields,
     scoring_fields,
 )
-from kvboost.kernels.twins import Matrix, Scoring
+from kvboost.kernels.reference import Matrix, Scoring
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class DenseLayer:
 
 
 def run_layers(
-    native: Native,
+    native: NativeKernels,
     layers: Sequence[DenseLayer],
     x: Tensor,  # [1, rows, hidden]
     cos: Tensor,  # [1, rows, width]

@@ -1,7 +1,7 @@
 """Where the rows of one step stand in the pool."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -11,29 +11,7 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import indices, upload
-
-
-@dataclass(frozen=True)
-class Segment:
-    """One sequence's rows. Row `i` writes `table[index[i]]` and sees the table up to there."""
-
-    table: Ints
-    index: Ints
-    watched: int = 0  # how many of the last rows report where their attention went
-
-    def __post_init__(self) -> None:
-        index = self.index
-        if not len(index) or index[0] < 0 or index[-1] >= len(self.table):
-            raise ValueError(f"rows {index} do not lie in a table of {len(self.table)} slots")
-        if (index[1:] <= index[:-1]).any():
-            raise ValueError(f"rows {index} do not ascend")
-        if not 0 <= self.watched <= len(index):
-            raise ValueError(f"cannot watch {self.watched} of {len(index)} rows")
-
-    @property
-    def seen(self) -> Ints:
-        """As much of the table as its rows see."""
-        return self.table[: self.index[-1] + 1]
+from kvboost.step import Segment
 
 
 class Layout:
@@ -50,8 +28,8 @@ class Layout:
         sizes = [len(segment.index) for segment in segments]
         self.rows = sum(sizes)
         self.row_ends = list(accumulate(sizes))
-        self.line_ends = list(accumulate(segment.watched for segment in segments))
-        longest = max((len(each.table) for each in segments if each.watched), default=0)
+        self.line_ends = list(accumulate(segment.scored_queries for segment in segments))
+        longest = max((len(each.table) for each in segments if each.scored_queries), default=0)
         self.mass = torch.zeros(
             self.line_ends[-1], kv_heads, longest, dtype=torch.float32, device=device
         )
@@ -62,7 +40,9 @@ class Layout:
         self.base = np.repeat(starts, sizes).astype(np.int32)
         self.watch = np.full(self.rows, -1, np.int32)
         for segment, row, line in zip(segments, self.row_ends, self.line_ends, strict=True):
-            self.watch[row - segment.watched : row] = np.arange(line - segment.watched, line)
+            self.watch[row - segment.scored_queries : row] = np.arange(
+                line - segment.scored_queries, line
+            )
         if self.table.min() < 0:
             raise ValueError(f"slot {self.table.min()} is negative")
         self.highest_slot = int(self.table.max())
@@ -70,7 +50,7 @@ class Layout:
     def mass_of(self, number: int) -> Tensor:  # [watched rows, kv heads, table]
         """The part of `mass` that belongs to one segment, as a view."""
         segment, end = self.segments[number], self.line_ends[number]
-        return self.mass[end - segment.watched : end, :, : len(segment.table)]
+        return self.mass[end - segment.scored_queries : end, :, : len(segment.table)]
 
     def over(self, tables: Sequence[Ints]) -> "Layout":
         """The same rows, with their KV in other slots."""
@@ -85,8 +65,11 @@ class Layout:
             for segment, end in zip(self.segments, self.row_ends, strict=True):
                 first = end - len(segment.index)
                 if (low := max(first, start)) < (high := min(end, stop)):
-                    index, watched = segment.index[low - first : high - first], self.watch[low:high]
-                    own.append(Segment(segment.table, index, int((watched >= 0).sum())))
+                    index, scored_queries = (
+                        segment.index[low - first : high - first],
+                        self.watch[low:high],
+                    )
+                    own.append(Segment(segment.table, index, int((scored_queries >= 0).sum())))
             line = int((self.watch[:start] >= 0).sum())
             runs.append((slice(start, stop), self._sharing(own, line)))
         return runs
@@ -107,7 +90,7 @@ class Layout:
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
         """Each segment's index, and as much of its table as its rows see."""
         device = self.device
-        return [(indices(x.index, device), indices(x.seen, device)) for x in self.segments]
+        return [(indices(x.index, device), indices(x.visible, device)) for x in self.segments]
 
     @cached_property
     def written(self) -> Tensor:

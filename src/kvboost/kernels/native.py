@@ -14,7 +14,7 @@ from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.quantized import GROUP, Quantized
-from kvboost.kernels.twins import BLOCK, Matrix, Part, Scoring, Twins
+from kvboost.kernels.reference import BLOCK, Matrix, Part, ReferenceKernels, Scoring
 
 # As in csrc/kernels.h.
 PANEL, STATE = 16, 32
@@ -28,7 +28,7 @@ def variants() -> list[str]:
     return _native.variants()
 
 
-class Native(Twins):
+class NativeKernels(ReferenceKernels):
     """The CPU path, over a bfloat16 pool. A row's bits do not depend on the rows beside it."""
 
     is_native = True

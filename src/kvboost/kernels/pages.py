@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kvboost.kernels.twins import Matrix
+from kvboost.kernels.reference import Matrix
 
 HUGE_PAGE, ALIGNMENT = 2 << 20, 64
 

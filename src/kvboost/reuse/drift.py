@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
-from kvboost.reuse.plan import Plan
+from kvboost.reuse.plan import MovePlan
 
 UNTYPICAL = 4  # a span's first tokens, which drift far more than the rest
 DOUBT = 2  # imagined samples with no drift, which keep a mean of few from overshooting
@@ -30,7 +30,7 @@ class Correction:
     end: int  # it is made once the rows before this position are computed, and before any other
 
 
-def corrections(plan: Plan, repaired: Ints) -> list[Correction]:
+def corrections(plan: MovePlan, repaired: Ints) -> list[Correction]:
     """In the order that they fall due."""
     targets, made = plan.targets, []
     is_repaired = np.isin(targets, repaired)

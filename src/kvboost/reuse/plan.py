@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.index import Match, Piece
+from kvboost.cache.index import ChunkRange, Match
 
 FEWEST_QUESTION_ROWS, MOST_QUESTION_ROWS = 16, 64
 
@@ -15,7 +15,7 @@ LEAST_ROWS_SAVED, LEAST_SHARE_SAVED = 32, 0.2
 
 
 @dataclass(frozen=True)
-class Plan:
+class MovePlan:
     """KV goes from the slots `sources`, read at `origins`, to the positions `targets`."""
 
     targets: Ints
@@ -25,10 +25,10 @@ class Plan:
     question: Ints  # the prompt's last rows, which are always computed
     leading: Ints  # new rows before the first target
     found: Ints  # the targets, and the rows of the question that could have been
-    pieces: list[Piece]  # that hold the sources
+    pieces: list[ChunkRange]  # that hold the sources
 
 
-def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None:
+def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | None:
     """For a prompt of `length` tokens with KV up to `start`. None means: read the rest."""
     if not matches:
         return None
@@ -43,7 +43,7 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> Plan | None
     question = np.arange(max(found[count - 1] + 1, length - MOST_QUESTION_ROWS), length)
     if not _pays(count - len(question), length - start):  # the question is read twice
         return None
-    return Plan(
+    return MovePlan(
         targets=found[:count],
         sources=sources[:count],
         origins=origins[:count],

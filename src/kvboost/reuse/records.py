@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
-from kvboost.reuse.plan import MOST_QUESTION_ROWS, Plan
+from kvboost.reuse.plan import MOST_QUESTION_ROWS, MovePlan
 
 LEAST_PLACES = 3  # in which the same phrase stands, with a seam or a line break between them
 REACH = 8  # tokens on each side of the word
 
 
-def in_records(plan: Plan, tokens: Ints, spelling: Callable[[int], str]) -> NDArray[np.bool_]:
+def in_records(plan: MovePlan, tokens: Ints, spelling: Callable[[int], str]) -> NDArray[np.bool_]:
     """For each target, whether it is near a word of the question that marks such records.
 
     A word does so if most of its uses are in phrases, of three tokens, that recur across seams.

@@ -7,12 +7,12 @@ import numpy as np
 from kvboost.arrays import Ints
 from kvboost.options import Options, RecomputeStrategy
 from kvboost.reuse.drift import Correction, corrections
-from kvboost.reuse.plan import Plan
+from kvboost.reuse.plan import MovePlan
 from kvboost.reuse.records import in_records
 from kvboost.reuse.scorers import EarlyDeviation, QuestionAttention, Scorer
 
 # A strategy is a scorer, and the most of the budget that seams may take before it is asked.
-STRATEGIES: dict[RecomputeStrategy, tuple[Callable[[Plan], Scorer], float]] = {
+STRATEGIES: dict[RecomputeStrategy, tuple[Callable[[MovePlan], Scorer], float]] = {
     RecomputeStrategy.AUTO: (QuestionAttention, 1 / 3),
     RecomputeStrategy.SELECTIVE: (EarlyDeviation, 1),
     RecomputeStrategy.CACHEBLEND: (EarlyDeviation, 0),
@@ -28,7 +28,7 @@ class Repair:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: MovePlan,
         tokens: Ints,
         options: Options,
         spelling: Callable[[int], str],

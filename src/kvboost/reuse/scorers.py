@@ -8,21 +8,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost.arrays import Ints
-from kvboost.reuse.plan import Plan
+from kvboost.reuse.plan import MovePlan
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScoringPass:
     """Rows to run for their evidence alone, seeing the positions `visible`."""
 
     rows: Ints
     visible: Ints
-    watched: Ints  # the last of `rows`, whose evidence is wanted
-    shallow: bool = False  # stop at an early layer and report deviation, instead of attention
+    scored_queries: Ints  # the last of `rows`, whose evidence is wanted
+    early_exit: bool = False  # stop at an early layer and report deviation, instead of attention
 
 
 class Scorer(Protocol):
-    trial: Trial
+    trial: ScoringPass
     scores: NDArray[np.float64]  # one for each of the plan's targets
 
     def observe(self, rows: Ints, evidence: Tensor) -> None:
@@ -36,9 +36,9 @@ class QuestionAttention:
     sees only KV that exists by then: new text between spans is left out, not read twice.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: MovePlan) -> None:
         visible = np.concatenate([np.arange(plan.targets[0]), plan.targets, plan.question])
-        self.trial = Trial(plan.question, visible, plan.question)
+        self.trial = ScoringPass(plan.question, visible, plan.question)
         self.scores = np.zeros(len(plan.targets))
         self._places = np.searchsorted(visible, plan.targets)
 
@@ -54,10 +54,10 @@ class EarlyDeviation:
     Only the chosen rows go further.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: MovePlan) -> None:
         self._targets = plan.targets
         rows = np.arange(plan.targets[0], plan.targets[-1] + 1)
-        self.trial = Trial(rows, np.arange(rows[-1] + 1), rows, shallow=True)
+        self.trial = ScoringPass(rows, np.arange(rows[-1] + 1), rows, early_exit=True)
         self.scores = np.zeros(len(plan.targets))
 
     def observe(self, rows: Ints, evidence: Tensor) -> None:  # [rows]

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from kvboost.engine import KVBoost
+from kvboost.api import KVBoost
 from kvboost.server.guard import guarded
 from kvboost.server.routes import (
     adapters,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvboost.chat.prompts import Prompt
 from kvboost.server.settings import (
     LONGEST_SCHEMA,
     LONGEST_STOP,
@@ -13,7 +14,6 @@ from kvboost.server.settings import (
     MOST_TOOLS,
 )
 from kvboost.server.wire import Json, Refusal
-from kvboost.text import Prompt
 
 
 @dataclass(frozen=True)

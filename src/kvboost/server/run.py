@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvboost.decode import Piece
-from kvboost.engine import AsyncStream
+from kvboost.api import AsyncStream
+from kvboost.chat.tools import Call, CallReader
+from kvboost.engine.outputs import TokenDelta
 from kvboost.results import GenerationResult, Logprob, TokenKind
-from kvboost.text import Call, CallReader
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Choice:
         self.index, self.stream, self.text = index, stream, ""
         self._mute = mute
         self.calls: list[Call] = []
-        self.pieces: list[Piece] = []
+        self.pieces: list[TokenDelta] = []
         self._reader, self._most_calls = reader, most_calls
 
     @property
@@ -66,7 +66,7 @@ class Choice:
 
 class Step(NamedTuple):
     choice: Choice
-    piece: Piece | None  # None ends the choice
+    piece: TokenDelta | None  # None ends the choice
     text: str  # that is not part of a call
 
 

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from kvboost.api import AsyncStream, KVBoost, client_of
+from kvboost.api.explain import explain
 from kvboost.arrays import Ints, common_prefix
-from kvboost.engine import AsyncStream, KVBoost, driver_of
-from kvboost.engine.explain import explain
-from kvboost.engine.intake import Intake
+from kvboost.cache.retention import Retention
+from kvboost.chat.prompts import MOST_CHARACTERS_PER_TOKEN
+from kvboost.chat.tools import CallReader
+from kvboost.engine.input_processor import InputProcessor
 from kvboost.engine.request import Request
-from kvboost.engine.terms import Terms
 from kvboost.errors import ModelError, PromptError
 from kvboost.options import Generation
 from kvboost.reports import Explanation
@@ -21,14 +23,12 @@ from kvboost.server.metrics import Metrics
 from kvboost.server.run import Choice, Run
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Json, Refusal, log
-from kvboost.text import CallReader
-from kvboost.text.prompts import MOST_CHARACTERS_PER_TOKEN
 
 
 class Service:
     def __init__(self, engine: KVBoost, settings: Settings) -> None:
         self.engine, self.settings, self.metrics = engine, settings, Metrics()
-        self._driver, self.queued = driver_of(engine), 0
+        self._client, self.queued = client_of(engine), 0
         self.unloaded: set[str] = set()  # adapters, whose names must not fall to the model itself
         self.special = frozenset(engine.tokenizer.all_special_ids)
         with suppress(ModelError):
@@ -36,11 +36,11 @@ class Service:
 
     @property
     def is_alive(self) -> bool:
-        return self._driver.is_alive
+        return self._client.is_alive
 
     @property
-    def _intake(self) -> Intake:
-        return self._driver.intake
+    def _inputs(self) -> InputProcessor:
+        return self._client.inputs
 
     async def start(self, job: Job, caller: Caller) -> Run:
         self._enqueue(len(job.prompts) * job.n, caller)
@@ -61,10 +61,10 @@ class Service:
         self.queued += count
         caller.on_leaving.callback(self._dequeue, count)
 
-    async def warm(self, job: Job, terms: Terms, caller: Caller) -> int:
+    async def warm(self, job: Job, terms: Retention, caller: Caller) -> int:
         def make() -> Request:
             (tokens,) = self.tokens(job, for_reply=False)
-            return self._intake.warming(
+            return self._inputs.warming(
                 tokens, 0, terms, Generation.named(self._given(job, caller))
             )
 
@@ -73,28 +73,28 @@ class Service:
     async def explain(self, job: Job, caller: Caller) -> Explanation:
         def make() -> Request:
             generation = Generation.named(self._given(job, caller) | {"max_new_tokens": 1})
-            return self._intake.request(self.tokens(job)[0], generation, dry=True, counted=False)
+            return self._inputs.request(self.tokens(job)[0], generation, dry=True, counted=False)
 
-        return await asyncio.to_thread(explain, self._driver, await self._done(make, caller))
+        return await asyncio.to_thread(explain, self._client, await self._done(make, caller))
 
     async def stats(self) -> Json:
         return await asyncio.to_thread(self.engine.cache_stats)
 
     async def count(self, job: Job) -> int:
         tools, (prompt,) = [tool.described() for tool in job.tools], job.prompts
-        return await asyncio.to_thread(self._intake.encoder.count, prompt, tools, job.continues)
+        return await asyncio.to_thread(self._inputs.encoder.count, prompt, tools, job.continues)
 
     def tokens(self, job: Job, *, for_reply: bool = True) -> list[Ints]:
         tools = [tool.described() for tool in job.tools]
-        encode = partial(self._intake.encoder.encode, for_reply=for_reply, tools=tools)
+        encode = partial(self._inputs.encoder.encode, for_reply=for_reply, tools=tools)
         if job.last_tokens:
             most = MOST_CHARACTERS_PER_TOKEN * min(job.last_tokens, self.engine.context_length + 1)
-            whole = (self._intake.encoder.whole(str(prompt)[-most:]) for prompt in job.prompts)
+            whole = (self._inputs.encoder.whole(str(prompt)[-most:]) for prompt in job.prompts)
             return [encode(each[-job.last_tokens :]) for each in whole]
         return [encode(prompt, continues=job.continues) for prompt in job.prompts]
 
     def spelling(self, token: int) -> bytes:
-        return self._intake.grammars.tokenizer.decode_bytes([token]).removeprefix(b"\xff")
+        return self._inputs.grammars.tokenizer.decode_bytes([token]).removeprefix(b"\xff")
 
     def _choices(self, job: Job, caller: Caller) -> list[Choice]:
         tools = {tool.name: self._test_of(tool, job) for tool in job.callable}
@@ -105,7 +105,7 @@ class Service:
 
     def _test_of(self, tool: Tool, job: Job) -> Callable[[Json], bool]:
         if tool.strict and job.choice == "auto":  # a required call cannot but fit
-            return self._intake.grammars.test_of({"type": "object"} | tool.parameters)
+            return self._inputs.grammars.test_of({"type": "object"} | tool.parameters)
         return lambda _: True
 
     async def _done(self, make: Callable[[], Request], caller: Caller) -> Request:
@@ -115,7 +115,7 @@ class Service:
             return stream.request
 
     def _stream(self, request: Request, caller: Caller) -> AsyncStream:
-        return AsyncStream(request, caller.entered, self._driver.submit, None)
+        return AsyncStream(request, caller.entered, self._client.submit, None)
 
     def _given(self, job: Job, caller: Caller) -> Json:
         salt, mode = job.generation.get("cache_salt"), job.generation.get("mode")
@@ -139,7 +139,7 @@ class Service:
             for number in range(job.n):
                 given["seed"] = None if seed is None else (seed + number) % 2**64
                 # Clients ask for more than they expect, so a lack of room is only "length".
-                request = self._intake.request(prompt, Generation.named(given), elastic=True)
+                request = self._inputs.request(prompt, Generation.named(given), elastic=True)
                 streams.append(self._stream(request, caller))
         return streams
 
@@ -152,7 +152,7 @@ class Service:
         return 0
 
     def _ended(self, result: GenerationResult) -> None:
-        self.metrics.add(result, self._driver.seconds_to_read(result.cached_tokens))
+        self.metrics.add(result, self._client.seconds_to_read(result.cached_tokens))
         log.info(
             "%d prompt tokens (%d cached, %d moved), first token in %.0f ms, %d generated",
             *(result.prompt_tokens, result.cached_tokens, result.moved_tokens),

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 import kvboost
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.quality.cases import Case
 from kvboost.bench.quality.notebook import Notebook
-from kvboost.decode import divergence
-from kvboost.engine import KVBoost, driver_of
-from kvboost.engine.intake import namespace_of
+from kvboost.engine.input_processor import namespace_of
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.results import GenerationResult
+from kvboost.sampling.divergence import divergence
 
 BATCH = 12  # replies that are decoded together
 DECIDING = ("engine", "index", "kernels", "kv", "model", "reuse")  # what a reused answer rests on
@@ -71,7 +71,7 @@ class Examiner:
         keys = [(self._model, case.prompt, case.reply_tokens, case.stop) for case in cases]
         kept = [self._notebook.get(*key) for key in keys]
         missing = [number for number, entry in enumerate(kept) if not entry]
-        with driver_of(self._engine).private_namespace() as own:  # a common prefix is read once
+        with client_of(self._engine).private_namespace() as own:  # a common prefix is read once
             results = self._ask(
                 [cases[n] for n in missing], GenerationMode.PREFIX_CACHE, namespace=own
             )
@@ -111,7 +111,7 @@ class Examiner:
         for case in cases:
             for text in case.seen:
                 self._engine.warm(text, cache_salt=case.corpus)
-        with driver_of(self._engine).alone() as loop:
+        with client_of(self._engine).alone() as loop:
             for corpus in {case.corpus for case in cases}:
                 loop.cache.quantize(namespace_of(corpus))
         return self._ask(cases, GenerationMode.CHUNK_KV_REUSE, repair=setting, keeps=False)
@@ -119,9 +119,9 @@ class Examiner:
     def _ask(
         self, cases: Sequence[Case], mode: GenerationMode, **fields: Any
     ) -> list[GenerationResult]:
-        driver, entered = driver_of(self._engine), time.perf_counter()
+        client, entered = client_of(self._engine), time.perf_counter()
         requests = [
-            driver.intake.request(
+            client.inputs.request(
                 case.prompt,
                 Generation(case.reply_tokens, mode, stop=case.stop, cache_salt=case.corpus),
                 counted=False,
@@ -129,5 +129,5 @@ class Examiner:
             )
             for case in cases
         ]
-        driver.finish(requests)
+        client.finish(requests)
         return [request.result(entered) for request in requests]

@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvboost import schedule
 from kvboost.bench.simulate.traffic import Visit, made_up
-from kvboost.engine.cache import Cache
+from kvboost.cache.index import Chunker
+from kvboost.cache.manager import KVCacheManager
+from kvboost.cache.pool import KVPool
+from kvboost.cache.spec import KVCacheSpec
+from kvboost.cache.store.codec import Codec
+from kvboost.cache.store.tiered import TieredStore
+from kvboost.engine import policy
 from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence as Running
-from kvboost.index import Cutter
-from kvboost.kv import Codec, Pool, Shape
 from kvboost.options import GenerationMode, Options, RecomputeStrategy
 from kvboost.reuse import Repair, plan_moves
-from kvboost.store import Store
 
 FIRST_REPLY = 1 << 32  # the number of a text that no prompt has
 MODES = GenerationMode.CHUNK_KV_REUSE, GenerationMode.PREFIX_CACHE
-SHAPE = Shape(layers=1, heads=1, width=1, dtype=torch.bfloat16)
+SHAPE = KVCacheSpec.uniform(num_layers=1, kv_heads=1, head_dim=1, dtype=torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,11 @@ def simulate(
 
 class Replay:
     def __init__(self, cache_tokens: int, options: Options, mode: GenerationMode) -> None:
-        pool = Pool(SHAPE, cache_tokens * SHAPE.bytes, torch.device("meta"))
-        tiers = Store(pool, Codec(SHAPE, 16, np.empty(0, np.float32)), b"", None, ())
-        self.cache = Cache(pool, tiers, Cutter(options.chunk_size, options.chunk_strategy), options)
+        pool = KVPool(SHAPE, cache_tokens * SHAPE.bytes_per_token, torch.device("meta"))
+        tiers = TieredStore(pool, Codec(SHAPE, 16, np.empty(0, np.float32)), b"", None, ())
+        self.cache = KVCacheManager(
+            pool, tiers, Chunker(options.chunk_size, options.chunk_strategy), options
+        )
         self.found = self.used = self.refused = self._replies = 0
         self._mode = mode
         # A repaired token takes a slot as a moved one does, so none is chosen.
@@ -73,9 +77,7 @@ class Replay:
         matches = cache.matches(request, prefix)
         plan = plan_moves(matches, len(prefix), len(request.prompt))
         held = np.unique(np.append(prefix.slots, plan.sources)) if plan else prefix.slots
-        if not schedule.fits(
-            [schedule.Claim(held, request.claimed_slots - len(prefix))], slots.total
-        ):
+        if not policy.fits([policy.Claim(held, request.claimed_slots - len(prefix))], slots.total):
             plan, held = None, prefix.slots
         cache.index.touch(prefix.chunks, plan.pieces if plan else ())
 

@@ -9,7 +9,7 @@ import numpy as np
 from kvboost.bench.simulate.replay import Replay
 from kvboost.bench.simulate.traffic import Visit
 from kvboost.options import GenerationMode, Options
-from kvboost.schedule import Affinity, marks_of
+from kvboost.routing import Affinity, marks_of
 
 POLICIES = "round robin", "prefix hash", "text"
 HASHED = 1024  # tokens of a prompt, under "prefix hash"

@@ -10,18 +10,18 @@ import numpy as np
 
 from kvboost.arrays import MIXER, Ints
 from kvboost.errors import PromptError
-from kvboost.text import records
+from kvboost.text.prompt_files import records
 
 KINDS = ("uniform", "zipf", "bursty")
 MOST_TOKENS = 1 << 22  # in one request
 PASSAGES, PER_PROMPT, BURST, TOPIC = 2000, 5, 50, 20
 
-Piece = tuple[int, int]  # a text's number, and its length in tokens
+TokenDelta = tuple[int, int]  # a text's number, and its length in tokens
 
 
 @dataclass(frozen=True)
 class Visit:
-    prompt: Sequence[Piece] | Ints
+    prompt: Sequence[TokenDelta] | Ints
     reply_tokens: int
 
     def __len__(self) -> int:

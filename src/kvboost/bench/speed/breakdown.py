@@ -7,26 +7,27 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+from kvboost.api import KVBoost
 from kvboost.bench.speed.contenders import Ours
 from kvboost.bench.speed.race import Report
 from kvboost.bench.speed.workloads import Workload
-from kvboost.decode import Reply
-from kvboost.engine import KVBoost, sequence
-from kvboost.engine.admission import Admission
-from kvboost.engine.cache import Cache
-from kvboost.engine.loading import Loader
+from kvboost.cache.manager import KVCacheManager
+from kvboost.chat.prompts import PromptEncoder
+from kvboost.engine import sequence
+from kvboost.engine.outputs import Reply
+from kvboost.engine.prefetch import Loader
 from kvboost.engine.running import Running
-from kvboost.model import Mover, Runner
+from kvboost.engine.scheduler import Admission
+from kvboost.model import KVMover, ModelRunner
 from kvboost.reuse import Repair
-from kvboost.text import PromptEncoder
 
 METHODS: dict[str, list[tuple[type, str]]] = {
     "tokenize": [(PromptEncoder, "encode")],
-    "match": [(Cache, "prefix"), (Admission, "_plan")],
+    "match": [(KVCacheManager, "prefix"), (Admission, "_plan")],
     "load": [(Running, "take"), (Loader, "look_ahead"), (Loader, "wait"), (Loader, "promote")],
-    "rotate": [(Mover, "move"), (sequence.Sequence, "correct")],
+    "rotate": [(KVMover, "move"), (sequence.Sequence, "correct")],
     "choose": [(Repair, "__init__"), (sequence.Sequence, "advance")],  # and the passes of a trial
-    "compute": [(Runner, "run")],
+    "compute": [(ModelRunner, "run")],
     "sample": [(Reply, "extend")],
     "store": [(Running, "store")],
 }
@@ -59,7 +60,9 @@ def stages_timed() -> Iterator[dict[str, float]]:
 
     def timed(stage: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(own: Any, *given: Any, **named: Any) -> Any:
-            is_trial = stage == "compute" and any(r.shallow or r.segment.watched for r in given[0])
+            is_trial = stage == "compute" and any(
+                r.early_exit or r.segment.scored_queries for r in given[0]
+            )
             start = time.perf_counter()
             result = method(own, *given, **named)
             stages["choose" if is_trial else stage] += 1000 * (time.perf_counter() - start)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed.workloads import Workload
-from kvboost.engine import KVBoost, driver_of
 from kvboost.results import GenerationResult
 
 
@@ -37,7 +37,7 @@ class Ours:
 
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
-        driver_of(engine).loop.speculator.is_on = False  # no peer guesses
+        client_of(engine).loop.speculator.is_on = False  # no peer guesses
         self.results: list[GenerationResult] = []  # of the last run
 
     def suits(self, workload: Workload) -> bool:

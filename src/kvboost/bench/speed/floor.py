@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from kvboost.bench.speed.workloads import Workload
-from kvboost.kernels import Twins
+from kvboost.kernels import ReferenceKernels
 from kvboost.kernels.pages import weight_bytes
-from kvboost.model import Runner
+from kvboost.model import ModelRunner
 from kvboost.results import GenerationResult, TokenKind
 
 if TYPE_CHECKING:
-    from kvboost.kernels.native import Native
+    from kvboost.kernels.native import NativeKernels
 
 BYTES, ROUNDS, TRIES = 1 << 30, 10_000_000, 20  # far more bytes than a processor caches
 
@@ -26,11 +26,11 @@ class Limits:
     gigabytes_per_second: float
 
 
-def measure_limits(kernels: Twins) -> Limits | None:
+def measure_limits(kernels: ReferenceKernels) -> Limits | None:
     """The best of many tries, on the engine's threads. None without the C kernels."""
     if not kernels.is_native:
         return None
-    native, data = cast("Native", kernels), weight_bytes(BYTES).view(torch.float32).fill_(1)
+    native, data = cast("NativeKernels", kernels), weight_bytes(BYTES).view(torch.float32).fill_(1)
     peak = bandwidth = 0.0
     for _ in range(TRIES):
         start = time.perf_counter()
@@ -43,21 +43,25 @@ def measure_limits(kernels: Twins) -> Limits | None:
 
 
 def floor_ms(
-    limits: Limits, runner: Runner, workload: Workload, results: Sequence[GenerationResult]
+    limits: Limits, runner: ModelRunner, workload: Workload, results: Sequence[GenerationResult]
 ) -> float:
     """For the rows that `results` computed, in the unit of the workload's timing."""
-    config, shape = runner.config, runner.shape
-    hidden, query = config.hidden_size, config.num_attention_heads * shape.width
-    kv = 2 * shape.heads * shape.width
+    config, cache_spec = runner.config, runner.cache_spec
+    hidden, query = config.hidden_size, config.num_attention_heads * cache_spec.head_dim
+    kv = 2 * cache_spec.kv_heads * cache_spec.head_dim
     layer = hidden * (2 * query + kv + 3 * config.intermediate_size)
-    head = hidden * runner.vocabulary
+    head = hidden * runner.vocab_size
 
     def one_pass(keys_seen: Sequence[int]) -> float:
         """The last layer gives all rows their KV, and runs in full only for the logits."""
         rows, last = len(keys_seen), len(results)
-        products = rows * ((shape.layers - 1) * layer + hidden * kv) + last * (layer + head)
-        products += 2 * query * (shape.layers - 1) * sum(keys_seen)
-        read = 2 * (shape.layers * layer + head) + max(keys_seen) * shape.bytes
+        products = rows * ((cache_spec.num_layers - 1) * layer + hidden * kv) + last * (
+            layer + head
+        )
+        products += 2 * query * (cache_spec.num_layers - 1) * sum(keys_seen)
+        read = (
+            2 * (cache_spec.num_layers * layer + head) + max(keys_seen) * cache_spec.bytes_per_token
+        )
         return float(max(2 * products / limits.gflops, read / limits.gigabytes_per_second)) / 1e6
 
     computed = (

@@ -36,7 +36,7 @@ class LlamaCpp:
     ) -> None:
         self.name = f"llama.cpp, {kind}, flash attention {'on' if flash else 'off'}"
         self._model, self._tokenizer = model, tokenizer
-        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._settings = settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_batch = 0, BATCH
         settings.n_threads = settings.n_threads_batch = threads
@@ -120,7 +120,7 @@ class LlamaCpp:
                 raise ModelError(f"{self.name} failed to decode, with status {status}")
             for n in (n for n, row in enumerate(part) if row[3]):
                 pointer = llama.llama_get_logits_ith(self._context, n)
-                logits.append(np.ctypeslib.as_array(pointer, (self._vocabulary,)).copy())
+                logits.append(np.ctypeslib.as_array(pointer, (self._vocab_size,)).copy())
         return logits
 
 

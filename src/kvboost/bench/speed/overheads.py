@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from kvboost.api import KVBoost
 from kvboost.bench import prose
 from kvboost.bench.processes import in_new_process, peak_memory
 from kvboost.bench.speed.breakdown import stages_timed
 from kvboost.bench.speed.workloads import HEADER
-from kvboost.engine import KVBoost
-from kvboost.index import Cutter, Index, Reading
+from kvboost.cache.index import Chunker, ComputedKV, Index
 from kvboost.model import load_model
 from kvboost.options import GenerationMode, Options
 
@@ -72,14 +72,14 @@ def miss(engine: KVBoost, prompt: str, rounds: int) -> Miss:
 
 def matching(cached_tokens: int) -> Matching:
     """On the index alone, with random tokens. Each try is a new prompt, so memory is cold."""
-    chance, index = np.random.default_rng(0), Index(Cutter(Options().chunk_size))
+    chance, index = np.random.default_rng(0), Index(Chunker(Options().chunk_size))
 
     def drawn(*shape: int) -> Any:
         return chance.integers(VOCABULARY, size=shape, dtype=np.int32)
 
     long, short = drawn(9, PROMPT), drawn(max(1, (cached_tokens - 9 * PROMPT) // STORED), STORED)
     for text in (*long, *short):
-        index.insert(Reading(b"", text, text, len(text), np.zeros(len(text), np.bool_), None, 0))
+        index.insert(ComputedKV(b"", text, text, len(text), np.zeros(len(text), np.bool_), None, 0))
 
     def timed(prompts: Any) -> float:
         times = []

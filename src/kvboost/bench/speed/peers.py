@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed.contenders import Contender
 from kvboost.bench.speed.stock import stock_peers
-from kvboost.engine import KVBoost, driver_of
 from kvboost.extras import has_extra, how_to_install
 from kvboost.model import gguf_path, load_model
 
@@ -19,7 +19,7 @@ def why_no_llama(name: str, engine: KVBoost) -> str | None:
         return f"it is not installed: run {how_to_install('llama')}"
     from kvboost.bench.speed.gguf_file import can_write
 
-    has_file = gguf_path(name, engine.options) or can_write(driver_of(engine).runner.config)
+    has_file = gguf_path(name, engine.options) or can_write(client_of(engine).runner.config)
     if engine.device.type != "cpu" or not has_file:
         return "it is raced only on a CPU, with GGUF files and plain Llama models"
     return None
@@ -32,7 +32,7 @@ def load_peers(name: str, engine: KVBoost, families: Sequence[str]) -> Iterator[
 
     peers: list[Contender] = []
     file = gguf_path(name, engine.options)  # which only llama.cpp runs as it is
-    threads = driver_of(engine).runner.kernels.threads
+    threads = client_of(engine).runner.kernels.threads
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)  # PyTorch does not heed a container's limit

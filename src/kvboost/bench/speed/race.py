@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed.contenders import Contender, Ours, Run
 from kvboost.bench.speed.floor import Limits, floor_ms
 from kvboost.bench.speed.workloads import Workload
-from kvboost.decode import divergence
-from kvboost.engine import KVBoost, driver_of
+from kvboost.sampling.divergence import divergence
 
 # A setting of a peer that is this much slower than another in the first round is not run again;
 # and if that was on a read of LONG tokens, then on no other such read either.
@@ -96,7 +96,7 @@ class Race:
         own, results = timings.pop(self._ours), self._ours.results
         ranked = sorted(timings, key=lambda contender: timings[contender].median)
         uncached = [contender for contender in ranked if not contender.caches]
-        runner, logits = driver_of(self._engine).runner, runs[self._ours].logits
+        runner, logits = client_of(self._engine).runner, runs[self._ours].logits
         return Outcome(
             workload=workload.name,
             timed=workload.timed,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed import overheads
 from kvboost.bench.speed.breakdown import Breakdown, breakdowns
 from kvboost.bench.speed.floor import measure_limits
@@ -13,7 +14,6 @@ from kvboost.bench.speed.peers import load_peers
 from kvboost.bench.speed.plan import Plan
 from kvboost.bench.speed.race import Outcome, Race, Report
 from kvboost.bench.speed.workloads import Workload, of_length, workloads
-from kvboost.engine import KVBoost, driver_of
 from kvboost.model import gguf_path
 
 SWEPT_PASSAGES, SWEPT_WORKLOADS = 5, ("cold", "document", "header", "decode")  # for each model
@@ -38,7 +38,7 @@ class Benchmark:
         self._plan, self._report = plan, report
         self._peers = ExitStack()
         report("measuring the machine", 0)
-        runner = driver_of(engine).runner  # the floor is that of dense layers in 16 bits
+        runner = client_of(engine).runner  # the floor is that of dense layers in 16 bits
         has_floor = runner.fused_layers and not gguf_path(model, engine.options)
         self.limits = measure_limits(runner.kernels) if has_floor else None
 

@@ -15,7 +15,7 @@ from kvboost.kernels.devices import indices, upload
 from kvboost.kernels.gpu import attention, kv, linear
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.quantized import GROUP
-from kvboost.kernels.twins import Matrix, Scoring, Twins
+from kvboost.kernels.reference import Matrix, ReferenceKernels, Scoring
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 KEYS = 64  # at a time, for heads of up to 128 channels
@@ -26,7 +26,7 @@ DOTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: t
 _interpreter = threading.Lock()  # it keeps its state in globals, and tiers load in other threads
 
 
-class Triton(Twins):
+class TritonKernels(ReferenceKernels):
     name = "triton"
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -51,7 +51,7 @@ class Triton(Twins):
         group, wide = heads // kv_heads, max(16, triton.next_power_of_2(width))
         few = max(16, triton.next_power_of_2(group))
         queries = few if rows == len(layout.segments) else max(64, few)
-        table, base, index, watched, tiles = layout.for_triton(queries // group)
+        table, base, index, scored_queries, tiles = layout.for_triton(queries // group)
         longest, programs = int(layout.index.max()) + 1, len(tiles) * kv_heads
         splits = max(1, min(PROGRAMS // programs, min(longest, scoring.window or longest) // SPLIT))
 
@@ -65,10 +65,10 @@ class Triton(Twins):
         _launch(attention.attend, grid, *given, tiles, out, lse, rows, *sizes, cap, queries, *kind)
         total = lse.logsumexp(0)
         total = total if scoring.sinks is None else total.logaddexp(scoring.sinks)
-        if len(watched):
+        if len(scored_queries):
             mass = layout.mass
-            grid = len(watched), kv_heads, triton.cdiv(mass.shape[2], block)
-            own = watched, total, mass, *sizes, cap, mass.shape[2], few
+            grid = len(scored_queries), kv_heads, triton.cdiv(mass.shape[2], block)
+            own = scored_queries, total, mass, *sizes, cap, mass.shape[2], few
             _launch(attention.weigh, grid, *given, *own, *kind)
         if splits == 1 and scoring.sinks is None:
             return out

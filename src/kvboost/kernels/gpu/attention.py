@@ -68,14 +68,18 @@ def attend(
 
 @triton.jit
 def weigh(
-    q, layer, table, base, index, watched, lse, mass,
+    q, layer, table, base, index, scored_queries, lse, mass,
     heads, group, width, slots, window, scale, cap, mass_width,
     QUERIES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
     CAPS: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     """Adds the squared weights of one watched row, one KV head and one block to `mass`."""
     line, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    row, query, d = tl.load(watched + line), tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    row, query, d = (
+        tl.load(scored_queries + line),
+        tl.arange(0, QUERIES),
+        tl.arange(0, WIDTH)[None, :],
+    )
     at = row.to(tl.int64) * heads + kv_head * group + query % group
     own = tl.load(q + at[:, None] * width + d, d < width, 0.0)
     places, end = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK), tl.load(index + row) + 1

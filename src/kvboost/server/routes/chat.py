@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from kvboost.checks import shown
-from kvboost.decode import Piece
+from kvboost.engine.outputs import TokenDelta
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes import openai
 from kvboost.server.routes.common import Asker, Body, Content, Served, message, past_call
@@ -148,6 +148,6 @@ def _calls(choice: Choice) -> list[Json]:
     return [{"id": new_id("call_"), "type": "function", "function": each} for each in functions]
 
 
-def _logprobs(service: Service, pieces: Sequence[Piece]) -> Any:
+def _logprobs(service: Service, pieces: Sequence[TokenDelta]) -> Any:
     content = [openai.token_logprob(service, each.logprob) for each in pieces if each.logprob]
     return {"content": content, "refusal": None} if content else None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Response
 from pydantic import StrictInt
 
-from kvboost.decode import Piece
+from kvboost.engine.outputs import TokenDelta
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
@@ -73,7 +73,7 @@ class Writer:
         reason = None if piece else choice.result.finish_reason
         return [part | {"finish_reason": reason}] if reason or any(part.values()) else []
 
-    def _part(self, choice: Choice, pieces: Sequence[Piece], text: str, *, echo: bool) -> Json:
+    def _part(self, choice: Choice, pieces: Sequence[TokenDelta], text: str, *, echo: bool) -> Json:
         scored: list[tuple[int, Logprob | None]] = [(each.token, each.logprob) for each in pieces]
         if echo:
             given = self._body.prompts[choice.index // self._body.n]

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
-from kvboost.engine.terms import Terms
+from kvboost.cache.retention import Retention
 from kvboost.server.job import Job
 from kvboost.server.routes.chat import Message, Named
 from kvboost.server.routes.common import Asker, Cached, Served
@@ -67,7 +67,7 @@ async def clear(caller: Asker, service: Served) -> Response:
 async def warm(body: Warm, caller: Asker, service: Served) -> Response:
     if body.pin:
         caller.require_admin("pinning, which takes room from others,")
-    chunks = await service.warm(body.job(), Terms.checked(body.pin, body.ttl), caller)
+    chunks = await service.warm(body.job(), Retention.checked(body.pin, body.ttl), caller)
     return answer({"new_chunks": chunks})
 
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from kvboost.checks import shown
-from kvboost.decode import Piece
+from kvboost.engine.outputs import TokenDelta
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes import openai
 from kvboost.server.routes.common import (
@@ -217,7 +217,7 @@ class Writer:
         place = len(self._output) - 1
         return {"type": "response.output_item.done", "output_index": place, "item": item}
 
-    def _logprobs(self, pieces: Sequence[Piece]) -> list[Json]:
+    def _logprobs(self, pieces: Sequence[TokenDelta]) -> list[Json]:
         return [
             openai.token_logprob(self._service, each.logprob) for each in pieces if each.logprob
         ]

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposing draft tokens, and deciding how many to verify."""

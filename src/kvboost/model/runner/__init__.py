@@ -1,0 +1,1 @@
+"""Runners, which execute a step: the batched one and the Hugging Face fallback."""

@@ -1,0 +1,1 @@
+"""From logits to tokens and text: the sampler, grammars and the detokenizer."""

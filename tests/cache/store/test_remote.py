@@ -1,0 +1,93 @@
+import time
+
+import pytest
+
+from kvboost.cache.store import breaker, fetch
+from kvboost.cache.store import s3 as bucket
+from kvboost.cache.store.maintenance import survey
+from kvboost.options import Options
+from tests.models import assert_as_stock, text
+from tests.servers import PASSWORD, finish_fetching
+
+
+@pytest.mark.parametrize("fault", ["stalled", "down"])
+def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
+    serve, model, remote, fault, caplog, monkeypatch
+):
+    monkeypatch.setattr(fetch, "PATIENCE", 1)
+    monkeypatch.setattr(bucket, "WHOLE_CALL", "2s")
+    engine = serve(remote_cache=remote.url)
+    with getattr(remote, fault)():
+        for seed in range(3):
+            assert_as_stock(model, text(seed, 50), engine.generate(text(seed, 50), 2))
+        engine.flush()
+    finish_fetching()
+    assert 1 <= len(caplog.records) <= 2  # for reading, and for writing
+    assert PASSWORD not in caplog.text + repr(engine.options) + repr(engine.cache_stats())
+
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + breaker.LONGEST_PAUSE + 1)
+    monkeypatch.setattr(fetch, "PATIENCE", 10)
+    with serve(remote_cache=remote.url) as other:
+        other.warm(text(7, 100))
+    assert engine.generate(text(7, 150), 1).cached_tokens == 100
+    engine.close()
+    assert serve(remote_cache=remote.url).generate(text(7, 150), 1).cached_tokens == 149
+
+
+def test_an_open_breaker_spares_the_store_and_pauses_longer_each_time(monkeypatch, caplog):
+    now, own = [0], breaker.Breaker("the work", ["hunter2"])
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    tried = []
+    for now[0] in range(100):
+        if own.allows:
+            tried.append(now[0])
+            with own.guarding():
+                raise OSError("no entry for hunter2\x1b[2J")
+    assert tried == [0, 1, 3, 7, 15, 31, 61, 91]
+    assert caplog.messages == [
+        r"the work failed, so requests go on without it: 'OSError: no entry for ***\x1b[2J'"
+    ]
+
+
+def test_a_wrong_password_is_a_warning_that_does_not_show_it(serve, valkey, caplog):
+    engine = serve(remote_cache=valkey.url.replace(PASSWORD, "hunter2"))
+    assert engine.generate(text(0, 50), 1).generated_tokens == 1
+    assert "Authentication" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_valkey_is_told_when_each_key_expires(serve, valkey):
+    with serve(remote_cache=valkey.emptied().url, remote_ttl=500) as engine:
+        engine.warm(text(0, 50))
+        engine.warm(text(1, 50), ttl=100)
+    client = valkey.client()
+    assert sorted(round(client.ttl(key), -2) for key in client.scan_iter()) == [100, 500, 500]
+
+
+def test_old_objects_are_ignored_and_then_swept(serve, s3, skip_ahead):
+    with serve(remote_cache=s3.emptied().url, remote_ttl=500) as first:
+        first.warm(text(0, 300))
+    skip_ahead(501)
+    with serve(remote_cache=s3.url, remote_ttl=500) as second:
+        assert second.generate(text(0, 50), 1).cached_tokens == 0
+    assert s3.records() == 1
+
+
+def test_a_long_chunk_is_catalogued_too(serve, remote):
+    with serve(remote_cache=remote.url, chunk_strategy="document") as first:
+        first.warm(text(0, 1020))
+    assert serve(remote_cache=remote.url).generate(text(0, 1021), 1).cached_tokens == 1020
+
+
+def test_an_empty_object_costs_only_itself_and_upkeep_needs_no_news(serve, s3, valkey):
+    for server in (s3, valkey):
+        with serve(remote_cache=server.emptied().url) as first:
+            first.warm(text(0, 100))
+    key = s3.call("GET", "/bucket?list-type=2").decode().split("<Key>")[1].split("<")[0]
+    s3.call("PUT", f"/bucket/{key[:-35]}{'0' * 32}.kv")
+    assert serve(remote_cache=s3.url).explain(text(0, 101)).cached_tokens == 100
+    valkey.client().delete(*valkey.client().scan_iter("*:news"))
+    for server in (s3, valkey):
+        (found,) = survey(Options(remote_cache=server.url), deletes=lambda _: True)
+        assert (found.chunks, server.records()) == (1, 0)

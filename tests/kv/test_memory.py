@@ -1,8 +1,0 @@
-import torch
-
-from kvboost.kv import default_budget, memory
-
-
-def test_the_default_budget_is_a_quarter_of_the_tightest_room(monkeypatch):
-    monkeypatch.setattr(memory, "memory_left", lambda: [8000, 4000])
-    assert default_budget(torch.device("cpu")) == 1000

@@ -1,0 +1,73 @@
+import pytest
+import requests
+import torch
+from torch import nn
+
+from kvboost import ClosedError, KVBoost, OptionError
+from kvboost.model.parallel.shard import shard
+from scripts.small_models import small_model
+from tests.models import assert_no_leak, text, tiny_model
+from tests.server.hosts import hosted, post
+
+
+def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, tokenizer, monkeypatch):
+    tiny_model(attention_bias=True, mlp_bias=True, intermediate_size=89).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    options, results = (
+        {"dtype": "float32", "max_cache_bytes": 700 * 768, "eviction": "importance"},
+        [],
+    )
+    for ranks in (1, 2):
+        own = {"device": "cuda" if torch.cuda.device_count() > 1 else "cpu"}
+        own |= {"tensor_parallel": ranks, "disk_cache_dir": tmp_path / "kv"}
+        engine = KVBoost.from_pretrained(tmp_path, **own, **options)
+        moved = [text(n, 9) + text(0, 200) + text(2, 20) for n in (1, 3)]
+        found = [engine.generate(text(0, 200), 6) for _ in range(2)]
+        found += engine.generate_batch(moved, 6)
+        engine.flush()
+        engine.warm(text(5, 700))  # which leaves the first text only on the disk
+        results.append([*found, engine.generate(text(0, 200), 6)])
+        assert_no_leak(engine)
+    for one, two in zip(*results, strict=True):
+        assert (one.token_ids, one.spans) == (two.token_ids, two.spans)
+        torch.testing.assert_close(
+            one.first_token_logits, two.first_token_logits, atol=1e-3, rtol=0
+        )
+    assert [x.cached_tokens > 150 for x in results[1]] == [False, True, True, True, True]
+    assert results[1][2].moved_tokens
+    group = engine._client.runner._group
+    assert [x.shape[2] for x in group.all("pool", "read", [0])] == [1, 1]
+
+    monkeypatch.setenv("no_proxy", "*")
+    with hosted(engine) as url:
+        assert post(url, prompt="Hi", max_tokens=2).status_code == 200
+        next(stream := engine.stream(text(6, 20), 50, ignore_eos=True))
+        group._processes[1].kill()
+        with pytest.raises(ClosedError, match=r"rank . (has died|failed)"):
+            list(stream)
+        assert requests.get(url + "/health").status_code == 503
+        assert post(url, prompt="Hi").status_code == 503
+    assert all(each.poll() is not None for each in group._processes)
+    engine.close()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt_neox", "mixtral"])
+def test_a_rank_holds_half_of_the_attention(family):
+    def attention(model):
+        own = (x for name, x in model.named_modules() if "att" in name and isinstance(x, nn.Linear))
+        return sum(x.weight.numel() for x in own)
+
+    whole = attention(model := small_model(family))
+    shard(model, 1, 2)
+    assert 2 * attention(model) == whole
+
+
+def test_what_cannot_be_split_is_refused(folder, serve):
+    with pytest.raises(
+        OptionError, match="does not divide the model's 4 heads and 2 KV heads; give 1 or 2"
+    ):
+        KVBoost.from_pretrained(folder, tensor_parallel=4)
+    with pytest.raises(OptionError, match="use from_pretrained"):
+        serve(tensor_parallel=2)
+    with pytest.raises(OptionError, match="cannot be used with weight_budget"):
+        KVBoost.from_pretrained(folder, tensor_parallel=2, weight_budget="1GB")

@@ -1,0 +1,21 @@
+import pytest
+
+from kvboost.engine.speculation.costs import Outlook, PassCost
+
+
+def test_the_cost_of_a_row_comes_from_narrow_and_wide_passes():
+    cost = PassCost()
+    cost.add(500, 10.2, 1)
+    assert cost.line() is None
+    for _ in range(3):
+        cost.add(1, 0.22, 1)
+    assert cost.line() == pytest.approx((0.2, 0.02))
+    cost.add(1, 60, 1)
+    assert cost.line()[0] < 0.25
+
+
+def test_a_row_pays_if_it_raises_the_rate():
+    outlook = Outlook(tokens=1, seconds=10, row=2)
+    assert (outlook.pays(0.3), outlook.pays(0.2), outlook.pays(0.3, more=1)) == (True, False, False)
+    outlook.add(0.9)
+    assert not outlook.pays(0.3)
