@@ -2,8 +2,8 @@
  *
  * A task is some rows with all the query heads of one KV head. It gathers a BLOCK of slots into
  * panels and keeps a running softmax per query. Rows of sequences with a common prefix share a task,
- * and gather the blocks of that prefix once. Blocks are aligned to places in the sequence, and a key
- * that a query cannot see weighs exactly 0, so the result of a query does not depend on the other
+ * and gather the blocks of that prefix once. Blocks are aligned to entries of the slot table, and a key
+ * that a query cannot see scoring_pass exactly 0, so the result of a query does not depend on the other
  * queries of its task. */
 #pragma once
 #include <math.h>
@@ -15,8 +15,8 @@ enum { BLOCK = 128, TASK_QUERIES = 192 };
 struct task {
     const struct attention *job;
     count row, queries, kv_head;
-    count group, padded; /* query heads per KV head; the width in whole GROUPs */
-    /* Of the last row: its slots, and how many of them it sees, which are therefore written. */
+    count group, padded; /* query heads per KV head; head_dim in whole GROUPs */
+    /* The last row's slot table, and how many entries it attends to. Those are all written. */
     const int32_t *table;
     count length;
     /* Scratch. */
@@ -34,28 +34,28 @@ INLINE count first_seen(const struct task *t, count query) {
     return t->job->window ? MAX(0, last_seen(t, query) - t->job->window + 1) : 0;
 }
 
-/* Without a BF16 multiplier, many queries share the cost of turning a block into F32. */
+/* Without a BF16 multiplier, many queries share the cost of converting a block to F32. */
 INLINE int widens(const struct task *t) { return sizeof(operand) == sizeof(float) && t->queries >= 24; }
 
 INLINE const float *head_at(struct heads x, count row, count head) {
     return x.data + row * x.row_stride + head * x.head_stride;
 }
 
-/* Places past the end repeat the last written one: they are masked, but must be finite. */
-INLINE const bf16 *stored(const struct task *t, const bf16 *layer, count place) {
-    return layer + (t->kv_head * t->job->slots + t->table[MIN(place, t->length - 1)]) * t->job->width;
+/* Entries past the end repeat the last written one: they are masked, but must be finite. */
+INLINE const bf16 *stored(const struct task *t, const bf16 *layer, count entry) {
+    return layer + (t->kv_head * t->job->slots + t->table[MIN(entry, t->length - 1)]) * t->job->head_dim;
 }
 
-INLINE const bf16 *fetch(const struct task *t, const bf16 *layer, count place) {
-    const bf16 *later = stored(t, layer, place + BLOCK);
-    for (count d = 0; d < t->job->width; d += 32) __builtin_prefetch(later + d, 0, 2);
-    return stored(t, layer, place);
+INLINE const bf16 *fetch(const struct task *t, const bf16 *layer, count entry) {
+    const bf16 *later = stored(t, layer, entry + BLOCK);
+    for (count d = 0; d < t->job->head_dim; d += 32) __builtin_prefetch(later + d, 0, 2);
+    return stored(t, layer, entry);
 }
 
-/* Keys become the columns of a matrix whose depth is the head's width. */
+/* Keys become the columns of a matrix whose depth is head_dim. */
 static struct panels gather_keys(const struct task *t, count block) {
-    const struct panels keys = {t->gathered, t->padded / 2 * step_bytes(BF16), t->job->width, BF16};
-    const count pairs = t->job->width / 2;
+    const struct panels keys = {t->gathered, t->padded / 2 * step_bytes(BF16), t->job->head_dim, BF16};
+    const count pairs = t->job->head_dim / 2;
     for (count key = 0; key < BLOCK; key += LANES) {
         const bf16 *from[LANES];
         for (int i = 0; i < LANES; i++) from[i] = fetch(t, t->job->keys, block + key + i);
@@ -70,9 +70,9 @@ static struct panels gather_keys(const struct task *t, count block) {
     return widens(t) ? widened(keys, BLOCK, t->wide) : keys;
 }
 
-/* Values become the depth of a matrix whose columns are the head's width. */
+/* Values become the depth of a matrix whose columns are head_dim. */
 static struct panels gather_values(const struct task *t, count block) {
-    const count width = t->job->width, padded = t->padded;
+    const count head_dim = t->job->head_dim, padded = t->padded;
     char *gathered = t->gathered + BLOCK * padded * sizeof(bf16);
     const struct panels values = {gathered, BLOCK / 2 * step_bytes(BF16), BLOCK, BF16};
     for (count key = 0; key < BLOCK; key += 2) {
@@ -80,16 +80,17 @@ static struct panels gather_values(const struct task *t, count block) {
         char *to = gathered + key / 2 * PANEL * 4;
         for (count panel = 0; panel < padded; panel += PANEL, to += values.stride)
             UNROLL for (int column = 0; column < PANEL; column += LANES) {
-                const count d = panel + column, at = d < width ? d : 0;
-                words both = widen(load_halves(even + at, width - d)) | widen(load_halves(odd + at, width - d)) << 16;
+                const count d = panel + column, at = d < head_dim ? d : 0;
+                words both = widen(load_halves(even + at, head_dim - d)) |
+                             widen(load_halves(odd + at, head_dim - d)) << 16;
                 store(to + column * 4, (floats)both);
             }
     }
     return widens(t) ? widened(values, padded, t->wide + BLOCK * padded) : values;
 }
 
-/* cap * tanh(score / cap), on scores that are not yet scaled. */
-static void soften(const struct attention *job, float *scores, count n) {
+/* Applies cap * tanh(score / cap) to scores that are not yet scaled. */
+static void soft_cap(const struct attention *job, float *scores, count n) {
     const float limit = job->cap / job->scale;
     for (count i = 0; i < n; i += LANES) {
         const floats growth = power_of_two(-larger(splat(-100), load(scores + i) * (-2 * LOG2_E / limit)));
@@ -97,7 +98,7 @@ static void soften(const struct attention *job, float *scores, count n) {
     }
 }
 
-/* Unscaled scores of `n` queries against the gathered block. False if they see none of it. */
+/* Computes unscaled scores of `n` queries against the gathered block. Returns 0 if all are masked. */
 static int score(const struct task *t, struct panels keys, count block, count query, count n, float scores[][BLOCK]) {
     if (last_seen(t, query + n - 1) < block || first_seen(t, query) >= block + BLOCK) return 0;
     for (count key = 0; key < BLOCK; key += GROUP) {
@@ -108,7 +109,7 @@ static int score(const struct task *t, struct panels keys, count block, count qu
         };
         multiply(&p, n);
     }
-    if (t->job->cap) soften(t->job, (float *)scores, n * BLOCK);
+    if (t->job->cap) soft_cap(t->job, (float *)scores, n * BLOCK);
     if (last_seen(t, query) >= block + BLOCK - 1 && first_seen(t, query + n - 1) <= block) return 1;
     for (count i = 0; i < n; i++) {
         const count first = first_seen(t, query + i) - block, last = last_seen(t, query + i) - block;
@@ -158,8 +159,8 @@ static void add_block(const struct task *t, count block) {
     }
 }
 
-/* A weight is known only once the softmax is complete, so watched rows are scored a second time. */
-static void add_mass(const struct task *t, count block) {
+/* A weight is known only once the softmax is complete, so scored queries take a second pass. */
+static void add_scores(const struct task *t, count block) {
     const struct attention *job = t->job;
     const struct panels keys = gather_keys(t, block);
     _Alignas(64) float scores[TILE_ROWS][BLOCK];
@@ -168,20 +169,20 @@ static void add_mass(const struct task *t, count block) {
         const count n = MIN(TILE_ROWS, t->queries - query);
         if (!score(t, keys, block, query, n, scores)) continue;
         for (count i = 0; i < n; i++) {
-            const count line = job->watch[row_of(t, query + i)], seen = last_seen(t, query + i) + 1 - block;
+            const count line = job->score_index[row_of(t, query + i)], seen = last_seen(t, query + i) + 1 - block;
             if (line < 0 || seen <= 0) continue;
-            float *mass = job->mass + (line * job->kv_heads + t->kv_head) * job->mass_width + block;
+            float *sums = job->attention_scores + (line * job->kv_heads + t->kv_head) * job->scores_stride + block;
             const floats share = 1 / t->sum[query + i];
             for (count key = 0; key < MIN(BLOCK, seen); key += LANES) {
                 floats weight = share * power_of_two(
                     fused(load(scores[i] + key), splat(job->scale * LOG2_E), -t->top[query + i]));
-                store_some(mass + key, fused(weight, weight, load_some(mass + key, seen - key)), seen - key);
+                store_some(sums + key, fused(weight, weight, load_some(sums + key, seen - key)), seen - key);
             }
         }
     }
 }
 
-/* Whether a row may use the block as it is gathered for the row before, and the reverse. */
+/* Returns whether a row and the row before it can share one gathered copy of the block. */
 static int follows(const struct attention *job, count row, count block) {
     const int32_t *base = job->base + row, *index = job->index + row;
     if (base[-1] == base[0]) return 1;
@@ -224,43 +225,43 @@ static void carry_state(const struct task *t, int resumes) {
 
 static void run_task(const struct task *t) {
     const struct attention *job = t->job;
-    int watched = 0;
+    int scored = 0;
 
     memset(t->out, 0, t->queries * t->padded * sizeof(float));
     for (count query = 0; query < t->queries; query++) {
         const float *q = head_at(job->q, row_of(t, query), head_of(t, query));
-        for (count d = 0; d < job->width; d += LANES)
-            store_operand(t->q + query * t->padded + d, load_some(q + d, job->width - d));
+        for (count d = 0; d < job->head_dim; d += LANES)
+            store_operand(t->q + query * t->padded + d, load_some(q + d, job->head_dim - d));
         /* Finite, so that a wholly masked block gives no NaN. */
         t->top[query] = splat(job->sinks ? job->sinks[head_of(t, query)] * LOG2_E : -1e30f);
         t->sum[query] = splat(job->sinks ? 1.0f / LANES : 0);
-        watched |= job->watch[row_of(t, query)] >= 0;
+        scored |= job->score_index[row_of(t, query)] >= 0;
     }
-    if (job->first || job->weighs) carry_state(t, 1);
-    if (!job->weighs) each_block(t, add_block);
+    if (job->first || job->scoring_pass) carry_state(t, 1);
+    if (!job->scoring_pass) each_block(t, add_block);
     if (job->state) carry_state(t, 0);
     for (count query = 0; query < t->queries; query++) {
-        float *out = job->out + (row_of(t, query) * job->heads + head_of(t, query)) * job->width;
+        float *out = job->out + (row_of(t, query) * job->heads + head_of(t, query)) * job->head_dim;
         t->sum[query] = sum_of_lanes(t->sum[query]);
-        for (count d = 0; d < job->width; d += LANES)
-            store_some(out + d, load(t->out + query * t->padded + d) / t->sum[query], job->width - d);
+        for (count d = 0; d < job->head_dim; d += LANES)
+            store_some(out + d, load(t->out + query * t->padded + d) / t->sum[query], job->head_dim - d);
     }
-    if (watched && (job->weighs || !job->state)) each_block(t, add_mass);
+    if (scored && (job->scoring_pass || !job->state)) each_block(t, add_scores);
 }
 
 static void write_row(const struct attention *job, count row) {
     const count slot = job->table[job->base[row] + job->index[row]];
     for (count head = 0; head < job->kv_heads; head++)
-        for (count d = 0; d < job->width; d += LANES) {
-            const count at = (head * job->slots + slot) * job->width + d, left = job->width - d;
+        for (count d = 0; d < job->head_dim; d += LANES) {
+            const count at = (head * job->slots + slot) * job->head_dim + d, left = job->head_dim - d;
             store_bf16(job->keys + at, load_some(head_at(job->k, row, head) + d, left), left);
             store_bf16(job->values + at, load_some(head_at(job->v, row, head) + d, left), left);
         }
 }
 
 static int attend(const struct attention *job, int threads) {
-    const count group = job->heads / job->kv_heads, padded = ROUND_UP(job->width, GROUP);
-    const count least_runs = (threads + job->kv_heads - 1) / job->kv_heads; /* that leave no thread idle */
+    const count group = job->heads / job->kv_heads, padded = ROUND_UP(job->head_dim, GROUP);
+    const count least_runs = (threads + job->kv_heads - 1) / job->kv_heads; /* so no thread is idle */
     const count task_rows = MAX(1, MIN((job->rows + least_runs - 1) / least_runs, TASK_QUERIES / group));
     const count queries = task_rows * group;
     const count block_bytes = BLOCK * padded * sizeof(bf16);

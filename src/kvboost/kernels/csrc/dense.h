@@ -9,9 +9,9 @@ static int project(struct matrix matrix, const float *x, count x_stride, float *
     return linear(&(struct linear){x, out, rows, x_stride, matrix}, threads);
 }
 
-static void rotate_heads(float *heads, count n, count width, const float *cos, const float *sin) {
-    const count half = width / 2;
-    for (float *x = heads; x < heads + n * width; x += width)
+static void rotate_heads(float *heads, count n, count head_dim, const float *cos, const float *sin) {
+    const count half = head_dim / 2;
+    for (float *x = heads; x < heads + n * head_dim; x += head_dim)
         for (count d = 0; d < half; d += LANES) {
             const count left = half - d;
             floats c = load_some(cos + d, left), s = load_some(sin + d, left);
@@ -29,21 +29,22 @@ static void add_rows(float *x, const float *update, count update_stride, count r
 
 static int attention_half(const struct dense *job, int threads) {
     struct attention attention = job->attention;
-    const count rows = attention.rows, width = attention.width, hidden = job->qkv.depth, stride = job->qkv.columns;
-    float *q = job->wide, *k = q + ROUND_UP(attention.heads * width, GROUP);
-    float *v = k + ROUND_UP(attention.kv_heads * width, GROUP);
+    const count rows = attention.rows, head_dim = attention.head_dim;
+    const count hidden = job->qkv.depth, stride = job->qkv.columns;
+    float *q = job->wide, *k = q + ROUND_UP(attention.heads * head_dim, GROUP);
+    float *v = k + ROUND_UP(attention.kv_heads * head_dim, GROUP);
 
     rms_norm(&(struct rowwise){job->x, job->first_norm, job->narrow, rows, hidden, job->epsilon}, threads);
     if (project(job->qkv, job->narrow, hidden, job->wide, rows, threads)) return -1;
 #pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
     for (count row = 0; row < rows; row++) {
-        const float *cos = job->cos + row * width, *sin = job->sin + row * width;
-        rotate_heads(q + row * stride, attention.heads, width, cos, sin);
-        rotate_heads(k + row * stride, attention.kv_heads, width, cos, sin);
+        const float *cos = job->cos + row * head_dim, *sin = job->sin + row * head_dim;
+        rotate_heads(q + row * stride, attention.heads, head_dim, cos, sin);
+        rotate_heads(k + row * stride, attention.kv_heads, head_dim, cos, sin);
     }
-    attention.q = (struct heads){q, stride, width};
-    attention.k = (struct heads){k, stride, width};
-    attention.v = (struct heads){v, stride, width};
+    attention.q = (struct heads){q, stride, head_dim};
+    attention.k = (struct heads){k, stride, head_dim};
+    attention.v = (struct heads){v, stride, head_dim};
     attention.out = job->narrow;
     if (job->only_kv) {
         for (count row = 0; row < rows; row++) write_row(&attention, row);

@@ -35,7 +35,7 @@ struct rowwise {
     float epsilon;
 };
 
-/* [rows][heads][width], with the first two strides given in elements. */
+/* [rows][heads][head_dim], with the first two strides given in elements. */
 struct heads {
     const float *data;
     count row_stride, head_stride;
@@ -43,42 +43,43 @@ struct heads {
 
 struct attention {
     struct heads q, k, v;
-    float *out;           /* [rows][heads][width] */
-    bf16 *keys, *values;  /* one layer of the pool: [kv_heads][slots][width] */
-    const int32_t *table; /* the sequences' slots, end to end */
-    const int32_t *base;  /* [rows]: where the row's sequence starts in `table` */
-    const int32_t *index; /* [rows]: the row's place in its sequence, ascending within one */
-    const int32_t *watch; /* [rows]: the row's line in `mass`, or -1 */
-    float *mass;          /* [watched rows][kv_heads][mass_width]: squared weights are added */
-    count rows, heads, kv_heads, width, slots, mass_width, window;
+    float *out;                 /* [rows][heads][head_dim] */
+    bf16 *keys, *values;        /* one layer of the pool: [kv_heads][slots][head_dim] */
+    const int32_t *table;       /* the sequences' slots, end to end */
+    const int32_t *base;        /* [rows]: where the row's sequence starts in `table` */
+    const int32_t *index;       /* [rows]: the row's entry in its slot table, ascending within one */
+    const int32_t *score_index; /* [rows]: the row's index in `attention_scores`, or -1 */
+    float *attention_scores;    /* [scored queries][kv_heads][scores_stride]: sums of squared weights */
+    count rows, heads, kv_heads, head_dim, slots, scores_stride, window;
     float scale;
-    const float *sinks; /* [heads]: a score that takes weight and has no value; or NULL */
-    float cap;          /* scores approach it smoothly, unless it is 0 */
+    const float *sinks;         /* [heads]: attention sinks, which take weight but have no value; or NULL */
+    float cap;                  /* the soft cap on scores, or 0 for none */
     /* For KV that is written already and comes in parts, or else NULL and zeros. A call takes the
-     * places from `first` up to `last`. After all parts, each comes again with `weighs`, for `mass`. */
-    float *state; /* [rows][heads][STATE + the width in whole GROUPs] */
-    count first, last, weighs;
+     * table entries from `first` up to `last`. After all parts, each is passed again with `scoring_pass`
+     * set, to add to `attention_scores`. */
+    float *state;               /* [rows][heads][STATE + head_dim in whole GROUPs] */
+    count first, last, scoring_pass;
 };
 
 struct move {
-    bf16 *pool;                     /* [layers][2][kv_heads][slots][width] */
+    bf16 *pool;                     /* [layers][2][kv_heads][slots][head_dim] */
     const int32_t *source, *target; /* [tokens] */
     const float *cos, *sin;         /* [tokens][half] */
-    count layers, kv_heads, slots, width, tokens, half;
+    count layers, kv_heads, slots, head_dim, tokens, half;
 };
 
 struct grouped {
-    bf16 *pool;                  /* [layers][2][kv_heads][slots][width] */
+    bf16 *pool;                  /* [layers][2][kv_heads][slots][head_dim] */
     const int32_t *slot, *group; /* [tokens] */
     const float *cos, *sin;      /* [tokens][half] */
-    count layers, kv_heads, slots, width, tokens, half;
-    float *vectors; /* [layers][2][kv_heads][groups][width] */
+    count layers, kv_heads, slots, head_dim, tokens, half;
+    float *vectors; /* [layers][2][kv_heads][groups][head_dim] */
     count groups;
 };
 
 struct dense {
     float *x;               /* [rows][hidden], replaced by the layer's output */
-    const float *cos, *sin; /* [rows][width] */
+    const float *cos, *sin; /* [rows][head_dim] */
     float *narrow, *wide;   /* scratch */
     count only_kv;          /* stop once the KV is written */
     const float *first_norm, *second_norm;

@@ -2,11 +2,11 @@
 #pragma once
 #include <omp.h>
 
-#include "coded.h"
+#include "quantized.h"
 #include "product.h"
 
-/* A task is one GROUP of columns for one BAND of rows. So much of the group's depth stays in the
- * second-level cache while the band passes over it. */
+/* A task is one GROUP of columns for one BAND of rows. One block of the group's depth stays in
+ * the second-level cache while the band passes over it. */
 enum { BAND = 132, DEPTH_BLOCK = 1024 };
 
 /* `job->x` holds operands if the weights are BF16. */
@@ -43,11 +43,12 @@ static void linear_task(const struct linear *job, count column, count first, cou
 }
 
 /* `job->x` holds 16-bit integers. */
-static void coded_task(const struct linear *job, const struct scaled *scales, count column, count first, count rows) {
+static void quantized_task(const struct linear *job, const struct scaled *scales, count column, count first,
+                           count rows) {
     const struct matrix *w = &job->matrix;
     const count blocks = w->depth / w->block;
-    const struct coded_product p = {
-        .w = w, .group = (const char *)w->weight + column / GROUP * blocks * coded_block_bytes(w),
+    const struct quantized_product p = {
+        .w = w, .group = (const char *)w->weight + column / GROUP * blocks * quantized_block_bytes(w),
         .a = (const int16_t *)job->x + first * job->x_stride, .a_stride = job->x_stride,
         .a_blocks = scales + first * blocks,
         .out = job->out + first * w->columns + column,
@@ -55,7 +56,7 @@ static void coded_task(const struct linear *job, const struct scaled *scales, co
     for (count row = 0; row < rows; row++)
         for (count d = 0; d < GROUP; d += LANES)
             store(p.out + row * w->columns + d, w->bias ? load(w->bias + column + d) : splat(0));
-    multiply_coded(&p, rows);
+    multiply_quantized(&p, rows);
 }
 
 /* A thread's run of tasks. Taken in order, they read memory in order, which prefetching needs. */
@@ -73,7 +74,7 @@ static int linear(const struct linear *job, int threads) {
         shares[i].end = groups * bands * (i + 1) / threads;
     }
     struct linear own = *job;
-    const count blocks = is_coded(w->format) ? w->depth / w->block : 0;
+    const count blocks = is_quantized(w->format) ? w->depth / w->block : 0;
     void *operands = NULL;
     struct scaled *scales = NULL;
     if (w->format == BF16 || blocks) {
@@ -97,13 +98,13 @@ static int linear(const struct linear *job, int threads) {
                     scales[row * blocks + b] = to_integers(x + b * w->block, w->block, (int16_t *)operands + at + b * w->block);
             }
         }
-        /* Cores are seldom equally fast, so a thread that ends its own share helps with the others. */
+        /* Cores are seldom equally fast, so a thread that finishes its share takes tasks from the others. */
         for (int i = 0; i < threads; i++) {
             struct share *share = &shares[(omp_get_thread_num() + i) % threads];
             for (count task; share->next < share->end && (task = share->next++) < share->end;) {
                 const count band = task / groups, first = job->rows * band / bands;
                 const count column = task % groups * GROUP, rows = job->rows * (band + 1) / bands - first;
-                if (blocks) coded_task(&own, scales, column, first, rows);
+                if (blocks) quantized_task(&own, scales, column, first, rows);
                 else linear_task(&own, column, first, rows);
             }
         }

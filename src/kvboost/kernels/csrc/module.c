@@ -1,4 +1,4 @@
-/* The Python face of the kernels. It takes addresses, not tensors, so it is not tied to a PyTorch build. */
+/* The Python bindings. They take addresses, not tensors, so they are not tied to a PyTorch build. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 
 extern const struct kernels avx512_bf16, avx512, avx2, neon, portable;
 
-/* What this processor can run, fastest first. */
+/* The variants that this processor can run, fastest first. */
 static struct {
     const char *name;
     const struct kernels *kernels;
@@ -71,12 +71,13 @@ static int address(PyObject *number, void *pointer) {
 #define HEADS(h) AT(h.data), &job.h.row_stride, &job.h.head_stride
 #define MATRIX(m) AT(m.weight), AT(m.bias), &job.m.depth, &job.m.columns, &job.m.format, &job.m.block
 #define POOL(a)                                                                                   \
-    AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a watch), AT(a mass),      \
-        &job.a rows, &job.a heads, &job.a kv_heads, &job.a width, &job.a slots, &job.a mass_width, \
-        &job.a window, &job.a scale, AT(a sinks), &job.a cap, AT(a state), &job.a first, &job.a last, &job.a weighs
+    AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a score_index),            \
+        AT(a attention_scores), &job.a rows, &job.a heads, &job.a kv_heads, &job.a head_dim,      \
+        &job.a slots, &job.a scores_stride, &job.a window, &job.a scale, AT(a sinks), &job.a cap, \
+        AT(a state), &job.a first, &job.a last, &job.a scoring_pass
 #define TOKENS(first, second)                                                                   \
     AT(pool), AT(first), AT(second), AT(cos), AT(sin), &job.layers, &job.kv_heads, &job.slots, \
-        &job.width, &job.tokens, &job.half
+        &job.head_dim, &job.tokens, &job.half
 #define TOKENS_ "O&O&O&O&O&nnnnnn"
 #define HEADS_ "O&nn"
 #define MATRIX_ "O&O&nnnn"

@@ -3,14 +3,14 @@
 #include "vector.h"
 
 static int move(const struct move *job, int threads) {
-    const count width = job->width, half = job->half;
+    const count head_dim = job->head_dim, half = job->half;
 #pragma omp parallel for num_threads(threads)
     for (count plane = 0; plane < job->layers * 2 * job->kv_heads; plane++) {
         const int holds_keys = plane / job->kv_heads % 2 == 0;
-        const count turned = holds_keys ? 2 * half : 0;
+        const count rotated = holds_keys ? 2 * half : 0;
         for (count token = 0; token < job->tokens; token++) {
-            const bf16 *from = job->pool + (plane * job->slots + job->source[token]) * width;
-            bf16 *to = job->pool + (plane * job->slots + job->target[token]) * width;
+            const bf16 *from = job->pool + (plane * job->slots + job->source[token]) * head_dim;
+            bf16 *to = job->pool + (plane * job->slots + job->target[token]) * head_dim;
             for (count d = 0; holds_keys && d < half; d += LANES) {
                 const count left = half - d;
                 floats cos = load_some(job->cos + token * half + d, left);
@@ -19,22 +19,22 @@ static int move(const struct move *job, int threads) {
                 store_bf16(to + d, x * cos - y * sin, left);
                 store_bf16(to + half + d, y * cos + x * sin, left);
             }
-            memcpy(to + turned, from + turned, (width - turned) * sizeof(bf16));
+            memcpy(to + rotated, from + rotated, (head_dim - rotated) * sizeof(bf16));
         }
     }
     return 0;
 }
 
-/* Between the pool and one float32 vector per group, which holds its keys unrotated. */
+/* Sums KV into, or shifts it by, one float32 vector per group, whose keys have no RoPE rotation. */
 INLINE void exchange(const struct grouped *job, const int into_pool, int threads) {
-    const count width = job->width, half = job->half, planes = job->layers * 2 * job->kv_heads;
+    const count head_dim = job->head_dim, half = job->half, planes = job->layers * 2 * job->kv_heads;
 #pragma omp parallel for num_threads(threads)
     for (count plane = 0; plane < planes; plane++) {
-        const count turned = plane / job->kv_heads % 2 == 0 ? half : 0;
+        const count rotated = plane / job->kv_heads % 2 == 0 ? half : 0;
         for (count token = 0; token < job->tokens; token++) {
-            bf16 *kv = job->pool + (plane * job->slots + job->slot[token]) * width;
-            float *own = job->vectors + (plane * job->groups + job->group[token]) * width;
-            for (count d = 0; d < turned; d += LANES) {
+            bf16 *kv = job->pool + (plane * job->slots + job->slot[token]) * head_dim;
+            float *own = job->vectors + (plane * job->groups + job->group[token]) * head_dim;
+            for (count d = 0; d < rotated; d += LANES) {
                 const count left = half - d;
                 floats cos = load_some(job->cos + token * half + d, left);
                 floats sin = load_some(job->sin + token * half + d, left);
@@ -48,10 +48,10 @@ INLINE void exchange(const struct grouped *job, const int into_pool, int threads
                     store_some(own + half + d, b + (y * cos - x * sin), left);
                 }
             }
-            for (count d = 2 * turned; d < width; d += LANES) {
-                floats sum = from_bf16(load_halves(kv + d, width - d)) + load_some(own + d, width - d);
-                if (into_pool) store_bf16(kv + d, sum, width - d);
-                else store_some(own + d, sum, width - d);
+            for (count d = 2 * rotated; d < head_dim; d += LANES) {
+                floats sum = from_bf16(load_halves(kv + d, head_dim - d)) + load_some(own + d, head_dim - d);
+                if (into_pool) store_bf16(kv + d, sum, head_dim - d);
+                else store_some(own + d, sum, head_dim - d);
             }
         }
     }

@@ -38,7 +38,7 @@ INLINE floats half_of_pairs(floats pairs, int odd) {
     return (floats)(odd ? (words)pairs & 0xffff0000 : (words)pairs << 16);
 }
 
-/* The same BF16 panels as F32, in `to`. A product with them has the same bits. */
+/* Converts BF16 panels to F32, in `to`. A product with them has the same bits. */
 INLINE struct panels widened(struct panels b, count columns, float *to) {
     const count depth = ROUND_UP(b.depth, 2);
     for (count panel = 0; panel < columns / PANEL; panel++)

@@ -1,4 +1,4 @@
-/* Arithmetic on one row at a time. PyTorch's own rounds differently with a tensor's size. */
+/* Row-wise kernels. PyTorch's own are not batch-invariant: their rounding depends on a tensor's size. */
 #pragma once
 #include <math.h>
 
