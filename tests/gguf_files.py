@@ -21,7 +21,7 @@ SIZES = {
 
 def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default"):
     config, kind = model.config, gguf.GGMLQuantizationType[kind]
-    family, width = (
+    family, head_dim = (
         config.model_type.removesuffix("_text"),
         model.model.layers[0].self_attn.head_dim,
     )
@@ -31,21 +31,21 @@ def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default"):
             (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(
                 f"{family}.{key}", value
             )
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    _add_rotary(writer, model, width)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    _add_rotary(writer, model, head_dim)
     _add_tokenizer(writer, tokenizer, pre)
 
     kinds = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(kinds[family], config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        x, own = parameter.detach().float(), names.get_name(name, (".weight", ".bias"))
+        x, gguf_name = parameter.detach().float(), names.get_name(name, (".weight", ".bias"))
         if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            x = torch.unflatten(x, 0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+            x = torch.unflatten(x, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if x.ndim == 1:
-            writer.add_tensor(own, (x + family.startswith("gemma")).numpy())
+            writer.add_tensor(gguf_name, (x + family.startswith("gemma")).numpy())
         else:
-            writer.add_tensor(own, gguf.quantize(x.numpy(), kind), raw_dtype=kind)
+            writer.add_tensor(gguf_name, gguf.quantize(x.numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -53,12 +53,12 @@ def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default"):
     return path
 
 
-def _add_rotary(writer, model, width):
+def _add_rotary(writer, model, head_dim):
     config, rotary = model.config, model.config.rope_parameters
     rotary = rotary.get("full_attention", rotary)
     kind = rotary["rope_type"]
     writer.add_rope_freq_base(rotary["rope_theta"])
-    writer.add_rope_dimension_count(int(width * rotary.get("partial_rotary_factor", 1)))
+    writer.add_rope_dimension_count(int(head_dim * rotary.get("partial_rotary_factor", 1)))
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rotary["factor"])

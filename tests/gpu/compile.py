@@ -7,9 +7,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from kvboost.kernels import Code, Layout, Quantized, Scoring, Segment, gpu
+from kvboost.kernels import AttentionParams, Layout, QuantFormat, Quantized, Segment, gpu
 
-SHARED_MEMORY = 99 << 10  # the least of the cards of those two generations
+SHARED_MEMORY = 99 << 10  # the smallest among sm_80 and sm_90 GPUs and their relatives
 
 
 def compile_instead(kernel, grid, *arguments):
@@ -17,19 +17,21 @@ def compile_instead(kernel, grid, *arguments):
     kinds = {p.name: "constexpr" if p.is_constexpr else mangle_type(x) for p, x in pairs}
     source = ASTSource(kernel, kinds, {p.name: x for p, x in pairs if p.is_constexpr})
     for capability in (80, 90):
-        made = triton.compile(source, GPUTarget("cuda", capability, 32), gpu.SETTINGS)
-        assert made.asm["cubin"]
-        assert made.metadata.shared <= SHARED_MEMORY
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), gpu.LAUNCH_OPTIONS)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY
         print(f"{kernel.__name__}:sm_{capability}")
 
 
 if __name__ == "__main__":
     gpu._launch, kernels, rows = compile_instead, gpu.TritonKernels(), np.arange(3)
     pool, q = torch.zeros(1, 2, 2, 9, 256, dtype=torch.bfloat16), torch.zeros(1, 16, 3, 256)
-    layout, scoring = Layout([Segment(rows, rows, 1)], 2, q.device), Scoring(0.1, 40, 50.0)
-    kernels.attend(q, q[:, :2], q[:, :2], pool[0], layout, scoring)
+    layout, params = Layout([Segment(rows, rows, 1)], 2, q.device), AttentionParams(0.1, 40, 50.0)
+    kernels.attend(q, q[:, :2], q[:, :2], pool[0], layout, params)
     kernels.move(pool.to("meta"), rows, rows + 3, *torch.ones(2, 3, 64))
     kernels.dequantize(torch.zeros(2, 8, dtype=torch.uint8), 4, 32, np.ones((1, 9, 64), "f4"), pool)
-    codes = torch.zeros(64, 128, dtype=torch.uint8)
-    weight = Quantized(Code(4, 128, has_zeros=True), codes, torch.ones(64, 1).half(), codes[:, :1])
+    quants = torch.zeros(64, 128, dtype=torch.uint8)
+    weight = Quantized(
+        QuantFormat(4, 128, has_zeros=True), quants, torch.ones(64, 1).half(), quants[:, :1]
+    )
     kernels.linear(torch.ones(70, 128), kernels.pack(weight, None))

@@ -1,4 +1,4 @@
-"""These run on a card if there is one, and otherwise under Triton's interpreter."""
+"""These tests run on a GPU if there is one, and otherwise under Triton's interpreter."""
 
 from importlib.util import find_spec
 

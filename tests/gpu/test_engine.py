@@ -33,7 +33,7 @@ def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, mon
     result = KVBoost.from_pretrained(tmp_path, **options).generate(text(0, 70), 1)
     assert_near(model, text(0, 70), result)
     assert result.cached_tokens == 69
-    assert launched == {"attend", "weigh", "move", "dequantize", "linear"}
+    assert launched == {"attend", "add_scores", "move", "dequantize", "linear"}
 
 
 def test_layers_stream_to_the_device(serve, device):
@@ -52,8 +52,8 @@ def test_kv_spills_from_the_device(serve, device):
     assert_near(model, text(0, 300), engine.generate(text(0, 300), 2))
 
 
-class Reads(TorchFunctionMode):
-    """Notes each call that would make the host wait for a card."""
+class HostWaits(TorchFunctionMode):
+    """Records each call that would make the host wait for a GPU."""
 
     WAITS = "cpu item tolist numpy nonzero unique argwhere __int__ __float__ __bool__ __index__"
 
@@ -68,22 +68,22 @@ class Reads(TorchFunctionMode):
 
 
 def test_a_step_waits_for_the_device_only_to_read_its_logits(serve, device, monkeypatch):
-    engine, run, reads = (
+    engine, run, waits = (
         serve(tiny_model(**SMALL), dtype=None, device=device.type, speculation="off"),
         ModelRunner.run,
-        Reads(),
+        HostWaits(),
     )
     engine.warm([1])
 
-    def watched(*given):
-        with reads:
-            return run(*given)
+    def recorded_run(*arguments):
+        with waits:
+            return run(*arguments)
 
-    def unwatched(kernel, grid, *given):
+    def unrecorded_launch(kernel, grid, *arguments):
         with torch._C.DisableTorchFunction():  # the interpreter's own copies
-            kernel[grid](*given)
+            kernel[grid](*arguments)
 
-    monkeypatch.setattr(ModelRunner, "run", watched)
-    monkeypatch.setattr("kvboost.kernels.gpu._launch", unwatched)
+    monkeypatch.setattr(ModelRunner, "run", recorded_run)
+    monkeypatch.setattr("kvboost.kernels.gpu._launch", unrecorded_launch)
     engine.generate_batch([text(0, 9), text(1, 5)], 3, ignore_eos=True)
-    assert reads.seen == ["cpu"] * 3
+    assert waits.seen == ["cpu"] * 3

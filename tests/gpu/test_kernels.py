@@ -10,13 +10,20 @@ from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.device_codec import DeviceCodec
-from kvboost.kernels import Code, Layout, Quantized, ReferenceKernels, Scoring, Segment
+from kvboost.kernels import (
+    AttentionParams,
+    Layout,
+    QuantFormat,
+    Quantized,
+    ReferenceKernels,
+    Segment,
+)
 
-twin = ReferenceKernels()
+reference = ReferenceKernels()
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "window", "cap", "sinks", "decodes"),
+    ("heads", "kv_heads", "head_dim", "window", "cap", "sinks", "decodes"),
     [
         (2, 2, 16, None, None, False, False),
         (6, 2, 24, 70, 1.5, False, False),
@@ -25,8 +32,8 @@ twin = ReferenceKernels()
         (4, 2, 16, 520, None, False, True),
     ],
 )
-def test_attention_equals_its_twin(
-    triton, device, heads, kv_heads, width, window, cap, sinks, decodes
+def test_attention_equals_the_reference(
+    triton, device, heads, kv_heads, head_dim, window, cap, sinks, decodes
 ):
     slots = np.random.default_rng(0).permutation(1000)
     segments = [Segment(slots[:600], np.array([599]), 1), Segment(slots[600:601], np.array([0]))]
@@ -34,39 +41,46 @@ def test_attention_equals_its_twin(
         segments[0] = Segment(slots[:200], np.array([3, 64, 65, 130, 190]), scored_queries=2)
         segments.append(Segment(np.append(slots[:3], slots[700:767]), np.arange(30, 70)))
     rows = sum(len(each.index) for each in segments)
-    q, k, v = (torch.randn(1, n, rows, width, device=device) for n in (heads, kv_heads, kv_heads))
-    pool = torch.randn(2, kv_heads, 1000, width, device=device).bfloat16()
+    q, k, v = (
+        torch.randn(1, n, rows, head_dim, device=device) for n in (heads, kv_heads, kv_heads)
+    )
+    pool = torch.randn(2, kv_heads, 1000, head_dim, device=device).bfloat16()
     pool[:, :, slots[segments[0].index[-1] + 1 : 600]] = torch.nan  # not written yet
-    scoring = Scoring(
-        width**-0.5, window, cap, 3 * torch.randn(heads, device=device) if sinks else None
+    params = AttentionParams(
+        head_dim**-0.5, window, cap, 3 * torch.randn(heads, device=device) if sinks else None
     )
     outcomes = []
-    for kernels in (triton, twin):
+    for kernels in (triton, reference):
         layout, layer = Layout(segments, kv_heads, device), pool.clone()
-        outcomes.append((kernels.attend(q, k, v, layer, layout, scoring), layout.mass, layer))
+        outcomes.append(
+            (kernels.attend(q, k, v, layer, layout, params), layout.attention_scores, layer)
+        )
     tolerance = 3e-2 if device.type == "cuda" else 1e-5
     torch.testing.assert_close(*outcomes, atol=tolerance, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("width", "half"), [(16, 8), (24, 5)])
-def test_moving_equals_its_twin(triton, device, width, half):
+@pytest.mark.parametrize(("head_dim", "half"), [(16, 8), (24, 5)])
+def test_moving_equals_the_reference(triton, device, head_dim, half):
     pools, angles = (
-        [torch.randn(2, 2, 2, 9, width, device=device).bfloat16()],
+        [torch.randn(2, 2, 2, 9, head_dim, device=device).bfloat16()],
         6 * torch.rand(3, half),
     )
     pools.append(pools[0].clone())
-    for kernels, pool in zip((triton, twin), pools, strict=True):
+    for kernels, pool in zip((triton, reference), pools, strict=True):
         kernels.move(pool, np.array([4, 4, 8]), np.array([0, 7, 2]), angles.cos(), angles.sin())
     torch.testing.assert_close(*pools)
 
 
-@pytest.mark.parametrize(("bits", "tokens", "width"), [(16, 3, 6), (8, 65, 6), (4, 33, 38)])
-def test_dequantizing_equals_the_codec(triton, device, bits, tokens, width):
+@pytest.mark.parametrize(("bits", "tokens", "head_dim"), [(16, 3, 6), (8, 65, 6), (4, 33, 38)])
+def test_dequantizing_equals_the_codec(triton, device, bits, tokens, head_dim):
     shape, frequencies = (
-        KVCacheSpec.uniform(2, 1, width, torch.float16),
+        KVCacheSpec.uniform(2, 1, head_dim, torch.float16),
         np.float32([[1, 0.3], [0.1, 0]]),
     )
-    plain, kv = Codec(shape, bits, frequencies), torch.randn(2, 2, 1, tokens, width).half().numpy()
+    plain, kv = (
+        Codec(shape, bits, frequencies),
+        torch.randn(2, 2, 1, tokens, head_dim).half().numpy(),
+    )
     data, pool = (
         memoryview(plain.encode(kv, 70)),
         KVPool(shape, tokens * shape.bytes_per_token, device),
@@ -80,19 +94,25 @@ def test_dequantizing_equals_the_codec(triton, device, bits, tokens, width):
     )
 
 
-@pytest.mark.parametrize("code", [Code(8, 32), Code(4, 32), Code(4, 128, has_zeros=True)], ids=str)
+@pytest.mark.parametrize(
+    "quant_format",
+    [QuantFormat(8, 32), QuantFormat(4, 32), QuantFormat(4, 128, has_zeros=True)],
+    ids=str,
+)
 @pytest.mark.parametrize("rows", [1, 70])
-def test_the_quantized_product_equals_its_twin(triton, device, code, rows):
-    codes = torch.randint(1 << code.bits, (70, 2 * code.block), dtype=torch.uint8)
-    zeros = torch.randint(16, (70, 2), dtype=torch.uint8) if code.has_zeros else None
-    weight = Quantized(code, codes, (torch.randn(70, 2) / 2**code.bits).half(), zeros).to(device)
+def test_the_quantized_product_equals_the_reference(triton, device, quant_format, rows):
+    quants = torch.randint(1 << quant_format.bits, (70, 2 * quant_format.block), dtype=torch.uint8)
+    zeros = torch.randint(16, (70, 2), dtype=torch.uint8) if quant_format.has_zeros else None
+    weight = Quantized(
+        quant_format, quants, (torch.randn(70, 2) / 2**quant_format.bits).half(), zeros
+    ).to(device)
     matrix, x = (
         triton.pack(weight, torch.randn(70, device=device)),
-        torch.randn(1, rows, 2 * code.block, device=device),
+        torch.randn(1, rows, 2 * quant_format.block, device=device),
     )
     tolerance = 5e-2 if device.type == "cuda" else 1e-4
     torch.testing.assert_close(
-        triton.linear(x, matrix), twin.linear(x, matrix), atol=tolerance, rtol=0
+        triton.linear(x, matrix), reference.linear(x, matrix), atol=tolerance, rtol=0
     )
 
 
@@ -100,8 +120,8 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     settings = {k: x for k, x in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compile"]
     settings["TRITON_CACHE_DIR"] = str(tmp_path)
-    said = subprocess.run(command, env=settings, capture_output=True, text=True)
-    kernels = "attend", "dequantize", "linear", "move", "weigh"
-    assert sorted(said.stdout.split()) == [f"{x}:sm_{n}" for x in kernels for n in (80, 90)], (
-        said.stderr
+    result = subprocess.run(command, env=settings, capture_output=True, text=True)
+    kernels = "add_scores", "attend", "dequantize", "linear", "move"
+    assert sorted(result.stdout.split()) == [f"{x}:sm_{n}" for x in kernels for n in (80, 90)], (
+        result.stderr
     )

@@ -19,7 +19,7 @@ def worker_for(tmp_path_factory):
 
 @pytest.fixture(params=WAYS, ids="-".join)
 def native(request, worker_for, monkeypatch):
-    """Every variant that this machine runs, as built and under sanitizers; and NEON in any case."""
+    """Yield each variant that this machine runs, as built and under sanitizers, and always NEON."""
     variant, way = request.param
     torch.manual_seed(0)
     monkeypatch.setattr(NativeKernels, "threads", 2)

@@ -31,7 +31,9 @@ def test_threads_follow_torch_up_to_the_containers_quota(monkeypatch):
         assert native.threads == used
 
 
-def test_without_the_extension_the_twins_serve_after_one_warning(serve, model, monkeypatch):
+def test_without_the_extension_the_reference_kernels_serve_after_one_warning(
+    serve, model, monkeypatch
+):
     monkeypatch.setitem(sys.modules, "kvboost.kernels.native", None)
     kernels._warn_of_no_extension.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
@@ -44,6 +46,6 @@ def test_without_the_extension_the_twins_serve_after_one_warning(serve, model, m
 
 @pytest.mark.skipif("avx512_bf16" not in variants(), reason="this processor has no AVX-512 BF16")
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_bfloat16_multiplier_comes_second_on_intel_where_it_is_the_slower():
+def test_the_bfloat16_variant_comes_second_on_intel_where_it_is_slower():
     is_intel = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
     assert variants()[:2] == (["avx512", "avx512_bf16"] if is_intel else ["avx512_bf16", "avx512"])

@@ -1,14 +1,22 @@
-"""Every variant against its twin."""
+"""Tests of every variant of the C kernels against the reference kernels."""
 
 import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Code, Layout, Part, Quantized, ReferenceKernels, Scoring, Segment
+from kvboost.kernels import (
+    AttentionParams,
+    Layout,
+    Part,
+    QuantFormat,
+    Quantized,
+    ReferenceKernels,
+    Segment,
+)
 from kvboost.kernels.native import NativeKernels, variants
 
 CPU = torch.device("cpu")
-twin = ReferenceKernels()
+reference = ReferenceKernels()
 
 
 def rounded(*shape):
@@ -17,31 +25,46 @@ def rounded(*shape):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (70, 33), (200, 2101)])
-def test_linear_equals_its_twin_and_ignores_other_rows(native, dtype, outputs, inputs):
+def test_linear_equals_the_reference_and_ignores_other_rows(native, dtype, outputs, inputs):
     weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(61, inputs)
     for bias in (None, torch.randn(outputs)):
         matrix = native.pack(weight, bias)
         whole = native.linear(x, matrix)
         rounds = (dtype, native.name) == (torch.bfloat16, "avx512_bf16")
         operand = x.bfloat16().float() if rounds else x
-        expected = twin.linear(operand, twin.pack(weight.float(), bias))
+        expected = reference.linear(operand, reference.pack(weight.float(), bias))
         torch.testing.assert_close(whole, expected, atol=5e-4, rtol=1e-5)
         for rows in range(14):
             assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
 
 
-@pytest.mark.parametrize("code", [Code(8, 32), Code(4, 32), Code(4, 128, has_zeros=True)], ids=str)
+@pytest.mark.parametrize(
+    "quant_format",
+    [QuantFormat(8, 32), QuantFormat(4, 32), QuantFormat(4, 128, has_zeros=True)],
+    ids=str,
+)
 @pytest.mark.parametrize(("outputs", "blocks"), [(1, 1), (130, 5)])
-def test_quantized_weights_multiply_as_their_values_do(native, code, outputs, blocks):
-    codes = torch.randint(1 << code.bits, (outputs, blocks * code.block), dtype=torch.uint8)
-    zeros = torch.randint(16, (outputs, blocks), dtype=torch.uint8) if code.has_zeros else None
-    scales, bias = (torch.randn(outputs, blocks) / 2**code.bits).half(), torch.randn(outputs)
-    middle = zeros.repeat_interleave(code.block, 1) if code.has_zeros else 2 ** (code.bits - 1)
-    values = (codes.float() - middle) * scales.float().repeat_interleave(code.block, 1)
-    x, tokens = torch.randn(140, blocks * code.block), torch.tensor([[outputs - 1, 0]])
+def test_quantized_weights_multiply_as_their_values_do(native, quant_format, outputs, blocks):
+    quants = torch.randint(
+        1 << quant_format.bits, (outputs, blocks * quant_format.block), dtype=torch.uint8
+    )
+    zeros = (
+        torch.randint(16, (outputs, blocks), dtype=torch.uint8) if quant_format.has_zeros else None
+    )
+    scales, bias = (
+        (torch.randn(outputs, blocks) / 2**quant_format.bits).half(),
+        torch.randn(outputs),
+    )
+    middle = (
+        zeros.repeat_interleave(quant_format.block, 1)
+        if quant_format.has_zeros
+        else 2 ** (quant_format.bits - 1)
+    )
+    values = (quants.float() - middle) * scales.float().repeat_interleave(quant_format.block, 1)
+    x, tokens = torch.randn(140, blocks * quant_format.block), torch.tensor([[outputs - 1, 0]])
     x[0], x[1], x[2] = 0, 1, 1e-39
-    for kernels in (twin, native):
-        matrix = kernels.pack(Quantized(code, codes, scales, zeros), bias)
+    for kernels in (reference, native):
+        matrix = kernels.pack(Quantized(quant_format, quants, scales, zeros), bias)
         whole = kernels.linear(x, matrix)
         torch.testing.assert_close(whole, x @ values.T + bias, atol=2e-3, rtol=0)
         assert torch.equal(kernels.embed(tokens, matrix), values[tokens])
@@ -64,12 +87,14 @@ def test_embeddings_are_read_from_the_packed_head(native, dtype):
     assert torch.equal(native.embed(tokens, native.pack(weight, None)), weight[tokens].float())
 
 
-@pytest.mark.parametrize("width", [1, 7, 64, 963])
-def test_norm_and_activation_equal_their_twins_and_ignore_other_rows(native, width):
-    x, weight = 8 * torch.randn(70, width), torch.randn(width)
+@pytest.mark.parametrize("hidden", [1, 7, 64, 963])
+def test_norm_and_activation_equal_the_reference_and_ignore_other_rows(native, hidden):
+    x, weight = 8 * torch.randn(70, hidden), torch.randn(hidden)
     x[0, 0], x[1, 0] = 500, -500
-    torch.testing.assert_close(native.rms_norm(x, weight, 1e-2), twin.rms_norm(x, weight, 1e-2))
-    torch.testing.assert_close(native.silu(x), twin.silu(x), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(
+        native.rms_norm(x, weight, 1e-2), reference.rms_norm(x, weight, 1e-2)
+    )
+    torch.testing.assert_close(native.silu(x), reference.silu(x), atol=1e-6, rtol=1e-5)
     assert torch.equal(native.rms_norm(x[3:4], weight, 0), native.rms_norm(x, weight, 0)[3:4])
     assert torch.equal(native.silu(x[3:4]), native.silu(x)[3:4])
 
@@ -78,36 +103,41 @@ def test_norm_and_activation_equal_their_twins_and_ignore_other_rows(native, wid
     ("window", "cap", "sinks"), [(None, None, 0), (5, None, 0), (140, 1.5, 0), (None, None, 3)]
 )
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width"), [(4, 4, 2), (15, 5, 64), (7, 1, 80), (4, 2, 128), (200, 1, 6)]
+    ("heads", "kv_heads", "head_dim"),
+    [(4, 4, 2), (15, 5, 64), (7, 1, 80), (4, 2, 128), (200, 1, 6)],
 )
-def test_attention_equals_its_twin(native, heads, kv_heads, width, window, cap, sinks):
-    scoring = Scoring(width**-0.5, window, cap, sinks * torch.randn(heads) if sinks else None)
-    chance = np.random.default_rng(0)
-    slots = chance.permutation(900)
-    scattered = np.sort(chance.choice(np.arange(30, 300), 41, replace=False))
+def test_attention_equals_the_reference(native, heads, kv_heads, head_dim, window, cap, sinks):
+    params = AttentionParams(
+        head_dim**-0.5, window, cap, sinks * torch.randn(heads) if sinks else None
+    )
+    rng = np.random.default_rng(0)
+    slots = rng.permutation(900)
+    scattered = np.sort(rng.choice(np.arange(30, 300), 41, replace=False))
     segments = [
         Segment(slots[:300], scattered, scored_queries=9),
         Segment(np.append(slots[:30], slots[300:529]), np.arange(100, 259)),  # shares a prefix
         Segment(slots[600:601], np.array([0]), scored_queries=1),
         Segment(slots[700:828], np.array([127])),
     ]
-    q, k, v = (rounded(1, 202, n, width).transpose(1, 2) for n in (heads, kv_heads, kv_heads))
-    pool = rounded(2, kv_heads, 900, width).bfloat16()
+    q, k, v = (rounded(1, 202, n, head_dim).transpose(1, 2) for n in (heads, kv_heads, kv_heads))
+    pool = rounded(2, kv_heads, 900, head_dim).bfloat16()
     pool[:, :, slots[scattered[-1] + 1 : 300]] = torch.nan  # not written yet
     outcomes = []
-    for kernels in (native, twin):
+    for kernels in (native, reference):
         layout, layer = Layout(segments, kv_heads, CPU), pool.clone()
-        out = kernels.attend(q, k, v, layer, layout, scoring)
-        outcomes.append((out, layout.mass, layer))
-    (out, mass, layer), expected = outcomes
+        out = kernels.attend(q, k, v, layer, layout, params)
+        outcomes.append((out, layout.attention_scores, layer))
+    (out, attention_scores, layer), expected = outcomes
     torch.testing.assert_close(out, expected[0], atol=1e-2, rtol=0)
-    torch.testing.assert_close(mass, expected[1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(attention_scores, expected[1], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(layer, expected[2], atol=0, rtol=0, equal_nan=True)
-    assert (mass[-1].sum() == pytest.approx(heads)) == (not sinks)  # a first row sees itself alone
+    assert (attention_scores[-1].sum() == pytest.approx(heads)) == (
+        not sinks
+    )  # a first row sees itself alone
 
 
 @pytest.mark.parametrize("window", [None, 140])
-def test_a_row_attends_the_same_in_any_company(native, window):
+def test_attention_is_batch_invariant(native, window):
     table = np.random.default_rng(0).permutation(400)
     q, k, v = (torch.randn(1, n, 400, 48) for n in (6, 2, 2))
     layer = torch.empty(2, 2, 400, 48, dtype=torch.bfloat16)
@@ -115,7 +145,7 @@ def test_a_row_attends_the_same_in_any_company(native, window):
     def attend(rows):
         layout = Layout([Segment(table, np.array(rows))], 2, CPU)
         return native.attend(
-            *(x[:, :, rows] for x in (q, k, v)), layer, layout, Scoring(0.2, window)
+            *(x[:, :, rows] for x in (q, k, v)), layer, layout, AttentionParams(0.2, window)
         )
 
     whole = attend(list(range(400)))
@@ -127,21 +157,25 @@ def test_a_row_attends_the_same_in_any_company(native, window):
 @pytest.mark.parametrize("seed", range(3))
 def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window, monkeypatch):
     monkeypatch.setattr(NativeKernels, "threads", 1 + 2 * seed)
-    chance, segments = np.random.default_rng(seed), []
+    rng, segments = np.random.default_rng(seed), []
     for number in range(1, 13):
-        shared, own = chance.choice([0, 127, 128, 255, 256, 300, 300]), chance.choice([1, 2, 140])
-        table = np.append(np.arange(shared), 300 * number + np.arange(own))
-        rows = np.arange(len(table))[-chance.choice([1, own]) :]
+        shared, private = rng.choice([0, 127, 128, 255, 256, 300, 300]), rng.choice([1, 2, 140])
+        table = np.append(np.arange(shared), 300 * number + np.arange(private))
+        rows = np.arange(len(table))[-rng.choice([1, private]) :]
         segments.append(Segment(table, rows, scored_queries=number % 2))
     together = Layout(segments, 2, CPU)
     q, k, v = (torch.randn(1, n, together.rows, 8) for n in (6, 2, 2))
     layer = torch.randn(2, 2, 3900, 8).bfloat16()
-    whole = native.attend(q, k, v, layer, together, Scoring(0.5, window))
+    whole = native.attend(q, k, v, layer, together, AttentionParams(0.5, window))
     for number, (segment, end) in enumerate(zip(segments, together.row_ends, strict=True)):
         alone, rows = Layout([segment], 2, CPU), slice(end - len(segment.index), end)
-        out = native.attend(*(x[:, :, rows] for x in (q, k, v)), layer, alone, Scoring(0.5, window))
+        out = native.attend(
+            *(x[:, :, rows] for x in (q, k, v)), layer, alone, AttentionParams(0.5, window)
+        )
         assert torch.equal(out, whole[:, rows])
-        assert not segment.scored_queries or torch.equal(alone.mass_of(0), together.mass_of(number))
+        assert not segment.scored_queries or torch.equal(
+            alone.scores_of(0), together.scores_of(number)
+        )
 
 
 def test_the_probe_counts_its_operations(native):
@@ -149,14 +183,14 @@ def test_the_probe_counts_its_operations(native):
     assert native.probe(data, 0) == 0 < native.probe(data, 2) == 2 * native.probe(data, 1)
 
 
-@pytest.mark.parametrize(("width", "half"), [(64, 32), (24, 12), (80, 10)])
-def test_moving_turns_only_the_rotary_part_of_keys(native, width, half):
-    before = torch.randn(3, 2, 2, 20, width).bfloat16()
+@pytest.mark.parametrize(("head_dim", "half"), [(64, 32), (24, 12), (80, 10)])
+def test_moving_rotates_only_the_rotary_part_of_keys(native, head_dim, half):
+    before = torch.randn(3, 2, 2, 20, head_dim).bfloat16()
     source, target = np.array([4, 4, 9]), np.array([0, 19, 7])
     angles = 6 * torch.rand(3, half)
     pool, expected = before.clone(), before.clone()
     native.move(pool, source, target, angles.cos(), angles.sin())
-    twin.move(expected, source, target, angles.cos(), angles.sin())
+    reference.move(expected, source, target, angles.cos(), angles.sin())
     assert torch.equal(pool, expected)
     moved, original = pool[:, :, :, target], before[:, :, :, source]
     assert torch.equal(moved[:, 1], original[:, 1])
@@ -164,12 +198,12 @@ def test_moving_turns_only_the_rotary_part_of_keys(native, width, half):
     assert not torch.equal(moved[:, 0], original[:, 0])
 
 
-@pytest.mark.parametrize(("width", "half"), [(64, 32), (24, 12), (80, 10)])
-def test_sums_and_shifts_by_group_equal_their_twins(native, width, half):
-    before, start = torch.randn(3, 2, 2, 20, width).bfloat16(), torch.randn(3, 2, 2, 3, width)
+@pytest.mark.parametrize(("head_dim", "half"), [(64, 32), (24, 12), (80, 10)])
+def test_sums_and_shifts_by_group_equal_the_reference(native, head_dim, half):
+    before, start = torch.randn(3, 2, 2, 20, head_dim).bfloat16(), torch.randn(3, 2, 2, 3, head_dim)
     angles, outcomes = 6 * torch.rand(4, half), []
     tokens = np.array([4, 0, 19, 7]), np.array([2, 0, 2, 2]), angles.cos(), angles.sin()
-    for kernels in (native, twin):
+    for kernels in (native, reference):
         pool, sums = before.clone(), start.clone()
         kernels.sum_groups(pool, *tokens, sums)
         kernels.shift_groups(pool, *tokens, start)
@@ -185,7 +219,7 @@ def test_bad_shapes_and_slots_never_reach_c():
 
     def attend(q=x, layer=pool[0], table=(0,), index=(0,)):
         layout = Layout([Segment(np.array(table), np.array(index))], 1, CPU)
-        native.attend(q, x, x, layer, layout, Scoring(1.0))
+        native.attend(q, x, x, layer, layout, AttentionParams(1.0))
 
     def move(source, target):
         native.move(pool, np.array(source), np.array(target), torch.ones(1, 2), torch.ones(1, 2))
@@ -218,15 +252,18 @@ def test_attention_in_parts_equals_the_whole(native, window):
         Segment(np.arange(400, 430), np.array([29])),
     ]
     q, k, v = (rounded(1, n, 4, 24) for n in (6, 2, 2))
-    layer, scoring = (
+    layer, params = (
         torch.randn(2, 2, 430, 24).bfloat16(),
-        Scoring(0.2, window, 4.0, torch.randn(6)),
+        AttentionParams(0.2, window, 4.0, torch.randn(6)),
     )
-    expected = native.attend(q, k, v, layer, whole := Layout(segments, 2, CPU), scoring)
-    for kernels, tolerance in ((native, 0), (twin, 1e-2)):
+    expected = native.attend(q, k, v, layer, whole := Layout(segments, 2, CPU), params)
+    for kernels, tolerance in ((native, 0), (reference, 1e-2)):
         layout = Layout(segments, 2, CPU)
         parts = [Part(layer, layout, x) for x in (range(128), range(128, 384), range(384, 512))]
-        out = kernels.attend_parts(q, parts.copy, layout, scoring)
+        out = kernels.attend_parts(q, parts.copy, layout, params)
         torch.testing.assert_close(
-            (out, layout.mass), (expected, whole.mass), atol=tolerance, rtol=0
+            (out, layout.attention_scores),
+            (expected, whole.attention_scores),
+            atol=tolerance,
+            rtol=0,
         )

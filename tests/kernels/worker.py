@@ -1,6 +1,6 @@
-"""Stands in for the extension, and runs its C in another process: emulated, or under sanitizers.
+"""A replacement for the extension that runs its C in another process, emulated or sanitized.
 
-Every field of a job is eight bytes. A field that is an address travels with its whole buffer.
+Every field of a job is eight bytes. A field that is an address is sent with its whole buffer.
 """
 
 import ctypes
@@ -28,8 +28,8 @@ ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 class Worker:
     def __init__(self, variant, emulated, folder):
         program = folder / "worker"
-        compiler, own = (ARM_COMPILER, ["-static"]) if emulated else ("gcc", SANITIZED)
-        flags = [*FLAGS, *own, *TARGETS.get(variant, []), f"-DVARIANT={variant}"]
+        compiler, extra_flags = (ARM_COMPILER, ["-static"]) if emulated else ("gcc", SANITIZED)
+        flags = [*FLAGS, *extra_flags, *TARGETS.get(variant, []), f"-DVARIANT={variant}"]
         files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
         subprocess.run([compiler, *flags, *files], check=True)
         self.variants = lambda: [variant]
@@ -41,12 +41,12 @@ class Worker:
     def install(self, monkeypatch):
         data_ptr, self._buffers = torch.Tensor.data_ptr, {}
 
-        def noted(tensor):
+        def recording_data_ptr(tensor):
             storage = tensor.untyped_storage()
             self._buffers[storage.data_ptr()] = storage
             return data_ptr(tensor)
 
-        monkeypatch.setattr(torch.Tensor, "data_ptr", noted)
+        monkeypatch.setattr(torch.Tensor, "data_ptr", recording_data_ptr)
         monkeypatch.setattr("kvboost.kernels.native._native", self)
         monkeypatch.setattr("kvboost.kernels.dense._native", self)
         # LeakSanitizer needs ptrace, which containers may forbid.

@@ -45,10 +45,10 @@ def test_a_batch_that_mixes_adapters_equals_peft_for_each(serve, tmp_path, monke
             assert_as_stock(oracle, text(0, 60), result)
             assert result.cached_tokens == cached
     assert len({tuple(result.token_ids) for result in results}) == len(oracles)
-    assert passes[:2] == [4, 1]  # the head is given only some rows, so its adapter runs apart
+    assert passes[:2] == [4, 1]  # the head gets only some rows, so its adapter runs alone
 
 
-def test_an_adapter_changes_no_bit_of_the_rows_beside_it(serve, model, tmp_path):
+def test_an_adapter_leaves_the_other_rows_of_its_batch_bit_identical(serve, model, tmp_path):
     engine, oracle = serve(dtype=None), save_adapter(model, tmp_path)
     engine.load_adapter("a", tmp_path)
     alone = [engine.generate(text(0, 60), 1, "baseline", adapter=name) for name in (None, "a")]
@@ -98,7 +98,7 @@ def test_an_adapter_that_names_another_model_of_the_same_shape_is_warned_of(
         serve(other).load_adapter("a", tmp_path)
 
 
-def test_healing_reads_with_the_requests_adapter(serve, model, tmp_path):
+def test_healing_prefills_with_the_requests_adapter(serve, model, tmp_path):
     engine, oracle = serve(heal=True), save_adapter(model, tmp_path)
     engine.load_adapter("a", tmp_path)
     engine.warm(text(0, 200), adapter="a")

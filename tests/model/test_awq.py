@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from kvboost import KVBoost, ModelError
 from kvboost.model.layers.replacements import linears_of
-from kvboost.model.loaders.awq import Gemm
+from kvboost.model.loaders.awq import AwqLinear
 from tests.awq_files import words, write_awq
 from tests.families import check_family, stock
 from tests.models import real_model, real_tokenizer, tiny_model
@@ -17,17 +17,19 @@ def qwen(**more):
 def test_the_packing_is_that_of_compressed_tensors():
     from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 
-    codes, zeros = torch.randint(16, (64, 24)), torch.randint(16, (2, 24))
-    unpacked = AutoAWQConverter.unpack_awq(words(codes), words(zeros), 4)
-    theirs = [x & 15 for x in AutoAWQConverter.reverse_awq_order(*unpacked, 4)]
-    layer = Gemm((24, 64), qweight=words(codes), qzeros=words(zeros), scales=torch.ones(2, 24))
+    quants, zeros = torch.randint(16, (64, 24)), torch.randint(16, (2, 24))
+    unpack_rows = AutoAWQConverter.unpack_awq(words(quants), words(zeros), 4)
+    theirs = [x & 15 for x in AutoAWQConverter.reverse_awq_order(*unpack_rows, 4)]
+    layer = AwqLinear(
+        (24, 64), qweight=words(quants), qzeros=words(zeros), scales=torch.ones(2, 24)
+    )
     ours = layer.quantized(slice(0, 24))
-    assert [x.tolist() for x in theirs] == [codes.tolist(), zeros.tolist()]
-    assert [x.tolist() for x in theirs] == [ours.codes.T.tolist(), ours.zeros.T.tolist()]
+    assert [x.tolist() for x in theirs] == [quants.tolist(), zeros.tolist()]
+    assert [x.tolist() for x in theirs] == [ours.quants.T.tolist(), ours.zeros.T.tolist()]
 
 
 @pytest.mark.parametrize("group", [32, 128, 256])
-def test_a_checkpoint_reads_as_its_weights_do_and_stays_packed(
+def test_a_checkpoint_matches_its_dequantized_weights_and_stays_packed(
     tmp_path, tokenizer, group, monkeypatch
 ):
     monkeypatch.setattr("kvboost.model.layers.weights.STRIP", 1)

@@ -1,4 +1,4 @@
-"""Every named family against the stock model. scripts/survey_models.py does the same for all."""
+"""Tests of every named family against the stock model. scripts/survey_models.py covers the rest."""
 
 import copy
 import json
@@ -26,10 +26,13 @@ def scaled(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
 
 
-def phi3(switch, **more):
-    rotary = LONGROPE | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": switch}
+def phi3(threshold, **more):
+    rotary = LONGROPE | {
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": threshold,
+    }
     return tiny_model(
-        "phi3", rope_parameters=rotary, original_max_position_embeddings=switch, **more
+        "phi3", rope_parameters=rotary, original_max_position_embeddings=threshold, **more
     )
 
 
@@ -73,7 +76,7 @@ RECURRENT = ("qwen3_next", "lfm2", "mamba")
 
 
 @pytest.mark.parametrize("name", dict.fromkeys([*MOVED.split(), *VARIANTS, *FIXED, *RECURRENT]))
-def test_a_family_reads_as_the_stock_model_does(serve, name):
+def test_a_family_matches_the_stock_model(serve, name):
     model, moves = VARIANTS.get(name, lambda: small_model(name))(), name not in FIXED + RECURRENT
     engine = serve(model, strict=moves)
     assert engine.support.moved_text == moves
@@ -92,7 +95,7 @@ def test_the_docs_have_each_family_where_it_belongs():
     assert {listed[name] for name in RECURRENT} == {"exact only, by snapshots"}
 
 
-def test_a_reply_that_passes_longropes_switch_is_read_again(serve):
+def test_a_sequence_that_passes_the_longrope_threshold_is_prefilled_again(serve):
     model = phi3(100)
     engine, prompts = serve(model), [text(0, 95), text(0, 95) + text(1, 30), text(2, 20)]
     for prompt, result in zip(
@@ -107,7 +110,7 @@ def test_a_reply_that_passes_longropes_switch_is_read_again(serve):
     check_rotation(engine._client.runner, 1e-3, rope_length=101, new=500)
 
 
-def test_dynamic_scaling_goes_on_past_the_configured_length(serve):
+def test_dynamic_scaling_continues_past_the_configured_length(serve):
     model = tiny_model(max_position_embeddings=100, **scaled("dynamic", factor=4.0))
     engine, prompts = serve(model), [text(0, length) for length in (95, 130, 160, 20)]
     assert engine.context_length == 400
@@ -115,15 +118,17 @@ def test_dynamic_scaling_goes_on_past_the_configured_length(serve):
         for prompt, result in zip(
             prompts, engine.generate_batch(prompts, 12, ignore_eos=True, logprobs=0), strict=True
         ):
-            asked = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-            own = copy.deepcopy(model).generate(torch.tensor([prompt]), eos_token_id=None, **asked)
-            expected = torch.cat(own.logits).log_softmax(-1).max(-1).values.tolist()
+            options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+            generated = copy.deepcopy(model).generate(
+                torch.tensor([prompt]), eos_token_id=None, **options
+            )
+            expected = torch.cat(generated.logits).log_softmax(-1).max(-1).values.tolist()
             assert [each.logprob for each in result.logprobs] == pytest.approx(expected, abs=1e-3)
             assert not again or result.cached_tokens == len(prompt) - 1
 
 
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
-def test_text_moves_and_heals_past_the_switch(serve, kind):
+def test_text_moves_and_heals_past_the_scaling_threshold(serve, kind):
     dynamic = {"max_position_embeddings": 100, **scaled("dynamic", factor=4.0)}
     model = (
         phi3(100, num_hidden_layers=1)
@@ -140,7 +145,7 @@ def test_text_moves_and_heals_past_the_switch(serve, kind):
     assert (result.moved_tokens > 80, engine.generate(prompt, 1).exact) == (True, True)
 
 
-def test_a_reply_whose_every_token_turns_differently_is_not_moved(serve):
+def test_output_with_a_different_rope_scaling_for_each_token_is_not_cached(serve):
     engine = serve(tiny_model(max_position_embeddings=100, **scaled("dynamic", factor=4.0)))
     engine.generate(text(0, 90), 60, ignore_eos=True)
     assert engine.cache_stats()["cached_slots"] == 100
@@ -150,7 +155,7 @@ def test_a_reply_whose_every_token_turns_differently_is_not_moved(serve):
     "make",
     [lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1), lambda: dory("last_loop")],
 )
-def test_a_model_that_goes_on_otherwise_than_it_reads_is_refused(serve, make):
+def test_a_model_whose_decode_differs_from_its_prefill_is_refused(serve, make):
     with pytest.raises(ModelError, match="differently in pieces"):
         serve(make(), strict=False)
 
@@ -161,33 +166,33 @@ def dory(mode):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-class Unheard(modeling_llama.LlamaAttention):
-    """Of a family that nobody has written down: it rotates in another direction."""
+class ReversedRope(modeling_llama.LlamaAttention):
+    """Attention of an unknown family, whose RoPE rotates in the opposite direction."""
 
-    def forward(self, hidden_states, position_embeddings, **named):
+    def forward(self, hidden_states, position_embeddings, **kwargs):
         cos, sin = position_embeddings
-        return super().forward(hidden_states, (cos, -sin), **named)
+        return super().forward(hidden_states, (cos, -sin), **kwargs)
 
 
-class Warped(modeling_llama.LlamaAttention):
-    def forward(self, hidden_states, position_embeddings, **named):
-        return super().forward(hidden_states, [x.flip(-1) for x in position_embeddings], **named)
+class UnknownRope(modeling_llama.LlamaAttention):
+    def forward(self, hidden_states, position_embeddings, **kwargs):
+        return super().forward(hidden_states, [x.flip(-1) for x in position_embeddings], **kwargs)
 
 
-class Counting(modeling_llama.LlamaAttention):
-    """Far into a text it changes, and it tells how far by the cache."""
+class PositionsFromCache(modeling_llama.LlamaAttention):
+    """Attention that changes far into a sequence, and takes its positions from the cache."""
 
-    def forward(self, hidden_states, cache=None, **named):
+    def forward(self, hidden_states, cache=None, **kwargs):
         start = cache.get_seq_length(self.layer_idx) if cache is not None else 0
         far = torch.arange(hidden_states.shape[1])[:, None] + start > 100
-        return super().forward(hidden_states * (1 + far), cache=cache, **named)
+        return super().forward(hidden_states * (1 + far), cache=cache, **kwargs)
 
 
 @pytest.mark.parametrize(
     ("kind", "moves", "shares"),
-    [(Unheard, True, True), (Warped, False, True), (Counting, False, False)],
+    [(ReversedRope, True, True), (UnknownRope, False, True), (PositionsFromCache, False, False)],
 )
-def test_an_unknown_model_gets_what_it_proves(serve, kind, moves, shares):
+def test_an_unknown_model_gets_the_features_that_the_probe_verifies(serve, kind, moves, shares):
     model = tiny_model()
     model.model.layers[1].self_attn.__class__ = kind
     engine = serve(model, strict=False)
@@ -196,7 +201,7 @@ def test_an_unknown_model_gets_what_it_proves(serve, kind, moves, shares):
     check_family(model, serve(model, strict=False, dtype=None))
 
 
-def test_internlm2_is_read_as_a_llama(tmp_path, tokenizer):
+def test_internlm2_is_loaded_as_a_llama(tmp_path, tokenizer):
     model, tensors = tiny_model(tie_word_embeddings=False), {}
     names = {"self_attn.o_proj": "attention.wo", "input_layernorm": "attention_norm"}
     names |= {
@@ -205,9 +210,9 @@ def test_internlm2_is_read_as_a_llama(tmp_path, tokenizer):
     names |= {"post_attention_layernorm": "ffn_norm"}
     for number, layer in enumerate(model.model.layers):
         q, k, v = (getattr(layer.self_attn, f"{x}_proj").weight.chunk(2) for x in "qkv")
-        own = {"attention.wqkv": torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])}
-        own |= {new: layer.get_submodule(old).weight for old, new in names.items()}
-        tensors |= {f"model.layers.{number}.{name}.weight": x for name, x in own.items()}
+        weights = {"attention.wqkv": torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])}
+        weights |= {new: layer.get_submodule(old).weight for old, new in names.items()}
+        tensors |= {f"model.layers.{number}.{name}.weight": x for name, x in weights.items()}
     ends = {"model.tok_embeddings": model.model.embed_tokens, "model.norm": model.model.norm}
     tensors |= {
         f"{name}.weight": x.weight for name, x in (ends | {"output": model.lm_head}).items()
@@ -247,7 +252,7 @@ def test_smollm2_with_its_real_weights(serve):
     check_family(real_model(), serve(real_model(), real_tokenizer()))
 
 
-def test_a_strict_engine_leaves_a_refused_model_whole(tokenizer):
+def test_a_strict_engine_leaves_a_refused_model_intact(tokenizer):
     model = small_model("bloom").bfloat16()
     before = stock(model, text(0, 20))
     with pytest.raises(ModelError, match=r"cannot be moved in this bloom model.*strict=False"):
@@ -255,13 +260,13 @@ def test_a_strict_engine_leaves_a_refused_model_whole(tokenizer):
     assert torch.equal(stock(model, text(0, 20)), before)
 
 
-def test_gpt_oss_is_expanded_from_mxfp4(tmp_path, tokenizer):
+def test_gpt_oss_is_dequantized_from_mxfp4(tmp_path, tokenizer):
     model, values = small_model("gpt_oss").bfloat16(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    tensors, chance = dict(model.state_dict()), torch.Generator().manual_seed(0)
+    tensors, generator = dict(model.state_dict()), torch.Generator().manual_seed(0)
     for name in [x for x in tensors if x.endswith(("gate_up_proj", "down_proj"))]:
-        codes = torch.randint(16, (weight := tensors.pop(name)).mT.shape, generator=chance)
-        weight.copy_(torch.cat([values, -values])[codes].mT / 16)
-        blocks = (codes[..., ::2] | codes[..., 1::2] << 4).byte().unflatten(2, (-1, 16))
+        quants = torch.randint(16, (weight := tensors.pop(name)).mT.shape, generator=generator)
+        weight.copy_(torch.cat([values, -values])[quants].mT / 16)
+        blocks = (quants[..., ::2] | quants[..., 1::2] << 4).byte().unflatten(2, (-1, 16))
         tensors |= {
             f"{name}_blocks": blocks,
             f"{name}_scales": torch.full_like(blocks[..., 0], 127 - 4),

@@ -54,7 +54,7 @@ def as_stored(model, kind):
     ("name", "kind"),
     [*((x, "Q8_0") for x in MODELS), ("llama", "Q4_0"), ("llama", "F16"), ("llama", "BF16")],
 )
-def test_a_file_reads_as_its_weights_do_in_the_stock_model(tmp_path, name, kind):
+def test_a_file_matches_its_dequantized_weights_in_the_stock_model(tmp_path, name, kind):
     model = MODELS[name]()
     path, oracle = write_gguf(model, WORDS, tmp_path / "a.gguf", kind), as_stored(model, kind)
     check_family(oracle, KVBoost.from_pretrained(path, dtype="float32"))
@@ -65,7 +65,7 @@ def test_a_file_reads_as_its_weights_do_in_the_stock_model(tmp_path, name, kind)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_llama_cpp_reads_the_same_file_alike(tmp_path, name):
+def test_llama_cpp_agrees_on_the_same_file(tmp_path, name):
     needs("llama-cpp-python", find_spec("llama_cpp"))
     from llama_cpp import Llama
 
@@ -78,7 +78,7 @@ def test_llama_cpp_reads_the_same_file_alike(tmp_path, name):
     assert np.abs(logits.numpy() - peer.scores[149]).max() < 0.03 * logits.std()
 
 
-def test_other_types_are_expanded_with_a_line_that_says_so(tmp_path, caplog):
+def test_other_types_are_dequantized_with_a_warning(tmp_path, caplog):
     model = MODELS["llama"]()
     engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf", "Q5_1"))
     assert "22 Q5_1 weights are expanded to 16 bits" in caplog.text
@@ -122,7 +122,7 @@ def test_a_truncated_file_is_refused(tmp_path, kept):
         KVBoost.from_pretrained(path)
 
 
-def test_a_file_with_weights_that_have_no_place_or_are_missing_is_refused(tmp_path):
+def test_a_file_with_unknown_or_missing_weights_is_refused(tmp_path):
     more, fewer = tiny_model(**SIZES, mlp_bias=True), MODELS["llama"]()
     del fewer.model.norm.weight
     for model, reason in ((more, "not supported, such as blk.0.ffn_down.bias"), (fewer, "lacks")):
@@ -132,7 +132,7 @@ def test_a_file_with_weights_that_have_no_place_or_are_missing_is_refused(tmp_pa
         KVBoost.from_pretrained(tmp_path / "b.gguf")
 
 
-def test_another_architecture_is_read_by_transformers_with_a_line_that_says_so(tmp_path, caplog):
+def test_another_architecture_is_loaded_by_transformers_with_a_warning(tmp_path, caplog):
     model = tiny_model("starcoder2", **SIZES, sliding_window=None)
     engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf"))
     assert "a 'starcoder2' GGUF file is expanded" in caplog.text

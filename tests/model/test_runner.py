@@ -32,16 +32,16 @@ def build(name):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), (None, 2e-2)])
 @pytest.mark.parametrize("name", [*FAMILIES, *SCALINGS, "real"])
 def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype, tolerance):
-    model, tokens, places = build(name), text(0, 30), np.arange(30)
+    model, tokens, index = build(name), text(0, 30), np.arange(30)
     runner = make_runner(model, CPU, Options(dtype=dtype))
     pool = KVPool(runner.cache_spec, 60 * runner.cache_spec.bytes_per_token, CPU)
     for old, new in [(0, 901), (990, 3)]:
-        runner.run([Rows(np.array(tokens), places + old, Segment(places, places), 0)], pool)
+        runner.run([Rows(np.array(tokens), index + old, Segment(index, index), 0)], pool)
         KVMover(runner.kernels, pool.kv, runner.frequencies()).move(
-            places, places + 30, places + old, places + new
+            index, index + 30, index + old, index + new
         )
         with torch.inference_mode():
-            stock = model(torch.tensor([tokens]), position_ids=torch.tensor(places + new)[None])
+            stock = model(torch.tensor([tokens]), position_ids=torch.tensor(index + new)[None])
         fresh = stock.cache.layers[0].keys[0]
         assert (pool.kv[0, 0, :, 30:] - fresh).abs().max() < tolerance * fresh.abs().max()
         assert (pool.kv[0, 0, :, :30] - fresh).abs().max() > 0.2 * fresh.abs().max()
@@ -60,7 +60,7 @@ def test_a_conversation_grows_past_windows_and_original_lengths(serve, name):
 
 @pytest.mark.parametrize("dtype", [None, "float32", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_owner_gets_the_same_model_back(family, dtype, tokenizer):
+def test_the_callers_model_is_left_unchanged(family, dtype, tokenizer):
     model = tiny_model(family).train()
     before = stock_logits(model, text(0, 60))
     config, modules = model.config.to_dict(), list(model.modules())
@@ -125,7 +125,7 @@ def test_the_callers_autocast_does_not_reach_the_cache(serve, model):
 
 @pytest.mark.parametrize("variant", variants())
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_fused_layer_gives_the_bits_of_its_modules(serve, monkeypatch, family, variant):
+def test_a_fused_layer_is_bit_identical_to_its_modules(serve, monkeypatch, family, variant):
     monkeypatch.setenv("KVBOOST_KERNELS", variant)
     plain, hooked, calls = tiny_model(family), tiny_model(family), []
     plain(torch.tensor([[1]]), output_hidden_states=True)

@@ -15,11 +15,11 @@ from tests.models import text, tiny_model
 
 @pytest.fixture(params=["mapped", "copied"])
 def transport(request, monkeypatch):
-    """The second is a GPU's, here without its stream."""
+    """Test with both transports. The host one is a GPU's, here without its CUDA stream."""
     if request.param == "copied":
         monkeypatch.setattr(
             "kvboost.model.factory.transport_for",
-            lambda device, size, _: streaming.Copied(device, size),
+            lambda device, size, _: streaming.HostTransport(device, size),
         )
 
 
@@ -31,7 +31,7 @@ def least_budget(serve, model, **options):
 
 @pytest.mark.parametrize("strategy", ["auto", "cacheblend"])
 @pytest.mark.parametrize(("spare", "streamed"), [(0, 5), (80_000, 4)])
-def test_streaming_changes_no_bit(
+def test_streaming_is_bit_identical(
     serve, transport, tmp_path, spare, streamed, strategy, monkeypatch
 ):
     monkeypatch.setattr("kvboost.reuse.repair.corrections", lambda *_: [])
@@ -78,13 +78,13 @@ def test_a_long_prompt_streams_the_weights_once_and_twice_with_repair(serve):
     assert result.moved_tokens > 500
 
 
-def test_the_next_layer_is_asked_for_before_this_one_computes():
+def test_the_next_layer_is_prefetched_before_this_one_computes():
     class Recorded:
-        def keep(self, data, buffer):
+        def store(self, data, buffer):
             return data
 
-        def begin(self, *given):
-            calls.append(given)
+        def prefetch(self, *arguments):
+            calls.append(arguments)
 
         def wait(self, buffer):
             calls.append(buffer)
@@ -93,7 +93,7 @@ def test_the_next_layer_is_asked_for_before_this_one_computes():
     for _ in range(3):
         streamer.add([])
     for layer in (0, 1, 2, 0):
-        streamer.enter(layer)
+        streamer.load_layer(layer)
     assert calls == [(0, 0, None), 0, (1, 1, None), 1, (2, 0, 0), 0, (0, 0, 2), 0]
 
 
@@ -122,7 +122,7 @@ def test_what_cannot_work_is_refused_at_load(serve, model, tmp_path, folder):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_packing_in_strips_changes_no_bit(monkeypatch, tokenizer, dtype):
+def test_packing_in_strips_is_bit_identical(monkeypatch, tokenizer, dtype):
     logits = []
     for strip in (1 << 30, 1):
         monkeypatch.setattr("kvboost.model.layers.weights.STRIP", strip)

@@ -39,7 +39,7 @@ def changed(change):
         (lambda: "a/name", "from_pretrained"),
     ],
 )
-def test_a_model_that_would_go_wrong_is_refused(make, reason, tokenizer):
+def test_a_model_that_would_give_wrong_results_is_refused(make, reason, tokenizer):
     with pytest.raises(ModelError, match=reason):
         KVBoost(make(), tokenizer, strict=False)
 

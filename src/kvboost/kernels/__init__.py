@@ -1,4 +1,4 @@
-"""Fast arithmetic: the C kernels for CPUs, and the plain PyTorch twin of each."""
+"""Compute kernels: C for CPUs, Triton for GPUs, and a PyTorch reference for each."""
 
 import os
 import shutil
@@ -10,48 +10,51 @@ import torch
 
 from kvboost.errors import OptionError
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.pages import discard, free_pages, give_up, laid_out, spaced_size
-from kvboost.kernels.quantized import Code, Quantized
-from kvboost.kernels.reference import BLOCK, Matrix, Part, ReferenceKernels, Scoring
+from kvboost.kernels.pages import aligned_size, discard, free_pages, give_up, place_contiguously
+from kvboost.kernels.quantized import QuantFormat, Quantized
+from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
 from kvboost.step import Segment
 
 __all__ = [
     "BLOCK",
-    "Code",
+    "AttentionParams",
     "Layout",
     "Matrix",
     "Part",
+    "QuantFormat",
     "Quantized",
     "ReferenceKernels",
-    "Scoring",
     "Segment",
+    "aligned_size",
     "cpu_kernels",
     "discard",
     "free_pages",
     "give_up",
     "kernels_for",
-    "laid_out",
-    "spaced_size",
+    "place_contiguously",
 ]
 
 
 def kernels_for(device: torch.device, dtype: str | None) -> ReferenceKernels:
-    """With `KVBOOST_KERNELS=triton`, a CPU runs the GPU's kernels under Triton's interpreter."""
-    wanted = os.environ.get("KVBOOST_KERNELS")
-    if wanted == "triton" or (not wanted and dtype != "float32" and _suits_triton(device)):
-        return _triton(device)
+    """Return the kernels to use for a device and dtype.
+
+    With `KVBOOST_KERNELS=triton`, a CPU runs the GPU kernels under Triton's interpreter.
+    """
+    requested = os.environ.get("KVBOOST_KERNELS")
+    if requested == "triton" or (not requested and dtype != "float32" and _supports_triton(device)):
+        return _triton_kernels(device)
     return cpu_kernels() if device.type == "cpu" and dtype != "float32" else ReferenceKernels()
 
 
-def _suits_triton(device: torch.device) -> bool:
-    """It needs bfloat16 products, and a C compiler for its launchers."""
+def _supports_triton(device: torch.device) -> bool:
+    """Return whether Triton can run: it needs bfloat16 matmuls, and a C compiler for launchers."""
     if device.type != "cuda" or not find_spec("triton"):
         return False
-    compiles = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiles) and torch.cuda.get_device_capability(device) >= (8, 0)
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _triton(device: torch.device) -> ReferenceKernels:
+def _triton_kernels(device: torch.device) -> ReferenceKernels:
     if not find_spec("triton"):
         raise OptionError("KVBOOST_KERNELS is 'triton', which needs `pip install triton`")
     from kvboost.kernels.gpu import INTERPRETED, TritonKernels
@@ -62,19 +65,19 @@ def _triton(device: torch.device) -> ReferenceKernels:
 
 
 def cpu_kernels() -> ReferenceKernels:
-    """The fastest kernels that this processor runs, unless `KVBOOST_KERNELS` names others."""
-    wanted = os.environ.get("KVBOOST_KERNELS")
-    if wanted == ReferenceKernels.name:
+    """Return the fastest kernels for this processor, unless `KVBOOST_KERNELS` names others."""
+    requested = os.environ.get("KVBOOST_KERNELS")
+    if requested == ReferenceKernels.name:
         return ReferenceKernels()
     try:
         from kvboost.kernels.native import NativeKernels, variants
     except ImportError:
         _warn_of_no_extension()
         return ReferenceKernels()
-    if wanted and wanted not in variants():
+    if requested and requested not in variants():
         choices = ", ".join([*variants(), ReferenceKernels.name])
-        raise OptionError(f"KVBOOST_KERNELS is {wanted!r}, but this processor runs: {choices}")
-    return NativeKernels(wanted or variants()[0])
+        raise OptionError(f"KVBOOST_KERNELS is {requested!r}, but this processor runs: {choices}")
+    return NativeKernels(requested or variants()[0])
 
 
 @cache

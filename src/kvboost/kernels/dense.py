@@ -1,4 +1,4 @@
-"""A whole decoder layer as one native call. Its twin is the model's own layer."""
+"""A fused dense decoder layer, run as one native call. Its reference is the model's own layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,19 +11,22 @@ from torch import Tensor
 from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.native import (
-    WHOLE,
+    UNPARTITIONED,
     NativeKernels,
+    attention_fields,
     dense_rows,
     layout_fields,
     matrix_fields,
-    scoring_fields,
 )
-from kvboost.kernels.reference import Matrix, Scoring
+from kvboost.kernels.reference import AttentionParams, Matrix
 
 
 @dataclass(frozen=True)
-class DenseParts:
-    """RMS norm, rotary attention, RMS norm and a SiLU-gated feed-forward, with two residuals."""
+class DenseWeights:
+    """The weights of a Llama-style decoder layer.
+
+    The layer is RMS norm, RoPE attention, RMS norm and a SiLU-gated MLP, with two residuals.
+    """
 
     norms: tuple[Tensor, Tensor]
     epsilon: float
@@ -34,97 +37,118 @@ class DenseParts:
     gate: Matrix
     up: Matrix
     down: Matrix
-    width: int  # of a head
-    scoring: Scoring
+    head_dim: int
+    params: AttentionParams
 
 
 class _Sizes(NamedTuple):
     hidden: int
     heads: int
     kv_heads: int
-    width: int
-    narrow: int  # floats of scratch for a row, as is `wide`
+    head_dim: int
+    # `narrow` and `wide` are the floats per row of the two scratch buffers.
+    narrow: int
     wide: int
 
 
 class DenseLayer:
-    """Raises `ValueError` if the parts do not fit together."""
+    """One layer's weights, as arguments of the fused kernel.
 
-    def __init__(self, parts: DenseParts) -> None:
-        p, hidden = parts, parts.q.inputs
-        widths = {m.inputs for m in (p.k, p.v, p.gate, p.up)} | {p.o.outputs, p.down.outputs}
+    Raises `ValueError` if their shapes are inconsistent.
+    """
+
+    def __init__(self, weights: DenseWeights) -> None:
+        w, hidden = weights, weights.q.inputs
+        widths = {m.inputs for m in (w.k, w.v, w.gate, w.up)} | {w.o.outputs, w.down.outputs}
         if (
-            widths | {len(norm) for norm in p.norms} != {hidden}
-            or (p.q.outputs, p.k.outputs) != (p.o.inputs, p.v.outputs)
-            or {p.gate.outputs, p.up.outputs} != {p.down.inputs}
-            or p.q.outputs % p.width
-            or p.k.outputs % p.width
+            widths | {len(norm) for norm in w.norms} != {hidden}
+            or (w.q.outputs, w.k.outputs) != (w.o.inputs, w.v.outputs)
+            or {w.gate.outputs, w.up.outputs} != {w.down.inputs}
+            or w.q.outputs % w.head_dim
+            or w.k.outputs % w.head_dim
         ):
-            raise ValueError("the layer's matrices do not fit together")
-        # C is given the addresses of these.
-        self._norms = [dense_rows(norm, hidden) for norm in p.norms]
-        self._matrices = [_joined(p.q, p.k, p.v), p.o, _joined(p.gate, p.up), p.down]
-        self._scoring = p.scoring
+            raise ValueError("the layer's matrices have inconsistent shapes")
+        # These references keep alive the memory whose addresses C is given.
+        self._norms = [dense_rows(norm, hidden) for norm in w.norms]
+        self._matrices = [_concatenate(w.q, w.k, w.v), w.o, _concatenate(w.gate, w.up), w.down]
+        self._scoring = w.params
         self.weight_fields = (
             *(norm.data_ptr() for norm in self._norms),
-            p.epsilon,
+            w.epsilon,
             *(field for matrix in self._matrices for field in matrix_fields(matrix)),
         )
-        self.last_fields = *scoring_fields(p.scoring, p.q.outputs // p.width), *WHOLE
-        scratch = max(p.q.columns, p.down.columns), max(each.columns for each in self._matrices)
-        heads = p.q.outputs // p.width, p.k.outputs // p.width
-        self.sizes = _Sizes(hidden, *heads, p.width, *scratch)
+        self.trailing_fields = (
+            *attention_fields(w.params, w.q.outputs // w.head_dim),
+            *UNPARTITIONED,
+        )
+        scratch = max(w.q.columns, w.down.columns), max(matrix.columns for matrix in self._matrices)
+        heads = w.q.outputs // w.head_dim, w.k.outputs // w.head_dim
+        self.sizes = _Sizes(hidden, *heads, w.head_dim, *scratch)
 
 
 def run_layers(
     native: NativeKernels,
     layers: Sequence[DenseLayer],
     x: Tensor,  # [1, rows, hidden]
-    cos: Tensor,  # [1, rows, width]
+    cos: Tensor,  # [1, rows, head_dim]
     sin: Tensor,
-    kv: Tensor,  # [layers, 2, kv heads, slots, width]
+    kv: Tensor,  # [layers, 2, kv heads, slots, head_dim]
     layout: Layout,
     *,
     only_kv: bool = False,
 ) -> Tensor:
-    """With `only_kv` the last layer stops once its KV is written, and its input is returned.
+    """Run consecutive fused layers, write their KV, and return the hidden states.
 
-    All is checked once, here: a layer's weights sweep the caches, so Python between layers is slow.
+    With `only_kv` the last layer stops once its KV is written, and its input is returned.
+
+    Arguments are checked once for all layers: each layer's weights flush the CPU caches, which
+    makes Python between layers slow.
     """
     rows, sizes = layout.rows, layers[0].sizes
     x = dense_rows(x, sizes.hidden).clone()
-    cos, sin = dense_rows(cos, sizes.width), dense_rows(sin, sizes.width)
+    cos, sin = dense_rows(cos, sizes.head_dim), dense_rows(sin, sizes.head_dim)
     if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
-        raise ValueError(f"{x.shape} and {cos.shape} are not the layout's {rows} rows")
-    fits = kv.dim() == 5 and kv.shape[::2] == (len(layers), sizes.kv_heads, sizes.width)
-    if not fits or any(layer.sizes != sizes for layer in layers):
-        raise ValueError(f"a pool of {kv.shape} is not that of these {len(layers)} layers")
+        raise ValueError(f"{x.shape} and {cos.shape} do not match the layout's {rows} rows")
+    matches = kv.dim() == 5 and kv.shape[::2] == (len(layers), sizes.kv_heads, sizes.head_dim)
+    if not matches or any(layer.sizes != sizes for layer in layers):
+        raise ValueError(f"a pool of {kv.shape} does not match these {len(layers)} layers")
     scratch = native.scratch(rows * (sizes.narrow + sizes.wide))
-    first = (
+    leading_fields = (
         *(native.variant, native.threads, x.data_ptr(), cos.data_ptr(), sin.data_ptr()),
         *(scratch, scratch + 4 * rows * sizes.narrow),
     )
-    shared = layout_fields(kv, layout, sizes.heads)
-    start, size = kv.data_ptr(), kv.nbytes // len(layers)
-    for number, layer in enumerate(layers):
-        stops, keys = only_kv and number == len(layers) - 1, start + number * size
+    shared_fields = layout_fields(kv, layout, sizes.heads)
+    start, layer_bytes = kv.data_ptr(), kv.nbytes // len(layers)
+    for index, layer in enumerate(layers):
+        stops_at_kv, keys = only_kv and index == len(layers) - 1, start + index * layer_bytes
         _native.dense(
-            *first, stops, *layer.weight_fields, keys, keys + size // 2, *shared, *layer.last_fields
+            *leading_fields,
+            stops_at_kv,
+            *layer.weight_fields,
+            keys,
+            keys + layer_bytes // 2,
+            *shared_fields,
+            *layer.trailing_fields,
         )
     return x
 
 
-def _joined(*matrices: Matrix) -> Matrix:
-    """As one, each with its padding. They must lie end to end in memory."""
+def _concatenate(*matrices: Matrix) -> Matrix:
+    """Return adjacent matrices as one, without a copy. Each keeps its padding."""
     first = matrices[0].weight
-    if len({(m.weight.dtype, m.weight.shape[1:], m.code, m.bias is None) for m in matrices}) > 1:
-        raise ValueError("matrices of different kinds cannot be joined")
+    if (
+        len(
+            {(m.weight.dtype, m.weight.shape[1:], m.quant_format, m.bias is None) for m in matrices}
+        )
+        > 1
+    ):
+        raise ValueError("matrices of different formats cannot be concatenated")
     for a, b in pairwise(matrix.weight for matrix in matrices):
         if (
             a.data_ptr() + a.nbytes != b.data_ptr()
             or a.untyped_storage() is not b.untyped_storage()
         ):
-            raise ValueError("matrices that lie apart cannot be joined")
+            raise ValueError("matrices that are not adjacent in memory cannot be concatenated")
     size = sum(len(matrix.weight) for matrix in matrices), *first.shape[1:]
     biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
     return replace(

@@ -1,4 +1,4 @@
-"""Devices: which to use, and how to send it arrays without making the host wait."""
+"""Device selection, CUDA streams, and uploads that do not make the host wait."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -12,22 +12,28 @@ from torch import Tensor
 from kvboost.errors import OptionError
 
 
-def best_device(wanted: str | None) -> torch.device:
-    """The wanted device if it is present, or else the best one if none is wanted."""
+def best_device(requested: str | None) -> torch.device:
+    """Return the requested device, which must be present, or the best one if none is requested."""
     counts = {
         "cuda": torch.cuda.device_count(),
         "mps": int(torch.backends.mps.is_available()),
         "cpu": 1,
     }
     present = [kind for kind, count in counts.items() if count]
-    device = torch.device(wanted or present[0])
+    device = torch.device(requested or present[0])
     if not 0 <= (device.index or 0) < counts.get(device.type, 0):
-        raise OptionError(f"device {wanted} is not present; this machine has {', '.join(present)}")
+        raise OptionError(
+            f"device {requested} is not present; this machine has {', '.join(present)}"
+        )
     return device
 
 
 def upload(values: ArrayLike | Tensor, device: torch.device, dtype: Any = None) -> Tensor:
-    """A copy from ordinary memory would first wait for all the work that is queued."""
+    """Copy `values` to the device without blocking the host.
+
+    On CUDA the copy goes through pinned memory, because a copy from pageable memory would first
+    wait for all queued work.
+    """
     host = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype))
     if device.type != "cuda" or not host.is_cpu:
         return host.to(device)
@@ -35,25 +41,32 @@ def upload(values: ArrayLike | Tensor, device: torch.device, dtype: Any = None) 
 
 
 def indices(values: ArrayLike, device: torch.device) -> Tensor:
+    """Upload `values` as an int64 tensor, for use as an index."""
     return upload(values, device, np.int64)
 
 
 def computing(device: torch.device) -> AbstractContextManager[Any]:
-    """The block runs on the stream that transfers wait for, whichever the caller is on."""
+    """Return a context that runs on the default CUDA stream, whichever the caller is on.
+
+    That is the stream that KV transfers wait for.
+    """
     is_cuda = device.type == "cuda"
     return torch.cuda.stream(torch.cuda.default_stream(device)) if is_cuda else nullcontext()
 
 
 def transferring(device: torch.device, *, after_work: bool) -> AbstractContextManager[Any]:
-    """With CUDA, the block runs on the stream for KV that goes between tiers."""
+    """Return a context that runs on the CUDA stream for KV transfers between tiers.
+
+    With `after_work`, that stream first waits for the work queued on the default stream.
+    """
     if device.type != "cuda":
         return nullcontext()
-    stream = _transfers(device)
+    stream = _transfer_stream(device)
     if after_work:
         stream.wait_stream(torch.cuda.default_stream(device))
     return torch.cuda.stream(stream)
 
 
 @cache
-def _transfers(device: torch.device) -> Any:
+def _transfer_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""Where the rows of one step stand in the pool."""
+"""Attention metadata: where in the KV pool the rows of one forward pass write and read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +15,14 @@ from kvboost.step import Segment
 
 
 class Layout:
-    """The segments of a step, checked once and shared by every layer.
+    """The attention metadata of one forward pass, validated once and shared by every layer.
 
-    Attention adds to `mass` the square of the weight that each head of a watched row gave each
-    place of its table.
+    `table` is the slot tables of all segments, end to end. For each row, `base` is where its
+    sequence starts in `table`, `index` is its entry in that sequence's table, and `score_index` is
+    its row in `attention_scores`, or -1 if it is not a scored query.
+
+    `attention_scores` is [scored queries, kv heads, longest table]. Attention adds to it the
+    squared weight that each head of a scored query gives to each entry of its table.
     """
 
     def __init__(self, segments: Sequence[Segment], kv_heads: int, device: torch.device) -> None:
@@ -28,82 +32,85 @@ class Layout:
         sizes = [len(segment.index) for segment in segments]
         self.rows = sum(sizes)
         self.row_ends = list(accumulate(sizes))
-        self.line_ends = list(accumulate(segment.scored_queries for segment in segments))
-        longest = max((len(each.table) for each in segments if each.scored_queries), default=0)
-        self.mass = torch.zeros(
-            self.line_ends[-1], kv_heads, longest, dtype=torch.float32, device=device
+        self.score_ends = list(accumulate(segment.scored_queries for segment in segments))
+        longest = max(
+            (len(segment.table) for segment in segments if segment.scored_queries), default=0
+        )
+        self.attention_scores = torch.zeros(
+            self.score_ends[-1], kv_heads, longest, dtype=torch.float32, device=device
         )
 
         self.table = np.concatenate([segment.table for segment in segments], dtype=np.int32)
         self.index = np.concatenate([segment.index for segment in segments], dtype=np.int32)
         starts = np.cumsum([0] + [len(segment.table) for segment in segments[:-1]])
         self.base = np.repeat(starts, sizes).astype(np.int32)
-        self.watch = np.full(self.rows, -1, np.int32)
-        for segment, row, line in zip(segments, self.row_ends, self.line_ends, strict=True):
-            self.watch[row - segment.scored_queries : row] = np.arange(
-                line - segment.scored_queries, line
-            )
+        self.score_index = np.full(self.rows, -1, np.int32)
+        for segment, row_end, end in zip(segments, self.row_ends, self.score_ends, strict=True):
+            count = segment.scored_queries
+            self.score_index[row_end - count : row_end] = np.arange(end - count, end)
         if self.table.min() < 0:
             raise ValueError(f"slot {self.table.min()} is negative")
         self.highest_slot = int(self.table.max())
 
-    def mass_of(self, number: int) -> Tensor:  # [watched rows, kv heads, table]
-        """The part of `mass` that belongs to one segment, as a view."""
-        segment, end = self.segments[number], self.line_ends[number]
-        return self.mass[end - segment.scored_queries : end, :, : len(segment.table)]
+    def scores_of(self, number: int) -> Tensor:  # [scored queries, kv heads, table]
+        """Return one segment's part of `attention_scores`, as a view."""
+        segment, end = self.segments[number], self.score_ends[number]
+        return self.attention_scores[end - segment.scored_queries : end, :, : len(segment.table)]
 
     def over(self, tables: Sequence[Ints]) -> "Layout":
-        """The same rows, with their KV in other slots."""
+        """Return a layout of the same rows over other slot tables."""
         pairs = zip(self.segments, tables, strict=True)
-        return self._sharing([replace(each, table=table) for each, table in pairs], 0)
+        return self._sharing_scores([replace(segment, table=table) for segment, table in pairs], 0)
 
     def cut(self, starts: Sequence[int]) -> list[tuple[slice, "Layout"]]:
-        """The rows in runs, which begin at `starts`."""
-        runs = []
+        """Split the rows at `starts`, and return the rows and the layout of each piece."""
+        pieces = []
         for start, stop in pairwise([*starts, self.rows]):
-            own = []
+            segments = []
             for segment, end in zip(self.segments, self.row_ends, strict=True):
                 first = end - len(segment.index)
                 if (low := max(first, start)) < (high := min(end, stop)):
-                    index, scored_queries = (
+                    index, score_index = (
                         segment.index[low - first : high - first],
-                        self.watch[low:high],
+                        self.score_index[low:high],
                     )
-                    own.append(Segment(segment.table, index, int((scored_queries >= 0).sum())))
-            line = int((self.watch[:start] >= 0).sum())
-            runs.append((slice(start, stop), self._sharing(own, line)))
-        return runs
+                    segments.append(Segment(segment.table, index, int((score_index >= 0).sum())))
+            first_score = int((self.score_index[:start] >= 0).sum())
+            pieces.append((slice(start, stop), self._sharing_scores(segments, first_score)))
+        return pieces
 
-    def _sharing(self, segments: Sequence[Segment], line: int) -> "Layout":
-        """It adds to this one's `mass`, from that line on."""
-        layout = Layout(segments, self.mass.shape[1], self.device)
-        layout.mass = self.mass[line : line + layout.line_ends[-1]]
+    def _sharing_scores(self, segments: Sequence[Segment], first_score: int) -> "Layout":
+        """Return a layout that adds to this one's `attention_scores`, from `first_score` on."""
+        layout = Layout(segments, self.attention_scores.shape[1], self.device)
+        layout.attention_scores = self.attention_scores[
+            first_score : first_score + layout.score_ends[-1]
+        ]
         return layout
 
     @cached_property
     def addresses(self) -> list[int]:
-        """Of `table`, `base`, `index` and `watch`, for the native kernel."""
-        arrays = self.table, self.base, self.index, self.watch
-        return [torch.from_numpy(each).data_ptr() for each in arrays]
+        """The addresses of `table`, `base`, `index` and `score_index`, for the C kernels."""
+        arrays = self.table, self.base, self.index, self.score_index
+        return [torch.from_numpy(array).data_ptr() for array in arrays]
 
     @cached_property
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
-        """Each segment's index, and as much of its table as its rows see."""
+        """Each segment's index and the visible part of its table, for the reference kernels."""
         device = self.device
         return [(indices(x.index, device), indices(x.visible, device)) for x in self.segments]
 
     @cached_property
     def written(self) -> Tensor:
-        """Each row's own slot."""
+        """The slot to which each row writes its KV: [rows]."""
         return indices(self.table[self.base + self.index], self.device)
 
     def for_triton(self, tile: int) -> list[Tensor]:
-        """`table`, `base`, `index`, the watched rows, and each tile's first row and count."""
+        """Return `table`, `base`, `index`, the scored rows, and each tile's first row and size."""
         if tile not in self._uploaded:
             spans = zip([0, *self.row_ends], self.row_ends, strict=False)
             tiles = [
                 (at, min(tile, end - at)) for start, end in spans for at in range(start, end, tile)
             ]
-            arrays = self.table, self.base, self.index, np.flatnonzero(self.watch >= 0), tiles
-            self._uploaded[tile] = [upload(each, self.device, np.int32) for each in arrays]
+            arrays = self.table, self.base, self.index, np.flatnonzero(self.score_index >= 0), tiles
+            self._uploaded[tile] = [upload(array, self.device, np.int32) for array in arrays]
         return self._uploaded[tile]

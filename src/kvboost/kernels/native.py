@@ -1,4 +1,4 @@
-"""The C kernels. Shapes, strides and slots are checked here, since C trusts what it is given."""
+"""Bindings to the C kernels. Shapes, strides and slots are checked here, because C does not."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -14,22 +14,25 @@ from kvboost.kernels import _native
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.quantized import GROUP, Quantized
-from kvboost.kernels.reference import BLOCK, Matrix, Part, ReferenceKernels, Scoring
+from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
 
 # As in csrc/kernels.h.
 PANEL, STATE = 16, 32
-WHOLE = 0, 0, 0, 0  # attention that is not in parts
+UNPARTITIONED = 0, 0, 0, 0  # the `Part` fields of attention over the whole context at once
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-CODES = {(8, False): 3, (4, False): 4, (4, True): 5}  # by bits, and whether there are zeros
+QUANT_FORMATS = {(8, False): 3, (4, False): 4, (4, True): 5}  # keyed by (bits, has_zeros)
 
 
 def variants() -> list[str]:
-    """The instruction sets that this processor runs, fastest first."""
+    """Return the instruction sets that this processor supports, fastest first."""
     return _native.variants()
 
 
 class NativeKernels(ReferenceKernels):
-    """The CPU path, over a bfloat16 pool. A row's bits do not depend on the rows beside it."""
+    """The CPU kernels, over a bfloat16 pool.
+
+    They are batch-invariant: a row's result does not depend on the other rows, bit for bit.
+    """
 
     is_native = True
 
@@ -37,33 +40,37 @@ class NativeKernels(ReferenceKernels):
         self.name = variant
         self.variant = variants().index(variant)
         self._scratch = torch.empty(0, dtype=torch.float32)
-        self._most_threads = min(cores_allowed(), default=sys.maxsize)
+        self._max_threads = min(cores_allowed(), default=sys.maxsize)
 
     @property
     def threads(self) -> int:
-        return min(torch.get_num_threads(), self._most_threads)
+        return min(torch.get_num_threads(), self._max_threads)
 
     def scratch(self, floats: int) -> int:
-        """The address of memory that is good until the next call."""
+        """Return the address of scratch memory that stays valid until the next call."""
         if self._scratch.numel() < floats:
             self._scratch = self._scratch.new_empty(floats)
         return self._scratch.data_ptr()
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None) -> Matrix:
         if isinstance(weight, Quantized):
-            (outputs, inputs), code, panels = weight.codes.shape, weight.code, weight.packed()
+            (outputs, inputs), quant_format, panels = (
+                weight.quants.shape,
+                weight.quant_format,
+                weight.pack(),
+            )
         else:
-            (outputs, inputs), code = weight.shape, None
+            (outputs, inputs), quant_format = weight.shape, None
             pair = 2 if weight.dtype == torch.bfloat16 else 1
             if outputs % GROUP or inputs % pair:
                 weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
             panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
         if bias is not None:
             if bias.shape != (outputs,):
-                raise ValueError(f"a bias of {bias.shape} is not that of {outputs} outputs")
+                raise ValueError(f"a bias of {bias.shape} does not match {outputs} outputs")
             bias = functional.pad(bias.float(), (0, -outputs % GROUP))
         packed = weight_bytes(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
-        return Matrix(packed, bias, outputs, inputs, code)
+        return Matrix(packed, bias, outputs, inputs, quant_format)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = dense_rows(x, matrix.inputs)
@@ -74,16 +81,16 @@ class NativeKernels(ReferenceKernels):
         return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.code:
+        if matrix.quant_format:
             return super().embed(tokens, matrix)
         rows = matrix.weight[tokens // PANEL, :, tokens % PANEL]
         return rows.flatten(-2)[..., : matrix.inputs].float()
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        width = weight.numel()
-        x, weight = dense_rows(x, width), dense_rows(weight, width)
+        hidden = weight.numel()
+        x, weight = dense_rows(x, hidden), dense_rows(weight, hidden)
         out = torch.empty_like(x)
-        fields = x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // width, width
+        fields = x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // hidden, hidden
         _native.rms_norm(self.variant, self.threads, *fields, epsilon)
         return out
 
@@ -101,40 +108,44 @@ class NativeKernels(ReferenceKernels):
         v: Tensor,
         layer: Tensor,
         layout: Layout,
-        scoring: Scoring,
+        params: AttentionParams,
     ) -> Tensor:
         shape = 1, layer.shape[1], layout.rows, layer.shape[3]
-        written = *_strided(k, shape), *_strided(v, shape)
-        return self._attend(q, written, layer, layout, scoring, WHOLE)
+        kv_fields = *_strided(k, shape), *_strided(v, shape)
+        return self._attend(q, kv_fields, layer, layout, params, UNPARTITIONED)
 
     def attend_parts(
-        self, q: Tensor, parts: Callable[[], Iterable[Part]], layout: Layout, scoring: Scoring
+        self,
+        q: Tensor,
+        parts: Callable[[], Iterable[Part]],
+        layout: Layout,
+        params: AttentionParams,
     ) -> Tensor:
-        _, heads, rows, width = q.shape
-        state, out = q.new_empty(rows, heads, STATE + width + -width % GROUP), q
-        for weighs in range(2 if len(layout.mass) else 1):
+        _, heads, rows, head_dim = q.shape
+        state, out = q.new_empty(rows, heads, STATE + head_dim + -head_dim % GROUP), q
+        for scoring_pass in range(2 if len(layout.attention_scores) else 1):
             for part in parts():
-                if part.places.start % BLOCK or part.places.start < 0:
-                    raise ValueError(f"{part.places} does not begin with a block")
-                own = state.data_ptr(), part.places.start, part.places.stop, weighs
-                out = self._attend(q, (0,) * 6, part.layer, part.layout, scoring, own)
+                if part.span.start % BLOCK or part.span.start < 0:
+                    raise ValueError(f"{part.span} does not start at a multiple of {BLOCK}")
+                part_fields = state.data_ptr(), part.span.start, part.span.stop, scoring_pass
+                out = self._attend(q, (0,) * 6, part.layer, part.layout, params, part_fields)
         return out
 
     def _attend(
         self,
         q: Tensor,
-        written: tuple[int, ...],
+        kv_fields: tuple[int, ...],
         layer: Tensor,
         layout: Layout,
-        scoring: Scoring,
-        part: tuple[int, ...],
+        params: AttentionParams,
+        part_fields: tuple[int, ...],
     ) -> Tensor:
-        rows, heads, width = layout.rows, q.shape[1], layer.shape[3]
-        out = q.new_empty((1, rows, heads, width))
+        rows, heads, head_dim = layout.rows, q.shape[1], layer.shape[3]
+        out = q.new_empty((1, rows, heads, head_dim))
         _native.attend(
-            *(self.variant, self.threads, *_strided(q, (1, heads, rows, width)), *written),
+            *(self.variant, self.threads, *_strided(q, (1, heads, rows, head_dim)), *kv_fields),
             *(out.data_ptr(), layer.data_ptr(), layer.data_ptr() + layer.nbytes // 2),
-            *(*layout_fields(layer, layout, heads), *scoring_fields(scoring, heads), *part),
+            *(*layout_fields(layer, layout, heads), *attention_fields(params, heads), *part_fields),
         )
         return out
 
@@ -142,102 +153,119 @@ class NativeKernels(ReferenceKernels):
         if np.isin(source, target).any():
             raise ValueError("source and target must be distinct slots of the pool")
         _check_pool(pool, int(target.max()))
-        self._over_tokens(_native.move, pool, (source, target), cos, sin)
+        self._run_per_token(_native.move, pool, (source, target), cos, sin)
 
     def sum_groups(
         self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, sums: Tensor
     ) -> None:
         fields = _group_fields(pool, groups, sums)
-        self._over_tokens(_native.sum_groups, pool, (slots, groups), cos, sin, *fields)
+        self._run_per_token(_native.sum_groups, pool, (slots, groups), cos, sin, *fields)
 
     def shift_groups(
         self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, shifts: Tensor
     ) -> None:
         fields = _group_fields(pool, groups, shifts)
-        self._over_tokens(_native.shift_groups, pool, (slots, groups), cos, sin, *fields)
+        self._run_per_token(_native.shift_groups, pool, (slots, groups), cos, sin, *fields)
 
     def probe(self, data: Tensor, rounds: int) -> float:
-        """Read `data` and multiply in registers, to be timed. Returns the operations done."""
+        """Read `data` and multiply in registers, for benchmarks. Return the operation count."""
         data, out = dense_rows(data, data.numel()), torch.empty(2, dtype=torch.float64)
         _native.probe(
             self.variant, self.threads, data.data_ptr(), len(data), rounds, out.data_ptr()
         )
         return float(out[0])
 
-    def _over_tokens(
+    def _run_per_token(
         self,
         kernel: Callable[..., None],
         pool: Tensor,
-        numbers: tuple[Ints, Ints],  # each token's slot, and one more number that the caller bounds
+        numbers: tuple[Ints, Ints],  # each token's slot, and an index that the caller has checked
         cos: Tensor,
         sin: Tensor,
-        *more: int,
+        *extra_fields: int,
     ) -> None:
-        layers, _, kv_heads, slots, width = pool.shape
+        layers, _, kv_heads, slots, head_dim = pool.shape
         tokens, half = cos.shape
-        both = np.array(numbers, np.int32)
-        if both.shape != (2, tokens) or sin.shape != cos.shape or 2 * half > width:
-            raise ValueError(f"angles {cos.shape} do not fit {both.shape[1]} keys of width {width}")
-        if both.min() < 0:
-            raise ValueError(f"slot or group {both.min()} is negative")
-        _check_pool(pool, int(both[0].max()))
+        per_token = np.array(numbers, np.int32)
+        if per_token.shape != (2, tokens) or sin.shape != cos.shape or 2 * half > head_dim:
+            keys = f"{per_token.shape[1]} keys with head_dim {head_dim}"
+            raise ValueError(f"angles {cos.shape} do not fit {keys}")
+        if per_token.min() < 0:
+            raise ValueError(f"slot or group {per_token.min()} is negative")
+        _check_pool(pool, int(per_token[0].max()))
         cos, sin = dense_rows(cos, half), dense_rows(sin, half)
         kernel(
             self.variant,
             self.threads,
-            *(pool.data_ptr(), *(each.data_ptr() for each in torch.from_numpy(both))),
-            *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, width, tokens, half),
-            *more,
+            *(pool.data_ptr(), *(array.data_ptr() for array in torch.from_numpy(per_token))),
+            *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, head_dim, tokens, half),
+            *extra_fields,
         )
 
 
 def _group_fields(pool: Tensor, groups: Ints, vectors: Tensor) -> tuple[int, int]:
-    fits = vectors.shape[:-2] == pool.shape[:3] and groups.max() < vectors.shape[3]
-    if not fits or dense_rows(vectors, pool.shape[4]) is not vectors:
+    matches = vectors.shape[:-2] == pool.shape[:3] and groups.max() < vectors.shape[3]
+    if not matches or dense_rows(vectors, pool.shape[4]) is not vectors:
         raise ValueError(f"{_describe(vectors)} do not fit the pool and its groups")
     return vectors.data_ptr(), vectors.shape[3]
 
 
 def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
+    """Return the fields of a `struct matrix`."""
     weight, bias = matrix.weight, 0 if matrix.bias is None else matrix.bias.data_ptr()
-    code = matrix.code
-    kind = (CODES[code.bits, code.has_zeros], code.block) if code else (FORMATS[weight.dtype], 0)
-    return weight.data_ptr(), bias, matrix.inputs, matrix.columns, *kind
+    quant_format = matrix.quant_format
+    format_fields = (
+        (QUANT_FORMATS[quant_format.bits, quant_format.has_zeros], quant_format.block)
+        if quant_format
+        else (FORMATS[weight.dtype], 0)
+    )
+    return weight.data_ptr(), bias, matrix.inputs, matrix.columns, *format_fields
 
 
-def scoring_fields(scoring: Scoring, heads: int) -> tuple[float, ...]:
-    sinks = scoring.sinks
+def attention_fields(params: AttentionParams, heads: int) -> tuple[float, ...]:
+    """Return the window, scale, sinks and cap fields of a `struct attention`."""
+    sinks = params.sinks
     if sinks is not None and dense_rows(sinks, heads) is not sinks:
         raise ValueError(f"expected dense sinks, got {_describe(sinks)}")
     address = 0 if sinks is None else sinks.data_ptr()
-    return scoring.window or 0, float(scoring.scale), address, float(scoring.cap or 0)
+    return params.window or 0, float(params.scale), address, float(params.cap or 0)
 
 
 def layout_fields(kv: Tensor, layout: Layout, heads: int) -> tuple[int, ...]:
-    """The part of an attention job that all layers share. `kv` is one layer or several."""
+    """Return the fields of a `struct attention` that all layers share.
+
+    `kv` is one layer of the pool or several.
+    """
     _check_pool(kv, layout.highest_slot)
-    kv_heads, slots, width = kv.shape[-3:]
-    mass = layout.mass
-    if heads % kv_heads or width % 2 or mass.shape[1] != kv_heads or not mass.is_cpu:
+    kv_heads, slots, head_dim = kv.shape[-3:]
+    attention_scores = layout.attention_scores
+    if (
+        heads % kv_heads
+        or head_dim % 2
+        or attention_scores.shape[1] != kv_heads
+        or not attention_scores.is_cpu
+    ):
         raise ValueError(f"{heads} heads and this layout do not fit a pool of {kv.shape}")
-    sizes = layout.rows, heads, kv_heads, width, slots, mass.shape[2]
-    return *layout.addresses, mass.data_ptr(), *sizes
+    sizes = layout.rows, heads, kv_heads, head_dim, slots, attention_scores.shape[2]
+    return *layout.addresses, attention_scores.data_ptr(), *sizes
 
 
-def dense_rows(x: Tensor, width: int) -> Tensor:
-    if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
-        raise ValueError(f"expected float32 rows of {width} on the CPU, got {_describe(x)}")
+def dense_rows(x: Tensor, size: int) -> Tensor:
+    """Return `x` made contiguous, after checking that it is float32 [..., size] on the CPU."""
+    if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != size:
+        raise ValueError(f"expected float32 rows of {size} on the CPU, got {_describe(x)}")
     return x.contiguous()
 
 
 def _strided(x: Tensor, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
+    """Return the fields of a `struct heads` for `x`, which must have this shape."""
     _, head_stride, row_stride, stride = x.stride()
     if x.dtype != torch.float32 or not x.is_cpu or x.shape != shape or stride != 1:
         raise ValueError(f"expected dense float32 heads {shape} on the CPU, got {_describe(x)}")
     return x.data_ptr(), row_stride, head_stride
 
 
-def _check_pool(kv: Tensor, highest_slot: int) -> None:  # [..., 2, kv heads, slots, width]
+def _check_pool(kv: Tensor, highest_slot: int) -> None:  # [..., 2, kv heads, slots, head_dim]
     if kv.dtype != torch.bfloat16 or not kv.is_cpu or not kv.is_contiguous() or kv.shape[-4] != 2:
         raise ValueError(f"expected a dense bfloat16 pool on the CPU, got {_describe(kv)}")
     if highest_slot >= kv.shape[-2]:

@@ -1,4 +1,4 @@
-"""Every kernel in plain PyTorch: its specification, its test oracle and its fallback."""
+"""The reference kernels, in plain PyTorch: the specification, test oracle and fallback."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,49 +10,56 @@ from torch.nn import functional
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import indices, upload
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.quantized import GROUP, Code, Quantized, unpacked
+from kvboost.kernels.quantized import GROUP, QuantFormat, Quantized, unpack_rows
 
-BLOCK = 128  # places over which attention is reduced at a time, as in csrc/attention.h
-EXPANDED = 1024  # outputs of a quantized matrix that stand as floats at a time
+BLOCK = 128  # keys over which attention is reduced at a time, as in csrc/attention.h
+DEQUANTIZE_ROWS = 1024  # outputs of a quantized matrix that are dequantized at a time
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's weights, laid out for the kernels that packed them."""
+    """A linear layer's weights, in the layout of the kernels that packed them."""
 
     weight: Tensor
     bias: Tensor | None
     outputs: int
     inputs: int
-    code: Code | None = None  # if it is quantized
+    quant_format: QuantFormat | None = None  # None if it is not quantized
 
     @property
     def columns(self) -> int:
-        """The outputs, with the padding of the C kernels."""
+        """The number of outputs, including the padding of the C kernels."""
         return self.outputs + -self.outputs % GROUP
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """How one layer's attention weighs a row's past."""
+class AttentionParams:
+    """The parameters of one layer's attention."""
 
     scale: float
-    window: int | None = None
-    cap: float | None = None  # a score becomes cap * tanh(score / cap)
-    sinks: Tensor | None = None  # [heads]: a score that takes weight and has no value
+    window: int | None = None  # of sliding-window attention
+    cap: float | None = None  # soft cap: a score becomes cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads]: attention sinks, which take weight but have no value
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some places of every table, from a whole BLOCK on. `layout` points at them in `layer`."""
+    """One partition of the context, for attention over KV that is fetched piece by piece.
+
+    It covers the entries `span` of every slot table, and starts at a multiple of BLOCK. `layout`
+    points at their KV in `layer`, which is [2, kv heads, slots, head_dim].
+    """
 
     layer: Tensor
     layout: Layout
-    places: range
+    span: range
 
 
 class ReferenceKernels:
-    """Runs on any device. Activations enter and leave every kernel in float32."""
+    """Kernels that run on any device, and the base class of the faster ones.
+
+    Activations enter and leave every kernel in float32.
+    """
 
     name, is_native = "pytorch", False
 
@@ -61,45 +68,46 @@ class ReferenceKernels:
         return torch.get_num_threads()
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None) -> Matrix:  # [outputs, inputs]
+        """Convert a weight to the layout that `linear` and `embed` read."""
         if isinstance(weight, Tensor):
             return Matrix(weight, None if bias is None else bias.to(weight), *weight.shape)
-        outputs, inputs = weight.codes.shape
+        outputs, inputs = weight.quants.shape
         bias = None if bias is None else bias.float()
-        return Matrix(weight.packed(), bias, outputs, inputs, weight.code)
+        return Matrix(weight.pack(), bias, outputs, inputs, weight.quant_format)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:  # [..., inputs]
-        if not matrix.code:
+        if not matrix.quant_format:
             return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
-        outputs = torch.arange(matrix.outputs, device=x.device).split(EXPANDED)
+        outputs = torch.arange(matrix.outputs, device=x.device).split(DEQUANTIZE_ROWS)
         out = torch.cat([x @ self.embed(part, matrix).T for part in outputs], -1)
         return out if matrix.bias is None else out + matrix.bias
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        if not matrix.code:
+        if not matrix.quant_format:
             return matrix.weight[tokens].float()
-        rows = unpacked(matrix.weight, matrix.code, tokens.flatten())
-        return torch.unflatten(rows.expanded(), 0, tokens.shape)
+        rows = unpack_rows(matrix.weight, matrix.quant_format, tokens.flatten())
+        return torch.unflatten(rows.dequantize(), 0, tokens.shape)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:  # [..., width]
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:  # [..., hidden]
         return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon))
 
     def silu(self, x: Tensor) -> Tensor:
         return functional.silu(x)
 
     def write(self, k: Tensor, v: Tensor, layer: Tensor, layout: Layout) -> None:
-        """The first half of `attend`."""
+        """Write the rows' KV into the pool without attending. The shapes are those of `attend`."""
         layer[:, :, layout.written] = torch.cat([k, v]).to(layer.dtype)
 
     def attend(
         self,
-        q: Tensor,  # [1, heads, rows, width]
-        k: Tensor,  # [1, kv heads, rows, width]
-        v: Tensor,  # [1, kv heads, rows, width]
-        layer: Tensor,  # [2, kv heads, slots, width]
+        q: Tensor,  # [1, heads, rows, head_dim]
+        k: Tensor,  # [1, kv heads, rows, head_dim]
+        v: Tensor,  # [1, kv heads, rows, head_dim]
+        layer: Tensor,  # [2, kv heads, slots, head_dim]
         layout: Layout,
-        scoring: Scoring,
-    ) -> Tensor:  # [1, rows, heads, width]
-        """Write the rows' KV into the pool, then let each row attend to its own past."""
+        params: AttentionParams,
+    ) -> Tensor:  # [1, rows, heads, head_dim]
+        """Write the rows' KV into the pool, then compute causal attention for each row."""
         dtype = torch.float32 if q.is_cpu else layer.dtype
         self.write(k, v, layer, layout)
         outputs = []
@@ -107,58 +115,65 @@ class ReferenceKernels:
             rows = slice(layout.row_ends[number] - len(index), layout.row_ends[number])
             keys, values = layer.index_select(2, table).to(dtype).split(1)
             queries = q[:, :, rows].to(dtype)
-            seen = _seen(index, 0, len(table), scoring)
-            if scoring.cap or scoring.sinks is not None:
-                weights = _weights(queries[0], keys[0], seen, scoring).to(dtype)
+            mask = _causal_mask(index, 0, len(table), params)
+            if params.cap or params.sinks is not None:
+                weights = _attention_weights(queries[0], keys[0], mask, params).to(dtype)
                 outputs.append((weights @ values[0, :, None]).flatten(0, 1)[None])
             else:
                 outputs.append(
                     functional.scaled_dot_product_attention(
-                        queries, keys, values, seen, scale=scoring.scale, enable_gqa=True
+                        queries, keys, values, mask, scale=params.scale, enable_gqa=True
                     )
                 )
             if scored_queries := layout.segments[number].scored_queries:
-                weights = _weights(
-                    queries[0, :, -scored_queries:], keys[0], seen[-scored_queries:], scoring
+                weights = _attention_weights(
+                    queries[0, :, -scored_queries:], keys[0], mask[-scored_queries:], params
                 )
-                mass = layout.mass_of(number)[:, :, : len(table)]
-                mass += weights.square().sum(1).transpose(0, 1)
+                attention_scores = layout.scores_of(number)[:, :, : len(table)]
+                attention_scores += weights.square().sum(1).transpose(0, 1)
         return torch.cat(outputs, 2).transpose(1, 2).float().contiguous()
 
     def attend_parts(
-        self, q: Tensor, parts: Callable[[], Iterable[Part]], layout: Layout, scoring: Scoring
+        self,
+        q: Tensor,
+        parts: Callable[[], Iterable[Part]],
+        layout: Layout,
+        params: AttentionParams,
     ) -> Tensor:
-        """As `attend`, over KV that is written already. The parts are merged by log-sum-exp."""
-        kv_heads = layout.mass.shape[1]
+        """Compute attention as `attend` does, over KV that is already written and comes in parts.
+
+        The parts are merged by log-sum-exp. Scored queries take a second pass over them.
+        """
+        kv_heads = layout.attention_scores.shape[1]
         out = torch.unflatten(torch.zeros_like(q[0]), 0, (kv_heads, -1))
-        total = torch.full_like(out[..., :1], -1e30)
-        if scoring.sinks is not None:
-            total[:] = scoring.sinks.view(kv_heads, -1, 1, 1)
-        for _, rows, _, scores, values in _scored_parts(q, parts(), scoring):
-            before = total[:, :, rows].clone()
-            total[:, :, rows] = after = before.logaddexp(scores.logsumexp(-1, keepdim=True))
+        lse = torch.full_like(out[..., :1], -1e30)
+        if params.sinks is not None:
+            lse[:] = params.sinks.view(kv_heads, -1, 1, 1)
+        for _, rows, _, scores, values in _scored_parts(q, parts(), params):
+            before = lse[:, :, rows].clone()
+            lse[:, :, rows] = after = before.logaddexp(scores.logsumexp(-1, keepdim=True))
             out[:, :, rows] *= (before - after).exp()
             out[:, :, rows] += (scores - after).exp() @ values[:, None].float()
-        watching = parts() if len(layout.mass) else ()
-        for number, rows, first, scores, _ in _scored_parts(q, watching, scoring):
+        scoring_parts = parts() if len(layout.attention_scores) else ()
+        for number, rows, first, scores, _ in _scored_parts(q, scoring_parts, params):
             if scored_queries := layout.segments[number].scored_queries:
-                weights = (scores - total[:, :, rows])[:, :, -scored_queries:].exp()
-                mass = layout.mass_of(number)[:, :, first : first + scores.shape[-1]]
-                mass += weights.square().sum(1).transpose(0, 1)
+                weights = (scores - lse[:, :, rows])[:, :, -scored_queries:].exp()
+                attention_scores = layout.scores_of(number)[:, :, first : first + scores.shape[-1]]
+                attention_scores += weights.square().sum(1).transpose(0, 1)
         return out.flatten(0, 1).transpose(0, 1)[None].contiguous()
 
     def move(
         self,
-        pool: Tensor,  # [layers, 2, kv heads, slots, width]
+        pool: Tensor,  # [layers, 2, kv heads, slots, head_dim]
         source: Ints,
         target: Ints,
-        cos: Tensor,  # [tokens, half the rotary width]
+        cos: Tensor,  # [tokens, rotary_dim / 2]
         sin: Tensor,
     ) -> None:
-        """Copy KV from `source` to `target` slots, turning each key by its token's angles."""
+        """Copy KV from `source` to `target` slots, rotating each key by its token's angles."""
         old, new = _indices(pool, source, target)
         for layer in pool:
-            layer[:, :, new] = _turned(layer[:, :, old], cos, sin).to(pool.dtype)
+            layer[:, :, new] = _rotate_keys(layer[:, :, old], cos, sin).to(pool.dtype)
 
     def sum_groups(
         self,
@@ -167,65 +182,69 @@ class ReferenceKernels:
         groups: Ints,
         cos: Tensor,
         sin: Tensor,
-        sums: Tensor,  # [layers, 2, kv heads, groups, width], float32
+        sums: Tensor,  # [layers, 2, kv heads, groups, head_dim], float32
     ) -> None:
-        """Add each slot's KV to its group's sum, turning each key back by its token's angles."""
-        where, group = _indices(pool, slots, groups)
-        for layer, own in zip(pool, sums, strict=True):
-            own.index_add_(2, group, _turned(layer[:, :, where], cos, -sin))
+        """Add each slot's KV to its group's sum, undoing the RoPE rotation of each key."""
+        slot, group = _indices(pool, slots, groups)
+        for layer, layer_sums in zip(pool, sums, strict=True):
+            layer_sums.index_add_(2, group, _rotate_keys(layer[:, :, slot], cos, -sin))
 
     def shift_groups(
         self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, shifts: Tensor
     ) -> None:
-        """The reverse: add its group's shift to each slot, turned by its token's angles."""
-        where, group = _indices(pool, slots, groups)
-        for layer, own in zip(pool, shifts, strict=True):
-            shifted = layer[:, :, where] + _turned(own[:, :, group], cos, sin)
-            layer[:, :, where] = shifted.to(pool.dtype)
+        """Add its group's shift to each slot's KV, with keys rotated by the token's angles."""
+        slot, group = _indices(pool, slots, groups)
+        for layer, layer_shifts in zip(pool, shifts, strict=True):
+            shifted = layer[:, :, slot] + _rotate_keys(layer_shifts[:, :, group], cos, sin)
+            layer[:, :, slot] = shifted.to(pool.dtype)
 
 
-def _scores(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
-    """[kv heads, query heads of each, rows, keys]"""
+def _scores(queries: Tensor, keys: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    """Return masked attention logits: [kv heads, query heads per kv head, rows, keys]."""
     grouped = torch.unflatten(queries, 0, (len(keys), -1))
-    scores = (grouped @ keys[:, None].mT).float() * scoring.scale
-    if scoring.cap:
-        scores = scoring.cap * (scores / scoring.cap).tanh()
-    return scores.masked_fill(~seen, -torch.inf)
+    scores = (grouped @ keys[:, None].mT).float() * params.scale
+    if params.cap:
+        scores = params.cap * (scores / params.cap).tanh()
+    return scores.masked_fill(~mask, -torch.inf)
 
 
-def _seen(index: Tensor, first: int, count: int, scoring: Scoring) -> Tensor:  # [rows, count]
+def _causal_mask(
+    index: Tensor, first: int, count: int, params: AttentionParams
+) -> Tensor:  # [rows, count]
     distance = index[:, None] - torch.arange(first, first + count, device=index.device)
-    return (distance >= 0) & (distance < scoring.window) if scoring.window else distance >= 0
+    return (distance >= 0) & (distance < params.window) if params.window else distance >= 0
 
 
 def _scored_parts(
-    q: Tensor, parts: Iterable[Part], scoring: Scoring
+    q: Tensor, parts: Iterable[Part], params: AttentionParams
 ) -> Iterator[tuple[int, slice, int, Tensor, Tensor]]:
-    """For each part and segment: its number and rows, the first place, the scores and values."""
+    """Yield (segment number, rows, first table entry, logits, values) for each part and segment."""
     for part in parts:
-        first, ends = part.places.start, part.layout.row_ends
+        first, ends = part.span.start, part.layout.row_ends
         for number, (index, table) in enumerate(part.layout.on_device):
-            if len(own := table[first : part.places.stop]):
+            if len(slots := table[first : part.span.stop]):
                 rows = slice(ends[number] - len(index), ends[number])
-                keys, values = part.layer.index_select(2, own)
-                seen = _seen(index, first, len(own), scoring)
-                scores = _scores(q[0, :, rows], keys.float(), seen, scoring)
+                keys, values = part.layer.index_select(2, slots)
+                mask = _causal_mask(index, first, len(slots), params)
+                scores = _scores(q[0, :, rows], keys.float(), mask, params)
                 yield number, rows, first, scores, values
 
 
-def _weights(queries: Tensor, keys: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
-    scores = _scores(queries, keys, seen, scoring)
-    total = scores.logsumexp(-1, keepdim=True)
-    if scoring.sinks is not None:
-        total = total.logaddexp(scoring.sinks.view(len(keys), -1, 1, 1))
-    return (scores - total).exp()
+def _attention_weights(
+    queries: Tensor, keys: Tensor, mask: Tensor, params: AttentionParams
+) -> Tensor:
+    scores = _scores(queries, keys, mask, params)
+    lse = scores.logsumexp(-1, keepdim=True)
+    if params.sinks is not None:
+        lse = lse.logaddexp(params.sinks.view(len(keys), -1, 1, 1))
+    return (scores - lse).exp()
 
 
 def _indices(pool: Tensor, *arrays: Ints) -> list[Tensor]:
-    return [indices(each, pool.device) for each in arrays]
+    return [indices(array, pool.device) for array in arrays]
 
 
-def _turned(kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [2, kv heads, tokens, width]
+def _rotate_keys(kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [2, kv heads, tokens, head_dim]
     kv, half, cos, sin = kv.float(), cos.shape[1], upload(cos, kv.device), upload(sin, kv.device)
     x, y = kv[0, ..., :half], kv[0, ..., half : 2 * half]
     kv[0, ..., : 2 * half] = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)

@@ -1,4 +1,4 @@
-"""Memory that is a file, so that it takes room only while it is in use."""
+"""File-backed memory for offloaded weights and KV, which takes RAM only while it is in use."""
 
 import errno
 import mmap
@@ -14,41 +14,49 @@ from torch import Tensor
 from kvboost.errors import OptionError
 from kvboost.kernels.pages import HUGE_PAGE, advise
 
-POPULATE_READ = 22  # Linux's advice, which Python's `mmap` does not name
+POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which Python's `mmap` does not name
 
 
 class SpillFile:
-    """It has no name, so nothing else can change it, and it is gone with the process."""
+    """A memory-mapped scratch file.
+
+    It has no name, so nothing else can change it, and it disappears with the process.
+    """
 
     def __init__(self, folder: str | None) -> None:
-        # Not the temporary folder, which is often memory itself.
+        # The default is not the temporary folder, which is often in RAM.
         self._folder = Path(folder or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self.file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         except OSError as error:
-            raise self._refusal(error) from None
+            raise self._option_error(error) from None
         weakref.finalize(self, self.file.close)
         self._size = 0
 
     @property
     def room(self) -> int:
+        """The free bytes on the file's disk."""
         return shutil.disk_usage(self._folder).free
 
     def append(self, data: Tensor) -> Tensor:
-        """The same bytes, from the file."""
+        """Write the bytes `data` to the file, and return them as a tensor mapped from it."""
         memory = self.reserve(len(data))
         try:
             self.file.seek(self._size - len(data))
-            left = data.numpy().data
-            while left:
-                left = left[self.file.write(left) :]
+            remaining = data.numpy().data
+            while remaining:
+                remaining = remaining[self.file.write(remaining) :]
         except OSError as error:
-            raise self._refusal(error) from None
+            raise self._option_error(error) from None
         return memory
 
     def reserve(self, count: int) -> Tensor:
-        """The disk's room is taken now: a mapped page that found none would kill the process."""
+        """Extend the file by `count` bytes, and return them as a mapped tensor.
+
+        The disk space is allocated now, because a write to a mapped page on a full disk would kill
+        the process.
+        """
         start = self._size + -self._size % HUGE_PAGE
         try:
             if count > self.room:  # rather than fill the disk to find out
@@ -58,21 +66,22 @@ class SpillFile:
             self.file.truncate(start + count)
             memory = mmap.mmap(self.file.fileno(), count, offset=start)
         except OSError as error:
-            raise self._refusal(error) from None
+            raise self._option_error(error) from None
         self._size = start + count
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def _refusal(self, error: OSError) -> OptionError:
+    def _option_error(self, error: OSError) -> OptionError:
         return OptionError(
             f"cannot spill to {self._folder}: {error.strerror}; give another spill_dir"
         )
 
 
 def page_in(spilled: Tensor) -> None:
+    """Read a mapped tensor into RAM ahead of its use."""
     if not advise(spilled.data_ptr(), spilled.nbytes, POPULATE_READ):
         advise(spilled.data_ptr(), spilled.nbytes, mmap.MADV_WILLNEED)
 
 
 def page_out(spilled: Tensor) -> None:
-    """Only for a file's memory, which keeps its content. Any other would lose it."""
+    """Drop a tensor's pages from RAM. It must be file-backed, or it loses its content."""
     advise(spilled.data_ptr(), spilled.nbytes, mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""Refuses, with the reason, a model that would not be served correctly."""
+"""Checks that reject, with the reason, a model that would not be served correctly."""
 
 import weakref
 from typing import Any
@@ -9,11 +9,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from kvboost.errors import ModelError
 
-NO_LIMIT = 1 << 20  # the context of a model that states none
+NO_LIMIT = 1 << 20  # the context length of a model whose config states none
 
 
 def check_config(config: Any) -> None:
-    """What can be told before any weights are fetched."""
+    """Raise `ModelError` if the config alone shows that the model is unsupported."""
     family = config.model_type
     if getattr(config, "is_encoder_decoder", False):
         raise ModelError(f"{family} is an encoder-decoder model; KVBoost serves causal ones")
@@ -23,13 +23,14 @@ def check_config(config: Any) -> None:
         raise ModelError(f"this {family} model is encoder-only, so it does not generate text")
     if family == "doge":
         raise ModelError(
-            "doge keeps the top keys, and breaks ties by how a text is cut into pieces"
+            "doge attends to its top-k keys, and breaks ties differently in chunked prefill"
         )
     if not getattr(config, "is_causal", True):
         raise ModelError("the model attends in both directions, so no part of its KV is final")
 
 
 def check_model(model: Any) -> None:
+    """Raise `ModelError` unless this is a fully loaded, unwrapped causal language model."""
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise ModelError(
             f"expected a loaded `transformers` model, not {type(model).__name__}; "
@@ -57,6 +58,7 @@ def check_model(model: Any) -> None:
 
 
 def context_of(config: Any) -> int:
+    """Return the context length that a config states."""
     for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
         if (getattr(config, name, None) or 0) > 0:
             return int(getattr(config, name))
@@ -64,11 +66,11 @@ def context_of(config: Any) -> int:
 
 
 class WeightWatch:
-    """Notices when a model's owner changes its weights in place, which would make KV stale."""
+    """Detects in-place changes to a model's weights, which would make cached KV stale."""
 
     def __init__(self, model: nn.Module) -> None:
-        tracked = (each for each in model.parameters() if not each.is_inference())
-        self._versions = [(weakref.ref(each), each._version) for each in tracked]
+        tracked = (weight for weight in model.parameters() if not weight.is_inference())
+        self._versions = [(weakref.ref(weight), weight._version) for weight in tracked]
 
     def check(self) -> None:
         for reference, version in self._versions:

@@ -1,4 +1,4 @@
-"""The Triton kernels, and what launches them. All else on a GPU is the twins'."""
+"""Launchers of the Triton kernels. Every other operation on a GPU uses the reference kernels."""
 
 import threading
 from collections.abc import Sequence
@@ -15,22 +15,26 @@ from kvboost.kernels.devices import indices, upload
 from kvboost.kernels.gpu import attention, kv, linear
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.quantized import GROUP
-from kvboost.kernels.reference import Matrix, ReferenceKernels, Scoring
+from kvboost.kernels.reference import AttentionParams, Matrix, ReferenceKernels
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-KEYS = 64  # at a time, for heads of up to 128 channels
-PROGRAMS, SPLIT = 256, 256  # that fill a card; and the fewest keys that are worth one
-SETTINGS = {"num_stages": 2}  # a third would not fit the shared memory of smaller cards
-DOTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+KEYS_PER_BLOCK = 64  # for a head_dim of up to 128
+PROGRAMS = 256  # enough to fill a GPU
+SPLIT = 256  # the fewest keys that are worth a program of their own
+LAUNCH_OPTIONS = {"num_stages": 2}  # a third stage would overflow the shared memory of smaller GPUs
+DOT_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
-_interpreter = threading.Lock()  # it keeps its state in globals, and tiers load in other threads
+# Triton's interpreter keeps its state in globals, and tiers load KV in other threads.
+_interpreter_lock = threading.Lock()
 
 
 class TritonKernels(ReferenceKernels):
+    """The GPU kernels: attention, quantized matmul, and the moving and dequantizing of KV."""
+
     name = "triton"
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not (code := matrix.code) or not x.numel():
+        if not (quant_format := matrix.quant_format) or not x.numel():
             return super().linear(x, matrix)
         out, rows = x.new_empty((*x.shape[:-1], matrix.outputs)), x.numel() // matrix.inputs
         tile, weight = 16 if rows <= 16 else 32, matrix.weight
@@ -38,61 +42,106 @@ class TritonKernels(ReferenceKernels):
             linear.linear,
             (triton.cdiv(rows, tile), len(weight)),
             *(x.contiguous(), weight.view(torch.int16), weight.view(torch.int32), out),
-            *(rows, matrix.inputs, matrix.outputs, tile, GROUP, code.block, code.bits),
-            int(code.has_zeros),
+            *(
+                rows,
+                matrix.inputs,
+                matrix.outputs,
+                tile,
+                GROUP,
+                quant_format.block,
+                quant_format.bits,
+            ),
+            int(quant_format.has_zeros),
         )
         return out if matrix.bias is None else out + matrix.bias
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Tensor, layout: Layout, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Tensor,
+        layout: Layout,
+        params: AttentionParams,
     ) -> Tensor:
         self.write(k, v, layer, layout)
-        (_, heads, rows, width), (_, kv_heads, slots, _) = q.shape, layer.shape
-        group, wide = heads // kv_heads, max(16, triton.next_power_of_2(width))
-        few = max(16, triton.next_power_of_2(group))
-        queries = few if rows == len(layout.segments) else max(64, few)
-        table, base, index, scored_queries, tiles = layout.for_triton(queries // group)
+        (_, heads, rows, head_dim), (_, kv_heads, slots, _) = q.shape, layer.shape
+        group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
+        min_queries = max(16, triton.next_power_of_2(group))
+        queries = min_queries if rows == len(layout.segments) else max(64, min_queries)
+        table, base, index, scored_rows, tiles = layout.for_triton(queries // group)
         longest, programs = int(layout.index.max()) + 1, len(tiles) * kv_heads
-        splits = max(1, min(PROGRAMS // programs, min(longest, scoring.window or longest) // SPLIT))
+        splits = max(1, min(PROGRAMS // programs, min(longest, params.window or longest) // SPLIT))
 
-        given = q[0].transpose(0, 1).contiguous(), layer, table, base, index
-        sizes = heads, group, width, slots, scoring.window or longest, scoring.scale
-        cap, block = float(scoring.cap or 0), KEYS if wide <= 128 else KEYS // 2
+        inputs = q[0].transpose(0, 1).contiguous(), layer, table, base, index
+        sizes = heads, group, head_dim, slots, params.window or longest, params.scale
+        cap, block = (
+            float(params.cap or 0),
+            KEYS_PER_BLOCK if padded_dim <= 128 else KEYS_PER_BLOCK // 2,
+        )
         # The interpreter holds bfloat16 as integers, and would multiply them as such.
-        kind = block, wide, bool(cap), tl.float32 if INTERPRETED else DOTS[layer.dtype]
-        out, lse = q.new_empty(splits, rows, heads, width), q.new_empty(splits, rows, heads)
+        constants = (
+            block,
+            padded_dim,
+            bool(cap),
+            tl.float32 if INTERPRETED else DOT_DTYPES[layer.dtype],
+        )
+        out, lse = q.new_empty(splits, rows, heads, head_dim), q.new_empty(splits, rows, heads)
         grid = len(tiles), kv_heads, splits
-        _launch(attention.attend, grid, *given, tiles, out, lse, rows, *sizes, cap, queries, *kind)
+        _launch(
+            attention.attend, grid, *inputs, tiles, out, lse, rows, *sizes, cap, queries, *constants
+        )
         total = lse.logsumexp(0)
-        total = total if scoring.sinks is None else total.logaddexp(scoring.sinks)
-        if len(scored_queries):
-            mass = layout.mass
-            grid = len(scored_queries), kv_heads, triton.cdiv(mass.shape[2], block)
-            own = scored_queries, total, mass, *sizes, cap, mass.shape[2], few
-            _launch(attention.weigh, grid, *given, *own, *kind)
-        if splits == 1 and scoring.sinks is None:
+        total = total if params.sinks is None else total.logaddexp(params.sinks)
+        if len(scored_rows):
+            attention_scores = layout.attention_scores
+            grid = len(scored_rows), kv_heads, triton.cdiv(attention_scores.shape[2], block)
+            score_arguments = (
+                scored_rows,
+                total,
+                attention_scores,
+                *sizes,
+                cap,
+                attention_scores.shape[2],
+                min_queries,
+            )
+            _launch(attention.add_scores, grid, *inputs, *score_arguments, *constants)
+        if splits == 1 and params.sinks is None:
             return out
         return (out * (lse - total).exp()[..., None]).sum(0, keepdim=True)
 
     def move(self, pool: Tensor, source: Ints, target: Ints, cos: Tensor, sin: Tensor) -> None:
-        if pool.is_cpu and not INTERPRETED:  # it has spilled to the host
+        if pool.is_cpu and not INTERPRETED:  # the pool is offloaded to the host
             return super().move(pool, source, target, cos, sin)
-        layers, _, kv_heads, slots, width = pool.shape
-        tokens = (indices(each, pool.device) for each in (source, target))
-        turn = (upload(each.contiguous(), pool.device) for each in (cos, sin))
-        sizes = kv_heads, slots, width, cos.shape[1], triton.next_power_of_2(width)
-        return _launch(kv.move, (len(source), layers * 2 * kv_heads), pool, *tokens, *turn, *sizes)
+        layers, _, kv_heads, slots, head_dim = pool.shape
+        tokens = (indices(x, pool.device) for x in (source, target))
+        rotation = (upload(x.contiguous(), pool.device) for x in (cos, sin))
+        sizes = kv_heads, slots, head_dim, cos.shape[1], triton.next_power_of_2(head_dim)
+        return _launch(
+            kv.move, (len(source), layers * 2 * kv_heads), pool, *tokens, *rotation, *sizes
+        )
 
     def dequantize(
-        self, halves: Sequence[Tensor], bits: int, group: int, angles: Any, out: Tensor
+        self, encoded: Sequence[Tensor], bits: int, group: int, angles: Any, out: Tensor
     ) -> None:
-        """Its twin is `kv.Codec.decode`. `out` is [layers, 2, kv heads, tokens, width]."""
-        layers, _, kv_heads, tokens, width = out.shape
-        turn = (upload(of(angles), out.device) for of in (np.cos, np.sin))
-        sizes = kv_heads, tokens, width, angles.shape[2], bits, group, triton.next_power_of_2(width)
-        _launch(kv.dequantize, (tokens, layers * kv_heads), *halves, *turn, out, *sizes)
+        """Decode quantized keys and values into `out`: [layers, 2, kv heads, tokens, head_dim].
+
+        The reference is `Codec.decode` in `cache/store/codec.py`.
+        """
+        layers, _, kv_heads, tokens, head_dim = out.shape
+        rotation = (upload(function(angles), out.device) for function in (np.cos, np.sin))
+        sizes = (
+            kv_heads,
+            tokens,
+            head_dim,
+            angles.shape[2],
+            bits,
+            group,
+            triton.next_power_of_2(head_dim),
+        )
+        _launch(kv.dequantize, (tokens, layers * kv_heads), *encoded, *rotation, out, *sizes)
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:
-    with torch.cuda.device(first.device) if first.is_cuda else _interpreter:
-        kernel[grid](first, *arguments, **SETTINGS)
+    with torch.cuda.device(first.device) if first.is_cuda else _interpreter_lock:
+        kernel[grid](first, *arguments, **LAUNCH_OPTIONS)

@@ -1,4 +1,4 @@
-"""The attention function that the shadow's modules call, and the step that it serves."""
+"""The attention function that the patched copy calls, and the context of the forward pass."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,52 +12,56 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from kvboost.cache.paging import Paging
-from kvboost.kernels import Layout, ReferenceKernels, Scoring
+from kvboost.kernels import AttentionParams, Layout, ReferenceKernels
 
 ATTENTION = "kvboost"
 
 
-class Reached(Exception):
-    """Leaves the model's own loop over layers, once a step's last layer has its KV."""
+class EarlyExit(Exception):
+    """Raised to leave the model's loop over layers once the exit layer has written its KV."""
 
 
 @dataclass(frozen=True)
 class AttentionLayerSpec:
-    """One of a pass's calls to attention, which has one layer of the pool."""
+    """One attention call of a forward pass, which owns one layer of the KV pool."""
 
-    scoring: Scoring
-    # Of the channels of queries and keys, if it is not already the pool's: with `pairs` rotated
-    # pairs, channel i turns with channel i + pairs. No score changes, and one kernel moves all.
+    params: AttentionParams
+    # The permutation that brings query and key channels into the pool's order, or None if they are
+    # in it already. In that order RoPE pairs channel i with channel i + pairs, so one kernel moves
+    # the keys of every model. Permuting both changes no attention score.
     order: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Final:
-    """The rows that want logits. Of the others, the model's last layer need give only the KV."""
+class LogitRows:
+    """The rows that need logits. For all other rows the last layer only has to write KV."""
 
     rows: list[int]
-    layout: Layout | None  # of those rows alone, if there are any
+    layout: Layout | None  # of these rows alone; None if there are none
 
 
 @dataclass
-class Step:
+class ForwardContext:
+    """The state of one forward pass, which attention reads from `current_forward`."""
+
     kernels: ReferenceKernels
-    kv: Tensor  # [layers, 2, kv heads, slots, width]
+    kv: Tensor  # [layers, 2, kv heads, slots, head_dim]
     layout: Layout
-    sites: Sequence[AttentionLayerSpec]
-    last_layer: int | None = None
-    final: Final | None = None
-    layer: int = 0  # the next to attend
-    tiles: Sequence[tuple[slice, Layout]] = ()  # in which each layer takes the rows, if in any
-    paging: Paging | None = None
+    attention_layers: Sequence[AttentionLayerSpec]
+    exit_layer: int | None = None  # the pass exits early once this layer has written its KV
+    logit_rows: LogitRows | None = None  # None runs the last layer on every row
+    layer: int = 0  # the index of the next attention call
+    tiles: Sequence[tuple[slice, Layout]] = ()  # if set, each layer runs one tile of rows at a time
+    paging: Paging | None = None  # set if the pool is offloaded from the compute device
 
 
-# Not a keyword argument, as some families drop those on the way down.
-current_step: ContextVar[Step] = ContextVar("current_step")
+# This is not a keyword argument, because some model families do not pass those down.
+current_forward: ContextVar[ForwardContext] = ContextVar("current_forward")
 
 
 @contextmanager
 def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Set a context variable for the duration of a block."""
     token = variable.set(value)
     try:
         yield
@@ -67,32 +71,33 @@ def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 def _attend(
     module: Any,
-    query: Tensor,  # [1, heads, rows, width]
-    key: Tensor,  # [1, kv heads, rows, width]
+    query: Tensor,  # [1, heads, rows, head_dim]
+    key: Tensor,  # [1, kv heads, rows, head_dim]
     value: Tensor,
     *_: Any,
     **__: Any,
 ) -> tuple[Tensor, None]:
-    step = current_step.get()
-    number, step.layer = step.layer, step.layer + 1
-    site, layer = step.sites[number], step.kv[number]
-    if site.order is not None:
-        query, key = query[..., site.order], key[..., site.order]
+    """Write the rows' KV and attend from the pool, as a `transformers` attention function."""
+    context = current_forward.get()
+    index, context.layer = context.layer, context.layer + 1
+    attention_spec, layer = context.attention_layers[index], context.kv[index]
+    if attention_spec.order is not None:
+        query, key = query[..., attention_spec.order], key[..., attention_spec.order]
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    if step.paging:
-        step.paging.write(k, v, number, step.layout)
-        if number == step.last_layer:
-            raise Reached
-        attend, parts = step.kernels.attend_parts, step.paging.parts
+    if context.paging:
+        context.paging.write(k, v, index, context.layout)
+        if index == context.exit_layer:
+            raise EarlyExit
+        attend, parts = context.kernels.attend_parts, context.paging.parts
         outputs = [
-            attend(q[:, :, rows], partial(parts, number, own), own, site.scoring)
-            for rows, own in step.paging.groups(step.layout)
+            attend(q[:, :, rows], partial(parts, index, layout), layout, attention_spec.params)
+            for rows, layout in context.paging.groups(context.layout)
         ]
         return torch.cat(outputs, 1), None
-    if number == step.last_layer:
-        step.kernels.write(k, v, layer, step.layout)
-        raise Reached
-    return step.kernels.attend(q, k, v, layer, step.layout, site.scoring), None
+    if index == context.exit_layer:
+        context.kernels.write(k, v, layer, context.layout)
+        raise EarlyExit
+    return context.kernels.attend(q, k, v, layer, context.layout, attention_spec.params), None
 
 
 AttentionInterface.register(ATTENTION, _attend)

@@ -1,4 +1,4 @@
-"""A second tree of a model's modules, so that the owner's model is never altered."""
+"""Copies a model's module tree for patching, so that the caller's model is never changed."""
 
 import copy
 from collections.abc import Callable
@@ -11,38 +11,40 @@ from transformers import PreTrainedConfig
 
 @dataclass
 class ModelPatcher:
-    attention: str | None  # in place of the model's own implementation
-    alter: Callable[[str, Any, Any], None]  # is given a name, the module, and its twin
-    place: Callable[[Tensor], Tensor]  # converts the tensors that `alter` leaves
+    """Makes a patched copy of a model, which shares every tensor that it does not convert."""
+
+    attention: str | None  # the attention implementation to use; None keeps the model's own
+    patch: Callable[[str, Any, Any], None]  # called with a name, the module, and its copy
+    convert: Callable[[Tensor], Tensor]  # applied to the tensors that `patch` leaves
     _configs: dict[int, Any] = field(default_factory=dict)
-    _placed: dict[int, Tensor] = field(default_factory=dict)
+    _converted: dict[int, Tensor] = field(default_factory=dict)
 
     def shadow_of(self, module: nn.Module, name: str = "") -> Any:
-        """Children are altered before their parents."""
-        twin = copy.copy(module)
-        state = vars(twin)
+        """Return the patched copy of `module`. Children are patched before their parents."""
+        patched = copy.copy(module)
+        state = vars(patched)
         state |= {key: value.copy() for key, value in state.items() if isinstance(value, dict)}
         state["training"] = False
         if isinstance(config := state.get("config"), PreTrainedConfig):
-            state["config"] = self._own(config)
-        # Once asked for hidden states, `transformers` leaves hooks that do nothing here.
+            state["config"] = self._patched_config(config)
+        # After a call that outputs hidden states, `transformers` leaves hooks that do nothing here.
         for key, hook in module._forward_hooks.items():
             if getattr(hook, "__module__", "").startswith("transformers."):
-                del twin._forward_hooks[key]
+                del patched._forward_hooks[key]
         state["_modules"] = {
             key: child if child is None else self.shadow_of(child, f"{name}.{key}".lstrip("."))
             for key, child in state["_modules"].items()
         }
-        self.alter(name, module, twin)
+        self.patch(name, module, patched)
         for tensors in (state["_parameters"], state["_buffers"]):
             for key, x in tensors.items():
                 if x is not None and x.numel():
-                    if id(x) not in self._placed:
-                        self._placed[id(x)] = self.place(x.detach())
-                    tensors[key] = self._placed[id(x)]
-        return twin
+                    if id(x) not in self._converted:
+                        self._converted[id(x)] = self.convert(x.detach())
+                    tensors[key] = self._converted[id(x)]
+        return patched
 
-    def _own(self, config: Any) -> Any:
+    def _patched_config(self, config: Any) -> Any:
         config = copy.deepcopy(config, self._configs)
         config.output_attentions = config.output_hidden_states = False
         config.return_dict = True

@@ -1,4 +1,4 @@
-"""What runs in place of a shadow's linear layers, embeddings, experts and norms."""
+"""The replacement modules for a patched copy's linear layers, embeddings, experts and norms."""
 
 import copy
 import inspect
@@ -15,11 +15,13 @@ from transformers.activations import SiLUActivation
 from kvboost.kernels import Matrix, ReferenceKernels
 from kvboost.model.layers.lora import adapted
 from kvboost.model.layers.patched_copy import ModelPatcher
-from kvboost.model.layers.weights import Packer, Source, is_embedding, plain_source, source_of
+from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, plain_source, source_of
 
 
 @dataclass(eq=False)
 class Linear:
+    """The `forward` of a linear layer: a packed matrix on KVBoost's kernels, plus any adapters."""
+
     name: str
     kernels: ReferenceKernels
     matrix: Matrix
@@ -28,8 +30,12 @@ class Linear:
         return adapted(self.name, x, self.kernels.linear(x, self.matrix))
 
 
-class Lookup(nn.Embedding):
-    """Goes in under a subclass, whose own `forward` may scale the result or shift the ids."""
+class KernelEmbedding(nn.Embedding):
+    """An embedding that reads a packed matrix.
+
+    It is inserted as a base of the model's own subclass, whose `forward` may scale the result or
+    shift the ids.
+    """
 
     look_up: Any
 
@@ -38,43 +44,44 @@ class Lookup(nn.Embedding):
 
 
 class Experts:
-    """For a module that follows the experts interface of `transformers`."""
+    """The `forward` of an MoE module that follows the experts interface of `transformers`."""
 
-    def __init__(self, module: Any, twin: Any, packer: Packer) -> None:
-        self._gate = twin._apply_gate if module.has_gate else twin.act_fn
+    def __init__(self, module: Any, patched: Any, packer: Packer) -> None:
+        self._gate = patched._apply_gate if module.has_gate else patched.act_fn
         self.pairs = [
             [Linear("", packer.kernels, packer.pack(source)) for source in pair]
             for pair in self.sources(module)
         ]
         for name, linear in zip(self.names(module), self.pairs[0], strict=True):
-            packer.done_with([getattr(module, name)], linear.matrix)
+            packer.release([getattr(module, name)], linear.matrix)
 
     @classmethod
-    def sources(cls, module: Any) -> list[list[Source]]:
-        """Of each expert, up and down."""
+    def sources(cls, module: Any) -> list[list[WeightSource]]:
+        """Return the up and down projection weights of each expert."""
 
-        def source(name: str, number: int) -> Source:
-            bias = getattr(module, f"{name}_bias")[number] if module.has_bias else None
-            return plain_source(getattr(module, name)[number], bias, module.is_transposed)
+        def source(name: str, expert: int) -> WeightSource:
+            bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
+            return plain_source(getattr(module, name)[expert], bias, module.is_transposed)
 
         count = len(module.down_proj)
-        return [[source(name, number) for name in cls.names(module)] for number in range(count)]
+        return [[source(name, expert) for name in cls.names(module)] for expert in range(count)]
 
     @staticmethod
-    def fits(module: Any) -> bool:
+    def supports(module: Any) -> bool:
         return hasattr(module, "is_transposed") and not getattr(
             module, "has_post_expert_norm", True
         )
 
     @staticmethod
     def names(module: Any) -> tuple[str, str]:
+        """Return the parameter names of the up and down projections."""
         return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
-    def __call__(self, x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:  # [rows, hidden]
-        chosen, weights = *routing, *named.values()  # [rows, experts of a row]
+    def __call__(self, x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:  # [rows, hidden]
+        expert_ids, weights = *routing, *kwargs.values()  # [rows, top k]
         out = torch.zeros_like(x)
-        for number in chosen.unique().tolist():
-            (up, down), (rows, rank) = self.pairs[number], torch.where(chosen == number)
+        for expert in expert_ids.unique().tolist():
+            (up, down), (rows, rank) = self.pairs[expert], torch.where(expert_ids == expert)
             out.index_add_(0, rows, down(self._gate(up(x[rows]))) * weights[rows, rank, None])
         return out
 
@@ -84,80 +91,95 @@ def patched_copy(
     attention: str,
     packer: Packer,
     rotaries: Mapping[str, Callable[..., Any]],
-    made: Callable[[str, nn.Module], None] = lambda name, twin: None,
+    on_patched: Callable[[str, nn.Module], None] = lambda name, patched: None,
 ) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """The shadow, and the shapes of its linear layers. `made` hears of each module in turn."""
-    stand_ins = _StandIns(model, packer, rotaries)
+    """Return a patched copy of the model, and the (outputs, inputs) of each linear layer.
 
-    def alter(name: str, module: Any, twin: Any) -> None:
-        stand_ins.alter(name, module, twin)
-        made(name, twin)
+    `on_patched` is called with each module of the copy as soon as it is patched.
+    """
+    replacer = _Replacer(model, packer, rotaries)
 
-    def place(x: Tensor) -> Tensor:
+    def patch(name: str, module: Any, patched: Any) -> None:
+        replacer.patch(name, module, patched)
+        on_patched(name, patched)
+
+    def convert(x: Tensor) -> Tensor:
         return x.to(packer.device, torch.float32 if x.is_floating_point() else x.dtype)
 
-    return ModelPatcher(attention, alter, place).shadow_of(model), stand_ins.shapes
+    return ModelPatcher(attention, patch, convert).shadow_of(model), replacer.shapes
 
 
-class _StandIns:
-    """Alters a shadow's modules as it is made."""
+class _Replacer:
+    """Installs the replacement modules while the patched copy is made."""
 
     def __init__(self, model: Any, packer: Packer, rotaries: Mapping[str, Any]) -> None:
         self._packer, self._rotaries = packer, rotaries
         modules = model.named_modules(remove_duplicate=False)
-        self._sources = {name: source for name, each in modules if (source := source_of(each))}
-        self._users = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
-        self._shared: dict[int, Matrix] = {}  # such as an embedding that is also the head
+        self._sources = {name: source for name, child in modules if (source := source_of(child))}
+        self._remaining_uses = Counter(
+            id(x) for _, x in model.named_parameters(remove_duplicate=False)
+        )
+        self._shared: dict[int, Matrix] = {}  # tied weights, such as the embedding and the head
         self.shapes: dict[str, tuple[int, int]] = {}  # of the linear layers
 
-    def alter(self, name: str, module: Any, twin: Any) -> None:
-        kernels, state = self._packer.kernels, vars(twin)
-        kind: Any = type(module)
+    def patch(self, name: str, module: Any, patched: Any) -> None:
+        kernels, state = self._packer.kernels, vars(patched)
+        module_type: Any = type(module)
         if name in self._sources:
             matrix = self._matrix(self._sources.pop(name))
             if isinstance(module, nn.Embedding):
-                twin.__class__ = _over_lookup(kind)
+                patched.__class__ = _with_kernel_embedding(module_type)
                 state["look_up"] = partial(kernels.embed, matrix=matrix)
             elif is_embedding(module):
                 state["forward"] = partial(_embed, kernels, matrix, module.factor)
             else:
                 state["forward"] = Linear(name, kernels, matrix)
                 self.shapes[name] = matrix.outputs, matrix.inputs
-            self._empty(twin, "weight", *twin._parameters)
-        elif Experts.fits(module):
-            reads = self._packer.reads_weights
-            state["forward"] = Experts(module, twin, self._packer) if reads else _any_expert
-            self._empty(twin, *Experts.names(module))
+            self._empty_weights(patched, "weight", *patched._parameters)
+        elif Experts.supports(module):
+            reads_weights = self._packer.reads_weights
+            state["forward"] = (
+                Experts(module, patched, self._packer) if reads_weights else _dummy_experts
+            )
+            self._empty_weights(patched, *Experts.names(module))
         elif name in self._rotaries:
             state["forward"] = self._rotaries[name]
-        elif norm := _as_rms_norm(twin, self._packer.device):
+        elif norm := _as_rms_norm(patched, self._packer.device):
             state["forward"] = partial(kernels.rms_norm, weight=norm[0], epsilon=norm[1])
         elif isinstance(module, SiLUActivation | nn.SiLU):
             state["forward"] = kernels.silu
 
-    def _matrix(self, source: Source) -> Matrix:
+    def _matrix(self, source: WeightSource) -> Matrix:
+        """Pack a weight, once if it is tied, and release the original after its last use."""
         key = id(source.stored[0])
-        self._users[key] -= 1
+        self._remaining_uses[key] -= 1
         shared = self._shared.pop(key, None)
         if shared and shared.bias is None and source.bias is None:
             matrix = shared
         else:
-            matrix = self._packer.pack(source, last_use=not self._users[key])
-        if self._users[key]:
+            matrix = self._packer.pack(source, last_use=not self._remaining_uses[key])
+        if self._remaining_uses[key]:
             self._shared[key] = matrix
         else:
-            self._packer.done_with(source.stored, matrix)
+            self._packer.release(source.stored, matrix)
         return matrix
 
-    def _empty(self, twin: Any, *names: str) -> None:
-        """Models ask a weight for its dtype and device. Any other use fails, in the probe."""
+    def _empty_weights(self, patched: Any, *names: str) -> None:
+        """Replace parameters with an empty tensor.
+
+        Models ask a weight for its dtype and device, which still works. Any other use fails in the
+        probe.
+        """
         empty = torch.empty(0, dtype=torch.float32, device=self._packer.device)
-        twin._parameters |= {n: empty for n in names if twin._parameters.get(n, 0) is not None}
+        patched._parameters |= {
+            n: empty for n in names if patched._parameters.get(n, 0) is not None
+        }
 
 
 def linears_of(module: nn.Module) -> Iterator[Linear]:
-    for each in module.modules():
-        if isinstance(forward := vars(each).get("forward"), Linear):
+    """Yield every `Linear` in a patched module, including those of its experts."""
+    for child in module.modules():
+        if isinstance(forward := vars(child).get("forward"), Linear):
             yield forward
         elif isinstance(forward, Experts):
             yield from (linear for pair in forward.pairs for linear in pair)
@@ -167,36 +189,43 @@ def _embed(kernels: ReferenceKernels, matrix: Matrix, factor: float, tokens: Ten
     return kernels.embed(tokens, matrix) * factor
 
 
-def _any_expert(x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-    """For the probe, in which rounding must not pick another expert."""
-    _, weights = *routing, *named.values()
+def _dummy_experts(x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:
+    """Replace the experts in the probe, where rounding must not select a different expert."""
+    _, weights = *routing, *kwargs.values()
     return x.roll(1, -1).tanh() * weights.sum(-1, keepdim=True)
 
 
 @cache
-def _over_lookup(kind: type[nn.Embedding]) -> Any:
-    return Lookup if kind is nn.Embedding else type(kind.__name__, (kind, Lookup), {})
+def _with_kernel_embedding(module_type: type[nn.Embedding]) -> Any:
+    return (
+        KernelEmbedding
+        if module_type is nn.Embedding
+        else type(module_type.__name__, (module_type, KernelEmbedding), {})
+    )
 
 
-def _as_rms_norm(twin: Any, device: torch.device) -> tuple[Tensor, float] | None:
-    """The weight and epsilon with which the kernel gives what the module does, if there are any."""
-    kind, epsilon = type(twin), getattr(twin, "variance_epsilon", getattr(twin, "eps", None))
-    if not kind.__name__.endswith("RMSNorm") or kind is nn.RMSNorm or not epsilon:
+def _as_rms_norm(patched: Any, device: torch.device) -> tuple[Tensor, float] | None:
+    """Return the weight and epsilon with which the RMS norm kernel matches the module, if any."""
+    module_type, epsilon = (
+        type(patched),
+        getattr(patched, "variance_epsilon", getattr(patched, "eps", None)),
+    )
+    if not module_type.__name__.endswith("RMSNorm") or module_type is nn.RMSNorm or not epsilon:
         return None
-    weight = twin._parameters.get("weight")
+    weight = patched._parameters.get("weight")
     if (
-        len(twin._parameters) > 1
+        len(patched._parameters) > 1
         or weight is None
         or weight.ndim != 1
-        or _arguments(kind.forward) > 2
+        or _parameter_count(module_type.forward) > 2
     ):
         return None
-    twin, weight = copy.copy(twin), weight.detach().to(device, torch.float32)
-    twin._parameters = {"weight": weight}
+    patched, weight = copy.copy(patched), weight.detach().to(device, torch.float32)
+    patched._parameters = {"weight": weight}
     x = torch.linspace(-1, 3, len(weight), device=device) * weight.new_tensor(
         [[[1], [epsilon**0.5]]]
     )
-    expected = twin.forward(x)
+    expected = patched.forward(x)
     for candidate in (weight, 1 + weight):
         if torch.allclose(ReferenceKernels().rms_norm(x, candidate, epsilon), expected, 1e-5, 1e-6):
             return candidate, epsilon
@@ -204,5 +233,5 @@ def _as_rms_norm(twin: Any, device: torch.device) -> tuple[Tensor, float] | None
 
 
 @cache
-def _arguments(function: Any) -> int:
+def _parameter_count(function: Any) -> int:
     return len(inspect.signature(function).parameters)

@@ -1,4 +1,4 @@
-"""A model's matrices, and how they reach the kernels."""
+"""Reads a model's weight matrices and packs them for the kernels."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from kvboost.kernels import Code, Matrix, Quantized, ReferenceKernels, discard, give_up
+from kvboost.kernels import Matrix, QuantFormat, Quantized, ReferenceKernels, discard, give_up
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.quantized import GROUP
 
-STRIP = 1 << 23  # weights that are packed at a time
+STRIP = 1 << 23  # the number of weights that are packed at a time
 
 
 class QuantizedModule(nn.Module, ABC):
-    """A linear layer or an embedding, with its weights as a quantized checkpoint has them."""
+    """A linear layer or an embedding that holds its weights in a checkpoint's quantized format."""
 
     bias: Tensor | None
 
@@ -31,52 +31,60 @@ class QuantizedModule(nn.Module, ABC):
             self.register_parameter(name, None if x is None else nn.Parameter(x, False))
 
     def in_place_of(self, module: nn.Module) -> "QuantizedModule":
-        """With the same weights. Gemma's embeddings carry a factor."""
-        own = copy.copy(self)
-        own._parameters = self._parameters.copy()
-        own.is_embedding = isinstance(module, nn.Embedding)
-        own.factor = float(getattr(module, "scalar_embed_scale", 1))
-        return own
+        """Return a copy, on the same weights, that replaces `module`.
+
+        It takes over the factor by which Gemma scales its embeddings.
+        """
+        replacement = copy.copy(self)
+        replacement._parameters = self._parameters.copy()
+        replacement.is_embedding = isinstance(module, nn.Embedding)
+        replacement.factor = float(getattr(module, "scalar_embed_scale", 1))
+        return replacement
 
     @property
     @abstractmethod
-    def code(self) -> Code: ...
+    def quant_format(self) -> QuantFormat: ...
 
     @abstractmethod
-    def quantized(self, outputs: slice) -> Quantized: ...
+    def quantized(self, outputs: slice) -> Quantized:
+        """Return these rows of the weight matrix."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.quantized(slice(0, self.shape[0])).expanded()
+        weight = self.quantized(slice(0, self.shape[0])).dequantize()
         if self.is_embedding:
             return weight[x] * self.factor
         return functional.linear(x, weight.to(x.dtype)) + (0 if self.bias is None else self.bias)
 
 
 @dataclass(frozen=True)
-class Source:
-    """A matrix that has not been read yet."""
+class WeightSource:
+    """A weight matrix that has not been read yet."""
 
     shape: tuple[int, int]  # outputs, inputs
-    read: Callable[[slice], Tensor | Quantized]  # some of its outputs
-    kind: torch.dtype | Code
+    read: Callable[[slice], Tensor | Quantized]  # returns a range of its rows
+    kind: torch.dtype | QuantFormat
     bias: Tensor | None
     stored: tuple[Tensor, ...]  # the parameters that hold it
 
 
-def source_of(module: Any) -> Source | None:
-    """Of a linear layer or an embedding."""
+def source_of(module: Any) -> WeightSource | None:
+    """Return the weights of a linear layer or an embedding, or None for any other module."""
     if isinstance(module, QuantizedModule):
         stored = tuple(x for name, x in module.named_parameters() if name != "bias")
-        return Source(module.shape, module.quantized, module.code, module.bias, stored)
+        return WeightSource(
+            module.shape, module.quantized, module.quant_format, module.bias, stored
+        )
     if not (type(module) is Conv1D or _is_linear(module) or isinstance(module, nn.Embedding)):
         return None
-    turned = type(module) is Conv1D
-    return plain_source(module.weight, getattr(module, "bias", None), turned)
+    transposed = type(module) is Conv1D
+    return plain_source(module.weight, getattr(module, "bias", None), transposed)
 
 
-def plain_source(weight: Tensor, bias: Tensor | None, turned: bool) -> Source:
-    view = weight.detach().T if turned else weight.detach()
-    return Source((view.shape[0], view.shape[1]), view.__getitem__, view.dtype, bias, (weight,))
+def plain_source(weight: Tensor, bias: Tensor | None, transposed: bool) -> WeightSource:
+    view = weight.detach().T if transposed else weight.detach()
+    return WeightSource(
+        (view.shape[0], view.shape[1]), view.__getitem__, view.dtype, bias, (weight,)
+    )
 
 
 def is_embedding(module: Any) -> bool:
@@ -88,22 +96,30 @@ def is_embedding(module: Any) -> bool:
 
 
 def _is_linear(module: Any) -> bool:
-    """A subclass with a `forward` of its own is tried on small weights."""
+    """Return whether a module computes a plain linear layer.
+
+    A subclass that overrides `forward` is tested on small random weights.
+    """
     if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
         return isinstance(module, nn.Linear)
-    small, chance = copy.copy(module), torch.Generator().manual_seed(0)
-    weight, x, bias = torch.randn(3, 4, 4, generator=chance, dtype=torch.float32)
-    own = {"weight": weight, "bias": None if module.bias is None else bias[0]}
-    vars(small).update(_parameters=own, _modules={}, _buffers={})
+    miniature, generator = copy.copy(module), torch.Generator().manual_seed(0)
+    weight, x, bias = torch.randn(3, 4, 4, generator=generator, dtype=torch.float32)
+    parameters = {"weight": weight, "bias": None if module.bias is None else bias[0]}
+    vars(miniature).update(_parameters=parameters, _modules={}, _buffers={})
     try:
-        return torch.allclose(small.forward(x), functional.linear(x, *own.values()), atol=1e-5)
-    except Exception:  # it is something else, whatever it raises
+        return torch.allclose(
+            miniature.forward(x), functional.linear(x, *parameters.values()), atol=1e-5
+        )
+    except Exception:  # whatever it raises, it is not a plain linear layer
         return False
 
 
 @dataclass(frozen=True)
 class Packer:
-    """With `consume` the model is of no further use: each weight is given up once it is packed."""
+    """Converts weights to the device, dtype and layout of the kernels.
+
+    With `consume`, each original weight is freed once it is packed, so the model becomes unusable.
+    """
 
     kernels: ReferenceKernels
     device: torch.device
@@ -111,31 +127,33 @@ class Packer:
     consume: bool = False
     reads_weights = True
 
-    def pack(self, source: Source, last_use: bool = False) -> Matrix:
-        """On a CPU a large one goes in strips, so that it never stands in memory twice."""
+    def pack(self, source: WeightSource, last_use: bool = False) -> Matrix:
+        """Pack one matrix. On a CPU a large one goes in strips, so it is never in memory twice."""
         outputs, inputs = source.shape
         strip = GROUP * max(1, STRIP // inputs // GROUP)
-        same = isinstance(source.kind, Code) or self._dtype_of(source).itemsize == 2
-        if outputs <= strip or not (self.kernels.is_native and same):
-            return self._packed(source, slice(0, outputs))
-        parts, whole, at = [], weight_bytes(self.size_of(source)), 0
+        packs_in_strips = (
+            isinstance(source.kind, QuantFormat) or self._dtype_of(source).itemsize == 2
+        )
+        if outputs <= strip or not (self.kernels.is_native and packs_in_strips):
+            return self._pack_rows(source, slice(0, outputs))
+        parts, memory, at = [], weight_bytes(self.size_of(source)), 0
         for start in range(0, outputs, strip):
             rows = slice(start, min(outputs, start + strip))
-            part = self._packed(source, rows)
-            whole[at : (at := at + part.weight.nbytes)] = part.weight.flatten().view(torch.uint8)
+            part = self._pack_rows(source, rows)
+            memory[at : (at := at + part.weight.nbytes)] = part.weight.flatten().view(torch.uint8)
             parts.append(part.bias)
             if last_use and self.consume and source.stored[0].shape[:1] == (outputs,) != (inputs,):
                 discard(source.stored[0][rows])
-        weight = whole.view(part.weight.dtype).view(-1, *part.weight.shape[1:])
+        weight = memory.view(part.weight.dtype).view(-1, *part.weight.shape[1:])
         bias = None if source.bias is None else torch.cat([x for x in parts if x is not None])
-        return Matrix(weight, bias, outputs, inputs, part.code)
+        return Matrix(weight, bias, outputs, inputs, part.quant_format)
 
-    def size_of(self, source: Source) -> int:
-        """In bytes, at most."""
+    def size_of(self, source: WeightSource) -> int:
+        """Return an upper bound on the bytes of the packed matrix."""
         outputs, inputs = source.shape
-        if isinstance(code := source.kind, Code):
-            block = code.header + GROUP * code.block * code.bits // 8
-            return -(-outputs // GROUP) * inputs // code.block * block
+        if isinstance(quant_format := source.kind, QuantFormat):
+            block = quant_format.header + GROUP * quant_format.block * quant_format.bits // 8
+            return -(-outputs // GROUP) * inputs // quant_format.block * block
         dtype = self._dtype_of(source)
         if self.kernels.is_native:
             outputs += -outputs % GROUP
@@ -143,29 +161,32 @@ class Packer:
         size = outputs * inputs * dtype.itemsize
         return size + -size % GROUP
 
-    def _packed(self, source: Source, rows: slice) -> Matrix:
+    def _pack_rows(self, source: WeightSource, rows: slice) -> Matrix:
         weight = source.read(rows)
-        placed = self._placed(weight) if isinstance(weight, Tensor) else weight.to(self.device)
+        converted = (
+            self._converted(weight) if isinstance(weight, Tensor) else weight.to(self.device)
+        )
         bias = None if source.bias is None else source.bias.detach()[rows].to(self.device)
-        return self.kernels.pack(placed, bias)
+        return self.kernels.pack(converted, bias)
 
-    def _dtype_of(self, source: Source) -> torch.dtype:
+    def _dtype_of(self, source: WeightSource) -> torch.dtype:
         dtype = self.dtype or source.kind
         narrow = self.kernels.is_native or self.device.type != "cpu"
         return dtype if narrow and dtype in (torch.bfloat16, torch.float16) else torch.float32
 
-    def done_with(self, weights: Sequence[Tensor], kept: Matrix) -> None:
+    def release(self, weights: Sequence[Tensor], packed: Matrix) -> None:
+        """Free the original weights if `consume` is set, unless `packed` shares their memory."""
         for stored in weights if self.consume else ():
-            if stored.untyped_storage().data_ptr() != kept.weight.untyped_storage().data_ptr():
+            if stored.untyped_storage().data_ptr() != packed.weight.untyped_storage().data_ptr():
                 give_up(stored)
 
-    def _placed(self, weight: Tensor) -> Tensor:
+    def _converted(self, weight: Tensor) -> Tensor:
         weight = weight.to(self.device, self.dtype)
         if self.device.type != "cpu":
             return weight
-        if not self.kernels.is_native:  # PyTorch's 16-bit products are slower on most CPUs
+        if not self.kernels.is_native:  # PyTorch's 16-bit matmuls are slower on most CPUs
             return weight.float()
         if weight.dtype in (torch.bfloat16, torch.float16):
             return weight
-        narrow = weight.bfloat16()  # a 16-bit checkpoint that was loaded wide loses nothing
+        narrow = weight.bfloat16()  # lossless for a 16-bit checkpoint that was loaded as float32
         return narrow if torch.equal(narrow.to(weight.dtype), weight) else weight.float()

@@ -1,1 +1,1 @@
-"""Checkpoints that `transformers` does not read, or would expand."""
+"""Model loading, including the checkpoints that `transformers` cannot read or would dequantize."""

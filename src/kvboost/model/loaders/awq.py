@@ -1,4 +1,4 @@
-"""AWQ checkpoints in the 4-bit GEMM layout, which stay at 4 bits."""
+"""Reads AWQ checkpoints in the 4-bit GEMM layout, and keeps their weights at 4 bits."""
 
 from collections.abc import Mapping
 from math import gcd
@@ -8,30 +8,35 @@ import torch
 from torch import Tensor
 
 from kvboost.errors import ModelError
-from kvboost.kernels import Code, Quantized
+from kvboost.kernels import QuantFormat, Quantized
 from kvboost.model.layers.weights import QuantizedModule
 
 
-class Gemm(QuantizedModule):
+class AwqLinear(QuantizedModule):
+    """A linear layer with weights in AWQ's GEMM layout."""
+
     qweight: Tensor  # [inputs, outputs / 8], int32
     qzeros: Tensor  # [groups, outputs / 8], int32
     scales: Tensor  # [groups, outputs]
 
     @property
-    def code(self) -> Code:
-        return Code(4, gcd(self.shape[1] // len(self.scales), 128), has_zeros=True)
+    def quant_format(self) -> QuantFormat:
+        return QuantFormat(4, gcd(self.shape[1] // len(self.scales), 128), has_zeros=True)
 
     def quantized(self, outputs: slice) -> Quantized:
         words = slice(outputs.start // 8, -(-outputs.stop // 8))
-        blocks = self.shape[1] // len(self.scales) // self.code.block
+        blocks = self.shape[1] // len(self.scales) // self.quant_format.block
         scales, zeros = (
             x.T.repeat_interleave(blocks, 1)
             for x in (self.scales[:, outputs].half(), _nibbles(self.qzeros[:, words]))
         )
-        return Quantized(self.code, _nibbles(self.qweight[:, words]).T.contiguous(), scales, zeros)
+        return Quantized(
+            self.quant_format, _nibbles(self.qweight[:, words]).T.contiguous(), scales, zeros
+        )
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
+    """Raise `ModelError` unless the `quantization_config` is 4-bit GEMM with zero points."""
     layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
     bits, zeros = settings.get("bits", settings.get("w_bit", 4)), settings.get("zero_point", True)
     if (layout, bits, zeros) != ("gemm", 4, True):
@@ -41,11 +46,14 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         )
 
 
-def weight_of(name: str, tensors: Mapping[str, Tensor]) -> Tensor | Gemm | None:
+def weight_of(name: str, tensors: Mapping[str, Tensor]) -> Tensor | AwqLinear | None:
+    """Return the parameter `name` from the checkpoint, quantized if it is stored so, or None."""
     layer = name.removesuffix(".weight")
     if f"{layer}.qweight" not in tensors:
         return tensors.get(name)
-    parts = {key: tensors.get(f"{layer}.{key}", torch.empty(0)) for key in Gemm.__annotations__}
+    parts = {
+        key: tensors.get(f"{layer}.{key}", torch.empty(0)) for key in AwqLinear.__annotations__
+    }
     weight, zeros, scales = parts.values()
     if not (
         weight.ndim == zeros.ndim == scales.ndim == 2
@@ -55,10 +63,10 @@ def weight_of(name: str, tensors: Mapping[str, Tensor]) -> Tensor | Gemm | None:
         and len(weight) % (32 * len(zeros)) == 0
     ):
         raise ModelError(f"{layer} is not in AWQ's GEMM layout, with groups of a multiple of 32")
-    return Gemm((scales.shape[1], len(weight)), **parts)
+    return AwqLinear((scales.shape[1], len(weight)), **parts)
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """A word holds 8 columns, from its lowest bits on in the order 0, 2, 4, 6, 1, 3, 5, 7."""
-    halves = torch.unflatten(words.contiguous().view(torch.uint8), 1, (-1, 2, 2))  # of a word
+    """Unpack int32 words, which hold 8 columns from the lowest bits up: 0, 2, 4, 6, 1, 3, 5, 7."""
+    halves = torch.unflatten(words.contiguous().view(torch.uint8), 1, (-1, 2, 2))
     return torch.stack([halves & 15, halves >> 4], 4).permute(0, 1, 3, 4, 2).flatten(1)

@@ -1,4 +1,4 @@
-"""The tensors of a model's safetensors files, mapped and not yet read."""
+"""Memory-maps the safetensors files of a checkpoint."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 
-def mapped_tensors(name: str, source: dict[str, Any]) -> dict[str, Tensor]:
+def mapped_tensors(name: str, hub_options: dict[str, Any]) -> dict[str, Tensor]:
+    """Return every tensor of a checkpoint by name, mapped but not yet read."""
+
     def fetch(file: str) -> Any:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **source)
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
 
     files = {"model.safetensors"}
     if index := fetch("model.safetensors.index.json"):

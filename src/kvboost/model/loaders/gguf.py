@@ -1,4 +1,4 @@
-"""Reads a GGUF file, and leaves its Q8_0 and Q4_0 weights as they are."""
+"""Reads a GGUF file, and keeps its Q8_0 and Q4_0 weights quantized."""
 
 import logging
 from collections import Counter
@@ -22,42 +22,50 @@ from transformers.utils.quantization_config import GgufConfig
 
 from kvboost.errors import ModelError, explained
 from kvboost.extras import require_extra
-from kvboost.kernels import Code, Quantized
+from kvboost.kernels import QuantFormat, Quantized
 from kvboost.model.layers.weights import QuantizedModule
 from kvboost.model.loaders.assemble import assemble
-from kvboost.model.loaders.gguf_config import FAMILIES, config_of, own_settings
+from kvboost.model.loaders.gguf_config import FAMILIES, architecture_settings, config_of
 
-KEPT = "Q8_0", "Q4_0"
+KEPT_QUANTIZED = "Q8_0", "Q4_0"
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 SPLIT_AS_GPT2 = ("default", "gpt-2", "phi-2", "mpt", "olmo", "jais")
-OPEN_WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "tekken")
+ADDS_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "tekken")
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
 
 log = logging.getLogger("kvboost")
 
 
-class Blocks(QuantizedModule):
-    blocks: Tensor  # [outputs, inputs / 32, bytes]: a float16 scale, and then the codes
+class GgufBlocks(QuantizedModule):
+    """A linear layer or an embedding with Q8_0 or Q4_0 weights."""
+
+    blocks: Tensor  # [outputs, inputs / 32, bytes]: a float16 scale, and then the quants
 
     @property
-    def code(self) -> Code:
-        return Code(8 if self.blocks.shape[2] == 34 else 4, 32)
+    def quant_format(self) -> QuantFormat:
+        return QuantFormat(8 if self.blocks.shape[2] == 34 else 4, 32)
 
     def quantized(self, outputs: slice) -> Quantized:
         head, body = self.blocks[outputs, :, :2], self.blocks[outputs, :, 2:]
-        codes = body ^ 0x80 if self.code.bits == 8 else torch.cat([body & 15, body >> 4], 2)
-        return Quantized(self.code, codes.flatten(1), head.contiguous().view(torch.float16)[..., 0])
+        quants = (
+            body ^ 0x80 if self.quant_format.bits == 8 else torch.cat([body & 15, body >> 4], 2)
+        )
+        return Quantized(
+            self.quant_format, quants.flatten(1), head.contiguous().view(torch.float16)[..., 0]
+        )
 
 
 class GgufFile:
+    """A GGUF file, from which a tokenizer, a config and a model can be loaded."""
+
     def __init__(self, path: Path) -> None:
         require_extra("gguf", "a GGUF file", ModelError)
         self.path = path
         with explained(f"{path} is truncated, or is not a GGUF file that can be read"):
             self._metadata = read_gguf_metadata(str(path))[0]
-            self._tensors = {each.name: each for each in _tensors_of(path)}
-        end = max((each.offset + each.nbytes for each in self._tensors.values()), default=0)
+            self._tensors = {info.name: info for info in _tensors_of(path)}
+        end = max((info.offset + info.nbytes for info in self._tensors.values()), default=0)
         if (size := path.stat().st_size) < end:
             raise ModelError(
                 f"{path} is truncated: it has {size:,} of {end:,} bytes; fetch it again"
@@ -66,7 +74,7 @@ class GgufFile:
             raise ModelError(f"{path} is one part of a model; join the parts with llama-gguf-split")
         self._family = self._metadata["general.architecture"]
         self._data = np.memmap(path, np.uint8, "c")
-        self._expanded: Counter[str] = Counter()
+        self._dequantized: Counter[str] = Counter()
 
     def tokenizer(self) -> Any:
         with explained(f"the tokenizer of {self.path} does not load"):
@@ -78,7 +86,7 @@ class GgufFile:
             raise ModelError(
                 f"the tokenizer of {self.path} splits text as {split!a}, which is not supported"
             )
-        if split in OPEN_WITH_BOS:
+        if split in ADDS_BOS:
             settings.setdefault("add_bos_token", True)
         if split in SPLIT_DIGITS:
             digits = pre_tokenizers.Digits(individual_digits=True)
@@ -88,20 +96,27 @@ class GgufFile:
     def config(self) -> Any:
         if self._family not in FAMILIES:
             return AutoConfig.from_pretrained(self.path.parent, gguf_file=self.path.name)
-        shapes = {name: each.shape for name, each in self._tensors.items()}
+        shapes = {name: info.shape for name, info in self._tensors.items()}
         return config_of(self._metadata, shapes, self._floats)
 
     def model(self, tokenizer: Any) -> Any:
         with explained(f"the weights of {self.path} do not load"):
-            model = self._own_reading() if self._family in FAMILIES else self._stock_reading()
-        # The file names one end, where a chat model has several.
+            model = (
+                self._load_directly()
+                if self._family in FAMILIES
+                else self._load_with_transformers()
+            )
+        # The file names one EOS token, but a chat model has several.
         special = {x.content: n for n, x in tokenizer.added_tokens_decoder.items() if x.special}
         ends = [tokenizer.eos_token_id, *map(special.get, TURN_ENDS)]
         model.generation_config.eos_token_id = [x for x in dict.fromkeys(ends) if x is not None]
         return model
 
-    def _stock_reading(self) -> Any:
-        scaling = [key for key in own_settings(self._metadata) if key.startswith("rope.scaling.f")]
+    def _load_with_transformers(self) -> Any:
+        """Load an architecture outside `FAMILIES`, which `transformers` dequantizes to 16 bits."""
+        scaling = [
+            key for key in architecture_settings(self._metadata) if key.startswith("rope.scaling.f")
+        ]
         if scaling or any(name.startswith("rope_") for name in self._tensors):
             raise ModelError(f"the rotary scaling of a {self._family} GGUF file is not supported")
         log.warning("a %a GGUF file is expanded to 16 bits at load", self._family)
@@ -116,7 +131,7 @@ class GgufFile:
             raise ModelError(f"{self.path} lacks weights, such as {min(missing)}")
         return loaded[0]
 
-    def _own_reading(self) -> Any:
+    def _load_directly(self) -> Any:
         import gguf
 
         config = self.config()
@@ -127,11 +142,11 @@ class GgufFile:
         unused = {name for name in self._tensors if not name.startswith("rope_")}
 
         def read(name: str) -> Tensor | QuantizedModule | None:
-            own = names.get_name(name, (".weight", ".bias"))
-            if own not in self._tensors:
+            gguf_name = names.get_name(name, (".weight", ".bias"))
+            if gguf_name not in self._tensors:
                 return None
-            unused.discard(own)
-            return self._weight(own, config)
+            unused.discard(gguf_name)
+            return self._weight(gguf_name, config)
 
         model = assemble(config, read, str(self.path))
         if unused:
@@ -141,30 +156,32 @@ class GgufFile:
         if "rope_freqs.weight" in self._tensors:  # Llama 3's scaling
             for frequencies in model.model.rotary_emb.buffers():
                 frequencies /= self._floats("rope_freqs.weight")
-        for kind, count in self._expanded.items():
+        for kind, count in self._dequantized.items():
             log.warning(
                 "%d %s weights are expanded to 16 bits; Q8_0 and Q4_0 stay small", count, kind
             )
         return model
 
     def _weight(self, name: str, config: Any) -> Tensor | QuantizedModule:
+        """Return a tensor in the convention of `transformers`, still quantized if possible."""
         shape, (kind, data) = self._tensors[name].shape, self._raw(name)
-        if len(shape) == 1:  # Gemma's norms are stored with their 1 added
+        if len(shape) == 1:  # Gemma's norm weights are stored with 1 added
             return self._floats(name) - int(self._family.startswith("gemma"))
-        stays = kind.name in KEPT
-        x = data.view(shape[0], shape[1] // 32, -1) if stays else self._floats(name)
+        stays_quantized = kind.name in KEPT_QUANTIZED
+        x = data.view(shape[0], shape[1] // 32, -1) if stays_quantized else self._floats(name)
         if self._family == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
-            # llama.cpp rotates neighbours, where `transformers` pairs the two halves of a head.
+            # llama.cpp's RoPE pairs adjacent channels; `transformers` pairs the halves of a head.
             x = torch.unflatten(x, 0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return Blocks((shape[0], shape[1]), blocks=x) if stays else x
+        return GgufBlocks((shape[0], shape[1]), blocks=x) if stays_quantized else x
 
     def _floats(self, name: str) -> Tensor:
+        """Return a tensor as floats, dequantized to float16 if it is quantized."""
         import gguf
 
         shape, (kind, data) = self._tensors[name].shape, self._raw(name)
         if kind.name in FLOATS:
             return data.view(FLOATS[kind.name]).view(shape)
-        self._expanded[kind.name] += 1
+        self._dequantized[kind.name] += 1
         rows = data.numpy().reshape(prod(shape[:-1]), -1)
         return torch.from_numpy(gguf.dequantize(rows, kind)).half().view(shape)
 
@@ -177,12 +194,12 @@ class GgufFile:
 
 
 def _tensors_of(path: Path) -> list[TensorInfo]:
-    """With offsets from the start of the file."""
+    """Return the file's tensor descriptions, with offsets from the start of the file."""
     import gguf
 
-    with suppress(ValueError):  # it is far quicker, but knows fewer types
+    with suppress(ValueError):  # this reader is far faster, but knows fewer tensor types
         header = GgufHeader.from_file(str(path))
-        return [each._replace(offset=header.data_start + each.offset) for each in header.tensors]
+        return [info._replace(offset=header.data_start + info.offset) for info in header.tensors]
     return [
         TensorInfo(x.name, tuple(x.shape.tolist()[::-1]), x.tensor_type, x.data_offset, x.n_bytes)
         for x in gguf.GGUFReader(path).tensors

@@ -1,4 +1,4 @@
-"""InternLM2 is a Llama under other names, with queries, keys and values in one matrix."""
+"""Loads InternLM2 as a Llama, from which it differs in its names and its fused QKV matrix."""
 
 import re
 from collections.abc import Mapping
@@ -27,16 +27,19 @@ NAMES = {
 
 
 def as_llama(settings: Mapping[str, Any]) -> LlamaConfig:
-    own = {name: settings[name] for name in SETTINGS.split() if settings.get(name) is not None}
-    return LlamaConfig(**own, attention_bias=settings.get("bias", True))
+    shared = {name: settings[name] for name in SETTINGS.split() if settings.get(name) is not None}
+    return LlamaConfig(**shared, attention_bias=settings.get("bias", True))
 
 
 def weight_of(name: str, config: Any, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """By its name in a Llama. Each KV head's rows are its queries, its key and its value."""
-    own = name
+    """Return the weight that a Llama calls `name`, or None if the checkpoint lacks it.
+
+    In the fused matrix, each KV head has its query rows, then its key rows, then its value rows.
+    """
+    stored_name = name
     for pattern, replacement in NAMES.items():
-        own = re.sub(pattern, replacement, own)
-    if (x := tensors.get(own)) is None or not (part := re.search(r"([qkv])_proj", name)):
+        stored_name = re.sub(pattern, replacement, stored_name)
+    if (x := tensors.get(stored_name)) is None or not (part := re.search(r"([qkv])_proj", name)):
         return x
     heads = torch.unflatten(x, 0, (config.num_key_value_heads, -1, config.head_dim))
     rows = {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}[part[1]]

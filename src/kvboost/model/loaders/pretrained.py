@@ -1,4 +1,4 @@
-"""Fetches a model, its configuration and its tokenizer."""
+"""Loads a model, its config and its tokenizer from a folder, a GGUF file or the hub."""
 
 import os
 from contextlib import suppress
@@ -29,26 +29,26 @@ Name = str | os.PathLike[str]
 
 
 def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
-    """The model, on the CPU, and its tokenizer."""
+    """Return the model, on the CPU, and its tokenizer."""
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model is named by a string or a path, not by {type(name).__name__}")
     if path := gguf_path(name, options):
         tokenizer = (file := GgufFile(path)).tokenizer()
         return file.model(tokenizer), tokenizer
-    tokenizer = load_tokenizer(name, options)  # first, since its lack is quick to find
+    tokenizer = load_tokenizer(name, options)  # first, because a missing tokenizer fails fast
     return load_model(name, options), tokenizer
 
 
 def load_model(name: Name, options: Options) -> Any:
-    if gguf_path(name, options):  # whose special tokens are known only to its tokenizer
+    if gguf_path(name, options):  # a GGUF model needs its tokenizer for the EOS tokens
         return load_pretrained(name, options)[0]
     config, family = load_config(name, options)
     quantization = vars(config).pop("quantization_config", None) or {}
     method = quantization.get("quant_method")
     with explained(f"the weights of {name} do not load"):
         if family != "internlm2" and method != "awq":
-            return _stock_model(name, method, options)
-        tensors = mapped_tensors(os.fspath(name), _place(options))
+            return _load_with_transformers(name, method, options)
+        tensors = mapped_tensors(os.fspath(name), _hub_options(options))
         if method:
             awq.check_settings(quantization)
             model = assemble(config, partial(awq.weight_of, tensors=tensors), str(name))
@@ -56,14 +56,15 @@ def load_model(name: Name, options: Options) -> Any:
             read = partial(internlm2.weight_of, config=config, tensors=tensors)
             model = assemble(config, read, str(name))
     with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(name, **_place(options))
+        model.generation_config = GenerationConfig.from_pretrained(name, **_hub_options(options))
     return model
 
 
 def gguf_path(name: Name, options: Options) -> Path | None:
+    """Return the local path of the GGUF file that is named, or None for any other checkpoint."""
     if options.gguf_file:
         with explained(f"{name} does not give {options.gguf_file}"):
-            return Path(str(cached_file(name, options.gguf_file, **_place(options))))
+            return Path(str(cached_file(name, options.gguf_file, **_hub_options(options))))
     path = Path(name)
     if path.suffix.lower() == ".gguf" and not path.exists():
         raise ModelError(f"there is no file {name}; for one on the hub, give gguf_file too")
@@ -71,15 +72,15 @@ def gguf_path(name: Name, options: Options) -> Path | None:
 
 
 def kv_bytes_per_token(name: str, options: Options) -> int:
-    """In 16 bits, from the configuration alone."""
+    """Return the size of one token's 16-bit KV, from the config alone."""
     path = gguf_path(name, options)
     with explained(f"the size of the KV of {name} is not in its configuration"):
         config = GgufFile(path).config() if path else load_config(name, options)[0]
         config = config.get_text_config(decoder=True)
         heads = config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        return int(config.num_hidden_layers * 2 * kv_heads * width * 2)
+        return int(config.num_hidden_layers * 2 * kv_heads * head_dim * 2)
 
 
 def load_tokenizer(name: Name, options: Options) -> Any:
@@ -87,45 +88,49 @@ def load_tokenizer(name: Name, options: Options) -> Any:
         return GgufFile(path).tokenizer()
     with explained(f"the tokenizer of {name} does not load"):
         config = load_config(name, options)[0]
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, **_source(options))
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, **_load_options(options))
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ModelError(f"{name} has no tokenizer files")
     return tokenizer
 
 
 def load_config(name: Name, options: Options) -> tuple[Any, str | None]:
-    """And the family that the checkpoint names."""
+    """Return the model's config, and the `model_type` that the checkpoint names."""
     with explained(f"{name} is neither a model's folder nor a model that the hub gives"):
-        settings = PreTrainedConfig.get_config_dict(name, **_place(options))[0]
+        settings = PreTrainedConfig.get_config_dict(name, **_hub_options(options))[0]
         if (family := settings.get("model_type")) == "internlm2":
             if settings.get("quantization_config"):
                 raise ModelError("a quantized InternLM2 is not supported; use the 16-bit one")
             return internlm2.as_llama(settings), family
-        config = AutoConfig.from_pretrained(name, **_source(options))
+        config = AutoConfig.from_pretrained(name, **_load_options(options))
     check_config(config)
     if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and "auto_map" not in settings:
         raise ModelError(f"a {family} model is not a causal language model")
     return config, family
 
 
-def _stock_model(name: Name, method: str | None, options: Options) -> Any:
-    """Under a budget no weight is converted here, which would bring all of them into memory."""
+def _load_with_transformers(name: Name, method: str | None, options: Options) -> Any:
+    """Load a checkpoint with `AutoModelForCausalLM`.
+
+    Under a `weight_budget` the dtype is not converted here, because that would bring all weights
+    into memory.
+    """
     dtype = "auto" if options.weight_budget else options.dtype or "auto"
     if method not in (None, "mxfp4"):
         raise ModelError(f"{method} checkpoints are not supported; use a 16-bit, AWQ or GGUF one")
-    expand = {"quantization_config": Mxfp4Config(dequantize=True)} if method else {}
+    dequantize = {"quantization_config": Mxfp4Config(dequantize=True)} if method else {}
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, output_loading_info=True, **expand, **_source(options)
+        name, dtype=dtype, output_loading_info=True, **dequantize, **_load_options(options)
     )
     model, report = loaded
-    if report["missing_keys"]:  # `transformers` would carry on with random ones
+    if report["missing_keys"]:  # `transformers` would initialize them randomly
         raise ModelError(f"{name} lacks weights, such as {min(report['missing_keys'])}")
     return model
 
 
-def _place(options: Options) -> dict[str, Any]:
+def _hub_options(options: Options) -> dict[str, Any]:
     return {"revision": options.revision or "main", "token": options.token}
 
 
-def _source(options: Options) -> dict[str, Any]:
-    return _place(options) | {"trust_remote_code": options.trust_remote_code}
+def _load_options(options: Options) -> dict[str, Any]:
+    return _hub_options(options) | {"trust_remote_code": options.trust_remote_code}

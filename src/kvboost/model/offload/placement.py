@@ -1,4 +1,4 @@
-"""How many of a model's layers stay on the compute device."""
+"""Decides how many of a model's layers stay resident on the compute device."""
 
 import logging
 from collections.abc import Sequence
@@ -10,58 +10,63 @@ from kvboost.errors import OptionError
 from kvboost.model.layers.replacements import Experts
 from kvboost.model.layers.weights import Packer, source_of
 
-MOST_OF_FREE, SHARE_OF_FREE = 0.85, 0.5  # that a model may take whole, and if it is streamed
+RESIDENT_SHARE = 0.85  # a model that needs more of the free memory than this is streamed
+STREAMED_SHARE = 0.5  # the share of the free memory that a streamed model then takes
 
 log = logging.getLogger("kvboost")
 
 
 @dataclass(frozen=True)
-class Residence:
-    resident: int  # the first so many layers
-    buffer: int  # bytes
+class Placement:
+    """The split of a model's layers into resident and streamed ones."""
+
+    resident: int  # the number of leading layers that stay on the device
+    buffer: int  # the bytes of each of the two streaming buffers
 
 
-def plan_residence(
+def plan_placement(
     model: Any, layers: Sequence[str], packer: Packer, budget: int | None
-) -> Residence | None:
-    """None if the whole model stays."""
-    sizes, fixed = _sizes(model, layers, packer)
-    total, chosen = fixed + sum(sizes), budget is None
+) -> Placement | None:
+    """Return the placement that fits the weight budget, or None if the whole model is resident."""
+    sizes, fixed = _packed_sizes(model, layers, packer)
+    total, is_automatic = fixed + sum(sizes), budget is None
     if budget is None:
         free = free_memory(packer.device)
-        is_there = model.device.type == packer.device.type != "cpu"  # and is not copied
-        if total <= MOST_OF_FREE * free or is_there or not layers:
+        already_on_device = model.device.type == packer.device.type != "cpu"  # so it is not copied
+        if total <= RESIDENT_SHARE * free or already_on_device or not layers:
             return None
-        budget = max(int(SHARE_OF_FREE * free), fixed + 2 * max(sizes))
+        budget = max(int(STREAMED_SHARE * free), fixed + 2 * max(sizes))
     if total <= budget:
         return None
     if not layers:
         raise OptionError(
             f"this model's layers cannot be streamed; give a weight_budget of {total}"
         )
-    if budget < (least := min(total, fixed + 2 * max(sizes))):
+    if budget < (minimum := min(total, fixed + 2 * max(sizes))):
         raise OptionError(
             f"weight_budget is {budget:,}, but the embeddings and two buffers of one layer each "
-            f"take {least:,} bytes; give at least {-(-least // 10**6)}MB"
+            f"take {minimum:,} bytes; give at least {-(-minimum // 10**6)}MB"
         )
-    resident = sum(least + sum(sizes[: n + 1]) <= budget for n in range(len(sizes)))
-    if chosen:
+    resident = sum(minimum + sum(sizes[: n + 1]) <= budget for n in range(len(sizes)))
+    if is_automatic:
         message = "%.1f GB of weights do not fit in free memory, so %d of %d layers are streamed"
         log.warning(message, total / 1e9, len(sizes) - resident, len(sizes))
-    return Residence(resident, max(sizes))
+    return Placement(resident, max(sizes))
 
 
-def _sizes(model: Any, layers: Sequence[str], packer: Packer) -> tuple[list[int], int]:
-    """The bytes of each layer's matrices, and of all else, once they are packed."""
+def _packed_sizes(model: Any, layers: Sequence[str], packer: Packer) -> tuple[list[int], int]:
+    """Return the packed bytes of each layer's matrices, and of all other weights together."""
     sizes, seen = dict.fromkeys([*layers, ""], 0), set()
     for name, module in model.named_modules():
-        layer = next((each for each in layers if f"{name}.".startswith(f"{each}.")), "")
+        layer = next(
+            (layer_name for layer_name in layers if f"{name}.".startswith(f"{layer_name}.")), ""
+        )
         source = source_of(module)
         if source and id(source.stored[0]) not in seen:
             seen.add(id(source.stored[0]))
             sizes[layer] += packer.size_of(source)
-        elif Experts.fits(module):
+        elif Experts.supports(module):
             sizes[layer] += sum(packer.size_of(x) for pair in Experts.sources(module) for x in pair)
         elif not source:
             sizes[""] += 4 * sum(x.numel() for x in module.parameters(recurse=False))
-    return [sizes[each] for each in layers], sizes[""]
+    return [sizes[layer_name] for layer_name in layers], sizes[""]

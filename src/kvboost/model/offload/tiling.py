@@ -1,4 +1,4 @@
-"""Runs a layer on a long step's rows a tile at a time, so that its weights are fetched once."""
+"""Runs each layer over a long step one tile of rows at a time, so its weights load only once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,48 +7,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvboost.model.layers.attention import Reached, current_step, holding
-from kvboost.model.layers.lora import Share, current_adapters
+from kvboost.model.layers.attention import EarlyExit, current_forward, holding
+from kvboost.model.layers.lora import AdapterRows, current_adapters
 
 
-class Tiled:
-    """Rows ascend within a sequence, so each tile finds its past already written."""
+class TiledForward:
+    """The `forward` of a layer that loads its weights and then runs tile by tile.
 
-    def __init__(self, forward: Callable[..., Any], enter: Callable[[], None]) -> None:
-        self._forward, self._enter = forward, enter
+    Rows ascend within a sequence, so the KV that a tile attends to is already written.
+    """
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        self._enter()
-        step, outputs = current_step.get(), []
-        if not step.tiles:
-            return self._forward(*arguments, **named)
-        for rows, layout in step.tiles:
-            own = replace(step, layout=layout, tiles=())
-            some, some_named = _cut((arguments, named), rows, step.layout.rows)
-            shares = _cut_shares(current_adapters.get(), rows)
-            with holding(current_step, own), holding(current_adapters, shares):
+    def __init__(self, forward: Callable[..., Any], load_layer: Callable[[], None]) -> None:
+        self._forward, self._load_layer = forward, load_layer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._load_layer()
+        context, outputs = current_forward.get(), []
+        if not context.tiles:
+            return self._forward(*args, **kwargs)
+        for rows, layout in context.tiles:
+            tile_context = replace(context, layout=layout, tiles=())
+            tile_args, tile_kwargs = _slice_rows((args, kwargs), rows, context.layout.rows)
+            adapters = _slice_adapters(current_adapters.get(), rows)
+            with holding(current_forward, tile_context), holding(current_adapters, adapters):
                 try:
-                    outputs.append(self._forward(*some, **some_named))
-                except Reached:
+                    outputs.append(self._forward(*tile_args, **tile_kwargs))
+                except EarlyExit:
                     continue
         if not outputs:
-            raise Reached
-        step.layer = own.layer
+            raise EarlyExit
+        context.layer = tile_context.layer
         if isinstance(outputs[0], Tensor):
             return torch.cat(outputs, 1)
-        return torch.cat([each[0] for each in outputs], 1), *outputs[0][1:]
+        return torch.cat([item[0] for item in outputs], 1), *outputs[0][1:]
 
 
-def _cut(value: Any, rows: slice, total: int) -> Any:
+def _slice_rows(value: Any, rows: slice, total: int) -> Any:
+    """Slice every [1, total, ...] tensor in a layer's arguments to `rows`."""
     if isinstance(value, Tensor):
         return value[:, rows] if value.shape[:2] == (1, total) else value
     if type(value) is dict:
-        return {name: _cut(each, rows, total) for name, each in value.items()}
-    return tuple(_cut(each, rows, total) for each in value) if type(value) is tuple else value
+        return {name: _slice_rows(item, rows, total) for name, item in value.items()}
+    return (
+        tuple(_slice_rows(item, rows, total) for item in value) if type(value) is tuple else value
+    )
 
 
-def _cut_shares(shares: Sequence[Share], rows: slice) -> list[Share]:
+def _slice_adapters(adapters: Sequence[AdapterRows], rows: slice) -> list[AdapterRows]:
+    """Return each adapter's rows within a tile, counted from the start of the tile."""
     return [
-        (adapter, own if own is None else own[(own >= rows.start) & (own < rows.stop)] - rows.start)
-        for adapter, own in shares
+        (
+            adapter,
+            index
+            if index is None
+            else index[(index >= rows.start) & (index < rows.stop)] - rows.start,
+        )
+        for adapter, index in adapters
     ]

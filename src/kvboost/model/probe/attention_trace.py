@@ -1,4 +1,4 @@
-"""Runs one text through a shadow, and notes what its modules ask of attention."""
+"""Runs one sequence through a patched copy, and records its attention calls."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,49 +9,63 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvboost.kernels import Layout, ReferenceKernels, Scoring, Segment
+from kvboost.kernels import AttentionParams, Layout, ReferenceKernels, Segment
 from kvboost.model.layers.attention import holding
-from kvboost.model.layers.rope import Places, current_places
+from kvboost.model.layers.rope import HostPositions, current_positions
 
-LISTENING = "kvboost_listening"
+TRACING = "kvboost_tracing"
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 
 
 class Unsupported(Exception):
-    """The model cannot run as packed rows over the pool. The text says why."""
+    """The model cannot run on the batched runner. The message gives the reason."""
 
 
 @dataclass(frozen=True)
-class Call:
-    keys: Tensor  # [kv heads, rows, width]
+class AttentionCall:
+    """The keys, values and parameters that one layer passed to attention."""
+
+    keys: Tensor  # [kv heads, rows, head_dim]
     values: Tensor
-    scoring: Scoring
+    params: AttentionParams
 
 
 @dataclass(frozen=True)
 class _Mask:
-    """Travels in place of a mask, since some families tell attention of no window."""
+    """A description that is passed in place of the attention mask.
+
+    Some families give their sliding window only to the mask, and not to the attention function.
+    """
 
     window: int | None
-    is_plain: bool
+    is_causal: bool  # it masks nothing but the future and what lies outside the window
 
 
 @dataclass
-class Heard:
-    calls: list[Call] = field(default_factory=list)
+class AttentionTrace:
+    """The attention calls of one forward pass, in order, and its logits."""
+
+    calls: list[AttentionCall] = field(default_factory=list)
     logits: Tensor = field(init=False)
 
 
-_heard: ContextVar[Heard] = ContextVar("heard")
+_current_trace: ContextVar[AttentionTrace] = ContextVar("current_trace")
 
 
-def listen(shadow: Any, tokens: Tensor, start: int, length: int = 0) -> Heard:  # [1, rows]
-    """`length` is that of the text for which rotation is scaled."""
+def trace_attention(
+    patched: Any, tokens: Tensor, start: int, length: int = 0
+) -> AttentionTrace:  # [1, rows]
+    """Trace `tokens` at the positions from `start` on, with the RoPE scaling length `length`."""
     positions = torch.arange(start, start + tokens.shape[1])[None]
-    places = Places(positions[0].numpy(), np.full(tokens.shape[1], length) if length else None)
-    with holding(_heard, heard := Heard()), holding(current_places, places):
-        heard.logits = shadow(input_ids=tokens, position_ids=positions, use_cache=False).logits
-    return heard
+    host_positions = HostPositions(
+        positions[0].numpy(), np.full(tokens.shape[1], length) if length else None
+    )
+    with (
+        holding(_current_trace, trace := AttentionTrace()),
+        holding(current_positions, host_positions),
+    ):
+        trace.logits = patched(input_ids=tokens, position_ids=positions, use_cache=False).logits
+    return trace
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Mask:
@@ -63,22 +77,27 @@ def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Ma
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **named: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Mask) or not attention_mask.is_plain:
-        raise Unsupported("its attention is masked by more than order and a window")
-    if more := {name for name, x in named.items() if isinstance(x, Tensor)} - KNOWN_TENSORS:
-        raise Unsupported(f"its attention takes {min(more)}")
+    if not isinstance(attention_mask, _Mask) or not attention_mask.is_causal:
+        raise Unsupported("its attention mask is neither causal nor a sliding window")
+    if unknown := {name for name, x in kwargs.items() if isinstance(x, Tensor)} - KNOWN_TENSORS:
+        raise Unsupported(f"its attention takes an extra input, {min(unknown)}")
     if key.shape != value.shape or key.shape[2] != query.shape[2] or key.shape[3] % 2:
         raise Unsupported("its keys and values differ in shape")
-    _, heads, rows, width = key.shape
-    scale, sinks = named.get("scaling") or width**-0.5, named.get("s_aux")
-    scoring = Scoring(float(scale), attention_mask.window, named.get("softcap"), sinks)
-    _heard.get().calls.append(Call(key[0], value[0], scoring))
+    _, heads, rows, head_dim = key.shape
+    scale, sinks = kwargs.get("scaling") or head_dim**-0.5, kwargs.get("s_aux")
+    params = AttentionParams(float(scale), attention_mask.window, kwargs.get("softcap"), sinks)
+    _current_trace.get().calls.append(AttentionCall(key[0], value[0], params))
     layout = Layout([Segment(np.arange(rows), np.arange(rows))], heads, key.device)
-    layer = key.new_empty(2, heads, rows, width)
-    return ReferenceKernels().attend(query, key, value, layer, layout, scoring), None
+    layer = key.new_empty(2, heads, rows, head_dim)
+    return ReferenceKernels().attend(query, key, value, layer, layout, params), None
 
 
-AttentionInterface.register(LISTENING, _attend)
-AttentionMaskInterface.register(LISTENING, _mask)
+AttentionInterface.register(TRACING, _attend)
+AttentionMaskInterface.register(TRACING, _mask)

@@ -1,4 +1,4 @@
-"""Made-up matrices that cost nothing, for probing how a model is built, whatever its size."""
+"""Dummy weights that take almost no memory or time, for probing a model of any size."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kvboost.kernels import Matrix, ReferenceKernels
-from kvboost.model.layers.weights import Packer, Source
+from kvboost.model.layers.weights import Packer, WeightSource
 
 CPU = torch.device("cpu")
 
 
-class _Kernels(ReferenceKernels):
-    """Each output mixes two inputs, which a matrix's `weight` names."""
+class _DummyKernels(ReferenceKernels):
+    """Kernels in which each output mixes two inputs, whose indices are the matrix's `weight`."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return 0.8 * x[..., matrix.weight[0]] - 0.6 * x[..., matrix.weight[1]]
@@ -25,16 +25,16 @@ class _Kernels(ReferenceKernels):
 
 @dataclass(frozen=True)
 class DummyWeights(Packer):
-    """Two of them make the same matrices."""
+    """A packer that ignores the real weights. Every instance makes the same matrices."""
 
-    kernels: ReferenceKernels = field(default_factory=_Kernels)
+    kernels: ReferenceKernels = field(default_factory=_DummyKernels)
     device: torch.device = CPU
     dtype: torch.dtype = torch.float32
-    chance: Any = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    generator: Any = field(default_factory=lambda: torch.Generator().manual_seed(0))
     reads_weights = False
 
-    def pack(self, source: Source, last_use: bool = False) -> Matrix:
+    def pack(self, source: WeightSource, last_use: bool = False) -> Matrix:
         outputs, inputs = source.shape
-        draw = partial(torch.randint, generator=self.chance, device=CPU)
-        first, apart = draw(inputs, (outputs,)), draw(1, max(2, inputs), (outputs,))
-        return Matrix(torch.stack([first, (first + apart) % inputs]), None, outputs, inputs)
+        draw = partial(torch.randint, generator=self.generator, device=CPU)
+        first, offset = draw(inputs, (outputs,)), draw(1, max(2, inputs), (outputs,))
+        return Matrix(torch.stack([first, (first + offset) % inputs]), None, outputs, inputs)

@@ -1,7 +1,7 @@
-"""Lets a model prove that it can run as packed rows, and that its text can be moved.
+"""Verifies that a model can run on the batched runner, and that its KV can be moved.
 
-The probe runs the model's own modules in float32 around surrogate matrices. So it takes a moment
-for a model of any size, and rounding cannot hide a wrong mask or position.
+The probe runs the model's own modules in float32 with dummy weights. It is therefore fast for a
+model of any size, and rounding cannot hide a wrong mask or position.
 """
 
 from typing import Any
@@ -15,11 +15,11 @@ from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
 from kvboost.model.layers.attention import AttentionLayerSpec
 from kvboost.model.layers.replacements import patched_copy
-from kvboost.model.layers.rope import Rotary
-from kvboost.model.probe.attention_trace import LISTENING, Unsupported, listen
+from kvboost.model.layers.rope import BatchedRotary
+from kvboost.model.probe.attention_trace import TRACING, Unsupported, trace_attention
 from kvboost.model.probe.dummy_weights import CPU, DummyWeights
-from kvboost.model.probe.module_trace import Trace
-from kvboost.model.probe.rope_layout import Pair, find_turns
+from kvboost.model.probe.module_trace import ModuleTrace
+from kvboost.model.probe.rope_layout import TracePair, find_rope_layouts
 from kvboost.model.runner.base import Rows
 from kvboost.model.runner.batched import BatchedRunner
 from kvboost.model.spec import ModelSpec
@@ -27,100 +27,119 @@ from kvboost.model.support import context_of
 from kvboost.rope import RopeScaling
 
 ROWS, SHIFT, FAR = 9, 300, 10_000
-TOLERANCE = 1e-3  # of the largest logit
+TOLERANCE = 1e-3  # relative to the largest logit
 
 
 @torch.inference_mode()
 def probe(model: Any, tiled: ModelSpec | None = None) -> ModelSpec:
-    """Raises `Unsupported`. Given an earlier result, it tries whether layers can run in tiles."""
+    """Return the model's spec, or raise `Unsupported`.
+
+    Given an earlier result as `tiled`, it verifies instead that the layers can run in tiles.
+    """
     try:
         with torch.autocast("cpu", enabled=False):
-            spec = tiled or _study(model)
-            _prove(model, spec, 3 if tiled else 0)
+            spec = tiled or _trace_spec(model)
+            _verify(model, spec, 3 if tiled else 0)
     except Unsupported:
         raise
     except Exception as error:  # the model's own code, which may raise anything
-        raise Unsupported("its layers do not run on packed rows") from error
+        raise Unsupported("its layers do not run on a packed batch") from error
     for rotary in spec.rotaries.values():
-        rotary.forget()
+        rotary.clear_tables()
     return spec
 
 
-def _study(model: Any) -> ModelSpec:
+def _trace_spec(model: Any) -> ModelSpec:
+    """Build the spec from traces of a patched copy with dummy weights."""
     config = model.config.get_text_config(decoder=True)
     scaling = RopeScaling.of(config)
     context = int(context_of(config) * scaling.factor)
     modules = model.named_modules()
     rotaries = {
-        name: Rotary(each, scaling.threshold) for name, each in modules if Rotary.fits(each)
+        name: BatchedRotary(module, scaling.threshold)
+        for name, module in modules
+        if BatchedRotary.supports(module)
     }
     if scaling != RopeScaling() and not rotaries:
-        raise Unsupported("its rotation depends on a text's length in an unknown way")
-    shadow = patched_copy(model, LISTENING, DummyWeights(), rotaries)[0]
-    embedded = model.get_input_embeddings().num_embeddings
-    tokens, shift = _texts(embedded)[0], min(SHIFT, min(context, scaling.threshold) - ROWS)
+        raise Unsupported("its RoPE scaling is not recognized")
+    patched = patched_copy(model, TRACING, DummyWeights(), rotaries)[0]
+    num_embeddings = model.get_input_embeddings().num_embeddings
+    tokens, shift = (
+        _random_tokens(num_embeddings)[0],
+        min(SHIFT, min(context, scaling.threshold) - ROWS),
+    )
 
-    with Trace(shadow, ROWS) as trace:
-        heard = listen(shadow, tokens, 0)
-    if not heard.calls:
+    with ModuleTrace(patched, ROWS) as module_trace:
+        trace = trace_attention(patched, tokens, 0)
+    if not trace.calls:
         raise Unsupported("it does not use the attention interface of `transformers`")
-    if len({call.keys.shape for call in heard.calls}) > 1:
+    if len({call.keys.shape for call in trace.calls}) > 1:
         raise Unsupported("its layers' keys differ in shape")
-    heads, _, width = heard.calls[0].keys.shape
+    kv_heads, _, head_dim = trace.calls[0].keys.shape
 
-    def pair(length: int) -> Pair:
-        near = listen(shadow, tokens, 0, length) if length else heard
-        far = listen(shadow, tokens, shift, length)
-        buffers = {name: each.frequencies(length) for name, each in rotaries.items()}
-        return Pair(near.calls, far.calls, shift, buffers)
+    def pair(length: int) -> TracePair:
+        near = trace_attention(patched, tokens, 0, length) if length else trace
+        far = trace_attention(patched, tokens, shift, length)
+        buffers = {name: module.frequencies(length) for name, module in rotaries.items()}
+        return TracePair(near.calls, far.calls, shift, buffers)
 
-    reaches = {0, scaling.rope_length(context, context)}
-    found = find_turns([pair(rope_length) for rope_length in sorted(reaches)]) if rotaries else None
-    turns = found or [(None, None)] * len(heard.calls)
+    rope_lengths = {0, scaling.rope_length(context, context)}
+    found = (
+        find_rope_layouts([pair(rope_length) for rope_length in sorted(rope_lengths)])
+        if rotaries
+        else None
+    )
+    rope_sources = found or [(None, None)] * len(trace.calls)
     rotates = rotaries or getattr(config, "rotary_dim", None)
     cannot_move_reason = (
-        "its keys turn in an unknown way" if rotates else "its positions are not rotary"
+        "its RoPE layout is not recognized" if rotates else "its positions are not rotary"
     )
-    layers = trace.layers(len(heard.calls))
+    layers = module_trace.layers(len(trace.calls))
     return ModelSpec(
-        sites=[
-            AttentionLayerSpec(c.scoring, order)
-            for c, (_, order) in zip(heard.calls, turns, strict=True)
+        attention_layers=[
+            AttentionLayerSpec(c.params, order)
+            for c, (_, order) in zip(trace.calls, rope_sources, strict=True)
         ],
-        heads=heads,
-        width=width,
-        vocab_size=min(embedded, heard.logits.shape[-1]),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab_size=min(num_embeddings, trace.logits.shape[-1]),
         context_length=context,
         scaling=scaling,
         rotaries=rotaries,
-        turns=[turn for turn, _ in turns],
+        rope_sources=[turn for turn, _ in rope_sources],
         cannot_move_reason=None if found else cannot_move_reason,
         layers=layers,
-        chains=trace.chains(layers, width),
-        whole=frozenset(trace.whole(layers)),
+        chain_starts=module_trace.chain_starts(layers, head_dim),
+        all_row_linears=frozenset(module_trace.all_row_linears(layers)),
     )
 
 
-def _prove(model: Any, spec: ModelSpec, tile: int) -> None:
-    """Two texts, one of them far into the context, are cut up and mixed, and must read as ever."""
-    texts, end = _texts(spec.vocab_size), min(FAR, spec.context_length)
-    own = {name: Rotary(model.get_submodule(name), 0).module for name in spec.rotaries}
-    stock = patched_copy(model, "eager", DummyWeights(), own)[0]
-    far = {"position_ids": torch.arange(end - ROWS, end)[None], "cache": _Far(end - ROWS)}
-    expected = [stock(input_ids=texts[0], use_cache=False), stock(input_ids=texts[1], **far)]
-    past = stock(input_ids=texts[0, :, :-1], use_cache=True).cache
-    decoded = stock(input_ids=texts[0, :, -1:], cache=past).logits[0, -1]
-    if not _agree(decoded, expected[0].logits[0, -1]):
-        raise Unsupported("it decodes otherwise than it reads")
+def _verify(model: Any, spec: ModelSpec, tile: int) -> None:
+    """Check that the batched runner gives the logits of the model's own eager attention.
+
+    Two sequences, one of them far into the context, are prefilled in chunks and in shared batches.
+    """
+    sequences, end = _random_tokens(spec.vocab_size), min(FAR, spec.context_length)
+    rotaries = {name: BatchedRotary(model.get_submodule(name), 0).module for name in spec.rotaries}
+    reference = patched_copy(model, "eager", DummyWeights(), rotaries)[0]
+    far = {"position_ids": torch.arange(end - ROWS, end)[None], "cache": _OffsetCache(end - ROWS)}
+    expected = [
+        reference(input_ids=sequences[0], use_cache=False),
+        reference(input_ids=sequences[1], **far),
+    ]
+    past = reference(input_ids=sequences[0, :, :-1], use_cache=True).cache
+    decoded = reference(input_ids=sequences[0, :, -1:], cache=past).logits[0, -1]
+    if not _close(decoded, expected[0].logits[0, -1]):
+        raise Unsupported("its decode and prefill give different logits")
 
     runner = BatchedRunner(model, spec, DummyWeights(), torch.float32, tile=tile)
     pool = KVPool(runner.cache_spec, 2 * ROWS * runner.cache_spec.bytes_per_token, CPU)
 
-    def rows(text: int, start: int, stop: int, logit_rows: int) -> Rows:
-        index, rope_length = np.arange(start, stop), text * spec.scaling.rope_length(end, end)
-        segment, first = Segment(text + 2 * np.arange(ROWS), index), text * (end - ROWS)
+    def rows(sequence: int, start: int, stop: int, logit_rows: int) -> Rows:
+        index, rope_length = np.arange(start, stop), sequence * spec.scaling.rope_length(end, end)
+        segment, first = Segment(sequence + 2 * np.arange(ROWS), index), sequence * (end - ROWS)
         return Rows(
-            texts[text, 0, index].numpy(),
+            sequences[sequence, 0, index].numpy(),
             first + index,
             segment,
             logit_rows,
@@ -128,25 +147,25 @@ def _prove(model: Any, spec: ModelSpec, tile: int) -> None:
         )
 
     runner.compute([rows(1, 0, 2, 0), rows(0, 0, 5, 0)], pool)
-    given = runner.compute([rows(0, 5, ROWS, 4), rows(1, 2, ROWS, 4)], pool)
-    for output, whole in zip(given, expected, strict=True):
-        logits = whole.logits[0, -4:, : spec.vocab_size]
-        if output.logits is None or not _agree(output.logits, logits):
-            raise Unsupported("a row depends on more than its token, its position and attention")
+    actual = runner.compute([rows(0, 5, ROWS, 4), rows(1, 2, ROWS, 4)], pool)
+    for output, full in zip(actual, expected, strict=True):
+        logits = full.logits[0, -4:, : spec.vocab_size]
+        if output.logits is None or not _close(output.logits, logits):
+            raise Unsupported("its logits change with batching or chunked prefill")
 
 
-def _agree(given: Tensor, expected: Tensor) -> bool:
-    return bool((given - expected).abs().max() < TOLERANCE * expected.abs().max())
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).abs().max() < TOLERANCE * expected.abs().max())
 
 
-def _texts(vocab_size: int) -> Tensor:  # [2, 1, ROWS]
-    """Away from both ends of the vocabulary, where special tokens are."""
-    chance, third = torch.Generator().manual_seed(0), vocab_size // 3
-    return torch.randint(third, 2 * third + 1, (2, 1, ROWS), generator=chance, device=CPU)
+def _random_tokens(vocab_size: int) -> Tensor:  # [2, 1, ROWS]
+    """Return two sequences from the middle of the vocabulary, away from the special tokens."""
+    generator, third = torch.Generator().manual_seed(0), vocab_size // 3
+    return torch.randint(third, 2 * third + 1, (2, 1, ROWS), generator=generator, device=CPU)
 
 
-class _Far(DynamicCache):
-    """Empty, but claims a long past: a model that takes positions from there gives itself away."""
+class _OffsetCache(DynamicCache):
+    """An empty cache that reports a long past, to expose models that take positions from it."""
 
     def __init__(self, length: int) -> None:
         super().__init__()

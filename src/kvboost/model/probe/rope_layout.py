@@ -1,4 +1,4 @@
-"""Finds how each layer's keys turn, from one text read at two positions."""
+"""Infers each layer's RoPE layout from the keys of one sequence at two positions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,74 +7,101 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from kvboost.model.probe.attention_trace import Call
-from kvboost.model.spec import Turn
+from kvboost.model.probe.attention_trace import AttentionCall
+from kvboost.model.spec import RopeSource
 
-TOLERANCE = 5e-3  # of the largest key or value
+TOLERANCE = 5e-3  # relative to the largest key or value
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The calls of two readings, `shift` positions apart, and each rotary module's buffers."""
+class TracePair:
+    """The attention calls of two passes `shift` positions apart, and the RoPE frequency buffers."""
 
-    near: Sequence[Call]
-    far: Sequence[Call]
+    near: Sequence[AttentionCall]
+    far: Sequence[AttentionCall]
     shift: int
     buffers: Mapping[str, Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class _Guess:
-    turn: Turn | None
-    first: range = range(0)  # the channels that turn with...
-    second: range = range(0)  # ...these
+class _Candidate:
+    """A possible RoPE layout, in which channel `first[i]` is paired with `second[i]`."""
+
+    source: RopeSource | None
+    first: range = range(0)
+    second: range = range(0)
 
 
-def find_turns(pairs: Sequence[Pair]) -> list[tuple[Turn | None, Tensor | None]] | None:
-    """Each layer's frequencies and the order of its channels. None if a layer fits no guess."""
-    width, found = pairs[0].near[0].keys.shape[-1], []
-    guesses = list(_guesses(pairs[0].buffers, width))
+def find_rope_layouts(
+    pairs: Sequence[TracePair],
+) -> list[tuple[RopeSource | None, Tensor | None]] | None:
+    """Return each layer's RoPE source and channel order.
+
+    The result is None if values depend on position, if a layer matches no candidate, or if no layer
+    uses RoPE.
+    """
+    head_dim, found = pairs[0].near[0].keys.shape[-1], []
+    candidates = list(_candidates(pairs[0].buffers, head_dim))
     for layer in range(len(pairs[0].near)):
-        if any(_error(p.near[layer].values, p.far[layer].values) > TOLERANCE for p in pairs):
+        if any(
+            _relative_error(p.near[layer].values, p.far[layer].values) > TOLERANCE for p in pairs
+        ):
             return None
-        for guess in guesses:
-            if all(_error(_turned(p, layer, guess), p.far[layer].keys) < TOLERANCE for p in pairs):
-                found.append(guess)
-                guesses.insert(0, guesses.pop(guesses.index(guess)))  # the next is likely the same
+        for candidate in candidates:
+            if all(
+                _relative_error(_rotated_keys(p, layer, candidate), p.far[layer].keys) < TOLERANCE
+                for p in pairs
+            ):
+                found.append(candidate)
+                # The next layer probably has the same layout.
+                candidates.insert(0, candidates.pop(candidates.index(candidate)))
                 break
         else:
             return None
-    half = max(len(guess.first) for guess in found)
-    return [(guess.turn, _order(guess, half, width)) for guess in found] if half else None
+    half = max(len(candidate.first) for candidate in found)
+    return (
+        [(candidate.source, _channel_order(candidate, half, head_dim)) for candidate in found]
+        if half
+        else None
+    )
 
 
-def _guesses(buffers: Mapping[str, Mapping[str, Tensor]], width: int) -> Iterator[_Guess]:
-    for rotary, own in buffers.items():
-        for (name, frequencies), sign in product(own.items(), (1, -1)):
-            turn, n = Turn(rotary, name, sign), len(frequencies)
-            for at in dict.fromkeys([0, width - 2 * n]) if 2 * n <= width else ():
-                yield _Guess(turn, range(at, at + n), range(at + n, at + 2 * n))
-                yield _Guess(turn, range(at, at + 2 * n, 2), range(at + 1, at + 2 * n, 2))
-    yield _Guess(None)
+def _candidates(buffers: Mapping[str, Mapping[str, Tensor]], head_dim: int) -> Iterator[_Candidate]:
+    """Yield half-split and interleaved layouts, at either end of a head, and last no RoPE."""
+    for rotary, module_buffers in buffers.items():
+        for (name, frequencies), sign in product(module_buffers.items(), (1, -1)):
+            source, n = RopeSource(rotary, name, sign), len(frequencies)
+            for at in dict.fromkeys([0, head_dim - 2 * n]) if 2 * n <= head_dim else ():
+                yield _Candidate(source, range(at, at + n), range(at + n, at + 2 * n))
+                yield _Candidate(source, range(at, at + 2 * n, 2), range(at + 1, at + 2 * n, 2))
+    yield _Candidate(None)
 
 
-def _turned(pair: Pair, layer: int, guess: _Guess) -> Tensor:
+def _rotated_keys(pair: TracePair, layer: int, candidate: _Candidate) -> Tensor:
+    """Return the far keys that a candidate predicts from the near ones."""
     keys = pair.near[layer].keys.clone()
-    if turn := guess.turn:
-        angles = turn.sign * pair.shift * pair.buffers[turn.rotary][turn.buffer]
-        x, y = keys[..., guess.first], keys[..., guess.second]
-        keys[..., guess.first] = x * angles.cos() - y * angles.sin()
-        keys[..., guess.second] = y * angles.cos() + x * angles.sin()
+    if source := candidate.source:
+        angles = source.sign * pair.shift * pair.buffers[source.rotary][source.buffer]
+        x, y = keys[..., candidate.first], keys[..., candidate.second]
+        keys[..., candidate.first] = x * angles.cos() - y * angles.sin()
+        keys[..., candidate.second] = y * angles.cos() + x * angles.sin()
     return keys
 
 
-def _error(a: Tensor, b: Tensor) -> float:
+def _relative_error(a: Tensor, b: Tensor) -> float:
     return float(((a - b).abs().max() / b.abs().max()).nan_to_num(1))
 
 
-def _order(guess: _Guess, half: int, width: int) -> Tensor | None:
-    """A layer with fewer than `half` pairs fills them up with channels that stand still."""
-    still = [each for each in range(width) if each not in guess.first and each not in guess.second]
-    spare = half - len(guess.first)
-    order = [*guess.first, *still[:spare], *guess.second, *still[spare:]]
+def _channel_order(candidate: _Candidate, half: int, head_dim: int) -> Tensor | None:
+    """Return the permutation into the pool's channel order, or None if none is needed.
+
+    A layer with fewer than `half` rotated pairs is padded with unrotated channels.
+    """
+    unrotated = [
+        channel
+        for channel in range(head_dim)
+        if channel not in candidate.first and channel not in candidate.second
+    ]
+    spare = half - len(candidate.first)
+    order = [*candidate.first, *unrotated[:spare], *candidate.second, *unrotated[spare:]]
     return None if order == sorted(order) else torch.tensor(order)

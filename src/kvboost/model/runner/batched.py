@@ -1,4 +1,4 @@
-"""Runs the rows of all sequences in one pass, with attention straight from the pool."""
+"""The batched runner: one forward pass for the rows of all sequences, attending from the pool."""
 
 import copy
 import inspect
@@ -15,144 +15,172 @@ from torch import Tensor, nn
 
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import AttentionSpec, KVCacheSpec
-from kvboost.kernels import Layout, Segment, laid_out
+from kvboost.kernels import Layout, Segment, place_contiguously
 from kvboost.model.layers.attention import (
     ATTENTION,
     AttentionLayerSpec,
-    Final,
-    Reached,
-    Step,
-    current_step,
+    EarlyExit,
+    ForwardContext,
+    LogitRows,
+    current_forward,
     holding,
 )
 from kvboost.model.layers.lora import Adapter, current_adapters, shares_of
 from kvboost.model.layers.replacements import linears_of, patched_copy
-from kvboost.model.layers.rope import Places, current_places
+from kvboost.model.layers.rope import HostPositions, current_positions
 from kvboost.model.layers.weights import Packer
 from kvboost.model.offload.streaming import Streamer
-from kvboost.model.offload.tiling import Tiled
+from kvboost.model.offload.tiling import TiledForward
 from kvboost.model.runner.base import ModelRunner, Rows, RowsOutput
 from kvboost.model.spec import ModelSpec
 
-EARLY_LAYER = 1  # the first whose KV depends on context
+EARLY_EXIT_LAYER = 1  # the first layer whose KV depends on the context
 
 
 class BatchedRunner(ModelRunner):
+    """Runs a patched copy of a model that has passed the probe, on KVBoost's kernels."""
+
     def __init__(
         self,
         model: Any,
         spec: ModelSpec,
         packer: Packer,
-        kv: torch.dtype,
+        kv_dtype: torch.dtype,
         streamer: Streamer | None = None,
         resident: int = 0,
         tile: int = 0,
     ) -> None:
-        """A `streamer` takes the layers after the first `resident`, in tiles of so many rows."""
+        """Patch the model and pack its weights.
+
+        A `streamer` offloads the layers after the first `resident`. With `tile`, each layer runs
+        that many rows at a time.
+        """
         self.streamer, self._tile = streamer, tile
         self.config = model.config.get_text_config(decoder=True)
         self.device, self.kernels, self._spec = packer.device, packer.kernels, spec
         self.cache_spec = KVCacheSpec(
-            tuple(AttentionSpec(spec.heads, spec.width, kv, x.scoring.window) for x in spec.sites)
+            tuple(
+                AttentionSpec(spec.kv_heads, spec.head_dim, kv_dtype, x.params.window)
+                for x in spec.attention_layers
+            )
         )
         self.context_length, self.vocab_size = spec.context_length, spec.vocab_size
         self.cannot_move_reason, self.scaling = spec.cannot_move_reason, spec.scaling
-        self._sites = [_on(self.device, site) for site in spec.sites]
+        self._attention_layers = [
+            _to_device(self.device, attention_spec) for attention_spec in spec.attention_layers
+        ]
         self._frequencies = lru_cache(8)(spec.frequencies)
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
         streamed = list(spec.layers[resident:]) if streamer else []
         self.streamed_layers, self.prefills_in_one_step = len(streamed), bool(tile)
 
-        def made(name: str, layer: nn.Module) -> None:
+        def place_weights(name: str, layer: nn.Module) -> None:
             if name in streamed or (self.kernels.is_native and name in spec.layers):
-                own = list(linears_of(layer))
-                place = streamer.add if streamer and name in streamed else laid_out
-                for linear, matrix in zip(own, place([x.matrix for x in own]), strict=True):
+                linears = list(linears_of(layer))
+                place = streamer.add if streamer and name in streamed else place_contiguously
+                for linear, matrix in zip(linears, place([x.matrix for x in linears]), strict=True):
                     linear.matrix = matrix
 
-        def enter(number: int) -> None:
+        def load_layer(number: int) -> None:
             if streamer and number >= resident:
-                streamer.enter(number - resident)
+                streamer.load_layer(number - resident)
 
-        self._model, self.linears = patched_copy(model, ATTENTION, packer, spec.rotaries, made)
+        self._model, self.linears = patched_copy(
+            model, ATTENTION, packer, spec.rotaries, place_weights
+        )
         if self.kernels.is_native:
             from kvboost.model.layers.fused import fuse_layers
 
-            # Each layer needs its own call, to be fetched and tiled.
-            apart = [None if each is None else n for n, each in enumerate(spec.chains)]
-            own = replace(spec, chains=apart) if tile else spec
+            # Tiled layers are not chained, because each needs its own call to be loaded and tiled.
+            unchained = [None if each is None else n for n, each in enumerate(spec.chain_starts)]
+            fusion_spec = replace(spec, chain_starts=unchained) if tile else spec
             self.fused_layers = fuse_layers(
-                self._model, own, self.kernels.name, self.cache_spec, enter
+                self._model, fusion_spec, self.kernels.name, self.cache_spec, load_layer
             )
         for number, name in enumerate(spec.layers if tile else ()):
             layer = self._model.get_submodule(name)
-            layer.forward = Tiled(copy.copy(layer).forward, partial(enter, number))
+            layer.forward = TiledForward(copy.copy(layer).forward, partial(load_layer, number))
 
     def frequencies(self, rope_length: int = 0) -> NDArray[np.float32]:
         return self._frequencies(rope_length)
 
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         passes: dict[tuple[bool, Adapter | None], list[int]] = {}
-        for number, rows in sorted(enumerate(batch), key=lambda each: each[1].early_exit):
-            # An adapter can share a pass if its layers can tell its rows from the others.
-            mixes = not rows.adapter or rows.adapter.deltas.keys() <= self._spec.whole
-            passes.setdefault((rows.early_exit, None if mixes else rows.adapter), []).append(number)
+        for number, rows in sorted(enumerate(batch), key=lambda item: item[1].early_exit):
+            # An adapter can share a pass only if its layers receive every row, so that it can
+            # select its own.
+            shares_pass = (
+                not rows.adapter or rows.adapter.deltas.keys() <= self._spec.all_row_linears
+            )
+            passes.setdefault((rows.early_exit, None if shares_pass else rows.adapter), []).append(
+                number
+            )
         outputs: dict[int, RowsOutput] = {}
         for (early_exit, _), numbers in passes.items():
-            run = self._run_shallow if early_exit else self._run_deep
+            run = self._run_early_exit if early_exit else self._run_all_layers
             outputs |= zip(numbers, run([batch[n] for n in numbers], pool), strict=True)
         return [outputs[number] for number in range(len(batch))]
 
-    def _run_deep(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
+    def _run_all_layers(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         layout = Layout([rows.segment for rows in batch], self.cache_spec.kv_heads, self.device)
         pairs = zip(batch, layout.row_ends, strict=True)
         ends = [row for rows, end in pairs for row in range(end - rows.logit_rows, end)]
-        final = self._final(batch, layout, ends)
-        step = self._step(layout, pool)
-        step.final = None if step.tiles else final
-        logits = self._forward(batch, step, ends).cpu().split([rows.logit_rows for rows in batch])
+        logit_rows = self._final(batch, layout, ends)
+        context = self._step(layout, pool)
+        context.logit_rows = None if context.tiles else logit_rows
+        logits = (
+            self._forward(batch, context, ends).cpu().split([rows.logit_rows for rows in batch])
+        )
         return [
             RowsOutput(
                 logits[number] if rows.logit_rows else None,
-                layout.mass_of(number) if rows.segment.scored_queries else None,
+                layout.scores_of(number) if rows.segment.scored_queries else None,
             )
             for number, rows in enumerate(batch)
         ]
 
-    def _step(self, layout: Layout, pool: KVPool, last_layer: int | None = None) -> Step:
+    def _step(self, layout: Layout, pool: KVPool, exit_layer: int | None = None) -> ForwardContext:
         tiles = (
             layout.cut(range(0, layout.rows, self._tile)) if 0 < self._tile < layout.rows else ()
         )
         paging = pool.pager.plan(layout) if pool.pager else None
-        return Step(
-            self.kernels, pool.kv, layout, self._sites, last_layer, tiles=tiles, paging=paging
+        return ForwardContext(
+            self.kernels,
+            pool.kv,
+            layout,
+            self._attention_layers,
+            exit_layer,
+            tiles=tiles,
+            paging=paging,
         )
 
-    def _final(self, batch: Sequence[Rows], layout: Layout, ends: list[int]) -> Final | None:
+    def _final(self, batch: Sequence[Rows], layout: Layout, ends: list[int]) -> LogitRows | None:
         """None if the last layer may as well run all the rows."""
         if (
             not self.fused_layers
-            or layout.line_ends[-1]
+            or layout.score_ends[-1]
             or layout.rows < 4 * max(len(batch), len(ends))
         ):
             return None
         wanting = [(rows.segment, rows.logit_rows) for rows in batch if rows.logit_rows]
         lasts = [Segment(each.table, each.index[-count:]) for each, count in wanting]
-        return Final(ends, Layout(lasts, self.cache_spec.kv_heads, self.device) if lasts else None)
+        return LogitRows(
+            ends, Layout(lasts, self.cache_spec.kv_heads, self.device) if lasts else None
+        )
 
-    def _run_shallow(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
+    def _run_early_exit(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         layout = Layout([rows.segment for rows in batch], self.cache_spec.kv_heads, self.device)
-        last = min(EARLY_LAYER, self.cache_spec.num_layers - 1)
+        last = min(EARLY_EXIT_LAYER, self.cache_spec.num_layers - 1)
         values, slots = pool.kv[last, 1], layout.table[layout.base + layout.index]
         before = values[:, slots].float()
-        with suppress(Reached):
+        with suppress(EarlyExit):
             self._forward(batch, self._step(layout, pool, last), [])
         change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
         squared = torch.from_numpy(np.square(change).sum(1))  # NumPy sums each row alike
         return [RowsOutput(None, each) for each in squared.split([len(r.tokens) for r in batch])]
 
-    def _forward(self, batch: Sequence[Rows], step: Step, wanted: list[int]) -> Tensor:
+    def _forward(self, batch: Sequence[Rows], context: ForwardContext, wanted: list[int]) -> Tensor:
         """The logits of the `wanted` rows: [wanted, vocabulary]."""
         tokens = np.concatenate([rows.tokens for rows in batch])
         positions = np.concatenate([rows.positions for rows in batch])
@@ -164,8 +192,8 @@ class BatchedRunner(ModelRunner):
         adapters = shares_of([(rows.adapter, len(rows.tokens)) for rows in batch], self.device)
         kept = self._tensor(wanted)
         with (
-            holding(current_step, step),
-            holding(current_places, Places(positions, lengths)),
+            holding(current_forward, context),
+            holding(current_positions, HostPositions(positions, lengths)),
             holding(current_adapters, adapters),
         ):
             logits: Tensor = self._model(
@@ -177,6 +205,9 @@ class BatchedRunner(ModelRunner):
         return (logits if self._keeps_logits else logits[kept])[:, : self.vocab_size]
 
 
-def _on(device: torch.device, site: AttentionLayerSpec) -> AttentionLayerSpec:
-    sinks, order = (x if x is None else x.to(device) for x in (site.scoring.sinks, site.order))
-    return AttentionLayerSpec(replace(site.scoring, sinks=sinks), order)
+def _to_device(device: torch.device, attention_spec: AttentionLayerSpec) -> AttentionLayerSpec:
+    sinks, order = (
+        x if x is None else x.to(device)
+        for x in (attention_spec.params.sinks, attention_spec.order)
+    )
+    return AttentionLayerSpec(replace(attention_spec.params, sinks=sinks), order)

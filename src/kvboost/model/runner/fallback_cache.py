@@ -1,4 +1,4 @@
-"""Takes a stock cache apart, into what goes into the pool and an outline that holds no tensors."""
+"""Splits a `transformers` cache into data for the pool and an outline without tensors."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,84 +12,100 @@ from transformers.cache_utils import DynamicLayer
 
 
 @dataclass(frozen=True, eq=False)
-class Hole:
+class Placeholder:
+    """The description of a tensor that has been taken out of a cache."""
+
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of(cls, x: Tensor) -> "Hole":
+    def of(cls, x: Tensor) -> "Placeholder":
         return cls(x.shape, x.dtype, x.device)
 
 
 @dataclass(frozen=True)
 class Outline:
-    cache: Any  # with a hole in place of each tensor
-    keys: Sequence[Hole]  # [1, heads, tokens, width], as are the values
-    values: Sequence[Hole]
-    others: Sequence[Hole]
+    """The structure of a `transformers` cache, from which it can be rebuilt."""
+
+    cache: Any  # with a placeholder for each tensor
+    keys: Sequence[Placeholder]  # [1, heads, tokens, head_dim], as are the values
+    values: Sequence[Placeholder]
+    others: Sequence[Placeholder]  # state other than KV, such as that of recurrent layers
 
     def filled(self, keys: Tensor, values: Tensor, data: Tensor) -> Any:
-        """`keys` and `values` are as `by_token` gives them, and `data` as `as_bytes` does."""
+        """Rebuild the cache: `keys` and `values` come from `by_token`, `data` from `as_bytes`."""
         tensors: dict[int, Any] = {}
-        for holes, flat in ((self.keys, keys), (self.values, values)):
-            sizes = [hole.shape[1] * hole.shape[3] for hole in holes]
-            for hole, part in zip(holes, flat[:, : sum(sizes)].split(sizes, 1), strict=True):
-                heads = part.unflatten(1, (hole.shape[1], hole.shape[3])).transpose(0, 1)
-                tensors[id(hole)] = heads[None].to(hole.dtype).contiguous()
-        sizes = [hole.shape.numel() * hole.dtype.itemsize for hole in self.others]
-        for hole, part in zip(self.others, data.split(sizes), strict=True):
-            tensors[id(hole)] = part.clone().view(hole.dtype).view(hole.shape).to(hole.device)
+        for placeholders, flat in ((self.keys, keys), (self.values, values)):
+            sizes = [placeholder.shape[1] * placeholder.shape[3] for placeholder in placeholders]
+            for placeholder, part in zip(
+                placeholders, flat[:, : sum(sizes)].split(sizes, 1), strict=True
+            ):
+                heads = part.unflatten(1, (placeholder.shape[1], placeholder.shape[3])).transpose(
+                    0, 1
+                )
+                tensors[id(placeholder)] = heads[None].to(placeholder.dtype).contiguous()
+        sizes = [
+            placeholder.shape.numel() * placeholder.dtype.itemsize for placeholder in self.others
+        ]
+        for placeholder, part in zip(self.others, data.split(sizes), strict=True):
+            tensors[id(placeholder)] = (
+                part.clone().view(placeholder.dtype).view(placeholder.shape).to(placeholder.device)
+            )
         return _copied(self.cache, tensors)
 
 
 def kv_layers(cache: Any, length: int) -> list[Any]:
-    """Those that hold a key and a value for each of so many tokens."""
+    """Return the cache layers that hold a key and a value for each of `length` tokens."""
     return [
-        each
-        for each in _walk(cache, set())
-        if isinstance(each, DynamicLayer)
-        and not each.is_sliding
-        and all(x is not None and x.ndim == 4 for x in (each.keys, each.values))
-        and each.keys.shape[::2] == each.values.shape[::2] == (1, length)  # type: ignore[union-attr]
+        item
+        for item in _walk(cache, set())
+        if isinstance(item, DynamicLayer)
+        and not item.is_sliding
+        and all(x is not None and x.ndim == 4 for x in (item.keys, item.values))
+        and item.keys.shape[::2] == item.values.shape[::2] == (1, length)  # type: ignore[union-attr]
     ]
 
 
 def outline_of(cache: Any, length: int) -> tuple[Outline, list[Tensor]]:
-    """And the tensors beside KV."""
+    """Return the outline of a cache of `length` tokens, and its tensors other than KV."""
     layers = kv_layers(cache, length)
-    keys, values = [each.keys for each in layers], [each.values for each in layers]
-    holes = {id(x): Hole.of(x) for x in _walk(cache, set()) if isinstance(x, Tensor)}
+    keys, values = [item.keys for item in layers], [item.values for item in layers]
+    placeholders = {id(x): Placeholder.of(x) for x in _walk(cache, set()) if isinstance(x, Tensor)}
     kv = {id(x) for x in keys + values}
     others = [x for x in _walk(cache, set()) if isinstance(x, Tensor) and id(x) not in kv]
-    own = ([holes[id(x)] for x in tensors] for tensors in (keys, values, others))
-    return Outline(_copied(cache, holes), *own), others
+    groups = ([placeholders[id(x)] for x in tensors] for tensors in (keys, values, others))
+    return Outline(_copied(cache, placeholders), *groups), others
 
 
 def by_token(tensors: Sequence[Tensor], start: int) -> Tensor:  # [tokens, channels]
+    """Flatten [1, heads, tokens, head_dim] tensors to one row per token, from `start` on."""
     return torch.cat([x[0, :, start:].transpose(0, 1).flatten(1) for x in tensors], 1)
 
 
 def as_bytes(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Concatenate the bytes of the tensors on `device`."""
     parts = (x.to(device).flatten().clone().view(torch.uint8) for x in tensors if x.numel())
     return torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *parts])
 
 
-def _copied(cache: Any, swaps: Mapping[int, Any]) -> Any:
+def _copied(cache: Any, replacements: Mapping[int, Any]) -> Any:
+    """Deep-copy a cache, with objects replaced by id. Modules and configs stay shared."""
     shared = (x for x in _walk(cache, set()) if isinstance(x, nn.Module | PreTrainedConfig))
-    return copy.deepcopy(cache, {id(x): x for x in shared} | dict(swaps))
+    return copy.deepcopy(cache, {id(x): x for x in shared} | dict(replacements))
 
 
 def _walk(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield every object that is reachable from a cache, once."""
     if id(value) in seen:
         return
     seen.add(id(value))
     yield value
-    if isinstance(value, Tensor | Hole | nn.Module | PreTrainedConfig | type):
+    if isinstance(value, Tensor | Placeholder | nn.Module | PreTrainedConfig | type):
         return
     if isinstance(value, list | tuple | dict):
         inner = value.values() if isinstance(value, dict) else value
     else:
         inner = getattr(value, "__dict__", {}).values()
-    for each in inner:
-        yield from _walk(each, seen)
+    for item in inner:
+        yield from _walk(item, seen)
