@@ -12,6 +12,7 @@ from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
 from kvboost.model import KVMover, Rows
 from kvboost.options import Generation
+from tests.bounds import assert_error_within_bound, in_bfloat16
 from tests.models import assert_no_leak, text
 
 
@@ -24,7 +25,8 @@ def check_family(model, engine):
     """The texts are far longer than the windows of the small models."""
     runner = engine._client.runner
     rounds = runner.cache_spec.dtype != torch.float32
-    spread, errors = stock(model, text(9, 50)).std(), []
+    spread, errors, stock_errors = stock(model, text(9, 50)).std(), [], []
+    rounded_model = in_bfloat16(model) if rounds else None
 
     def as_stock(prompt, result, reused=0):
         logits = stock(model, prompt + result.token_ids[:-1])[len(prompt) - 1 :]
@@ -32,7 +34,10 @@ def check_family(model, engine):
         first = (result.first_token_logits - logits[0]).abs()
         chosen = logits.log_softmax(-1)[range(len(logits)), result.token_ids]
         later = (torch.tensor([each.logprob for each in result.logprobs]) - chosen).abs()
-        errors.append(float(first.mean() / spread))
+        if rounds:
+            rounded = stock(rounded_model, prompt)[-1, : runner.vocab_size]
+            errors.append(float(first.mean() / spread))
+            stock_errors.append(float((rounded - logits[0]).abs().mean() / spread))
         assert rounds or max(first.max(), later.max()) < 3e-3 * spread + 2e-6, (
             first.max(),
             later.max(),
@@ -62,8 +67,9 @@ def check_family(model, engine):
         assert repaired.repaired_tokens >= 150
         assert engine.generate(text(7, 9) + prompt + text(8, 20), 1).moved_tokens > 100
         check_rotation(runner, 0.1 if rounds else 1e-3)
-    # KV in 16 bits may send a token to another expert, which moves its logits far.
-    assert median(errors) < 0.1, errors
+    if rounds:
+        # KV in 16 bits may send a token to another expert, which moves its logits far.
+        assert_error_within_bound(median(errors), median(stock_errors))
     assert_no_leak(engine)
 
 

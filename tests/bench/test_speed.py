@@ -10,6 +10,7 @@ from kvboost.bench.speed.contenders import Ours, Run
 from kvboost.bench.speed.floor import Limits, floor_ms
 from kvboost.bench.speed.stock import stock_peers
 from kvboost.bench.speed.workloads import Workload
+from tests.bounds import assert_within_rounding, in_bfloat16
 from tests.models import stock_logits, text, tiny_model
 from tests.tools import needs
 
@@ -33,6 +34,7 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
 
     model = tiny_model(tie_word_embeddings=tied, intermediate_size=96)
     expected = stock_logits(model, ids := tokenizer.encode(ONE.prompts[0]))[0]
+    rounded = stock_logits(in_bfloat16(model), ids)[0]
     with llama_peers(model, tokenizer, 2) as peers:
         assert len(peers) == 4
         for peer in peers:
@@ -40,11 +42,11 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
                 peer.prepare(workload)
                 run = peer.run(workload)
                 assert run.reused == (18 / 22 if workload.seen else 0)
-                torch.testing.assert_close(run.logits, expected, atol=0.1, rtol=0)
+                assert_within_rounding(run.logits, expected, rounded)
             peer.prepare(BATCH)
             rows = [(token, 18 + n, 1, n == 3) for n, token in enumerate(ids[18:])]
             (of_the_second,) = peer._decode(rows)
-            torch.testing.assert_close(torch.from_numpy(of_the_second), expected, atol=0.1, rtol=0)
+            assert_within_rounding(torch.from_numpy(of_the_second), expected, rounded)
 
 
 def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeypatch):

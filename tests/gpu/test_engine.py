@@ -4,6 +4,7 @@ from torch.overrides import TorchFunctionMode
 from kvboost import KVBoost
 from kvboost.model import ModelRunner
 from tests.awq_files import write_awq
+from tests.bounds import assert_logits_within_rounding
 from tests.families import stock
 from tests.model.test_streaming import least_budget
 from tests.models import text, tiny_model
@@ -12,7 +13,10 @@ SMALL = {"num_hidden_layers": 2, "num_key_value_heads": 1, "intermediate_size": 
 
 
 def assert_near(model, prompt, result):
-    assert (result.first_token_logits - stock(model, prompt)[-1]).abs().max() < 0.25
+    if result.exact:
+        assert_logits_within_rounding(result.first_token_logits, model, prompt)
+    else:  # Moved or quantized KV adds an error that is not rounding.
+        assert (result.first_token_logits - stock(model, prompt)[-1]).abs().max() < 0.25
 
 
 def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, monkeypatch):

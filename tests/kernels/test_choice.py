@@ -6,7 +6,8 @@ import pytest
 
 from kvboost import OptionError, kernels
 from kvboost.kernels.native import variants
-from tests.models import stock_logits, text
+from tests.bounds import assert_logits_within_rounding
+from tests.models import text
 
 
 def test_the_fastest_variant_is_the_default_except_in_float32(serve):
@@ -41,7 +42,7 @@ def test_without_the_extension_the_reference_kernels_serve_after_one_warning(
         engine, _ = serve(dtype=None), serve(dtype=None)
     assert ["C kernels are not built" in str(each.message) for each in caught] == [True]
     logits = engine.generate(text(0, 50), 1).first_token_logits
-    assert (logits - stock_logits(model, text(0, 50))).abs().max() < 0.1
+    assert_logits_within_rounding(logits, model, text(0, 50))
 
 
 @pytest.mark.skipif("avx512_bf16" not in variants(), reason="this processor has no AVX-512 BF16")

@@ -4,6 +4,7 @@ import torch
 
 from kvboost.kernels import AttentionParams, Layout, ReferenceKernels, Segment, place_contiguously
 from kvboost.kernels.dense import DenseLayer, DenseWeights, run_layers
+from tests.bounds import assert_within_rounding, bfloat16_products
 
 ROWS = 45
 
@@ -30,21 +31,21 @@ def test_a_fused_layer_equals_the_reference_kernels_in_sequence(native, hidden, 
     *qkv, o, gate, up, down = (weight.float().T for weight in weights)
     normed = reference.rms_norm(x, norms[0], 1e-5)
     q, k, v = ((normed @ each).unflatten(-1, (-1, head_dim)).transpose(1, 2) for each in qkv)
-    y = (
-        x
-        + reference.attend(rotated(q), rotated(k), v, kv[0], layout, AttentionParams(0.3)).flatten(
-            2
-        )
-        @ o
-    )
-    normed = reference.rms_norm(y, norms[1], 1e-5)
-    expected = y + (reference.silu(normed @ gate) * (normed @ up)) @ down
+    inputs = rotated(q), rotated(k), v, kv[0], layout, AttentionParams(0.3)
+    # Float16 weights multiply in float32, so only attention has 16-bit arithmetic.
+    with bfloat16_products():
+        rounded = reference.attend(*inputs)
+
+    def layer_output(attended):
+        y = x + attended.flatten(2) @ o
+        normed = reference.rms_norm(y, norms[1], 1e-5)
+        return y + (reference.silu(normed @ gate) * (normed @ up)) @ down
 
     rotation = angles.cos(), angles.sin()
     with pytest.raises(ValueError, match="do not match the layout's"):
         run_layers(native, [fused], x[:, 1:], *rotation, kv[:1], layout)
     out = run_layers(native, [fused], x, *rotation, kv[1:2], layout)
-    torch.testing.assert_close(out, expected, atol=0.05, rtol=0)
+    assert_within_rounding(out, layer_output(reference.attend(*inputs)), layer_output(rounded))
     torch.testing.assert_close(kv[1], kv[0])
 
     assert torch.equal(

@@ -14,6 +14,7 @@ from kvboost.kernels import (
     Segment,
 )
 from kvboost.kernels.native import NativeKernels, variants
+from tests.bounds import assert_within_rounding, bfloat16_products
 
 CPU = torch.device("cpu")
 reference = ReferenceKernels()
@@ -21,6 +22,17 @@ reference = ReferenceKernels()
 
 def rounded(*shape):
     return torch.randn(*shape).bfloat16().float()
+
+
+def assert_attention_close(native, out, expected, q, k, v, layer, segments, params):
+    """Check attention's output. Only `avx512_bf16` rounds the softmax weights to 16 bits."""
+    if native.name != "avx512_bf16":
+        torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
+        return
+    layout = Layout(segments, k.shape[1], CPU)
+    with bfloat16_products():
+        bfloat16 = reference.attend(q, k, v, layer.clone(), layout, params)
+    assert_within_rounding(out, expected, bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -128,7 +140,7 @@ def test_attention_equals_the_reference(native, heads, kv_heads, head_dim, windo
         out = kernels.attend(q, k, v, layer, layout, params)
         outcomes.append((out, layout.attention_scores, layer))
     (out, attention_scores, layer), expected = outcomes
-    torch.testing.assert_close(out, expected[0], atol=1e-2, rtol=0)
+    assert_attention_close(native, out, expected[0], q, k, v, pool, segments, params)
     torch.testing.assert_close(attention_scores, expected[1], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(layer, expected[2], atol=0, rtol=0, equal_nan=True)
     assert (attention_scores[-1].sum() == pytest.approx(heads)) == (
@@ -257,13 +269,14 @@ def test_attention_in_parts_equals_the_whole(native, window):
         AttentionParams(0.2, window, 4.0, torch.randn(6)),
     )
     expected = native.attend(q, k, v, layer, whole := Layout(segments, 2, CPU), params)
-    for kernels, tolerance in ((native, 0), (reference, 1e-2)):
+    outcomes = []
+    for kernels in (native, reference):
         layout = Layout(segments, 2, CPU)
         parts = [Part(layer, layout, x) for x in (range(128), range(128, 384), range(384, 512))]
-        out = kernels.attend_parts(q, parts.copy, layout, params)
-        torch.testing.assert_close(
-            (out, layout.attention_scores),
-            (expected, whole.attention_scores),
-            atol=tolerance,
-            rtol=0,
+        outcomes.append(
+            (kernels.attend_parts(q, parts.copy, layout, params), layout.attention_scores)
         )
+    torch.testing.assert_close(outcomes[0], (expected, whole.attention_scores), atol=0, rtol=0)
+    out, attention_scores = outcomes[1]
+    torch.testing.assert_close(attention_scores, whole.attention_scores, atol=1e-4, rtol=1e-4)
+    assert_attention_close(native, expected, out, q, k, v, layer, segments, params)

@@ -8,7 +8,8 @@ from kvboost.model.runner.batched import BatchedRunner
 from kvboost.options import Generation
 from scripts.small_models import small_model
 from tests.adapters import save_adapter
-from tests.models import assert_as_stock, stock_logits, text, tiny_model
+from tests.bounds import assert_logits_within_rounding
+from tests.models import assert_as_stock, text, tiny_model
 from tests.server.hosts import until
 
 KINDS = {
@@ -54,7 +55,7 @@ def test_an_adapter_leaves_the_other_rows_of_its_batch_bit_identical(serve, mode
     alone = [engine.generate(text(0, 60), 1, "baseline", adapter=name) for name in (None, "a")]
     for one, other in zip(alone, mixed(engine, text(0, 60), (None, "a")), strict=True):
         assert torch.equal(one.first_token_logits, other.first_token_logits)
-    assert (alone[1].first_token_logits - stock_logits(oracle, text(0, 60))).abs().max() < 0.15
+    assert_logits_within_rounding(alone[1].first_token_logits, oracle, text(0, 60))
     assert engine.generate([7, *text(0, 60), *text(1, 20)], 1, adapter="a").moved_tokens
 
 

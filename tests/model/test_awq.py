@@ -6,7 +6,8 @@ from kvboost import KVBoost, ModelError
 from kvboost.model.layers.replacements import linears_of
 from kvboost.model.loaders.awq import AwqLinear
 from tests.awq_files import words, write_awq
-from tests.families import check_family, stock
+from tests.bounds import assert_logits_within_rounding
+from tests.families import check_family
 from tests.models import real_model, real_tokenizer, tiny_model
 
 
@@ -53,7 +54,7 @@ def test_smollm2_in_four_bits(tmp_path):
     oracle = write_awq(real_model(), real_tokenizer(), tmp_path)
     ids = real_tokenizer().encode("The capital of France is")
     result = KVBoost.from_pretrained(tmp_path).generate(ids, 8)
-    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 0.3
+    assert_logits_within_rounding(result.first_token_logits, oracle, ids)
     assert "Paris" in result.output_text
 
 

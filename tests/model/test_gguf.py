@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from kvboost import KVBoost, ModelError
 from kvboost.model.layers.replacements import linears_of
-from tests.families import check_family, stock
+from tests.bounds import assert_logits_within_rounding
+from tests.families import check_family
 from tests.gguf_files import write_gguf
 from tests.model.test_families import ORIGINAL, phi3, scaled
 from tests.models import REAL, byte_tokenizer, real_model, text, tiny_model
@@ -99,8 +100,7 @@ def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
     )
     assert (result.prompt_tokens, result.finish_reason) == (len(ids), "stop")
     assert "Paris" in result.output_text
-    expected = stock(as_stored(real_model(), "Q8_0"), ids)[-1]
-    assert (result.first_token_logits - expected).abs().max() < 0.5
+    assert_logits_within_rounding(result.first_token_logits, as_stored(real_model(), "Q8_0"), ids)
 
 
 def test_a_tokenizer_follows_llama_cpps_defaults_or_is_refused(tmp_path, monkeypatch):

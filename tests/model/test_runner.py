@@ -11,6 +11,7 @@ from kvboost.kernels import Segment
 from kvboost.kernels.native import variants
 from kvboost.model import KVMover, Rows, make_runner
 from kvboost.options import Options
+from tests.bounds import assert_logits_within_rounding, assert_within_rounding, in_bfloat16
 from tests.models import FAMILIES, assert_as_stock, real_model, stock_logits, text, tiny_model
 
 CPU = torch.device("cpu")
@@ -29,21 +30,31 @@ def build(name):
     return real_model() if name == "real" else tiny_model(name)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), (None, 2e-2)])
+@pytest.mark.parametrize("dtype", ["float32", None])
 @pytest.mark.parametrize("name", [*FAMILIES, *SCALINGS, "real"])
-def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype, tolerance):
+def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype):
     model, tokens, index = build(name), text(0, 30), np.arange(30)
     runner = make_runner(model, CPU, Options(dtype=dtype))
     pool = KVPool(runner.cache_spec, 60 * runner.cache_spec.bytes_per_token, CPU)
+    rounded = in_bfloat16(model)
+    del rounded.model.layers[1:]  # Stock bfloat16 is slow, and only the first layer is compared.
+
+    @torch.inference_mode()
+    def keys_of(stock_model, start):
+        positions = torch.tensor(index + start)[None]
+        output = stock_model.model(torch.tensor([tokens]), position_ids=positions)
+        return output.cache.layers[0].keys[0]
+
     for old, new in [(0, 901), (990, 3)]:
         runner.run([Rows(np.array(tokens), index + old, Segment(index, index), 0)], pool)
         KVMover(runner.kernels, pool.kv, runner.frequencies()).move(
             index, index + 30, index + old, index + new
         )
-        with torch.inference_mode():
-            stock = model(torch.tensor([tokens]), position_ids=torch.tensor(index + new)[None])
-        fresh = stock.cache.layers[0].keys[0]
-        assert (pool.kv[0, 0, :, 30:] - fresh).abs().max() < tolerance * fresh.abs().max()
+        moved, fresh = pool.kv[0, 0, :, 30:], keys_of(model, new)
+        if dtype == "float32":
+            assert (moved - fresh).abs().max() < 1e-5 * fresh.abs().max()
+        else:
+            assert_within_rounding(moved, fresh, keys_of(rounded, new))
         assert (pool.kv[0, 0, :, :30] - fresh).abs().max() > 0.2 * fresh.abs().max()
 
 
@@ -78,9 +89,9 @@ def test_weights_keep_the_checkpoints_precision(serve, dtype):
     model = tiny_model(attention_bias=True, mlp_bias=True, hidden_act="gelu")
     for parameter in model.parameters():
         parameter.copy_((parameter * 1.003).to(dtype))
-    expected = stock_logits(model, text(0, 80))
+    expected, rounded = (stock_logits(x, text(0, 80))[0] for x in (model, in_bfloat16(model)))
     result = serve(model.to(dtype), dtype=None).generate(text(0, 80), 1)
-    assert (result.first_token_logits - expected).abs().max() < 0.1
+    assert_within_rounding(result.first_token_logits, expected, rounded)
 
 
 def test_the_native_path_keeps_only_packed_weights(tokenizer):
@@ -165,8 +176,6 @@ def test_a_layer_of_other_modules_keeps_the_general_path(serve):
     model = tiny_model()
     model.model.layers[1].input_layernorm = torch.nn.RMSNorm(64, 1e-6)
     engine = serve(model, dtype=None)
-    expected = stock_logits(model, text(0, 40))[0]
-    torch.testing.assert_close(
-        engine.generate(text(0, 40), 1).first_token_logits, expected, atol=0.1, rtol=0
-    )
+    logits = engine.generate(text(0, 40), 1).first_token_logits
+    assert_logits_within_rounding(logits, model, text(0, 40))
     assert engine.support.fused_layers == 2

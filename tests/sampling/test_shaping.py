@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvboost import OptionError
+from tests.bounds import assert_within_rounding, in_bfloat16
 from tests.models import stock_logits, text
 
 
@@ -29,13 +30,18 @@ def test_logprobs_of_a_cached_prompt_and_its_reply_are_the_stock_models(serve, m
     how = {"logprobs": 3, "prompt_logprobs": 3, "do_sample": True, "temperature": 2, "seed": 0}
     result, _ = engine.generate_batch([prompt, text(1, 70)], 5, ignore_eos=True, **how)
     whole, found = prompt + result.token_ids, result.prompt_logprobs + result.logprobs
-    stock, limit = stock_logits(model, whole[:-1], 0).log_softmax(-1), 1e-3 if dtype else 0.1
     assert [each.token for each in found] == whole[1:]
     ours = torch.tensor([[each.logprob, *(value for _, value in each.top)] for each in found])
-    expected = torch.cat(
-        [stock.gather(1, torch.tensor(whole[1:])[:, None]), stock.topk(3).values], 1
-    )
-    torch.testing.assert_close(ours, expected, atol=limit, rtol=0)
+
+    def logprobs_of(stock_model):
+        stock = stock_logits(stock_model, whole[:-1], 0).log_softmax(-1)
+        chosen = stock.gather(1, torch.tensor(whole[1:])[:, None])
+        return torch.cat([chosen, stock.topk(3).values], 1)
+
+    if dtype == "float32":
+        torch.testing.assert_close(ours, logprobs_of(model), atol=1e-3, rtol=0)
+    else:
+        assert_within_rounding(ours, logprobs_of(model), logprobs_of(in_bfloat16(model)))
 
 
 @pytest.mark.parametrize("seed", range(4))

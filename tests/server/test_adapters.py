@@ -3,6 +3,7 @@ import pytest
 import requests
 
 from tests.adapters import save_adapter
+from tests.bounds import FACTOR, in_bfloat16
 from tests.models import stock_logits, text, tiny_model
 from tests.server.hosts import HELLO, post
 
@@ -14,7 +15,13 @@ def first_token(url, name):
 
 
 def best(model):
-    return pytest.approx(float(stock_logits(model, text(0, 30)).log_softmax(-1).max()), abs=0.05)
+    """Return the top logprob after the prompt, to within 16-bit rounding."""
+    stock, rounded = (
+        stock_logits(x, text(0, 30), 0).log_softmax(-1).amax(-1)
+        for x in (model, in_bfloat16(model))
+    )
+    # The error of a single value can be near zero by chance, so every position counts.
+    return pytest.approx(float(stock[-1]), abs=FACTOR * float((rounded - stock).abs().max()))
 
 
 def test_an_operator_loads_replaces_and_unloads_while_serving(host, tmp_path):

@@ -10,6 +10,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from tests.bounds import assert_within_rounding, in_bfloat16
 from tests.models import stock_logits, text
 from tests.server.hosts import HELLO
 
@@ -83,13 +84,15 @@ def test_echo_gives_the_stock_models_logprobs_even_for_a_cached_prompt(client, m
         # The SDK's types have no room for the null that stands for the first token.
         found = json.loads(client.completions.with_raw_response.create(**GREEDY, **asked).text)
         for prompt, choice in zip(prompts, found["choices"], strict=True):
-            stock = stock_logits(model, prompt, 0).log_softmax(-1)
+            stock, rounded = (
+                stock_logits(x, prompt, 0).log_softmax(-1) for x in (model, in_bfloat16(model))
+            )
             first, *rest = choice["logprobs"]["token_logprobs"]
-            expected = stock[range(len(prompt)), [*prompt[1:], stock[-1].argmax()]]
+            chosen = range(len(prompt)), [*prompt[1:], stock[-1].argmax()]
             assert first is None
-            torch.testing.assert_close(torch.tensor(rest), expected, atol=0.1, rtol=0)
+            assert_within_rounding(torch.tensor(rest), stock[chosen], rounded[chosen])
             tops = [max(each.values()) for each in choice["logprobs"]["top_logprobs"][1:]]
-            torch.testing.assert_close(torch.tensor(tops), stock.amax(-1), atol=0.1, rtol=0)
+            assert_within_rounding(torch.tensor(tops), stock.amax(-1), rounded.amax(-1))
 
 
 def test_echo_with_no_new_tokens_gives_the_prompt_alone(client):
