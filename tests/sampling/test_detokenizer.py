@@ -5,36 +5,42 @@ from transformers import LlamaTokenizer
 from kvboost.sampling.detokenizer import Detokenizer
 
 
-def pieces(tokenizer, tokens, stops=(), prompt_end=()):
-    reply, given_out = Detokenizer(tokenizer, list(prompt_end), stops), []
+def deltas(tokenizer, tokens, stops=(), prompt_end=()):
+    detokenizer, emitted = Detokenizer(tokenizer, list(prompt_end), stops), []
     for token in tokens:
-        given_out.append(reply.add(token))
-        if reply.stopped:
+        emitted.append(detokenizer.add(token))
+        if detokenizer.stopped:
             break
-    given_out.append(reply.finish())
-    assert "".join(given_out) == reply.text
-    return given_out
+    emitted.append(detokenizer.finish())
+    assert "".join(emitted) == detokenizer.text
+    return emitted
 
 
 @given(st.lists(st.integers(0, 257), max_size=30), st.lists(st.integers(0, 255), max_size=8))
-def test_the_pieces_add_up_to_the_decoded_reply(tokenizer, tokens, prompt_end):
+def test_the_deltas_add_up_to_the_decoded_output(tokenizer, tokens, prompt_end):
     expected = tokenizer.decode(tokens, skip_special_tokens=True)
-    assert "".join(pieces(tokenizer, tokens, prompt_end=prompt_end)) == expected
+    assert "".join(deltas(tokenizer, tokens, prompt_end=prompt_end)) == expected
 
 
 @given(st.text("abé", max_size=20), st.text("abé", min_size=1, max_size=4))
-def test_no_part_of_a_stop_string_is_given_out(tokenizer, text, stop):
+def test_no_part_of_a_stop_string_is_emitted(tokenizer, text, stop):
     tokens = tokenizer.encode(text, add_special_tokens=False)
-    assert "".join(pieces(tokenizer, tokens, [stop])) == text.partition(stop)[0]
+    assert "".join(deltas(tokenizer, tokens, [stop])) == text.partition(stop)[0]
 
 
 def test_text_is_held_no_longer_than_it_must_be(tokenizer):
     tokens = tokenizer.encode("aEbé", add_special_tokens=False)
-    assert pieces(tokenizer, tokens, ["END"]) == ["a", "", "Eb", "", "é", ""]
+    assert deltas(tokenizer, tokens, ["END"]) == ["a", "", "Eb", "", "é", ""]
 
 
 def test_sentencepiece_keeps_its_spaces_and_its_fallback_bytes():
     symbols = ["<unk>", "<s>", "</s>", "▁Hello", "▁world", "<0xC3>", "<0xA9>"]
     tokenizer = LlamaTokenizer(vocab={symbol: n for n, symbol in enumerate(symbols)}, merges=[])
-    assert "".join(pieces(tokenizer, [4, 1, 4], prompt_end=[3])) == " world world"
-    assert "".join(pieces(tokenizer, [5, 6, 4], prompt_end=[3, 5, 6])) == "é world"
+    assert "".join(deltas(tokenizer, [4, 1, 4], prompt_end=[3])) == " world world"
+    assert "".join(deltas(tokenizer, [5, 6, 4], prompt_end=[3, 5, 6])) == "é world"
+
+
+def test_invalid_and_incomplete_fallback_bytes_become_replacement_characters():
+    symbols = ["<unk>", "<s>", "</s>", "▁world", "<0x54>", "<0x86>", "<0xC3>"]
+    tokenizer = LlamaTokenizer(vocab={symbol: n for n, symbol in enumerate(symbols)}, merges=[])
+    assert deltas(tokenizer, [4, 5, 3, 6]) == ["T", "", "\ufffd world", "", "\ufffd"]

@@ -1,4 +1,9 @@
-"""Turns a reply's tokens into text as they come."""
+"""Incremental detokenization with stop strings.
+
+`tokenizers.decoders.DecodeStream` cannot replace the decoding here. It has no flush, so it drops an
+incomplete character at the end of the output; it raises "Invalid prefix" when a byte-fallback model
+emits invalid UTF-8; and it needs a tokenizer with a Rust backend.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -6,11 +11,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-BROKEN = "\N{REPLACEMENT CHARACTER}"
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Gives out only text that is final: never half a character, nor any part of a stop string."""
+    """Converts one request's output tokens to text deltas.
+
+    It emits only text that is final: never part of a character, nor any part of a stop string.
+    `prompt_end` is the last few prompt tokens, which the first output token is decoded after.
+    """
 
     def __init__(
         self,
@@ -23,41 +32,45 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._stops = stops
         self._keep_special = keep_special
-        self.text = ""  # all that was given out
-        self.stopped: str | None = None  # by this stop string
-        self._held = ""  # may yet turn into a stop string
-        self._undecoded: list[int] = []
+        self.text = ""  # all text emitted so far
+        self.stopped: str | None = None  # the stop string that matched, if any
+        self._held = ""  # decoded text that may be the start of a stop string
+        self._pending: list[int] = []  # tokens that do not yet decode to complete characters
         # A token's text depends on the one before it: SentencePiece drops a leading space.
         self._context: list[int] = []
         for start in reversed(range(len(prompt_end))):
-            if (text := self._decode(prompt_end[start:])) and BROKEN not in text:
+            if (text := self._decode(prompt_end[start:])) and REPLACEMENT not in text:
                 self._context = prompt_end[start:]
                 break
 
     def add(self, token: int) -> str:
-        self._undecoded.append(token)
-        text = self._fresh_text()
-        if not text or text.endswith(BROKEN):
+        """Append a token and return the text that it makes final, which may be empty."""
+        self._pending.append(token)
+        text = self._decode_pending()
+        if not text or text.endswith(REPLACEMENT):
             return ""
-        self._context, self._undecoded = self._undecoded, []
-        return self._release(text, last=False)
+        self._context, self._pending = self._pending, []
+        return self._emit(text, last=False)
 
     def finish(self) -> str:
-        """Whatever was still held back."""
-        return "" if self.stopped else self._release(self._fresh_text(), last=True)
+        """Return the text still held back. An incomplete character becomes U+FFFD."""
+        return "" if self.stopped else self._emit(self._decode_pending(), last=True)
 
-    def _fresh_text(self) -> str:
-        before, both = self._decode(self._context), self._decode(self._context + self._undecoded)
-        return both[len(before) :] if both.startswith(before) else self._decode(self._undecoded)
+    def _decode_pending(self) -> str:
+        """Return the text that the pending tokens add after the context tokens."""
+        before, both = self._decode(self._context), self._decode(self._context + self._pending)
+        # With byte fallback, one invalid byte also changes how the bytes before it decode.
+        return both[len(before) :] if both.startswith(before) else self._decode(self._pending)
 
-    def _release(self, text: str, *, last: bool) -> str:
+    def _emit(self, text: str, *, last: bool) -> str:
+        """Emit text up to the first stop string, holding back a partial match unless `last`."""
         text = self._held + text
         end = len(text)
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, self.stopped = min(found)
+        if matches := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, self.stopped = min(matches)
         elif not last:
-            opens = (at for at in range(end) if any(s.startswith(text[at:]) for s in self._stops))
-            end = next(opens, end)
+            partial = (at for at in range(end) if any(s.startswith(text[at:]) for s in self._stops))
+            end = next(partial, end)
         self._held = text[end:]
         self.text += text[:end]
         return text[:end]
