@@ -54,7 +54,7 @@ def test_a_misspelling_is_named_with_its_likely_meaning(monkeypatch):
         Options.resolve({})
 
 
-def test_variables_stand_between_arguments_and_defaults(monkeypatch):
+def test_environment_variables_override_defaults_but_not_arguments(monkeypatch):
     monkeypatch.setenv("KVBOOST_CHUNK_SIZE", "32")
     monkeypatch.setenv("KVBOOST_MAX_CHUNKS", "7")
     monkeypatch.setenv("KVBOOST_TRUST_REMOTE_CODE", "false")

@@ -13,12 +13,12 @@ def marks(*texts):
     return marks_of(np.concatenate(texts))
 
 
-def send(affinity, own, running=IDLE, cache_tokens=10_000):
-    affinity.sent(chosen := affinity.ranked(own, running)[0], own, cache_tokens)
+def send(affinity, request_marks, running=IDLE, cache_tokens=10_000):
+    affinity.sent(chosen := affinity.ranked(request_marks, running)[0], request_marks, cache_tokens)
     return chosen
 
 
-def test_a_text_has_its_marks_wherever_it_stands_and_only_under_its_seed():
+def test_marks_depend_on_the_text_and_the_seed_but_not_the_position():
     data = bytes(text(0, 2000))
     assert set(marks(text(0, 500))) < set(marks(text(1, 77), text(0, 500)))
     assert set(marks_of(data, 1)) <= set(marks_of(b"ab" + data, 1))

@@ -53,7 +53,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # The engine imports torch, which takes seconds that `kvboost --help` should not.
+    # Imported lazily: the engine needs torch, which would add seconds to `kvboost --help`.
     if name in ("AsyncStream", "KVBoost", "Stream"):
         from kvboost import api
 

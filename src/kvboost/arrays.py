@@ -1,4 +1,4 @@
-"""The arrays that tokens, positions and slots travel in."""
+"""The integer array type for token ids, positions and slots, and operations on it."""
 
 from itertools import pairwise
 from typing import Any
@@ -12,7 +12,7 @@ MIXER = np.uint64(0x9E3779B97F4A7C15)  # multiplying by it carries every bit int
 
 
 def common_prefix(a: Ints, b: Ints) -> int:
-    """How many leading elements `a` and `b` share."""
+    """Return the length of the common prefix of `a` and `b`."""
     length = min(len(a), len(b))
     if not length:
         return 0
@@ -22,13 +22,13 @@ def common_prefix(a: Ints, b: Ints) -> int:
 
 
 def runs(numbers: Ints) -> list[tuple[int, int, int]]:
-    """Each run of consecutive numbers: where it begins, its first number, and its length."""
+    """Return (start index, first value, length) for each run of consecutive numbers."""
     edges = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
     return [(a, int(numbers[a]), b - a) for a, b in pairwise(edges) if a < b]
 
 
 def window_hashes(values: NDArray[Any], window: int, seed: int = 0) -> NDArray[np.uint64]:
-    """Item `i` is the hash of the `window` values from `i` on."""
+    """Return the hash of each sliding window: item `i` covers `values[i : i + window]`."""
     count = max(0, len(values) - window + 1)
     wide, hashes = values.astype(np.uint64), np.full(count, seed, np.uint64)
     for offset in range(window):

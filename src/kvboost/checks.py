@@ -1,4 +1,4 @@
-"""Checks of single values. Each gives back the value to use, or says what it must be."""
+"""Validators for single values. Each returns the value to use, or raises `Must`."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from typing import Any
 from kvboost.errors import OptionError
 
 Check = Callable[[Any], Any]
-DEEPEST_JSON = 64
+MAX_JSON_DEPTH = 64
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -24,19 +24,23 @@ _UNITS = {"": 1, "b": 1} | {
 
 
 class Must(Exception):
-    """Completes the sentence "<name> must be ..."."""
+    """Raised by a validator. Its message completes the sentence "<name> must be ..."."""
 
 
 def checked(name: str, value: Any, check: Check, *, secret: bool = False) -> Any:
+    """Run `check` on a value, raising an `OptionError` that names it if it is invalid.
+
+    The message includes the value unless it is `secret`.
+    """
     try:
         return check(value)
     except Must as must:
-        given = "" if secret else f", not {shown(value)}"
-        raise OptionError(f"{name} must be {must}{given}") from None
+        actual = "" if secret else f", not {shown(value)}"
+        raise OptionError(f"{name} must be {must}{actual}") from None
 
 
 def shown(value: Any) -> str:
-    """Short enough for a message."""
+    """Return a repr of the value that is short enough for an error message."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python refuses to print thousands of digits
@@ -44,6 +48,8 @@ def shown(value: Any) -> str:
 
 
 def whole(least: int, most: int | None = None) -> Check:
+    """Return a validator for integers from `least` to `most`, inclusive."""
+
     def check(value: Any) -> int:
         is_whole = isinstance(value, Integral) and not isinstance(value, bool)
         if is_whole and value >= least and (most is None or value <= most):
@@ -55,6 +61,8 @@ def whole(least: int, most: int | None = None) -> Check:
 
 
 def number(limits: str, holds: Callable[[float], bool]) -> Check:
+    """Return a validator for finite numbers that satisfy `holds`, which `limits` describes."""
+
     def check(value: Any) -> float:
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         if is_number and abs(value) < 1e300 and holds(value):
@@ -69,7 +77,7 @@ seconds = number("of seconds, above 0 and up to 1e9", lambda x: 0 < x <= 1e9)
 
 
 def one_of(choices: Iterable[str]) -> Check:
-    """Choices may be a `StrEnum`, whose member then comes back."""
+    """Return a validator for a set of choices. Given a `StrEnum`, it returns the enum member."""
 
     def check(value: Any) -> str | StrEnum:
         for choice in choices:
@@ -93,6 +101,7 @@ def text(value: Any) -> str:
 
 
 def texts(value: Any) -> tuple[str, ...]:
+    """Validate a non-empty string or a list of them, and return a tuple."""
     values = [value] if isinstance(value, str) else value
     if isinstance(values, list | tuple) and all(isinstance(v, str) and v for v in values):
         return tuple(values)
@@ -100,23 +109,24 @@ def texts(value: Any) -> tuple[str, ...]:
 
 
 def json_object(value: Any) -> str:
-    """Given as a dictionary or as its text; gives the text."""
+    """Validate a JSON object given as a dictionary or as text, and return it as text."""
     with suppress(TypeError, ValueError, RecursionError):
         parsed = json.loads(value) if isinstance(value, str) else value
-        written = json.dumps(parsed, allow_nan=False)
-        if isinstance(parsed, dict) and not nests_too_deeply(written.encode()):
-            return written
-    raise Must(f"a JSON object that nests at most {DEEPEST_JSON} deep")
+        serialized = json.dumps(parsed, allow_nan=False)
+        if isinstance(parsed, dict) and not nests_too_deeply(serialized.encode()):
+            return serialized
+    raise Must(f"a JSON object that nests at most {MAX_JSON_DEPTH} deep")
 
 
 def nests_too_deeply(data: bytes) -> bool:
-    """Of JSON in UTF-8, without parsing it."""
+    """Return whether UTF-8 JSON exceeds the nesting limit, without parsing it."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     brackets = re.sub(rb"[^][{}]+", b"", b"".join(unescaped.split(b'"')[::2]))
-    return any(n > DEEPEST_JSON for n in accumulate(1 if b in b"[{" else -1 for b in brackets))
+    return any(n > MAX_JSON_DEPTH for n in accumulate(1 if b in b"[{" else -1 for b in brackets))
 
 
 def size(value: Any) -> int:
+    """Parse a byte count, given as a number or as text such as "500MB" or "4GiB"."""
     if isinstance(value, str | Real) and not isinstance(value, bool):
         match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([a-z]*)\s*", str(value).lower())
         if match and match[2] in _UNITS and 1 <= float(match[1]) * _UNITS[match[2]] < math.inf:

@@ -1,11 +1,11 @@
-"""The errors that KVBoost raises on purpose. Those caused by input are also `ValueError`s."""
+"""KVBoost's exception types. Those caused by bad input are also `ValueError`s."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class KVBoostError(Exception):
-    """The base of them all."""
+    """Base class of every error that KVBoost raises on purpose."""
 
 
 class OptionError(KVBoostError, ValueError):
@@ -38,7 +38,10 @@ class ClosedError(KVBoostError, RuntimeError):
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Around loading: the hub, the file formats and the configs each raise their own errors."""
+    """Re-raise any other error from model loading as a `ModelError` that starts with `what`.
+
+    The Hub, the file formats and the configs each raise their own exception types.
+    """
     try:
         yield
     except KVBoostError:

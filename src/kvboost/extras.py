@@ -1,10 +1,10 @@
-"""The optional packages, and how to get one that is missing."""
+"""Checks for optional dependencies, with install instructions for missing ones."""
 
 from importlib.util import find_spec
 
 from kvboost.errors import KVBoostError, OptionError
 
-MODULES = {  # by the extra of pyproject.toml that installs them
+MODULES = {  # import names, keyed by the extra in pyproject.toml that installs them
     "cluster": ("ray",),
     "examples": ("dotenv",),
     "gguf": ("gguf", "accelerate"),
@@ -25,7 +25,7 @@ def how_to_install(extra: str) -> str:
     return f"`pip install '.[{extra}]'` in the clone"
 
 
-def require_extra(extra: str, user: str, error: type[KVBoostError] = OptionError) -> None:
-    """`user` is what needs it, such as "--plot"."""
+def require_extra(extra: str, feature: str, error: type[KVBoostError] = OptionError) -> None:
+    """Raise `error` if an extra is not installed. `feature` names what needs it, like "--plot"."""
     if not has_extra(extra):
-        raise error(f"{user} needs {how_to_install(extra)}")
+        raise error(f"{feature} needs {how_to_install(extra)}")

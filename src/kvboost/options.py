@@ -1,4 +1,4 @@
-"""Every option, defined once for Python, the command line and the environment."""
+"""Engine and generation options, defined once for Python, the command line and the environment."""
 
 import json
 import os
@@ -16,48 +16,65 @@ from kvboost.checks import Check, Must, checked
 from kvboost.errors import OptionError
 
 DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
-MOST_LOGPROBS = 20
+MAX_LOGPROBS = 20
 
 
 class GenerationMode(StrEnum):
+    """How a request uses the KV cache."""
+
     BASELINE = "baseline"  # neither reads nor writes the cache
-    PREFIX_CACHE = "prefix_cache"  # reuses exact prefixes only
+    PREFIX_CACHE = "prefix_cache"  # prefix caching: reuses exact prefixes only
     CHUNK_KV_REUSE = "chunk_kv_reuse"  # also reuses moved text
 
 
 class RecomputeStrategy(StrEnum):
-    AUTO = "auto"  # seams, and what the question attends to
-    SELECTIVE = "selective"  # seams, and what deviates at an early layer
-    CACHEBLEND = "cacheblend"  # what deviates at an early layer
-    NONE = "none"  # rotation only
+    """How the moved tokens to repair (recompute in their new context) are chosen.
+
+    A seam is the start of a moved span, where the preceding text differs from when it was cached.
+    """
+
+    AUTO = "auto"  # seams, then the tokens that the question attends to most
+    SELECTIVE = "selective"  # seams, then the tokens whose KV deviates most at an early layer
+    CACHEBLEND = "cacheblend"  # the tokens whose KV deviates most at an early layer
+    NONE = "none"  # RoPE rotation only; nothing is recomputed
 
 
 class ChunkStrategy(StrEnum):
+    """Where cached text is split into chunks, the unit of eviction."""
+
     FIXED = "fixed"  # every `chunk_size` tokens
     SEMANTIC = "semantic"  # at the last sentence or paragraph end within `chunk_size`
-    DOCUMENT = "document"  # one chunk for all that is new in a prompt or a reply
+    DOCUMENT = "document"  # one chunk for all the new tokens of a prompt or an output
     ADAPTIVE = "adaptive"  # as fixed, and also where texts are seen to diverge
 
 
 class Eviction(StrEnum):
-    AUTO = "auto"  # by uses, age, size and the cost to recompute
+    """The policy that ranks cached chunks for eviction."""
+
+    AUTO = "auto"  # by hit count, age, size and the cost to recompute
     LRU = "lru"
-    FREQUENCY = "frequency"  # by uses and age
+    FREQUENCY = "frequency"  # by hit count and age
     IMPORTANCE = "importance"  # by the norm of the keys, and age
 
 
 class Speculation(StrEnum):
-    AUTO = "auto"  # lookup, and the draft model if there is one
+    """The source of draft tokens for speculative decoding."""
+
+    AUTO = "auto"  # the n-gram proposer, and the draft model if there is one
     OFF = "off"
-    LOOKUP = "lookup"  # in the text so far, and in the namespace's cached text
-    DRAFT = "draft"  # by the draft model alone
+    LOOKUP = "lookup"  # n-gram matches in the sequence so far and in the namespace's cached text
+    DRAFT = "draft"  # the draft model only
 
 
 REMOTE_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "s3")
 
 
 def _option(default: Any, kind: type, check: Check, help: str, *, secret: bool = False) -> Any:
-    """`kind` is what a flag's or a variable's text is read as."""
+    """Declare an option as a dataclass field.
+
+    `kind` is the type that a flag or environment variable is parsed as. The value of a `secret`
+    option is left out of reprs and error messages.
+    """
     metadata = {"kind": kind, "check": check, "help": help, "secret": secret}
     return field(default=default, metadata=metadata, repr=not secret)
 
@@ -106,14 +123,14 @@ def _remote(value: Any) -> str:
 _penalty = checks.number("from -2 to 2", lambda x: -2 <= x <= 2)
 
 
-def _top(value: Any) -> int | None:
-    """True asks for no tokens beside the chosen one."""
+def _logprob_count(value: Any) -> int | None:
+    """Return how many top logprobs to report. True means 0: the chosen token's logprob only."""
     if isinstance(value, bool):
         return 0 if value else None
-    return int(checks.whole(0, MOST_LOGPROBS)(value))
+    return int(checks.whole(0, MAX_LOGPROBS)(value))
 
 
-def _bias(value: Any) -> tuple[tuple[int, float], ...]:
+def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
     token, amount = checks.whole(0), checks.number("", lambda x: abs(x) <= 100)
     with suppress(Must, TypeError, ValueError, RecursionError):
         pairs = dict(json.loads(value) if isinstance(value, str) else value).items()
@@ -121,213 +138,368 @@ def _bias(value: Any) -> tuple[tuple[int, float], ...]:
     raise Must("a mapping from token ids to numbers from -100 to 100")
 
 
-def _checked(name: str, value: Any, option: Any) -> Any:
+def _validate(name: str, value: Any, option: Any) -> Any:
     return checked(name, value, option.metadata["check"], secret=option.metadata["secret"])
 
 
-class _Checked:
-    """A dataclass of `_option` fields. None stands for the default."""
+class _ValidatedOptions:
+    """Base of the dataclasses made of `_option` fields. A value of None selects the default."""
 
     __dataclass_fields__: Any
 
     def __post_init__(self) -> None:
-        for name, each in self.__dataclass_fields__.items():
+        for name, option in self.__dataclass_fields__.items():
             value = getattr(self, name)
-            value = each.default if value is None else _checked(name, value, each)
+            value = option.default if value is None else _validate(name, value, option)
             object.__setattr__(self, name, value)
 
     @classmethod
     def named(cls, values: Mapping[str, Any]) -> Self:
+        """Build from a mapping, raising `OptionError` for an unknown name."""
         for name in values:
             if name not in cls.__dataclass_fields__:
-                raise _unknown(name, cls.__dataclass_fields__)
+                raise _unknown_option(name, cls.__dataclass_fields__)
         return cls(**values)
 
 
 @dataclass(frozen=True)
-class Options(_Checked):
-    """How an engine is set up."""
+class Options(_ValidatedOptions):
+    """Engine options, fixed when the engine is created."""
 
     strict: bool = _option(
-        True, bool, checks.flag, "Refuse a model in which text cannot be moved. Default: yes."
+        True,
+        bool,
+        checks.flag,
+        "Reject a model whose cached KV cannot be moved to new positions. With --no-strict, such "
+        "a model runs with prefix caching only. Default: strict.",
     )
-    device: str | None = _option(None, str, _device, "cpu, cuda or mps. Default: the best present.")
+    device: str | None = _option(
+        None,
+        str,
+        _device,
+        "Device to run on: cpu, mps, cuda or cuda:N. Default: the best available.",
+    )
     dtype: str | None = _option(
         None,
         str,
         _dtype,
-        "Of the weights. Default: the checkpoint's. float32 makes KV and activations so too.",
+        "Data type of the weights: float32, bfloat16 or float16. float32 also applies to the KV "
+        "cache and activations. Default: the checkpoint's.",
     )
-    chunk_size: int = _option(128, int, checks.whole(1, 1 << 20), "Tokens in a unit of eviction.")
+    chunk_size: int = _option(
+        128,
+        int,
+        checks.whole(1, 1 << 20),
+        "Tokens per chunk, the unit in which the KV cache is stored and evicted.",
+    )
     chunk_strategy: ChunkStrategy = _option(  # noqa: RUF009
         ChunkStrategy.FIXED,
         str,
         checks.one_of(ChunkStrategy),
-        "Where chunks end: fixed, semantic, document or adaptive.",
+        "Where chunks end: fixed (every chunk size), semantic (at sentence ends), document (one "
+        "per prompt or output) or adaptive (as fixed, and where prompts diverge).",
     )
     max_cache_bytes: int | None = _option(
-        None, str, checks.size, "Limit on all KV, such as 4GiB. Default: a quarter of free memory."
+        None,
+        str,
+        checks.size,
+        "Size of the KV pool, which holds the KV of running requests and of cached text, such as "
+        "4GiB. Default: a quarter of free memory.",
     )
-    max_chunks: int | None = _option(None, int, checks.whole(1), "Limit on cached chunks.")
+    max_chunks: int | None = _option(
+        None, int, checks.whole(1), "Maximum number of cached chunks. Default: no limit."
+    )
     eviction: Eviction = _option(  # noqa: RUF009
         Eviction.AUTO,
         str,
         checks.one_of(Eviction),
-        "Which chunks leave the pool first: auto, lru, frequency or importance.",
+        "Eviction policy of the KV pool: auto (hits, age, size and recompute cost), lru, "
+        "frequency or importance (key norms).",
     )
-    kv_cache_bits: int = _option(16, int, _bits, "Of KV below the pool: 16, or lossy 8 or 4.")
+    kv_cache_bits: int = _option(
+        16,
+        int,
+        _bits,
+        "Bits per KV value in the host, disk and remote tiers: 16, or 8 or 4 for lossy "
+        "quantization. The KV pool itself is not quantized.",
+    )
     max_host_bytes: int | None = _option(
-        None, str, checks.size, "Host memory for chunks that leave the pool, beside the pool's own."
+        None,
+        str,
+        checks.size,
+        "Size of the host memory tier for chunks evicted from the KV pool, in addition to the "
+        "pool's own memory. Default: a quarter of free memory with CUDA, otherwise none.",
     )
-    disk_cache_dir: str | None = _option(None, str, _folder, "Keep chunks in this folder too.")
+    disk_cache_dir: str | None = _option(
+        None, str, _folder, "Folder of the disk tier, which keeps cached KV across restarts."
+    )
     max_disk_bytes: int | None = _option(
-        None, str, checks.size, "Limit on that folder. Default: a quarter of the free disk."
+        None,
+        str,
+        checks.size,
+        "Size limit of the disk tier. Default: a quarter of the free disk space.",
     )
     remote_cache: str | None = _option(
-        None, str, _remote, "Share chunks at a valkey://, redis:// or s3:// URL.", secret=True
+        None,
+        str,
+        _remote,
+        "URL of a remote tier that engines share: valkey://, redis:// or s3://.",
+        secret=True,
     )
     remote_ttl: float = _option(
-        604_800, float, checks.seconds, "Seconds that a chunk stays in the remote store."
+        604_800, float, checks.seconds, "Seconds that a chunk stays in the remote tier."
     )
     weight_budget: int | None = _option(
-        None, str, checks.size, "Weights kept on the device. The other layers are streamed."
+        None,
+        str,
+        checks.size,
+        "Device memory for weights, such as 2GiB. Layers that do not fit are offloaded and "
+        "streamed in for each forward pass.",
     )
     kv_budget: int | None = _option(
-        None, str, checks.size, "KV kept on the device. The rest spills."
+        None,
+        str,
+        checks.size,
+        "Device memory for KV, such as 1GiB. The rest of the KV pool is offloaded to host "
+        "memory, or to disk when running on a CPU.",
     )
-    spill_dir: str | None = _option(None, str, _folder, "Where a CPU spills. Default: ~/.cache.")
+    spill_dir: str | None = _option(
+        None,
+        str,
+        _folder,
+        "Folder for offloaded weights and KV when running on a CPU. Default: ~/.cache.",
+    )
     speculation: Speculation = _option(  # noqa: RUF009
         Speculation.AUTO,
         str,
         checks.one_of(Speculation),
-        "Where guessed tokens come from: auto, off, lookup or draft.",
+        "Source of draft tokens for speculative decoding: lookup (n-gram proposer), draft (the "
+        "draft model), auto (lookup, plus the draft model if set) or off.",
     )
-    draft_model: str | None = _option(None, str, _model, "A small model with the same vocabulary.")
-    tensor_parallel: int = _option(1, int, checks.whole(1, 64), "Devices that share one model.")
-    max_step_tokens: int = _option(512, int, checks.whole(1), "Most rows in one forward pass.")
+    draft_model: str | None = _option(
+        None,
+        str,
+        _model,
+        "Small model that proposes draft tokens. It must have the main model's vocabulary.",
+    )
+    tensor_parallel: int = _option(
+        1,
+        int,
+        checks.whole(1, 64),
+        "Number of devices to shard the model across with tensor parallelism.",
+    )
+    max_step_tokens: int = _option(
+        512,
+        int,
+        checks.whole(1),
+        "Maximum number of tokens in one forward pass. Longer prompts are prefilled over several "
+        "steps.",
+    )
     batch_window_ms: float = _option(
         0.0,
         float,
         checks.number("from 0 to 10000", lambda x: 0 <= x <= 10_000),
-        "How long an idle engine lets a request wait for others to share its first pass.",
+        "Milliseconds that an idle engine waits for more requests to batch into the first "
+        "forward pass.",
     )
     recompute_strategy: RecomputeStrategy = _option(  # noqa: RUF009
         RecomputeStrategy.AUTO,
         str,
         checks.one_of(RecomputeStrategy),
-        "How moved text is repaired: auto, selective, cacheblend or none (rotation only).",
+        "How to choose the moved tokens (cached KV reused at a new position) to recompute: auto, "
+        "selective, cacheblend or none (RoPE rotation only).",
     )
-    recompute_overlap: int = _option(16, int, checks.whole(0), "Most tokens redone per seam.")
+    recompute_overlap: int = _option(
+        16,
+        int,
+        checks.whole(0),
+        "Maximum number of tokens recomputed at each seam, the start of a span of moved tokens.",
+    )
     recompute_ratio: float = _option(
-        0.15, float, checks.share, "Share of moved tokens redone in all."
+        0.15,
+        float,
+        checks.share,
+        "Fraction of moved tokens to recompute, including those at seams.",
     )
-    heal: bool = _option(False, bool, checks.flag, "When idle, read moved text exactly.")
+    heal: bool = _option(
+        False,
+        bool,
+        checks.flag,
+        "While idle, run an exact prefill of prompts that used moved KV, so that later hits are "
+        "exact.",
+    )
     audit_rate: float = _option(
-        0.0, float, checks.share, "Share of approximate replies checked when idle."
+        0.0,
+        float,
+        checks.share,
+        "Fraction of approximate outputs to compare with a full prefill while idle.",
     )
-    revision: str | None = _option(None, str, checks.text, "The model's branch, tag or commit.")
-    token: str | bool | None = _option(None, str, _token, "A Hugging Face token.", secret=True)
-    trust_remote_code: bool = _option(False, bool, checks.flag, "Let the model's own code run.")
-    gguf_file: str | None = _option(None, str, checks.text, "A GGUF file among the model's files.")
+    revision: str | None = _option(
+        None, str, checks.text, "Branch, tag or commit of the model on the Hugging Face Hub."
+    )
+    token: str | bool | None = _option(
+        None, str, _token, "Hugging Face access token, for gated or private models.", secret=True
+    )
+    trust_remote_code: bool = _option(
+        False, bool, checks.flag, "Allow code from the model's repository to run."
+    )
+    gguf_file: str | None = _option(
+        None,
+        str,
+        checks.text,
+        "Name of the GGUF file to load from the model's repository or folder.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.tensor_parallel > 1 and (self.weight_budget or self.kv_budget):
             raise OptionError("tensor_parallel cannot be used with weight_budget or kv_budget")
         if self.speculation is Speculation.DRAFT and not self.draft_model:
-            raise OptionError("speculation is draft, so give a draft_model too")
+            raise OptionError("speculation is draft, which needs a draft_model; set one")
         if self.draft_model and self.speculation in (Speculation.OFF, Speculation.LOOKUP):
             raise OptionError(
                 f"with a draft_model, speculation must be auto or draft, not {self.speculation}"
             )
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any]) -> Self:
-        """The given options, over those of `KVBOOST_*` variables, over the defaults."""
-        values = dict(given)
-        known = {f"KVBOOST_{each.name.upper()}": each for each in fields(cls)}
-        for variable, written in os.environ.items():
-            if each := known.get(variable):
-                if written and values.get(each.name) is None:
-                    value = _read(written, each.metadata["kind"])
-                    values[each.name] = _checked(variable, value, each)
+    def resolve(cls, explicit: Mapping[str, Any]) -> Self:
+        """Merge explicit options over `KVBOOST_*` variables, and those over the defaults."""
+        values = dict(explicit)
+        known = {f"KVBOOST_{option.name.upper()}": option for option in fields(cls)}
+        for variable, raw in os.environ.items():
+            if option := known.get(variable):
+                if raw and values.get(option.name) is None:
+                    value = _parse_env_value(raw, option.metadata["kind"])
+                    values[option.name] = _validate(variable, value, option)
             elif variable.startswith("KVBOOST_") and get_close_matches(variable, known, 1, 0.92):
-                raise _unknown(variable, known)
+                raise _unknown_option(variable, known)
         return cls.named(values)
 
 
 @dataclass(frozen=True)
-class Generation(_Checked):
-    """How one reply is generated."""
+class Generation(_ValidatedOptions):
+    """Per-request options: sampling parameters, stop conditions and cache use."""
 
-    max_new_tokens: int = _option(64, int, checks.whole(1), "Most tokens in the reply.")
+    max_new_tokens: int = _option(64, int, checks.whole(1), "Maximum number of tokens to generate.")
     mode: GenerationMode = _option(  # noqa: RUF009
         GenerationMode.CHUNK_KV_REUSE,
         str,
         checks.one_of(GenerationMode),
-        "baseline (no cache), prefix_cache (exact only) or chunk_kv_reuse (moved text too).",
+        "Cache mode: baseline (no cache), prefix_cache (exact prefixes only) or chunk_kv_reuse "
+        "(also reuses text cached at other positions, which is approximate).",
     )
     temperature: float = _option(
-        1.0, float, checks.number("of at least 0", lambda x: x >= 0), "When sampling. 0 is greedy."
+        1.0,
+        float,
+        checks.number("of at least 0", lambda x: x >= 0),
+        "Sampling temperature, used only when sampling is on. 0 means greedy decoding.",
     )
-    do_sample: bool = _option(False, bool, checks.flag, "Sample, instead of taking the likeliest.")
+    do_sample: bool = _option(
+        False, bool, checks.flag, "Sample tokens instead of decoding greedily."
+    )
     top_p: float = _option(
-        1.0, float, checks.share, "Sample from the likeliest tokens of this mass."
+        1.0,
+        float,
+        checks.share,
+        "Sample from the most likely tokens whose probabilities add up to this value.",
     )
-    top_k: int = _option(0, int, checks.whole(0), "Sample from this many tokens. 0 is all.")
+    top_k: int = _option(
+        0, int, checks.whole(0), "Sample from this many most likely tokens. 0 means all tokens."
+    )
     min_p: float = _option(
-        0.0, float, checks.share, "Skip tokens under this share of the likeliest."
+        0.0,
+        float,
+        checks.share,
+        "Exclude tokens whose probability is below this fraction of the top token's.",
     )
     repetition_penalty: float = _option(
         1.0,
         float,
         checks.number("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
-        "Above 1 discourages tokens already in the text.",
+        "Penalty on tokens already in the prompt or output. Values above 1 discourage repetition.",
     )
     presence_penalty: float = _option(
-        0.0, float, _penalty, "Taken from the logit of each token that is in the reply."
+        0.0,
+        float,
+        _penalty,
+        "Amount subtracted from the logit of each token that is already in the output.",
     )
-    frequency_penalty: float = _option(0.0, float, _penalty, "The same, for each time that it is.")
+    frequency_penalty: float = _option(
+        0.0,
+        float,
+        _penalty,
+        "Amount subtracted from a token's logit for each time it occurs in the output.",
+    )
     logit_bias: tuple[tuple[int, float], ...] = _option(
-        (), str, _bias, 'Added to logits, by token id, as in {"42": -100}.'
+        (),
+        str,
+        _logit_bias,
+        'JSON map from token id to a value added to its logit, as in {"42": -100}.',
     )
     json_schema: str | None = _option(
-        None, str, checks.json_object, "The reply is JSON that fits this schema."
+        None, str, checks.json_object, "JSON schema that the output must match (structured output)."
     )
     logprobs: int | None = _option(
-        None, int, _top, "Give each token's log-probability, and so many likeliest tokens."
+        None,
+        int,
+        _logprob_count,
+        "Return the logprob of each output token, and of this many most likely tokens at each "
+        "position.",
     )
     prompt_logprobs: int | None = _option(
-        None, int, _top, "The same for the prompt, which is then read in full."
+        None,
+        int,
+        _logprob_count,
+        "Return the logprob of each prompt token, and of this many most likely tokens at each "
+        "position. This forces a full prefill.",
     )
     keep_tokens: int = _option(
-        0, int, checks.whole(0), "Evict so many of the prompt's first tokens last, for a while."
+        0,
+        int,
+        checks.whole(0),
+        "Number of leading prompt tokens whose KV is evicted last, for --keep-seconds.",
     )
-    keep_seconds: float = _option(300.0, float, checks.seconds, "How long that while is.")
-    seed: int | None = _option(None, int, checks.whole(0, 2**64 - 1), "Makes sampling repeatable.")
-    stop: tuple[str, ...] = _option((), list[str], checks.texts, "End the reply before this text.")
-    ignore_eos: bool = _option(False, bool, checks.flag, "Go on past the end-of-text token.")
+    keep_seconds: float = _option(
+        300.0, float, checks.seconds, "Seconds for which the kept prompt tokens are evicted last."
+    )
+    seed: int | None = _option(
+        None, int, checks.whole(0, 2**64 - 1), "Random seed that makes sampling reproducible."
+    )
+    stop: tuple[str, ...] = _option(
+        (),
+        list[str],
+        checks.texts,
+        "Stop string: the output ends just before it. Repeatable.",
+    )
+    ignore_eos: bool = _option(
+        False, bool, checks.flag, "Keep generating after the end-of-sequence token."
+    )
     cache_salt: str | None = _option(
-        None, str, checks.text, "A namespace that shares nothing with others.", secret=True
+        None,
+        str,
+        checks.text,
+        "Cache namespace. Requests with different salts never share each other's KV.",
+        secret=True,
     )
-    adapter: str | None = _option(None, str, checks.text, "A LoRA adapter.")
+    adapter: str | None = _option(None, str, checks.text, "LoRA adapter to apply to the request.")
 
     @property
     def samples(self) -> bool:
+        """Whether tokens are sampled rather than decoded greedily."""
         return self.do_sample and self.temperature > 0
 
 
-def _read(written: str, kind: type) -> Any:
-    """Text that is not of the kind is left as it is, for the option's check to refuse."""
+def _parse_env_value(raw: str, kind: type) -> Any:
+    """Parse a variable as `kind`. Unparsable text is returned as is, for the check to reject."""
     if kind is bool:
-        return {"1": True, "true": True, "0": False, "false": False}.get(written.lower(), written)
+        return {"1": True, "true": True, "0": False, "false": False}.get(raw.lower(), raw)
     try:
-        return kind(written)
+        return kind(raw)
     except ValueError:
-        return written
+        return raw
 
 
-def _unknown(name: str, known: Iterable[str]) -> OptionError:
+def _unknown_option(name: str, known: Iterable[str]) -> OptionError:
     close = get_close_matches(name, known, 1, 0.75)
     advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
     return OptionError(f"unknown option {name!r}; {advice}")

@@ -1,4 +1,4 @@
-"""What `explain` and `audit` give back."""
+"""The reports returned by `KVBoost.explain`, `KVBoost.audit` and `KVBoost.support`."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -9,21 +9,24 @@ from kvboost.results import Span
 
 @dataclass(frozen=True)
 class Fork:
-    """Where a prompt parts from the cached text that is closest to it."""
+    """The point where a prompt diverges from the closest cached text, ending its exact prefix."""
 
-    position: int  # of the first token that is not an exact hit
-    before: str  # a little of the text that both have
-    prompt_text: str  # from there on
-    cached_text: str  # empty if the cached text ends there
-    # If the two texts soon agree again, those are just the parts that differ. With them moved to
-    # the end, this many more tokens would be exact hits, and this many fewer would be recomputed.
+    position: int  # index of the first token that is not an exact hit
+    before: str  # the end of the text that both have in common
+    prompt_text: str  # the prompt's text from `position` on
+    cached_text: str  # the cached text from `position` on; empty if it ends there
+    # If the texts soon match again, the two fields above hold only the parts that differ. Moving
+    # that part to the end of the prompt would gain this many exact hits and save this many rows.
     exact_if_moved_to_end: int = 0
     rows_saved_if_moved_to_end: int = 0
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """The counts are those of `GenerationResult`."""
+    """What a prompt would reuse from the cache, found by a dry run.
+
+    The token counts mean the same as in `GenerationResult`.
+    """
 
     prompt_tokens: int
     cached_tokens: int
@@ -31,24 +34,24 @@ class Explanation:
     moved_tokens: int
     repaired_tokens: int
     exact: bool
-    fork: Fork | None  # None if the prompt is wholly cached, or nothing cached begins like it
-    # False if the pool had no free slots to run the question in. The counts hold, but most
+    fork: Fork | None  # None if the prompt is fully cached, or nothing cached begins like it
+    # False if the pool had no free slots for the scoring pass. The counts still hold, but most
     # repaired tokens are then shown as moved.
     repairs_located: bool
     spans: tuple[Span, ...] = field(repr=False)
-    texts: tuple[str, ...] = field(repr=False)  # of each span
-    declined_tokens: int = 0  # found, but read as new: too few to pay, or with no room to move
+    texts: tuple[str, ...] = field(repr=False)  # the text of each span
+    declined_tokens: int = 0  # cached, but prefilled anyway: too little gain, or no room to move
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One prompt's greedy answer with reuse, beside that of a full read."""
+    """One prompt's greedy output with KV reuse, compared with that of a full prefill."""
 
-    prompt: int  # its place in the list
+    prompt: int  # index in the audited list of prompts
     full_text: str
     reused_text: str
     same: bool
-    divergence: float  # KL of the first token, in nats
+    divergence: float  # KL divergence of the first token's distribution, in nats
     full_ttft_ms: float
     reused_ttft_ms: float
     kv_reuse_ratio: float
@@ -57,7 +60,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Replay:
-    """All the prompts in order, from an empty cache, under one setting."""
+    """One setting's results from running every audited prompt in order, from an empty cache."""
 
     mode: GenerationMode
     recompute_strategy: RecomputeStrategy | None
@@ -67,57 +70,67 @@ class Replay:
 
     @property
     def speedup(self) -> float:
-        """Of the total time to first tokens."""
-        full = sum(each.full_ttft_ms for each in self.comparisons)
-        return full / sum(each.reused_ttft_ms for each in self.comparisons)
+        """The total TTFT with full prefill, divided by the total TTFT with reuse."""
+        full = sum(item.full_ttft_ms for item in self.comparisons)
+        return full / sum(item.reused_ttft_ms for item in self.comparisons)
 
     @property
     def approximate(self) -> int:
-        """How many of the prompts used moved text."""
-        return sum(not each.exact for each in self.comparisons)
+        """The number of prompts that used moved text."""
+        return sum(not item.exact for item in self.comparisons)
 
     @property
     def changed(self) -> float:
-        """The share of the judged answers that differ from a full read's."""
-        return fmean(not each.same for each in self._judged())
+        """The fraction of outputs that differ from those of a full prefill.
+
+        Only approximate prompts are counted, if there are any.
+        """
+        return fmean(not item.same for item in self._judged())
 
     @property
     def divergence(self) -> float:
-        return fmean(each.divergence for each in self._judged())
+        """The mean first-token KL divergence, over the same prompts as `changed`."""
+        return fmean(item.divergence for item in self._judged())
 
     def _judged(self) -> list[Comparison]:
-        """The approximate ones, if there are any: exact ones would only hide their loss."""
-        return [each for each in self.comparisons if not each.exact] or list(self.comparisons)
+        """Return the approximate comparisons, or all if there are none.
+
+        Exact comparisons would dilute the averages and hide a loss of quality.
+        """
+        return [item for item in self.comparisons if not item.exact] or list(self.comparisons)
 
     def worst(self, count: int = 3) -> list[Comparison]:
-        """Changed answers, the most divergent first."""
-        changed = (each for each in self.comparisons if not each.same)
-        return sorted(changed, key=lambda each: -each.divergence)[:count]
+        """Return up to `count` comparisons whose output changed, highest KL divergence first."""
+        changed = (item for item in self.comparisons if not item.same)
+        return sorted(changed, key=lambda item: -item.divergence)[:count]
 
 
 @dataclass(frozen=True)
 class Audit:
+    """The result of `KVBoost.audit`: how reuse affects outputs, and which setting to use."""
+
     audited: Replay  # under the engine's own settings
     recommended: Replay
-    replays: tuple[Replay, ...]  # all that were tried
+    replays: tuple[Replay, ...]  # every setting that was tried
 
     @property
     def passed(self) -> bool:
+        """Whether the engine's own settings passed."""
         return self.audited.passed
 
 
 @dataclass(frozen=True)
 class Support:
-    """What an engine can do with its model."""
+    """The features that the engine supports for the loaded model."""
 
     family: str
-    moved_text: bool
-    reason: str  # for that
-    exact_prefix: str  # where one may end: "any token" or "snapshots"
-    shared_passes: bool  # or else sequences run one at a time
+    moved_text: bool  # whether cached KV can be reused at other positions
+    reason: str  # why `moved_text` is true or false
+    exact_prefix: str  # where a prefix hit may end: "any token" or "snapshots"
+    shared_passes: bool  # whether sequences are batched in one forward pass, or run one at a time
     kernels: str
     layers: int
     fused_layers: int
     streamed_layers: int
     context_length: int
-    bytes_per_token: int  # of KV, without snapshots
+    bytes_per_token: int  # KV cache size of one token, excluding snapshots

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The result of a generation request."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,6 +11,8 @@ FinishReason = Literal["stop", "length"]
 
 
 class TokenKind(StrEnum):
+    """Where the KV of a prompt token came from."""
+
     EXACT = "exact"  # computed before, after the same tokens
     MOVED = "moved"  # computed at another position or after other text: approximate
     REPAIRED = "repaired"  # found as moved text, then recomputed here
@@ -19,7 +21,7 @@ class TokenKind(StrEnum):
 
 @dataclass(frozen=True)
 class Span:
-    """The prompt's tokens from `start` up to `end`, all of one kind."""
+    """A run of prompt tokens of one kind, from `start` up to but excluding `end`."""
 
     kind: TokenKind
     start: int
@@ -28,34 +30,39 @@ class Span:
 
 @dataclass(frozen=True)
 class Logprob:
-    """Under the model's own distribution, before any penalty, filter or temperature."""
+    """The log-probability of one token, and the top alternatives at its position.
+
+    Values come from the model's raw distribution, before any penalty, filter or temperature.
+    """
 
     token: int
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens there, with theirs
+    top: tuple[tuple[int, float], ...]  # (token id, logprob) of the most likely tokens
 
 
 @dataclass(frozen=True)
 class GenerationResult:
+    """The output of one request, with its timings and its use of the KV cache."""
+
     output_text: str
-    token_ids: list[int]  # the reply alone, with the token that ended it
+    token_ids: list[int]  # output tokens only, including the one that ended generation
     generated_tokens: int
     finish_reason: FinishReason
 
-    ttft_ms: float  # from the call's entry, as is `total_ms`
+    ttft_ms: float  # time to first token; like `total_ms`, measured from the call's entry
     total_ms: float
-    tokens_per_sec: float  # after the first token; 0 if there was only one
+    tokens_per_sec: float  # decode speed after the first token; 0 if there was only one token
 
     prompt_tokens: int
     cached_tokens: int  # taken from the cache and not recomputed
-    kv_reuse_ratio: float  # `cached_tokens` over `prompt_tokens`
+    kv_reuse_ratio: float  # `cached_tokens` / `prompt_tokens`
     moved_tokens: int  # the approximate part of `cached_tokens`
-    repaired_tokens: int  # found, but recomputed
+    repaired_tokens: int  # found as moved text, then recomputed
     exact: bool  # no moved or quantized KV contributed
 
     spans: tuple[Span, ...] = field(repr=False)  # the whole prompt, in order
     first_token_logits: "Tensor" = field(repr=False, compare=False)  # [vocabulary], float32
 
-    stop_string: str | None = None  # the one that ended the reply
+    stop_string: str | None = None  # the stop string that ended the output, if any
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     prompt_logprobs: tuple[Logprob, ...] = field(default=(), repr=False)  # from the second token

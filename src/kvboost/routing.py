@@ -1,7 +1,7 @@
-"""Which replica should get a request: the one that holds most of its text, unless it is loaded.
+"""Cache-aware routing: picks the replica that holds most of a request's text, unless overloaded.
 
-A text is known by its marks: hashes of those of its windows that their own hash picks. So the same
-passage has the same marks wherever it stands.
+A text is summarized by its marks: a sample of the hashes of its sliding windows. Whether a window
+is sampled depends only on its hash, so a passage has the same marks at any position.
 """
 
 from collections import OrderedDict
@@ -14,15 +14,19 @@ import numpy as np
 from kvboost.arrays import MIXER, Ints, window_hashes
 
 TOKENS_PER_MARK, WINDOW, BYTES_PER_TOKEN = 16, 12, 4
-FEWEST = 4  # marks in common that say more than that two requests are written alike
-HORIZON = 50  # requests for each replica, over which load is weighed
-EXCESS, SLACK = 1.15, 3  # a replica may have so much of the mean load, and so many requests more
+MIN_SHARED_MARKS = 4  # fewer may only mean that two requests have the same boilerplate
+LOAD_HORIZON = 50  # requests per replica over which load is averaged
+# A replica is overloaded above this multiple of the mean load, plus this many requests.
+MAX_LOAD_RATIO, LOAD_SLACK = 1.15, 3
 
 Name = TypeVar("Name", bound=Hashable)
 
 
 def marks_of(text: Ints | bytes, seed: int = 0) -> list[int]:
-    """Of tokens, or of bytes where there is no tokenizer. Texts of different seeds share none."""
+    """Return the marks of token ids, or of raw bytes where no tokenizer is available.
+
+    Texts hashed with different seeds share no marks.
+    """
     scale = BYTES_PER_TOKEN if isinstance(text, bytes) else 1
     values = np.frombuffer(text, np.uint8) if isinstance(text, bytes) else text
     hashes = window_hashes(values, WINDOW * scale, seed) * MIXER
@@ -32,35 +36,44 @@ def marks_of(text: Ints | bytes, seed: int = 0) -> list[int]:
 
 @dataclass
 class _Replica:
-    marks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the oldest first
-    load: float = 0  # marks sent of late
+    marks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # least recently sent first
+    load: float = 0  # decaying count of the marks sent to it
 
 
 class Affinity:
-    """It remembers what it sent where, as far as each replica's cache could hold that."""
+    """Ranks replicas by how much of a request's text was recently routed to each.
+
+    It remembers only as many marks for a replica as that replica's cache could hold.
+    """
 
     def __init__(self) -> None:
         self._replicas: dict[Any, _Replica] = {}
 
     def ranked(self, marks: Sequence[int], running: Mapping[Name, int]) -> list[Name]:
-        """The best first. `running` has every live replica, and its requests under way."""
-        known = [each.load for name, each in self._replicas.items() if name in running]
-        mean = sum(known) / len(known) if known else 0
-        self._replicas = own = {x: self._replicas.get(x) or _Replica(load=mean) for x in running}
-        most_running = EXCESS * sum(running.values()) / max(1, len(running)) + SLACK
+        """Return the replicas, best first.
+
+        `running` maps every live replica to its number of in-flight requests.
+        """
+        loads = [replica.load for name, replica in self._replicas.items() if name in running]
+        mean = sum(loads) / len(loads) if loads else 0
+        self._replicas = replicas = {
+            x: self._replicas.get(x) or _Replica(load=mean) for x in running
+        }
+        max_running = MAX_LOAD_RATIO * sum(running.values()) / max(1, len(running)) + LOAD_SLACK
 
         def order(name: Name) -> tuple[bool, int, int, float]:
-            replica = own[name]
-            loaded = replica.load > EXCESS * mean + SLACK * (1 + len(marks))
-            found = sum(map(replica.marks.__contains__, marks))
-            found *= found >= FEWEST
-            return loaded or running[name] > most_running, -found, running[name], replica.load
+            replica = replicas[name]
+            overloaded = replica.load > MAX_LOAD_RATIO * mean + LOAD_SLACK * (1 + len(marks))
+            shared = sum(map(replica.marks.__contains__, marks))
+            shared *= shared >= MIN_SHARED_MARKS
+            return overloaded or running[name] > max_running, -shared, running[name], replica.load
 
         return sorted(running, key=order)
 
     def sent(self, name: Hashable, marks: Sequence[int], cache_tokens: int) -> None:
-        for each in self._replicas.values():
-            each.load *= 1 - 1 / (HORIZON * len(self._replicas))
+        """Record that a request went to a replica whose cache holds `cache_tokens` tokens."""
+        for tracked in self._replicas.values():
+            tracked.load *= 1 - 1 / (LOAD_HORIZON * len(self._replicas))
         replica = self._replicas.setdefault(name, _Replica())
         replica.load += 1 + len(marks)
         for mark in marks:

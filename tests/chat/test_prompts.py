@@ -20,13 +20,13 @@ def test_ids_come_in_any_container(encode):
         assert encode(ids) == [1, 2]
 
 
-def test_the_beginning_of_text_token_is_there_once(encode, tokenizer):
+def test_the_bos_token_appears_once(encode, tokenizer):
     rendered = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     assert encode(CHAT) == encode(rendered) == encode("[user]Hi\n[assistant]")
     assert encode(CHAT).count(BOS) == 1
 
 
-def test_text_to_warm_does_not_open_a_reply(encode):
+def test_text_to_warm_gets_no_generation_prompt(encode):
     assert encode(CHAT, for_reply=False) == encode("[user]Hi\n")
 
 
@@ -65,7 +65,7 @@ def test_a_bad_prompt_is_named(encode, prompt, message):
 
 @pytest.mark.parametrize("as_chat", [False, True])
 @pytest.mark.parametrize("words", [200_000, 20_000_000])
-def test_a_huge_text_is_refused_after_reading_little_of_it(as_chat, words):
+def test_a_huge_text_is_rejected_after_tokenizing_little_of_it(as_chat, words):
     tokenizer, read = byte_tokenizer(), []
     stock = tokenizer.encode
     tokenizer.encode = lambda text, **keywords: read.append(len(text)) or stock(text, **keywords)

@@ -26,7 +26,9 @@ CALL, ONE = '{"name": "f", "arguments": {"a": "</tool_call>"}}', [Call("f", {"a"
         ("[" * 5000, None, []),
     ],
 )
-def test_calls_are_read_however_they_are_cut_and_all_else_stays_text(written, text, calls, size):
+def test_calls_are_parsed_however_the_stream_is_split_and_the_rest_stays_text(
+    written, text, calls, size
+):
     reader = CallReader({"f": lambda _: True})
     given = "".join(reader.add(written[at : at + size]) for at in range(0, len(written), size))
     rest, found = reader.finish()

@@ -43,7 +43,7 @@ def cached(url, prompt):
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_the_routes_and_keys_are_a_servers(cluster):
+def test_routes_and_keys_work_as_on_a_single_server(cluster):
     url = cluster[1]
     client = openai.OpenAI(base_url=url + "/v1", api_key="a")
     asked = {"model": "any", "messages": HELLO, "max_tokens": 9, "temperature": 0}
@@ -86,7 +86,7 @@ def test_text_goes_back_to_the_replica_that_has_it_and_clearing_reaches_all(clus
     assert [each["hot_chunks"] for each in cleared["replicas"]] == [0, 0]
 
 
-def test_a_document_read_by_one_is_a_hit_on_the_other(cluster):
+def test_a_document_prefilled_by_one_replica_is_a_hit_on_the_other(cluster):
     url = cluster[1]
     assert cached(url, text(3, 900)) == 0
     until(lambda: not stats(url)["pending_writes"])
@@ -95,7 +95,7 @@ def test_a_document_read_by_one_is_a_hit_on_the_other(cluster):
     assert all(x["cache_hits"] > n for x, n in zip(stats(url)["replicas"], before, strict=True))
 
 
-def test_a_client_that_leaves_ends_its_request(cluster):
+def test_a_client_disconnect_aborts_its_request(cluster):
     url, before = cluster[1], stats(cluster[1])["cached_slots"]
     with sent(url, key="a", prompt="Go on", max_tokens=4000, n=8, ignore_eos=True):
         until(lambda: stats(url)["running_requests"])

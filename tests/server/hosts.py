@@ -59,7 +59,7 @@ def hosted(engine, **settings):
 
 
 def until(holds):
-    """The limit only keeps a broken test from hanging."""
+    """Poll until the condition holds. The timeout only keeps a broken test from hanging."""
     limit = time.monotonic() + 120
     while not holds():
         assert time.monotonic() < limit
@@ -77,7 +77,7 @@ def streamed(response):
 
 
 def sent(url, path="/v1/completions", key="", **body):
-    """A connection with a completion asked for, which the test may drop at any time."""
+    """Open a connection and request a completion. The test may drop it at any time."""
     data, place = json.dumps(body).encode(), urlsplit(url)
     connection = socket.create_connection((place.hostname, place.port))
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"

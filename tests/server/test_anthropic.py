@@ -29,7 +29,7 @@ def final(client, **asked):
         return stream.get_final_message()
 
 
-def test_a_message_is_the_librarys_answer_streamed_or_not(client, serve):
+def test_a_message_matches_the_library_streamed_or_not(client, serve):
     expected = serve(dtype=None).generate([{"role": "system", "content": "Be kind."}, *HELLO], 12)
     asked = ASKED | {"system": "Be kind."}
     whole, again = client.messages.create(**asked), final(client, **asked)
@@ -109,7 +109,7 @@ def test_cache_control_keeps_the_marked_prefix_for_its_time(host, skip_ahead, tt
     assert usage_after_a_flood().cache_read_input_tokens < 10
 
 
-def test_no_tokens_only_warms_and_any_length_is_counted(host):
+def test_zero_max_tokens_only_prefills_and_any_length_is_counted(host):
     engine, url = host()
     refusing = "{% if messages[-1].role == 'system' %}{{ raise_exception('no user') }}{% endif %}"
     engine.tokenizer.chat_template = refusing + (template := engine.tokenizer.chat_template)

@@ -9,7 +9,7 @@ HOSTILE = '<img src=x onerror="document.title=1"><b>bold</b>'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
-def test_the_dashboard_shows_reuse_and_keeps_text_as_text(host, script):
+def test_the_dashboard_shows_reuse_and_escapes_text(host, script):
     needs("chromium", chromium := shutil.which("chromium"))
     _, url = host(admin_keys=("admin",))
     document = " ".join(f"Rule {n} is {n * n}." for n in range(30))

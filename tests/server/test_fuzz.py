@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def test_schemathesis_finds_no_server_error(host, tmp_path):
-    _, url = host({"max_cache_bytes": 384 * 150})  # which keeps replies short
+    _, url = host({"max_cache_bytes": 384 * 150})  # a small cache keeps outputs short
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
     command += [
         "--checks=not_a_server_error",

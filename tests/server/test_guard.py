@@ -1,4 +1,4 @@
-"""Who may ask, and what is refused."""
+"""Authentication, and the rejection of invalid requests."""
 
 import json
 
@@ -53,7 +53,7 @@ def test_every_route_needs_its_key(process):
         ({"host": "0.0.0.0", "allow_anonymous": True}, {}, 403),
     ],
 )
-def test_a_keyless_server_serves_no_other_site(host, settings, headers, status):
+def test_a_keyless_server_rejects_other_hosts_and_origins(host, settings, headers, status):
     response = requests.get(f"{host(**settings)[1]}/v1/stats", headers=headers)
     assert response.status_code == status
     is_shared = status == 200 and "cors_origins" in settings

@@ -1,4 +1,4 @@
-"""The official SDK, with its checks of every reply's types turned on, and LangChain."""
+"""The official SDK, with its checks of every response's types turned on, and LangChain."""
 
 import json
 from typing import Literal
@@ -41,7 +41,7 @@ def client(process):
     return client_of(process)
 
 
-def test_a_chat_is_the_librarys_answer_streamed_or_not_and_usage_shows_reuse(client, serve):
+def test_a_chat_matches_the_library_streamed_or_not_and_usage_shows_reuse(client, serve):
     expected = serve(dtype=None).generate(HELLO, 12)
     asked = GREEDY | {"messages": HELLO, "max_completion_tokens": 12}
     asked["extra_body"] = {"cache_salt": "fresh"}
@@ -65,7 +65,7 @@ def test_moved_text_is_reported_and_a_request_may_refuse_it(client):
         assert (details.moved_tokens > 200, details.exact) == (moved, not moved)
 
 
-def test_n_replies_differ_and_a_seed_repeats_them(client):
+def test_n_outputs_differ_and_a_seed_repeats_them(client):
     def replies(seed):
         asked = {"model": "any", "messages": HELLO, "n": 3, "seed": seed, "max_tokens": 10}
         found = client.chat.completions.create(**asked)
@@ -77,7 +77,7 @@ def test_n_replies_differ_and_a_seed_repeats_them(client):
     assert len(set(replies(1))) == 3
 
 
-def test_echo_gives_the_stock_models_logprobs_even_for_a_cached_prompt(client, model):
+def test_echo_gives_the_hugging_face_logprobs_even_for_a_cached_prompt(client, model):
     prompts = [text(71, 200), text(72, 9)]
     for _ in range(2):
         asked = {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": 1}
@@ -104,7 +104,7 @@ def test_echo_with_no_new_tokens_gives_the_prompt_alone(client):
     assert json.loads(raw.text)["choices"][0]["logprobs"]["text_offset"] == [0, 0, 1, 2, 2]
 
 
-def test_chat_logprobs_spell_out_the_reply(client):
+def test_chat_logprobs_spell_out_the_output(client):
     asked = GREEDY | {"messages": HELLO, "max_tokens": 9, "logprobs": True, "top_logprobs": 3}
     (choice,) = client.chat.completions.create(**asked).choices
     chunks = client.chat.completions.create(**asked, stream=True)

@@ -13,6 +13,6 @@ def test_a_file_reads_alike_however_it_was_saved(encoding, ending):
 
 
 @pytest.mark.parametrize("data", ["a\nGrüße".encode("cp1252"), "plain".encode("utf-16-le")])
-def test_an_encoding_that_cannot_be_told_is_not_guessed(data):
+def test_an_encoding_that_cannot_be_detected_is_rejected(data):
     with pytest.raises(PromptError, match=r"notes\.txt.*UTF-8"):
         decode_text(data, "notes.txt")

@@ -1,4 +1,4 @@
-"""Many servers behind one address, on Ray Serve, which starts, watches and scales them."""
+"""Serves several engine replicas behind one address. Ray Serve starts, monitors and scales them."""
 
 from kvboost.cluster.app import application, serve_locally
 

@@ -23,24 +23,35 @@ from kvboost.errors import ModelError, OptionError
 from kvboost.options import DEFAULT_MODEL, Options
 from kvboost.server.settings import Settings, served_name
 
-HEALTH_SECONDS = 2
-BATCH = 8  # requests that a replica should have under way, when their number may change
+HEALTH_CHECK_SECONDS = 2
+TARGET_ONGOING_REQUESTS = 8  # per replica, when autoscaling
 ROUTING: Any = {"request_router_class": "kvboost.cluster.router.TextRouter"}
 QUIET: Any = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 def application(arguments: Mapping[str, Any]) -> Any:
-    """For `serve run kvboost.cluster:application model=M replicas=2`. See docs/scaling.md."""
-    given = {name: _parsed(value) for name, value in arguments.items()}
-    model = str(given.pop("model", DEFAULT_MODEL))
-    least = checks.checked("replicas", given.pop("replicas", 1), checks.whole(1))
-    most = checks.checked("max_replicas", given.pop("max_replicas", least), checks.whole(least))
-    resources: Any = {name: given.pop(name) for name in ("num_cpus", "num_gpus") if name in given}
-    own = {each.name: given.pop(each.name) for each in fields(Settings) if each.name in given}
+    """Build the application for `serve run kvboost.cluster:application model=M replicas=2`.
+
+    See docs/scaling.md for the arguments.
+    """
+    values = {name: _parse_argument(value) for name, value in arguments.items()}
+    model = str(values.pop("model", DEFAULT_MODEL))
+    min_replicas = checks.checked("replicas", values.pop("replicas", 1), checks.whole(1))
+    max_replicas = checks.checked(
+        "max_replicas", values.pop("max_replicas", min_replicas), checks.whole(min_replicas)
+    )
+    resources: Any = {name: values.pop(name) for name in ("num_cpus", "num_gpus") if name in values}
+    server_values = {
+        field.name: values.pop(field.name) for field in fields(Settings) if field.name in values
+    }
     for name in ("api_keys", "admin_keys"):
-        own.setdefault(name, os.environ.get(f"KVBOOST_{name.upper()}", ""))
-    settings = Settings.written({"model": served_name(model), "host": "0.0.0.0"} | own)
-    return _bound(model, Options.resolve(given), settings, range(least, most + 1), resources)
+        server_values.setdefault(name, os.environ.get(f"KVBOOST_{name.upper()}", ""))
+    settings = Settings.from_arguments(
+        {"model": served_name(model), "host": "0.0.0.0"} | server_values
+    )
+    return _bind_deployments(
+        model, Options.resolve(values), settings, range(min_replicas, max_replicas + 1), resources
+    )
 
 
 def serve_locally(
@@ -51,19 +62,19 @@ def serve_locally(
     port: int,
     ready: Callable[[], object],
 ) -> None:
-    """On a Ray of its own, until SIGTERM or Ctrl-C."""
+    """Serve on a private local Ray instance until SIGTERM or Ctrl-C."""
     from kvboost.cache.memory import default_budget
     from kvboost.kernels.devices import best_device
     from kvboost.model import load_tokenizer
 
-    load_tokenizer(model, options)  # a wrong name is refused before Ray starts
-    device, own = best_device(options.device), asdict(options)
+    load_tokenizer(model, options)  # a wrong model name fails before Ray starts
+    device, overrides = best_device(options.device), asdict(options)
     cores = min([os.cpu_count() or 1, *cores_allowed()])
     resources = {"num_cpus": max(1, cores // replicas)}
     if device.type == "cuda":
         resources["num_gpus"] = options.tensor_parallel
-    else:  # they share one memory
-        own["max_cache_bytes"] = options.max_cache_bytes or default_budget(device) // replicas
+    else:  # the replicas share the machine's memory
+        overrides["max_cache_bytes"] = options.max_cache_bytes or default_budget(device) // replicas
     model = str(Path(model).resolve()) if Path(model).exists() else model
     local: Any = {
         "include_dashboard": False,
@@ -78,7 +89,9 @@ def serve_locally(
         serve.start(http_options={"host": settings.host, "port": port}, logging_config=QUIET)
         try:
             serve.run(
-                _bound(model, Options(**own), settings, range(replicas, replicas + 1), resources)
+                _bind_deployments(
+                    model, Options(**overrides), settings, range(replicas, replicas + 1), resources
+                )
             )
         except RuntimeError as error:
             raise ModelError(
@@ -93,17 +106,20 @@ def serve_locally(
         ray.shutdown()
 
 
-def _bound(
+def _bind_deployments(
     model: str, options: Options, settings: Settings, counts: range, resources: Mapping[str, Any]
 ) -> Any:
+    """Bind the gateway to its replicas. If `counts` has several values, they autoscale."""
     scaling: dict[str, Any] = {"num_replicas": counts[0]}
     if len(counts) > 1:
         limits = {"min_replicas": counts[0], "max_replicas": counts[-1]}
-        scaling = {"autoscaling_config": limits | {"target_ongoing_requests": BATCH}}
+        scaling = {
+            "autoscaling_config": limits | {"target_ongoing_requests": TARGET_ONGOING_REQUESTS}
+        }
     shared = {"graceful_shutdown_timeout_s": settings.drain_seconds, "logging_config": QUIET}
     replica = serve.deployment(Replica).options(
-        max_ongoing_requests=2 * settings.max_queue,  # past its queue, a replica answers 429
-        health_check_period_s=HEALTH_SECONDS,
+        max_ongoing_requests=2 * settings.max_queue,  # a replica itself sends the 429
+        health_check_period_s=HEALTH_CHECK_SECONDS,
         ray_actor_options=dict(resources),
         request_router_config=RequestRouterConfig(**ROUTING),
         **scaling,
@@ -117,8 +133,8 @@ def _bound(
     return gateway.bind(replica.bind(model, asdict(options), settings), settings)
 
 
-def _parsed(value: Any) -> Any:
-    """`serve run` gives every value as text."""
+def _parse_argument(value: Any) -> Any:
+    """Parse a value as JSON if possible, because `serve run` passes every value as text."""
     with suppress(TypeError, ValueError):
         return json.loads(value.lower() if value in ("True", "False") else value)
     return value

@@ -1,4 +1,4 @@
-"""Checks a request as a server would, and hands it to a replica, or to all of them."""
+"""The cluster's entry point: checks a request, then forwards it to one replica or to all."""
 
 import asyncio
 import json
@@ -18,49 +18,55 @@ from kvboost.server.guard import guarded
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal, failure_event
 
-FOR_ALL = "/v1/cache", "/v1/adapters/", "/v1/stats", "/metrics"
-PASSED_ON = "type", "http_version", "method", "scheme", "path", "query_string", "headers"
-MOST_MARKED = 1 << 19  # bytes of a body
-LOST = "the replica was lost; try again"
+BROADCAST_PATHS = "/v1/cache", "/v1/adapters/", "/v1/stats", "/metrics"
+FORWARDED_SCOPE = "type", "http_version", "method", "scheme", "path", "query_string", "headers"
+MAX_HASHED_BYTES = 1 << 19  # of a request body, for routing
+REPLICA_LOST = "the replica was lost; try again"
 
 
 class Gateway:
+    """The ingress deployment. It applies the same guard as a single server does."""
+
     def __init__(self, replicas: Any, settings: Settings) -> None:
         self._replicas, self._app = replicas, guarded(self._forward, settings)
 
     async def __call__(self, request: Request) -> Response:
-        return _Handed(self._app)
+        return _AppResponse(self._app)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, tenant = (await receive())["body"], scope["state"]["caller"].tenant
         marks = await asyncio.to_thread(_marks, body, tenant)
-        request = Forwarded({name: scope[name] for name in PASSED_ON}, body, marks)
+        request = Forwarded({name: scope[name] for name in FORWARDED_SCOPE}, body, marks)
         try:
-            if scope["path"].startswith(FOR_ALL):
-                answers = await self._replicas.broadcast("answer_whole", request).results_async()
+            if scope["path"].startswith(BROADCAST_PATHS):
+                answers = await self._replicas.broadcast("answer_buffered", request).results_async()
                 await merged(answers)(scope, receive, send)
             else:
                 await self._relay(request, send)
         except RayError:
-            raise Refusal(LOST, 503) from None
+            raise Refusal(REPLICA_LOST, 503) from None
 
     async def _relay(self, request: Forwarded, send: Send) -> None:
-        messages, began = self._replicas.options(stream=True).answer.remote(request), False
+        """Stream one replica's response. If the replica dies midway, end with an error event."""
+        messages, response_started = (
+            self._replicas.options(stream=True).answer.remote(request),
+            False,
+        )
         try:
             async for message in messages:
                 await send(message)
-                began = True
+                response_started = True
         except RayError:
-            if not began:
+            if not response_started:
                 raise
-            event = failure_event(Refusal(LOST, 503), request.scope["path"]).encode()
+            event = failure_event(Refusal(REPLICA_LOST, 503), request.scope["path"]).encode()
             await send({"type": "http.response.body", "body": event})
         finally:
             messages.cancel()
 
 
-class _Handed(Response):
-    """Ray Serve calls a response as it would an application."""
+class _AppResponse(Response):
+    """Wraps an ASGI application as a response, which Ray Serve calls in the same way."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -70,9 +76,11 @@ class _Handed(Response):
 
 
 def _marks(body: bytes, tenant: str | None) -> list[int]:
-    """Of the body as it is written, within the namespace that its KV will have."""
-    named: Any = {}
+    """Return the routing marks of the raw body, seeded by the request's cache namespace."""
+    parsed: Any = {}
     with suppress(ValueError):
-        named = json.loads(body)
-    own = [named.get(x) for x in ("cache_salt", "model")] if isinstance(named, dict) else []
-    return marks_of(body[:MOST_MARKED], xxh3_64_intdigest(json.dumps([tenant, *own]).encode()))
+        parsed = json.loads(body)
+    namespace = [parsed.get(x) for x in ("cache_salt", "model")] if isinstance(parsed, dict) else []
+    return marks_of(
+        body[:MAX_HASHED_BYTES], xxh3_64_intdigest(json.dumps([tenant, *namespace]).encode())
+    )

@@ -1,4 +1,4 @@
-"""One answer for an operator, from those of all replicas."""
+"""Merges the replicas' responses to a broadcast admin request into one."""
 
 import json
 from collections.abc import Sequence
@@ -12,35 +12,40 @@ from starlette.types import Message
 
 from kvboost.server.wire import answer
 
-MEANS = "_rate", "_per_token", "audit_agreement", "audit_divergence"
+AVERAGED_SUFFIXES = "_rate", "_per_token", "audit_agreement", "audit_divergence"
 
 
 def merged(answers: Sequence[tuple[Message, bytes]]) -> Response:
-    start, body = max(answers, key=lambda each: each[0]["status"])
+    """Return the response with the highest error status, or else the combined JSON or metrics."""
+    start, body = max(answers, key=lambda item: item[0]["status"])
     kind, bodies = dict(start["headers"])[b"content-type"].decode(), [x for _, x in answers]
     if start["status"] != 200:
         return Response(body, start["status"], media_type=kind)
     if "json" not in kind:
-        return Response(_labelled(bodies), media_type=kind)
-    own = [json.loads(each) for each in bodies]
-    return answer(_summed("", own) | {"replicas": own})
+        return Response(_label_by_replica(bodies), media_type=kind)
+    parsed = [json.loads(item) for item in bodies]
+    return answer(_aggregate("", parsed) | {"replicas": parsed})
 
 
-def _summed(name: str, values: Sequence[Any]) -> Any:
-    values = [each for each in values if each is not None] or [None]
+def _aggregate(name: str, values: Sequence[Any]) -> Any:
+    """Combine the replicas' values of a field. Counts are summed, and rates are averaged."""
+    values = [value for value in values if value is not None] or [None]
     if isinstance(values[0], dict):
-        return {key: _summed(key, [each.get(key) for each in values]) for key in values[0]}
+        return {key: _aggregate(key, [value.get(key) for value in values]) for key in values[0]}
     if isinstance(values[0], int | float):
-        return sum(values) / len(values) if name.endswith(MEANS) else sum(values)
-    return [x for each in values for x in each] if name == "recent" else values[0]
+        return sum(values) / len(values) if name.endswith(AVERAGED_SUFFIXES) else sum(values)
+    return [x for value in values for x in value] if name == "recent" else values[0]
 
 
-def _labelled(expositions: Sequence[bytes]) -> bytes:
+def _label_by_replica(expositions: Sequence[bytes]) -> bytes:
+    """Merge Prometheus expositions, adding a `replica` label to every sample."""
     families: dict[str, Any] = {}
     for number, text in enumerate(expositions):
         for family in text_string_to_metric_families(text.decode()):
-            own = [x._replace(labels=x.labels | {"replica": str(number)}) for x in family.samples]
+            samples = [
+                x._replace(labels=x.labels | {"replica": str(number)}) for x in family.samples
+            ]
             family.samples = []
-            families.setdefault(family.name, family).samples += own
+            families.setdefault(family.name, family).samples += samples
     collector: Any = SimpleNamespace(collect=families.values)
     return generate_latest(collector)

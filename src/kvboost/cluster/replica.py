@@ -1,4 +1,4 @@
-"""One engine with the whole server around it, called by the gateway instead of a socket."""
+"""A replica: one engine and its HTTP application, called by the gateway instead of a socket."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,12 +13,16 @@ from kvboost.server.settings import Settings
 
 @dataclass(frozen=True)
 class Forwarded:
+    """An HTTP request that the gateway forwards to a replica."""
+
     scope: Scope
     body: bytes
     marks: list[int]  # for the router
 
 
 class Replica:
+    """The Ray Serve deployment that runs one engine."""
+
     def __init__(self, model: str, options: dict[str, Any], settings: Settings) -> None:
         from kvboost.api import KVBoost
         from kvboost.server.app import create_app, loaded
@@ -28,7 +32,7 @@ class Replica:
         self._slots = self._engine.cache_stats()["total_slots"]
 
     async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
-        """If its caller leaves, Ray cancels this, and so the request."""
+        """Yield the response's ASGI messages. If the caller cancels, the request is aborted."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: asyncio.Queue[Any] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": request.body})
@@ -40,7 +44,8 @@ class Replica:
         finally:
             work.cancel()
 
-    async def answer_whole(self, request: Forwarded) -> tuple[Message, bytes]:
+    async def answer_buffered(self, request: Forwarded) -> tuple[Message, bytes]:
+        """Return the response's start message and its complete body."""
         start, *rest = [message async for message in self.answer(request)]
         return start, b"".join(message["body"] for message in rest)
 

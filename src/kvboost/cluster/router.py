@@ -1,4 +1,4 @@
-"""Gives Ray Serve's routing the choice of `schedule.Affinity`."""
+"""A Ray Serve request router that ranks replicas with `kvboost.routing.Affinity`."""
 
 import time
 from collections import Counter
@@ -8,24 +8,27 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 
 from kvboost.routing import Affinity
 
-USUAL_TOKENS, MOST_TOKENS = 100_000, 10_000_000  # remembered for a replica, until and after it says
-SENDING = 5  # seconds after which a request that was never sent stops counting
+# Tokens remembered per replica: before it reports its cache size, and at most.
+DEFAULT_CACHE_TOKENS, MAX_CACHE_TOKENS = 100_000, 10_000_000
+DISPATCH_TIMEOUT = 5  # seconds after which a request that was never sent stops counting as load
 
 
 class TextRouter(RequestRouter):
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(*arguments, **named)
+    """Routes a request to the replica most likely to have its text cached, unless overloaded."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self._affinity, self._running = Affinity(), Counter[ReplicaID]()
-        self._chosen: dict[str, tuple[ReplicaID, float]] = {}  # and not sent yet; with the time
+        self._chosen: dict[str, tuple[ReplicaID, float]] = {}  # assigned but not yet sent, and when
 
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        replicas = {each.replica_id: each for each in candidate_replicas}
+        replicas = {replica.replica_id: replica for replica in candidate_replicas}
         now = time.monotonic()
-        self._chosen = {k: x for k, x in self._chosen.items() if x[1] > now - SENDING}
+        self._chosen = {k: x for k, x in self._chosen.items() if x[1] > now - DISPATCH_TIMEOUT}
         load = self._running + Counter(name for name, _ in self._chosen.values())
         marks = pending_request.args[0].marks if pending_request else []
         ranked = self._affinity.ranked(marks, {name: load[name] for name in replicas})
@@ -37,8 +40,12 @@ class TextRouter(RequestRouter):
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
     ) -> None:
         replica = self.curr_replicas.get(replica_id)
-        tokens = (replica.routing_stats if replica else {}).get("cache_tokens", USUAL_TOKENS)
-        self._affinity.sent(replica_id, pending_request.args[0].marks, min(tokens, MOST_TOKENS))
+        tokens = (replica.routing_stats if replica else {}).get(
+            "cache_tokens", DEFAULT_CACHE_TOKENS
+        )
+        self._affinity.sent(
+            replica_id, pending_request.args[0].marks, min(tokens, MAX_CACHE_TOKENS)
+        )
         self._running[replica_id] += 1
         self._chosen.pop(pending_request.metadata.internal_request_id, None)
 

@@ -1,4 +1,4 @@
-"""Speaks other people's protocols over HTTP. It holds no inference logic.
+"""The HTTP server: OpenAI, Anthropic and TGI protocols over the engine, with no inference logic.
 
 Only `settings` may be imported without the `server` extra.
 """

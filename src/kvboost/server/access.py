@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may."""
+"""Authentication: identifies the caller by API key, and protects keyless servers from browsers."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -15,13 +15,16 @@ from kvboost.server.wire import Refusal
 
 @dataclass(frozen=True)
 class Caller:
-    tenant: str | None  # a hash of its key
-    is_admin: bool
-    entered: float = field(default_factory=perf_counter)
-    on_leaving: ExitStack = field(default_factory=ExitStack)
+    """The authenticated client of one HTTP request."""
 
-    def salt(self, own: str | None) -> str | None:
-        return salt_within(self.tenant, own)
+    tenant: str | None  # a hash of the API key; None without a key
+    is_admin: bool
+    entered: float = field(default_factory=perf_counter)  # arrival time, from which TTFT runs
+    on_leaving: ExitStack = field(default_factory=ExitStack)  # cleanup when the request ends
+
+    def salt(self, cache_salt: str | None) -> str | None:
+        """Return the request's cache salt, scoped to this caller's API key."""
+        return salt_within(self.tenant, cache_salt)
 
     def require_admin(self, what: str) -> None:
         if not self.is_admin:
@@ -29,29 +32,31 @@ class Caller:
 
 
 def identify(headers: Headers, settings: Settings, *, needs_key: bool) -> Caller:
+    """Return the caller that the headers authenticate, or raise a 401 or 403 `Refusal`."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    presented = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     for key in settings.admin_keys + settings.api_keys:
-        if any(compare_digest(each.encode(), key.encode()) for each in given):
+        if any(compare_digest(candidate.encode(), key.encode()) for candidate in presented):
             return Caller(tenant_of(key), key in settings.admin_keys)
     if not settings.api_keys:
-        _refuse_other_sites(headers, settings)
+        _check_host_and_origin(headers, settings)
     elif needs_key:
         raise Refusal("the API key is missing or wrong", 401, "invalid_api_key")
     return Caller(None, settings.all_are_admins)
 
 
-def _refuse_other_sites(headers: Headers, settings: Settings) -> None:
-    """A web page can reach a keyless server directly, or by pointing its own name at it."""
+def _check_host_and_origin(headers: Headers, settings: Settings) -> None:
+    """Stop web pages from reaching a keyless server, by cross-site request or DNS rebinding."""
     host, origin = headers.get("host", ""), headers.get("origin")
-    if not _is_own(host, settings):
-        raise Refusal("this server does not go by that name; add it with --allowed-host", 403)
+    if not _is_allowed_host(host, settings):
+        raise Refusal("the Host header is not allowed; add it with --allowed-host", 403)
     allowed = {None, f"http://{host}", f"https://{host}", *settings.cors_origins}
     if origin not in allowed and "*" not in allowed:
-        raise Refusal("this server does not serve that origin; add it with --cors-origin", 403)
+        raise Refusal("the request's origin is not allowed; add it with --cors-origin", 403)
 
 
-def _is_own(host: str, settings: Settings) -> bool:
+def _is_allowed_host(host: str, settings: Settings) -> bool:
+    """Return whether a Host header is an IP address or one of the server's configured names."""
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
         known = "localhost", settings.host, *settings.allowed_hosts

@@ -1,4 +1,4 @@
-"""Puts the routes behind the guard, and serves them."""
+"""Builds the FastAPI application from the routes and the guard, and runs it with uvicorn."""
 
 import asyncio
 import socket
@@ -33,26 +33,29 @@ PROTOCOLS = chat, completions, responses, anthropic, openai, tgi
 
 
 def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
-    """The engine is closed with the application, which finishes the cache's writes."""
+    """Build the application. Its shutdown closes the engine, which flushes pending cache writes."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         await asyncio.to_thread(engine.close)
 
-    # FastAPI's own pages of docs load scripts from another host.
+    # FastAPI's built-in docs pages load scripts from another host.
     app = FastAPI(title="KVBoost", docs_url=None, redoc_url=None, lifespan=lifespan)
     app.state.service = Service(engine, settings)
     for routes in (*PROTOCOLS, operator, adapters, dashboard):
         app.include_router(routes.router)
-    app.add_exception_handler(RequestValidationError, _invalid)
-    app.add_exception_handler(HTTPException, _unrouted)
+    app.add_exception_handler(RequestValidationError, _validation_error)
+    app.add_exception_handler(HTTPException, _http_error)
     app.add_middleware(guarded, settings=settings)
     return app
 
 
 def loaded(load: Callable[[], KVBoost], settings: Settings) -> KVBoost:
-    """The OpenMP team of the thread that loads ends with it, and cannot slow the one that runs."""
+    """Load the engine and its adapters in a temporary thread.
+
+    That thread's OpenMP workers exit with it, so they cannot slow the engine thread.
+    """
     with ThreadPoolExecutor(1) as loader:
         engine = loader.submit(load).result()
         for name, path in settings.adapters.items():
@@ -61,31 +64,32 @@ def loaded(load: Callable[[], KVBoost], settings: Settings) -> KVBoost:
 
 
 def serve(engine: KVBoost, settings: Settings, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, after which running requests get `drain_seconds` to finish."""
+    """Serve until SIGTERM or Ctrl-C, then give running requests `drain_seconds` to finish."""
     config = uvicorn.Config(
         create_app(engine, settings),
         log_level="warning",
         access_log=False,
         server_header=False,
-        timeout_keep_alive=75,  # longer than clients keep theirs, or one would meet a closed socket
+        timeout_keep_alive=75,  # outlasts clients' keep-alive, so none reuses a closed socket
         timeout_graceful_shutdown=settings.drain_seconds,
         ws="none",
     )
     uvicorn.Server(config).run([listener])
 
 
-async def _invalid(request: Request, error: Any) -> Response:
-    """Of the ways in which a union failed, the one that got furthest says most."""
-    worst = max(error.errors(), key=lambda each: len(each["loc"]))
-    if worst["type"] == "json_invalid":
-        message = f"the body is not JSON: {worst['ctx']['error']}"
+async def _validation_error(request: Request, error: Any) -> Response:
+    """Report the most deeply nested validation error, which for a union is the most specific."""
+    deepest = max(error.errors(), key=lambda problem: len(problem["loc"]))
+    if deepest["type"] == "json_invalid":
+        message = f"the body is not JSON: {deepest['ctx']['error']}"
     else:
-        steps = [str(step)[:40] for step in worst["loc"][1:] if "[" not in str(step)]
-        message = f"{'.'.join(steps) or 'the body'}: {worst['msg']}"
+        steps = [str(step)[:40] for step in deepest["loc"][1:] if "[" not in str(step)]
+        message = f"{'.'.join(steps) or 'the body'}: {deepest['msg']}"
     return Refusal(message).response(request.scope["path"])
 
 
-async def _unrouted(request: Request, error: Any) -> Response:
+async def _http_error(request: Request, error: Any) -> Response:
+    """Return a routing error, such as a 404 or 405, in the error format of the path's protocol."""
     response = Refusal(str(error.detail), error.status_code).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response

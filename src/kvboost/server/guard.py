@@ -1,4 +1,4 @@
-"""What every request passes through: access, limits, and the end of its work if it leaves."""
+"""Middleware for every request: authentication, body limits, and abort on client disconnect."""
 
 import asyncio
 
@@ -6,16 +6,17 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvboost.checks import DEEPEST_JSON, nests_too_deeply
+from kvboost.checks import MAX_JSON_DEPTH, nests_too_deeply
 from kvboost.server.access import identify
 from kvboost.server.routes.dashboard import PAGES
 from kvboost.server.settings import Settings
 from kvboost.server.wire import Refusal
 
-OPEN = (*PAGES, "/health", "/openapi.json")  # to GET without a key
+PUBLIC_PATHS = (*PAGES, "/health", "/openapi.json")  # GET needs no key
 
 
 def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    """Wrap an application in `Guard`, and in CORS middleware if origins are configured."""
     app = Guard(app, settings)
     if origins := settings.cors_origins:
         return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
@@ -23,63 +24,68 @@ def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
 
 
 class Guard:
+    """ASGI middleware that checks a request, and turns any failure into an error response."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began = False
+        response_started = False
 
-        async def sending(message: Message) -> None:
-            nonlocal began
-            began = True
+        async def tracking_send(message: Message) -> None:
+            nonlocal response_started
+            response_started = True
             await send(message)
 
         try:
-            await self._serve(scope, receive, sending)
+            await self._serve(scope, receive, tracking_send)
         except Exception as error:
             refusal = Refusal.of(error)
-            if not began:
+            if not response_started:
                 await refusal.response(scope["path"])(scope, receive, send)
         return None
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Authenticate, read the body, and run the route until it ends or the client leaves."""
         headers = Headers(scope=scope)
-        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in OPEN
-        caller = identify(headers, self._settings, needs_key=not is_open)
-        if (body := await self._body(headers, receive)) is None:
+        is_public = scope["method"] in ("GET", "HEAD") and scope["path"] in PUBLIC_PATHS
+        caller = identify(headers, self._settings, needs_key=not is_public)
+        if (body := await self._read_body(headers, receive)) is None:
             return
         scope.setdefault("state", {})["caller"] = caller
-        MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says otherwise
+        MutableHeaders(scope=scope)["content-type"] = (
+            "application/json"  # `curl -d` sends a form type
+        )
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         with caller.on_leaving:
             work = asyncio.ensure_future(self._app(scope, inbox.get, send))
-            leaving = asyncio.ensure_future(receive())  # nothing else can follow the body
+            disconnect = asyncio.ensure_future(receive())  # the only event after the body
             try:
-                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 work.cancel()
-                leaving.cancel()
+                disconnect.cancel()
             await asyncio.wait([work])
         if not work.cancelled():
             work.result()
 
-    async def _body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client left."""
-        body, most = bytearray(), self._settings.max_body_bytes
-        announced, more = int(headers.get("content-length", 0)), True
-        while more and max(announced, len(body)) <= most:
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
+        """Read and validate the body. Return None if the client disconnected."""
+        body, limit = bytearray(), self._settings.max_body_bytes
+        declared, more = int(headers.get("content-length", 0)), True
+        while more and max(declared, len(body)) <= limit:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-        if max(announced, len(body)) > most:
-            raise Refusal(f"the body is larger than the limit of {most:,} bytes", 413)
-        if b"\0" in body:  # which is how UTF-16 looks, and would slip past the next check
+        if max(declared, len(body)) > limit:
+            raise Refusal(f"the body is larger than the limit of {limit:,} bytes", 413)
+        if b"\0" in body:  # UTF-16 has NUL bytes, and would evade the nesting check
             raise Refusal("the body must be JSON in UTF-8")
         if nests_too_deeply(bytes(body)):
-            raise Refusal(f"the body nests more than {DEEPEST_JSON} deep")
+            raise Refusal(f"the body nests more than {MAX_JSON_DEPTH} deep")
         return bytes(body)

@@ -1,4 +1,4 @@
-"""JSON, server-sent events and errors, as each protocol's clients expect them."""
+"""Response encoding: JSON, server-sent events, and each protocol's error format."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger("kvboost")
 Json = dict[str, Any]
 
 TGI_PATHS = ("/", "/generate", "/generate_stream", "/info")
-KINDS = {
+ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -26,28 +26,32 @@ KINDS = {
     500: "api_error",
     503: "api_error",
 }
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Refusal(Exception):
+    """An error to return to the client, with its HTTP status and optional error code."""
+
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         self.message, self.status, self.code = message, status, code
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
+        """Convert any exception to a `Refusal`. An unexpected one is logged and becomes a 500."""
         if isinstance(error, Refusal):
             return error
         if isinstance(error, ContextLengthError):
             return cls(str(error), code="context_length_exceeded")
         if isinstance(error, KVBoostError):
             return cls(str(error), {ClosedError: 503, ModelError: 500}.get(type(error), 400))
-        # Its message may quote a prompt.
+        # Only the type and traceback are logged, because the message may quote a prompt.
         where = "".join(traceback.format_tb(error.__traceback__))
         log.error("a request failed with %s, at\n%s", type(error).__name__, where)
         return cls(f"the server failed with {type(error).__name__}", 500)
 
     def body(self, path: str) -> Json:
-        kind = KINDS.get(self.status, "invalid_request_error")
+        """Return the error body in the format of the protocol that `path` belongs to."""
+        kind = ERROR_TYPES.get(self.status, "invalid_request_error")
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": {"type": kind, "message": self.message}}
         if path in TGI_PATHS:
@@ -57,7 +61,7 @@ class Refusal(Exception):
 
     def response(self, path: str) -> Response:
         response = answer(self.body(path), self.status)
-        response.headers.update(HEADERS.get(self.status, {}))
+        response.headers.update(ERROR_HEADERS.get(self.status, {}))
         return response
 
 
@@ -70,20 +74,23 @@ def new_id(prefix: str) -> str:
 
 
 def answer(value: Any, status: int = 200) -> Response:
-    """In ASCII, so that no text can fail to be encoded."""
+    """Return a JSON response. It is escaped to ASCII, so encoding cannot fail on any text."""
     return Response(json.dumps(value), status, media_type="application/json")
 
 
-class _Events(StreamingResponse):
+class _EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The guard already listens for a disconnection."""
+        """Stream without Starlette's disconnect listener, since `Guard` already has one."""
         await self.stream_response(send)
 
 
 def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False) -> Response:
-    """With `named`, each event is called by its "type". A failure is the last event."""
+    """Return a server-sent event stream. A failure is sent as the last event.
 
-    async def written() -> AsyncIterator[str]:
+    With `named`, each event gets an `event:` line with its "type".
+    """
+
+    async def encoded() -> AsyncIterator[str]:
         try:
             async for data in source:
                 yield _event(data, named)
@@ -91,7 +98,7 @@ def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False)
             yield failure_event(Refusal.of(error), path)
 
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return _Events(written(), headers=unbuffered, media_type="text/event-stream")
+    return _EventStream(encoded(), headers=unbuffered, media_type="text/event-stream")
 
 
 def failure_event(refusal: Refusal, path: str) -> str:

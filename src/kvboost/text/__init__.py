@@ -1,1 +1,1 @@
-"""Reading users' text files, and finding sentence boundaries."""
+"""Text handling: decoding users' files, parsing prompt files, and finding sentence boundaries."""

@@ -1,18 +1,18 @@
-"""Users' text files, however they were saved."""
+"""Decodes users' text files, whatever their Unicode encoding and line endings."""
 
 import codecs
 
 from kvboost.errors import PromptError
 
-_MARKS = {  # UTF-32 first, since its little-endian mark begins with UTF-16's
+_BOMS = {  # UTF-32 first, since its little-endian byte-order mark begins with UTF-16's
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes `\\n`."""
-    encoding = next((each for each, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Line endings become `\\n`."""
+    encoding = next((codec for codec, boms in _BOMS.items() if data.startswith(boms)), "utf-8-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

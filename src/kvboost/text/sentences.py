@@ -1,4 +1,4 @@
-"""Which tokens are words, and where sentences and paragraphs end."""
+"""Finds the text of single tokens, and sentence boundaries in token sequences."""
 
 import re
 from typing import TYPE_CHECKING
@@ -9,19 +9,19 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _CLOSERS = "\"')\\]\u201d\u2019\u300d\u300f\uff09"
-# Chinese full stops and Hindi dandas are unambiguous; a Latin stop also stands in "3.14".
+# Chinese full stops and Hindi dandas are unambiguous; a Latin period also occurs in "3.14".
 _SURE_END = re.compile(f"(\n|[\u3002\uff01\uff1f\u0964\u0965][{_CLOSERS}]*)\\Z")
 _LIKELY_END = re.compile(f"[.!?][{_CLOSERS}]*\\Z")
 _CONTEXT = 6  # tokens; one character may take three
 
 
 def spelling(tokenizer: "PreTrainedTokenizerBase", token: int) -> str:
-    """Empty for a special token."""
+    """Return the text of one token, or an empty string for a special token."""
     return str(tokenizer.decode([token], skip_special_tokens=True))
 
 
 def ends_sentence(tokenizer: "PreTrainedTokenizerBase", tokens: Ints, end: int) -> bool:
-    """Whether a sentence or a line ends just before `tokens[end]`."""
+    """Return whether a sentence or a line ends just before `tokens[end]`."""
     window = tokens[max(0, end - _CONTEXT) : end].tolist()
     before = str(tokenizer.decode(window))
     if _SURE_END.search(before):

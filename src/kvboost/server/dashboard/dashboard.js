@@ -7,9 +7,9 @@ const percent = (share) => `${Math.round(100 * share)}%`;
 const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
 
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
@@ -34,10 +34,10 @@ function bar(tokens) {
 
 function show(stats) {
   const total = (of) => KINDS.reduce((sum, kind) => sum + of(kind), 0);
-  const read = total((kind) => stats[`${kind}_tokens`]);
+  const promptTokens = total((kind) => stats[`${kind}_tokens`]);
   $("model").textContent = stats.model;
   $("hit-rate").textContent = percent(stats.hit_rate);
-  $("reused").textContent = percent((stats.exact_tokens + stats.moved_tokens) / (read || 1));
+  $("reused").textContent = percent((stats.exact_tokens + stats.moved_tokens) / (promptTokens || 1));
   $("saved").textContent = duration(1000 * stats.saved_seconds);
   $("queue").textContent = `${stats.running_requests} / ${stats.waiting_requests}`;
   $("tiers").replaceChildren(
@@ -83,17 +83,17 @@ async function ask(signal) {
   $("coloured").replaceChildren(
     ...spans.map(({ kind }, n) => element("span", { className: kind, title: kind }, texts[n])),
   );
-  const how = { temperature: 0, max_tokens: 256, stream: true, stream_options: { include_usage: true } };
+  const options = { temperature: 0, max_tokens: 256, stream: true, stream_options: { include_usage: true } };
   const start = performance.now();
   let first;
-  for await (const event of events(await call(path, { ...prompt, ...how }, signal))) {
+  for await (const event of events(await call(path, { ...prompt, ...options }, signal))) {
     if (event.error) throw new Error(event.error.message);
     first ??= performance.now() - start;
     for (const choice of event.choices) $("answer").append(choice.text ?? choice.delta.content ?? "");
     if (!event.usage) continue;
     const { cached_tokens, exact } = event.usage.prompt_tokens_details;
     const reused = `${count(cached_tokens)} of ${count(event.usage.prompt_tokens)} tokens reused`;
-    $("outcome").textContent = `${reused}, ${exact ? "exact" : "approximate"}; first token in ${duration(first)}`;
+    $("outcome").textContent = `${reused}, ${exact ? "exact" : "approximate"}; TTFT ${duration(first)}`;
   }
 }
 

@@ -1,1 +1,1 @@
-"""One module for each protocol. A route turns its body into a `Job`, and a `Run` into JSON."""
+"""One module per protocol. A route converts its body to a `Job`, and the `Run` to JSON."""

@@ -1,4 +1,4 @@
-"""Loads, replaces and unloads the adapters that the operator has registered, by name alone."""
+"""Admin routes that load, reload and unload registered LoRA adapters, by name and never by path."""
 
 import asyncio
 

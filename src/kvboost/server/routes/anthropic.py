@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""The Anthropic Messages API."""
 
 import json
 from collections.abc import AsyncIterator, Sequence
@@ -13,11 +13,11 @@ from kvboost.server.routes.common import (
     Asker,
     Body,
     Part,
-    Sampled,
+    SamplingBody,
     Served,
     message,
-    past_call,
     text_of,
+    tool_call_entry,
 )
 from kvboost.server.routes.openai import Format
 from kvboost.server.run import Choice, Run
@@ -31,6 +31,8 @@ class CacheControl(Body):
 
 
 class Block(Part):
+    """A content block: text, a tool use or a tool result."""
+
     cache_control: CacheControl | None = None
     id: str = ""
     name: str = ""
@@ -40,17 +42,20 @@ class Block(Part):
     is_error: bool = False
 
     @property
-    def mark(self) -> CacheControl | None:
+    def breakpoint(self) -> CacheControl | None:
+        """The `cache_control` of this block or of the first nested block that has one."""
         inner = [] if isinstance(self.content, str) else self.content
-        return next(filter(None, [self.cache_control, *(each.mark for each in inner)]), None)
+        return next(
+            filter(None, [self.cache_control, *(block.breakpoint for block in inner)]), None
+        )
 
 
-class Turn(Body):
+class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
 
-class Described(Body):
+class ToolDefinition(Body):
     type: str = "custom"
     name: str
     description: str = ""
@@ -70,48 +75,53 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class Output(Body):
-    UNSUPPORTED: ClassVar = {"effort": ("high",)}  # which is the default
+class OutputConfig(Body):
+    UNSUPPORTED: ClassVar = {"effort": ("high",)}  # "high" is the default effort
 
     format: Format | None = None
 
 
-class Messages(Sampled):
+class MessagesRequest(SamplingBody):
     UNSUPPORTED: ClassVar = {
         "container": (),
         "mcp_servers": (),
         "thinking": ({"type": "disabled"},),
     }
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[InputMessage] = Field(min_length=1)
     system: str | list[Block] = ""
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    tools: Sequence[Described] = ()
+    tools: Sequence[ToolDefinition] = ()
     tool_choice: ToolChoice = ToolChoice()
-    output_config: Output = Output()
+    output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     cache_control: CacheControl | None = None
 
     def job(self) -> Job:
-        turns = [Turn(role="system", content=self.system or []), *self.messages]
+        turns = [InputMessage(role="system", content=self.system or []), *self.messages]
         blocks = [(turn.role, block) for turn in turns for block in _blocks(turn.content)]
-        # Each mark, and how many blocks end with it. Tools stand in or before the system prompt.
-        marks = [(tool.cache_control, len(_blocks(turns[0].content))) for tool in self.tools]
-        marks += [(block.mark, end) for end, (_, block) in enumerate(blocks, 1)]
-        ends = {end: mark for mark, end in [*marks, (self.cache_control, len(blocks))] if mark}
-        wanted, choice = self.output_config.format or self.output_format, self.tool_choice
-        own = {
+        # Each cache breakpoint, with the number of blocks that it covers. Templates put tools in
+        # or before the system prompt, so a breakpoint on a tool covers the system blocks.
+        breakpoints = [(tool.cache_control, len(_blocks(turns[0].content))) for tool in self.tools]
+        breakpoints += [(block.breakpoint, end) for end, (_, block) in enumerate(blocks, 1)]
+        ends = {
+            end: control
+            for control, end in [*breakpoints, (self.cache_control, len(blocks))]
+            if control
+        }
+        output_format, choice = self.output_config.format or self.output_format, self.tool_choice
+        options = {
             "max_new_tokens": self.max_tokens,
             "stop": self.stop_sequences,
-            "json_schema": wanted and wanted.wanted(),
-            "keep_seconds": 3600 if any(mark.ttl == "1h" for mark in ends.values()) else 300,
+            "json_schema": output_format and output_format.output_schema(),
+            "keep_seconds": 3600 if any(control.ttl == "1h" for control in ends.values()) else 300,
         }
         chat = _messages(blocks)
         return Job(
             [chat],
-            self.sampling() | own,
-            tools=[each.tool() for each in self.tools],
+            self.sampling() | options,
+            tools=[tool.tool() for tool in self.tools],
             choice=choice.type if choice.type in ("auto", "none") else "required",
             chosen=choice.name if choice.type == "tool" else None,
             one_call=choice.disable_parallel_tool_use,
@@ -126,29 +136,33 @@ def _blocks(content: str | list[Block]) -> list[Block]:
 
 
 def _messages(blocks: Sequence[tuple[str, Block]]) -> list[Json]:
-    found: list[Json] = []
+    """Merge (role, block) pairs into chat template messages."""
+    messages: list[Json] = []
     for role, block in blocks:
         if block.type == "tool_result":
             result = "Error: " * block.is_error + text_of(block.content)
-            found.append(message("tool", result) | {"tool_call_id": block.tool_use_id})
-        elif block.type not in ("thinking", "redacted_thinking"):  # another model's
-            if not found or found[-1]["role"] != role:
-                found.append(message(role, ""))
+            messages.append(message("tool", result) | {"tool_call_id": block.tool_use_id})
+        elif block.type not in (
+            "thinking",
+            "redacted_thinking",
+        ):  # dropped: another model's reasoning
+            if not messages or messages[-1]["role"] != role:
+                messages.append(message(role, ""))
             if block.type == "tool_use":
-                call = past_call(block.id, block.name, block.input)
-                found[-1].setdefault("tool_calls", []).append(call)
+                call = tool_call_entry(block.id, block.name, block.input)
+                messages[-1].setdefault("tool_calls", []).append(call)
             else:
-                found[-1]["content"] += "\n" * bool(found[-1]["content"]) + text_of([block])
-    return found
+                messages[-1]["content"] += "\n" * bool(messages[-1]["content"]) + text_of([block])
+    return messages
 
 
 @router.post(f"{PATH}/count_tokens")
-async def count_tokens(body: Messages, service: Served) -> Response:
+async def count_tokens(body: MessagesRequest, service: Served) -> Response:
     return answer({"input_tokens": await service.count(body.job())})
 
 
 @router.post(PATH)
-async def create(body: Messages, caller: Asker, service: Served) -> Response:
+async def create(body: MessagesRequest, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(), caller)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
     head |= {"model": run.model}
@@ -157,12 +171,21 @@ async def create(body: Messages, caller: Asker, service: Served) -> Response:
     await run.finish()
     (choice,) = run.choices
     content = [{"type": "text", "text": choice.text}] if choice.text else []
-    return answer(head | {"content": content + _uses(choice), "usage": _usage(run)} | _stop(choice))
+    return answer(
+        head
+        | {"content": content + _tool_uses(choice), "usage": _usage(run)}
+        | _stop_reason(choice)
+    )
 
 
 async def _events(run: Run, head: Json) -> AsyncIterator[Json]:
-    begun: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(run)}
-    yield {"type": "message_start", "message": head | begun}
+    initial: Json = {
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(run),
+    }
+    yield {"type": "message_start", "message": head | initial}
     (choice,) = run.choices
     async for _, _, text in run:
         if text and text == choice.text:
@@ -171,12 +194,12 @@ async def _events(run: Run, head: Json) -> AsyncIterator[Json]:
             yield _block("delta", 0, delta={"type": "text_delta", "text": text})
     if choice.text:
         yield _block("stop", 0)
-    for index, use in enumerate(_uses(choice), int(bool(choice.text))):
+    for index, use in enumerate(_tool_uses(choice), int(bool(choice.text))):
         yield _block("start", index, content_block=use | {"input": {}})
-        written = json.dumps(use["input"])
-        yield _block("delta", index, delta={"type": "input_json_delta", "partial_json": written})
+        arguments = json.dumps(use["input"])
+        yield _block("delta", index, delta={"type": "input_json_delta", "partial_json": arguments})
         yield _block("stop", index)
-    yield {"type": "message_delta", "delta": _stop(choice), "usage": _usage(run)}
+    yield {"type": "message_delta", "delta": _stop_reason(choice), "usage": _usage(run)}
     yield {"type": "message_stop"}
 
 
@@ -184,14 +207,14 @@ def _block(event: str, index: int, **fields: Json) -> Json:
     return {"type": f"content_block_{event}", "index": index} | fields
 
 
-def _uses(choice: Choice) -> list[Json]:
+def _tool_uses(choice: Choice) -> list[Json]:
     return [
         {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": call.arguments}
         for call in choice.calls
     ]
 
 
-def _stop(choice: Choice) -> Json:
+def _stop_reason(choice: Choice) -> Json:
     result = choice.result
     reason = "max_tokens" if result.finish_reason == "length" else "end_turn"
     reason = "tool_use" if choice.calls else "stop_sequence" if result.stop_string else reason
@@ -199,6 +222,7 @@ def _stop(choice: Choice) -> Json:
 
 
 def _usage(run: Run) -> Json:
+    """Return the usage. Kept tokens that were not cache hits count as cache creation."""
     usage = run.usage
     created = max(0, usage.kept - usage.cached)
     return {

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""The OpenAI Chat Completions API."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kvboost.checks import shown
 from kvboost.engine.outputs import TokenDelta
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import Asker, Body, Content, Served, message, past_call
+from kvboost.server.routes.common import Asker, Body, Content, Served, message, tool_call_entry
 from kvboost.server.run import Choice, Step
 from kvboost.server.service import Service
 from kvboost.server.wire import Json, answer, events, new_id, unsupported
@@ -25,24 +25,25 @@ class Function(Body):
     description: str = ""
     parameters: Json = Field(default_factory=dict)
     strict: bool = False
-    arguments: str | Json = ""  # of a call
+    arguments: str | Json = ""  # set only in a tool call
 
 
 class Named(Body):
-    """A tool, a call of one, or the choice of one."""
+    """A tool definition, a tool call or a tool choice, which all have this shape."""
 
     type: str = "function"
     id: str = ""
     function: Function | None = None
 
     def checked(self) -> Function:
+        """Return the function, rejecting any other type of tool."""
         if self.type != "function" or not self.function:
             raise unsupported(f"a tool of type {shown(self.type)} with no function")
         return self.function
 
     def tool(self) -> Tool:
-        own = self.checked()
-        return Tool(own.name, own.description, own.parameters, own.strict)
+        function = self.checked()
+        return Tool(function.name, function.description, function.parameters, function.strict)
 
 
 class Message(Body):
@@ -55,16 +56,19 @@ class Message(Body):
     tool_call_id: str | None = None
 
     def plain(self) -> Json:
-        calls = [(each.id, each.checked()) for each in self.tool_calls]
-        more = {
+        """Return the message in the format that chat templates expect."""
+        calls = [(call.id, call.checked()) for call in self.tool_calls]
+        optional = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,
-            "tool_calls": [past_call(id, each.name, each.arguments) for id, each in calls],
+            "tool_calls": [tool_call_entry(id, call.name, call.arguments) for id, call in calls],
         }
-        return message(self.role, self.content) | {k: value for k, value in more.items() if value}
+        return message(self.role, self.content) | {
+            k: value for k, value in optional.items() if value
+        }
 
 
-class Chat(openai.Completion):
+class ChatRequest(openai.Completion):
     UNSUPPORTED: ClassVar = {
         "audio": (),
         "function_call": ("none",),
@@ -103,32 +107,33 @@ class Chat(openai.Completion):
 
 
 @router.post(PATH)
-async def chat(body: Chat, caller: Asker, service: Served) -> Response:
+async def chat(body: ChatRequest, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(), caller)
     if body.stream:
-        head = openai.heading(run, "chatcmpl-", "chat.completion.chunk")
+        head = openai.response_header(run, "chatcmpl-", "chat.completion.chunk")
         return events(
             openai.chunks(run, head, body.stream_options, partial(_deltas, service)), PATH
         )
     await run.finish()
-    choices = [_whole(service, choice) for choice in run.choices]
-    head = openai.heading(run, "chatcmpl-", "chat.completion")
-    return answer(head | {"choices": choices, "usage": openai.usage_of(run)})
+    choices = [_full_choice(service, choice) for choice in run.choices]
+    head = openai.response_header(run, "chatcmpl-", "chat.completion")
+    return answer(head | {"choices": choices, "usage": openai.usage_json(run)})
 
 
-def _whole(service: Service, choice: Choice) -> Json:
-    said: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+def _full_choice(service: Service, choice: Choice) -> Json:
+    output: Json = {"role": "assistant", "content": choice.text, "refusal": None}
     if choice.calls:
-        said |= {"content": choice.text or None, "tool_calls": _calls(choice)}
+        output |= {"content": choice.text or None, "tool_calls": _calls(choice)}
     return {
         "index": choice.index,
-        "message": said,
+        "message": output,
         "logprobs": _logprobs(service, choice.pieces),
         "finish_reason": openai.finish_reason(choice),
     }
 
 
 def _deltas(service: Service, step: Step) -> list[Json]:
+    """Return the streamed choice updates for one step. The last step adds the finish reason."""
     choice, piece, text = step
     delta: Json = {"content": text} if text else {}
     if piece and len(choice.pieces) == 1:
@@ -136,11 +141,13 @@ def _deltas(service: Service, step: Step) -> list[Json]:
     if not piece and choice.calls:
         delta["tool_calls"] = [{"index": n} | call for n, call in enumerate(_calls(choice))]
     logprobs = _logprobs(service, [piece] if piece else [])
-    found: list[Json] = [{"delta": delta, "logprobs": logprobs, "finish_reason": None}]
-    found = found if delta or logprobs else []
+    updates: list[Json] = [{"delta": delta, "logprobs": logprobs, "finish_reason": None}]
+    updates = updates if delta or logprobs else []
     if not piece:
-        found.append({"delta": {}, "logprobs": None, "finish_reason": openai.finish_reason(choice)})
-    return found
+        updates.append(
+            {"delta": {}, "logprobs": None, "finish_reason": openai.finish_reason(choice)}
+        )
+    return updates
 
 
 def _calls(choice: Choice) -> list[Json]:

@@ -1,4 +1,4 @@
-"""What the protocols' bodies share."""
+"""Request body models and helpers that all protocols share."""
 
 import json
 from collections.abc import Sequence
@@ -24,29 +24,32 @@ async def _service(request: Request) -> Any:
     return request.app.state.service
 
 
+# FastAPI dependencies that inject the authenticated caller and the service into a route.
 Asker = Annotated[Caller, Depends(_caller)]
 Served = Annotated[Service, Depends(_service)]
 
 
 class Body(BaseModel):
-    """A null is an absent field, and an unknown field is ignored."""
+    """Base of all request models. Null fields count as absent, and unknown fields are ignored."""
 
-    # Known fields that would change the answer, and the values with which they do not.
+    # Unimplemented fields that would change the output, each with its harmless values.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _tolerate(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
+    def _drop_nulls_and_reject_unsupported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
         for name, harmless in cls.UNSUPPORTED.items():
-            if given.get(name) not in (None, [], *harmless):
+            if data.get(name) not in (None, [], *harmless):
                 raise unsupported(name)
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in data.items() if value is not None}
 
 
 class Cached(Body):
-    model: str | None = None  # any name but an adapter's gets the model itself
+    """The fields that select a request's model or adapter, cache namespace and cache mode."""
+
+    model: str | None = None  # an adapter's name; any other name selects the base model
     cache_salt: str | None = None
     cache_mode: GenerationMode | None = None
 
@@ -54,8 +57,8 @@ class Cached(Body):
         return {"cache_salt": self.cache_salt, "mode": self.cache_mode, "model": self.model}
 
 
-class Sampled(Cached):
-    """Samples unless the temperature is 0, as OpenAI and Anthropic do."""
+class SamplingBody(Cached):
+    """The shared sampling fields. Requests sample unless the temperature is 0, as OpenAI's do."""
 
     stream: bool = False
     temperature: float = 1.0
@@ -67,12 +70,15 @@ class Sampled(Cached):
     ignore_eos: bool = False
 
     def sampling(self) -> Json:
+        """Return the sampling and cache fields as keywords for `Job.generation`."""
         names = "temperature", "top_p", "min_p", "repetition_penalty", "seed", "ignore_eos"
-        own = {name: getattr(self, name) for name in names} | self.caching()
-        return own | {"do_sample": True, "top_k": 0 if self.top_k == -1 else self.top_k}
+        options = {name: getattr(self, name) for name in names} | self.caching()
+        return options | {"do_sample": True, "top_k": 0 if self.top_k == -1 else self.top_k}
 
 
 class Part(Body):
+    """One part of a message's content. Only text is supported."""
+
     type: str = "text"
     text: str | None = None
 
@@ -81,6 +87,7 @@ Content = str | list[Part]
 
 
 def text_of(content: str | Sequence[Part]) -> str:
+    """Join a message's text parts with newlines, rejecting any other type of content."""
     if isinstance(content, str):
         return content
     for part in content:
@@ -92,11 +99,12 @@ def text_of(content: str | Sequence[Part]) -> str:
 
 
 def message(role: str, content: Content) -> Json:
+    """Return a chat template message. The "developer" role becomes "system"."""
     return {"role": "system" if role == "developer" else role, "content": text_of(content)}
 
 
-def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    """As chat templates take it."""
+def tool_call_entry(call_id: str, name: str, arguments: str | Json) -> Json:
+    """Return an earlier tool call in the format that chat templates expect."""
     if isinstance(arguments, str):
         try:
             if nests_too_deeply(arguments.encode()):
@@ -107,8 +115,8 @@ def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"type": "function", "id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
-def spelled(data: bytes) -> str:
-    """A token's text, or its bytes if it is part of a character."""
+def token_text(data: bytes) -> str:
+    """Return a token's text, or its escaped bytes if it is only part of a character."""
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""OpenAI's completions of plain text."""
+"""The OpenAI Completions API."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from kvboost.engine.outputs import TokenDelta
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import Asker, Served, spelled
+from kvboost.server.routes.common import Asker, Served, token_text
 from kvboost.server.run import Choice, Step
 from kvboost.server.service import Service
 from kvboost.server.wire import Json, answer, events
@@ -18,7 +18,7 @@ from kvboost.server.wire import Json, answer, events
 router, PATH = APIRouter(), "/v1/completions"
 
 
-class Text(openai.Completion):
+class CompletionRequest(openai.Completion):
     UNSUPPORTED: ClassVar = {"best_of": (1,), "suffix": ("",)}
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
@@ -28,6 +28,7 @@ class Text(openai.Completion):
 
     @property
     def prompts(self) -> list[Any]:
+        """The request's prompts as a list, whether it gave one or a batch."""
         prompt = self.prompt
         return (
             [prompt]
@@ -36,33 +37,38 @@ class Text(openai.Completion):
         )
 
     def job(self) -> Job:
-        own = {
+        options = {
             "max_new_tokens": self.max_tokens,
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
         }
         return Job(
-            self.prompts, self.sampling() | own, self.n, mute=self.echo and not self.max_tokens
+            self.prompts, self.sampling() | options, self.n, mute=self.echo and not self.max_tokens
         )
 
 
 @router.post(PATH)
-async def complete(body: Text, caller: Asker, service: Served) -> Response:
+async def complete(body: CompletionRequest, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(), caller)
-    head, writer = openai.heading(run, "cmpl-", "text_completion"), Writer(body, service)
+    head, writer = (
+        openai.response_header(run, "cmpl-", "text_completion"),
+        ChoiceWriter(body, service),
+    )
     if body.stream:
         return events(openai.chunks(run, head, body.stream_options, writer.deltas), PATH)
     await run.finish()
-    choices = [{"index": choice.index} | writer.whole(choice) for choice in run.choices]
-    return answer(head | {"choices": choices, "usage": openai.usage_of(run)})
+    choices = [{"index": choice.index} | writer.full(choice) for choice in run.choices]
+    return answer(head | {"choices": choices, "usage": openai.usage_json(run)})
 
 
-class Writer:
-    def __init__(self, body: Text, service: Service) -> None:
+class ChoiceWriter:
+    """Formats the choices of one completion, whole or streamed, with echo and logprobs."""
+
+    def __init__(self, body: CompletionRequest, service: Service) -> None:
         self._body, self._service = body, service
-        self._offsets: dict[int, int] = {}  # by choice, in the text of its tokens
+        self._offsets: dict[int, int] = {}  # the next `text_offset` of each choice
 
-    def whole(self, choice: Choice) -> Json:
+    def full(self, choice: Choice) -> Json:
         part = self._part(choice, choice.pieces, choice.text, echo=self._body.echo)
         return part | {"finish_reason": choice.result.finish_reason}
 
@@ -74,34 +80,38 @@ class Writer:
         return [part | {"finish_reason": reason}] if reason or any(part.values()) else []
 
     def _part(self, choice: Choice, pieces: Sequence[TokenDelta], text: str, *, echo: bool) -> Json:
-        scored: list[tuple[int, Logprob | None]] = [(each.token, each.logprob) for each in pieces]
+        scored: list[tuple[int, Logprob | None]] = [(item.token, item.logprob) for item in pieces]
         if echo:
-            given = self._body.prompts[choice.index // self._body.n]
+            prompt = self._body.prompts[choice.index // self._body.n]
             decode = self._service.engine.tokenizer.decode
-            text = (given if isinstance(given, str) else str(decode(given))) + text
+            text = (prompt if isinstance(prompt, str) else str(decode(prompt))) + text
             scored[:0] = zip(choice.prompt, [None, *choice.prompt_logprobs], strict=False)
-        wanted = self._body.logprobs is not None and scored
-        return {"text": text, "logprobs": self._logprobs(choice, scored, text) if wanted else None}
+        wants_logprobs = self._body.logprobs is not None and scored
+        return {
+            "text": text,
+            "logprobs": self._logprobs(choice, scored, text) if wants_logprobs else None,
+        }
 
     def _logprobs(
         self, choice: Choice, scored: list[tuple[int, Logprob | None]], text: str
     ) -> Json:
         def name(token: int) -> str:
-            return spelled(self._service.spelling(token))
+            return token_text(self._service.spelling(token))
 
         offsets = []
         for token, _ in scored:
             offsets.append(offset := self._offsets.get(choice.index, 0))
-            begun = sum(byte & 0xC0 != 0x80 for byte in self._service.spelling(token))  # characters
-            is_unseen = token in self._service.special and name(token) not in text
-            self._offsets[choice.index] = offset + (0 if is_unseen else begun)
+            # Every byte except a UTF-8 continuation byte starts a character.
+            characters = sum(byte & 0xC0 != 0x80 for byte in self._service.spelling(token))
+            is_skipped = token in self._service.special and name(token) not in text
+            self._offsets[choice.index] = offset + (0 if is_skipped else characters)
         return {
             "tokens": [name(token) for token, _ in scored],
-            "token_logprobs": [found and found.logprob for _, found in scored],
+            "token_logprobs": [entry and entry.logprob for _, entry in scored],
             "top_logprobs": [
-                found
-                and {name(other): each for other, each in (*found.top, (token, found.logprob))}
-                for token, found in scored
+                entry
+                and {name(other): item for other, item in (*entry.top, (token, entry.logprob))}
+                for token, entry in scored
             ],
             "text_offset": offsets,
         }

@@ -1,4 +1,4 @@
-"""The dashboard's files. They hold no data, which the page fetches with a key."""
+"""Serves the dashboard's static files. They need no key, as the page fetches its data with one."""
 
 from importlib.resources import files
 

@@ -1,4 +1,4 @@
-"""What OpenAI's routes share."""
+"""The models routes, and the request models and response parts shared by the OpenAI routes."""
 
 import time
 from collections.abc import AsyncIterator, Callable
@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from kvboost.results import Logprob
-from kvboost.server.routes.common import Body, Sampled, Served, spelled
+from kvboost.server.routes.common import Body, SamplingBody, Served, token_text
 from kvboost.server.run import Choice, Run, Step, Usage
 from kvboost.server.service import Service
 from kvboost.server.wire import Json, Refusal, answer, new_id
@@ -22,12 +22,13 @@ class Schema(Body):
 
 
 class Format(Schema):
-    """Chat nests the schema, and Responses does not."""
+    """A response format. Chat Completions nests its schema in `json_schema`, unlike Responses."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
 
-    def wanted(self) -> Json | None:
+    def output_schema(self) -> Json | None:
+        """Return the JSON schema that the output must match, or None for free text."""
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if (schema := (self.json_schema or self).body) is None:
@@ -40,7 +41,9 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Completion(Sampled):
+class Completion(SamplingBody):
+    """The fields that Completions and Chat Completions requests share."""
+
     n: int = 1
     stop: str | list[str] | None = None
     presence_penalty: float | None = None
@@ -51,8 +54,11 @@ class Completion(Sampled):
 
     def sampling(self) -> Json:
         names = "presence_penalty", "frequency_penalty", "logit_bias"
-        own = {name: getattr(self, name) for name in names} | super().sampling()
-        return own | {"stop": self.stop or None, "json_schema": self.response_format.wanted()}
+        options = {name: getattr(self, name) for name in names} | super().sampling()
+        return options | {
+            "stop": self.stop or None,
+            "json_schema": self.response_format.output_schema(),
+        }
 
 
 @router.get("/v1/models")
@@ -64,24 +70,29 @@ async def models(service: Served) -> Response:
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
     if name not in (service.settings.model, *service.engine.adapters):
-        raise Refusal(f"the model here is {service.settings.model}", 404, "model_not_found")
+        raise Refusal(
+            f"no model has that name; this server serves {service.settings.model}",
+            404,
+            "model_not_found",
+        )
     return answer(_model(service, name))
 
 
 def _model(service: Service, name: str) -> Json:
-    own = {"id": name, "max_model_len": service.engine.context_length}
-    return own | {"object": "model", "created": STARTED, "owned_by": "kvboost"}
+    identity = {"id": name, "max_model_len": service.engine.context_length}
+    return identity | {"object": "model", "created": STARTED, "owned_by": "kvboost"}
 
 
-def heading(run: Run, prefix: str, kind: str) -> Json:
+def response_header(run: Run, prefix: str, kind: str) -> Json:
     return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": run.model}
 
 
 def reuse(usage: Usage) -> Json:
+    """Return the KV reuse fields of a response's usage."""
     return {"cached_tokens": usage.cached, "moved_tokens": usage.moved, "exact": usage.exact}
 
 
-def usage_of(run: Run) -> Json:
+def usage_json(run: Run) -> Json:
     usage = run.usage
     return {
         "prompt_tokens": usage.prompt,
@@ -95,21 +106,26 @@ def finish_reason(choice: Choice) -> str:
     return "tool_calls" if choice.calls else choice.result.finish_reason
 
 
-def token_logprob(service: Service, found: Logprob) -> Json:
-    def one(token: int, logprob: float) -> Json:
-        data = service.spelling(token)
-        return {"token": spelled(data), "logprob": logprob, "bytes": list(data)}
+def token_logprob(service: Service, scored: Logprob) -> Json:
+    """Return a token's logprob and top alternatives in OpenAI's format."""
 
-    return one(found.token, found.logprob) | {"top_logprobs": [one(*each) for each in found.top]}
+    def entry(token: int, logprob: float) -> Json:
+        data = service.spelling(token)
+        return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
+
+    return entry(scored.token, scored.logprob) | {
+        "top_logprobs": [entry(*alternative) for alternative in scored.top]
+    }
 
 
 async def chunks(
     run: Run, head: Json, options: StreamOptions, choices_of: Callable[[Step], list[Json]]
 ) -> AsyncIterator[Json | str]:
+    """Yield the chunks of a streamed response, then its usage if requested, then "[DONE]"."""
     async for step in run:
         for choice in choices_of(step):
-            usage: Any = usage_of(run) if options.continuous_usage_stats else None
+            usage: Any = usage_json(run) if options.continuous_usage_stats else None
             yield head | {"choices": [{"index": step.choice.index} | choice], "usage": usage}
     if options.include_usage:
-        yield head | {"choices": [], "usage": usage_of(run)}
+        yield head | {"choices": [], "usage": usage_json(run)}
     yield "[DONE]"

@@ -1,4 +1,4 @@
-"""OpenAI's Responses, without stored state."""
+"""The OpenAI Responses API, without stored responses or conversations."""
 
 import json
 import time
@@ -17,10 +17,10 @@ from kvboost.server.routes.common import (
     Asker,
     Body,
     Content,
-    Sampled,
+    SamplingBody,
     Served,
     message,
-    past_call,
+    tool_call_entry,
 )
 from kvboost.server.run import Run
 from kvboost.server.service import Service
@@ -30,6 +30,8 @@ router, PATH = APIRouter(), "/v1/responses"
 
 
 class Item(Body):
+    """An input item: a message, a function call or a function call's output."""
+
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Content = ""
@@ -52,7 +54,7 @@ class Function(Body):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
-class Text(Body):
+class TextConfig(Body):
     UNSUPPORTED: ClassVar = {"verbosity": ("medium",)}
 
     format: openai.Format = openai.Format()
@@ -62,7 +64,7 @@ class Reasoning(Body):
     UNSUPPORTED: ClassVar = {"effort": ("none",)}
 
 
-class Asked(Sampled):
+class ResponsesRequest(SamplingBody):
     UNSUPPORTED: ClassVar = {
         "background": (False,),
         "conversation": (),
@@ -78,7 +80,7 @@ class Asked(Sampled):
     tools: Sequence[Function] = ()
     tool_choice: Literal["auto", "none", "required"] | Function = "auto"
     parallel_tool_calls: bool = True
-    text: Text = Text()
+    text: TextConfig = TextConfig()
     reasoning: Reasoning | None = None
     top_logprobs: int = 0
     include: Sequence[str] = ()
@@ -86,14 +88,14 @@ class Asked(Sampled):
 
     def job(self) -> Job:
         scored, choice = "message.output_text.logprobs" in self.include, self.tool_choice
-        own = {
+        options = {
             "max_new_tokens": self.max_output_tokens,
-            "json_schema": self.text.format.wanted(),
+            "json_schema": self.text.format.output_schema(),
             "logprobs": self.top_logprobs if scored or self.top_logprobs else None,
         }
         return Job(
             [self._messages()],
-            self.sampling() | own,
+            self.sampling() | options,
             tools=[each.tool() for each in self.tools],
             choice=choice if isinstance(choice, str) else "required",
             chosen=None if isinstance(choice, str) else choice.tool().name,
@@ -101,27 +103,27 @@ class Asked(Sampled):
         )
 
     def _messages(self) -> list[Json]:
-        found = [message("system", self.instructions)] if self.instructions else []
+        messages = [message("system", self.instructions)] if self.instructions else []
         for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
             if item.type == "message":
                 if "content" not in item.model_fields_set:
                     raise unsupported("a reference to a stored item")
-                found.append(message(item.role, item.content))
+                messages.append(message(item.role, item.content))
             elif item.type == "function_call":
-                if not found or found[-1]["role"] != "assistant":
-                    found.append(message("assistant", ""))
-                call = past_call(item.call_id, item.name, item.arguments)
-                found[-1].setdefault("tool_calls", []).append(call)
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append(message("assistant", ""))
+                call = tool_call_entry(item.call_id, item.name, item.arguments)
+                messages[-1].setdefault("tool_calls", []).append(call)
             elif item.type == "function_call_output":
-                found.append(message("tool", item.output) | {"tool_call_id": item.call_id})
-            elif item.type != "reasoning":  # another model's, which no prompt holds
+                messages.append(message("tool", item.output) | {"tool_call_id": item.call_id})
+            elif item.type != "reasoning":  # another model's reasoning is dropped from the prompt
                 raise unsupported(f"input of type {shown(item.type)}")
-        return found
+        return messages
 
 
 @router.post(PATH)
-async def respond(body: Asked, caller: Asker, service: Served) -> Response:
-    writer = Writer(body, service, await service.start(body.job(), caller))
+async def respond(body: ResponsesRequest, caller: Asker, service: Served) -> Response:
+    writer = EventWriter(body, service, await service.start(body.job(), caller))
     if body.stream:
         numbers = count()
         numbered = (each | {"sequence_number": next(numbers)} async for each in writer.events())
@@ -129,14 +131,18 @@ async def respond(body: Asked, caller: Asker, service: Served) -> Response:
     return answer([each async for each in writer.events()][-1]["response"])
 
 
-class Writer:
-    """The last event holds the whole response."""
+class EventWriter:
+    """Produces a response's events. The last one holds the full response."""
 
-    def __init__(self, body: Asked, service: Service, run: Run) -> None:
+    def __init__(self, body: ResponsesRequest, service: Service, run: Run) -> None:
         self._service, self._run = service, run
         self._output: list[Json] = []
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
-        self._place = {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
+        self._text_location = {
+            "item_id": self._message["id"],
+            "output_index": 0,
+            "content_index": 0,
+        }
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
         self._head = body.model_dump(
             include=echoed | {"temperature", "top_p", "tools", "tool_choice"}
@@ -145,35 +151,35 @@ class Writer:
         self._head |= {"model": run.model, "store": False, "error": None}
 
     async def events(self) -> AsyncIterator[Json]:
-        begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
-        yield {"type": "response.created", "response": begun}
-        yield {"type": "response.in_progress", "response": begun}
-        (choice,), told = self._run.choices, 0
+        initial: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
+        yield {"type": "response.created", "response": initial}
+        yield {"type": "response.in_progress", "response": initial}
+        (choice,), sent = self._run.choices, 0
         async for _, _, text in self._run:
-            for event in self._opening() if text and text == choice.text else ():
+            for event in self._start_message() if text and text == choice.text else ():
                 yield event
             if text:
-                logprobs, told = self._logprobs(choice.pieces[told:]), len(choice.pieces)
+                logprobs, sent = self._logprobs(choice.pieces[sent:]), len(choice.pieces)
                 delta = {"delta": text, "logprobs": logprobs}
-                yield {"type": "response.output_text.delta"} | self._place | delta
-        for event in self._ending():
+                yield {"type": "response.output_text.delta"} | self._text_location | delta
+        for event in self._final_events():
             yield event
 
-    def _opening(self) -> Iterator[Json]:
+    def _start_message(self) -> Iterator[Json]:
         item = self._message | {"status": "in_progress", "content": []}
         yield {"type": "response.output_item.added", "output_index": 0, "item": item}
         part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-        yield {"type": "response.content_part.added", "part": part} | self._place
+        yield {"type": "response.content_part.added", "part": part} | self._text_location
 
-    def _ending(self) -> Iterator[Json]:
+    def _final_events(self) -> Iterator[Json]:
         (choice,), usage = self._run.choices, self._run.usage
         status = "incomplete" if openai.finish_reason(choice) == "length" else "completed"
         if choice.text or not choice.calls:
-            yield from () if choice.text else self._opening()
-            said = {"text": choice.text, "logprobs": self._logprobs(choice.pieces)}
-            part = {"type": "output_text", "annotations": []} | said
-            yield {"type": "response.output_text.done"} | self._place | said
-            yield {"type": "response.content_part.done", "part": part} | self._place
+            yield from () if choice.text else self._start_message()
+            output = {"text": choice.text, "logprobs": self._logprobs(choice.pieces)}
+            part = {"type": "output_text", "annotations": []} | output
+            yield {"type": "response.output_text.done"} | self._text_location | output
+            yield {"type": "response.content_part.done", "part": part} | self._text_location
             yield self._done(self._message | {"status": status, "content": [part]})
         for call in choice.calls:
             yield from self._call(call.name, json.dumps(call.arguments))
@@ -184,14 +190,14 @@ class Writer:
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": usage.prompt + usage.generated,
         }
-        why = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        whole = {
+        incomplete_details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        final = {
             "status": status,
             "output": self._output,
             "usage": counts,
-            "incomplete_details": why,
+            "incomplete_details": incomplete_details,
         }
-        yield {"type": f"response.{status}", "response": self._head | whole}
+        yield {"type": f"response.{status}", "response": self._head | final}
 
     def _call(self, name: str, arguments: str) -> Iterator[Json]:
         item = {
@@ -200,22 +206,22 @@ class Writer:
             "call_id": new_id("call_"),
             "name": name,
         }
-        place = {"item_id": item["id"], "output_index": len(self._output)}
-        begun = item | {"status": "in_progress", "arguments": ""}
+        location = {"item_id": item["id"], "output_index": len(self._output)}
+        initial = item | {"status": "in_progress", "arguments": ""}
         yield {
             "type": "response.output_item.added",
             "output_index": len(self._output),
-            "item": begun,
+            "item": initial,
         }
-        yield {"type": "response.function_call_arguments.delta", "delta": arguments} | place
-        whole = {"name": name, "arguments": arguments}
-        yield {"type": "response.function_call_arguments.done"} | whole | place
-        yield self._done(item | {"status": "completed"} | whole)
+        yield {"type": "response.function_call_arguments.delta", "delta": arguments} | location
+        final = {"name": name, "arguments": arguments}
+        yield {"type": "response.function_call_arguments.done"} | final | location
+        yield self._done(item | {"status": "completed"} | final)
 
     def _done(self, item: Json) -> Json:
         self._output.append(item)
-        place = len(self._output) - 1
-        return {"type": "response.output_item.done", "output_index": place, "item": item}
+        index = len(self._output) - 1
+        return {"type": "response.output_item.done", "output_index": index, "item": item}
 
     def _logprobs(self, pieces: Sequence[TokenDelta]) -> list[Json]:
         return [

@@ -1,4 +1,4 @@
-"""The routes of Text Generation Inference."""
+"""The Text Generation Inference (TGI) API."""
 
 from collections.abc import AsyncIterator
 from importlib.metadata import version
@@ -14,7 +14,7 @@ from kvboost.server.routes import openai
 from kvboost.server.routes.common import Asker, Body, Cached, Served
 from kvboost.server.run import Run
 from kvboost.server.service import Service
-from kvboost.server.settings import MOST_STOPS
+from kvboost.server.settings import MAX_STOPS
 from kvboost.server.wire import Json, answer, events, unsupported
 
 router = APIRouter()
@@ -24,7 +24,7 @@ class Grammar(Body):
     type: str
     value: Json | str
 
-    def schema_given(self) -> Any:
+    def output_schema(self) -> Any:
         if self.type not in ("json", "json_schema"):
             raise unsupported(f"a grammar of type {shown(self.type)}")
         if self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value:
@@ -57,41 +57,43 @@ class Parameters(Body):
     top_n_tokens: int = 0
 
 
-class Inputs(Cached):
+class GenerateRequest(Cached):
     inputs: str
     parameters: Parameters = Parameters()
     stream: bool = False
 
     def job(self, *, scored: bool) -> Job:
-        given = self.parameters
-        shaping = {"temperature", "top_k", "top_p"}
+        """Convert to a `Job`. With `scored`, the output tokens get logprobs."""
+        parameters = self.parameters
+        sampling = {"temperature", "top_k", "top_p"}
         others = {"max_new_tokens", "repetition_penalty", "frequency_penalty", "seed", "stop"}
-        own = given.model_dump(include=shaping | others) | self.caching()
-        own |= {
-            "do_sample": given.do_sample or any(own[name] is not None for name in shaping),
-            "adapter": given.adapter_id,
-            "json_schema": given.grammar and given.grammar.schema_given(),
-            "logprobs": given.top_n_tokens if scored else None,
-            "prompt_logprobs": 0 if given.decoder_input_details else None,
+        options = parameters.model_dump(include=sampling | others) | self.caching()
+        options |= {
+            "do_sample": parameters.do_sample
+            or any(options[name] is not None for name in sampling),
+            "adapter": parameters.adapter_id,
+            "json_schema": parameters.grammar and parameters.grammar.output_schema(),
+            "logprobs": parameters.top_n_tokens if scored else None,
+            "prompt_logprobs": 0 if parameters.decoder_input_details else None,
         }
-        return Job([self.inputs], own, last_tokens=given.truncate)
+        return Job([self.inputs], options, last_tokens=parameters.truncate)
 
 
 @router.post("/")
-async def either(body: Inputs, caller: Asker, service: Served) -> Response:
-    """Where `InferenceClient` posts."""
+async def either(body: GenerateRequest, caller: Asker, service: Served) -> Response:
+    """Generate, streamed or not. This is the route that `InferenceClient` posts to."""
     if body.stream:
         return await generate_stream(body, caller, service)
     return answer([await _generated(body, caller, service)])
 
 
 @router.post("/generate")
-async def generate(body: Inputs, caller: Asker, service: Served) -> Response:
+async def generate(body: GenerateRequest, caller: Asker, service: Served) -> Response:
     return answer(await _generated(body, caller, service))
 
 
 @router.post("/generate_stream")
-async def generate_stream(body: Inputs, caller: Asker, service: Served) -> Response:
+async def generate_stream(body: GenerateRequest, caller: Asker, service: Served) -> Response:
     run = await service.start(body.job(scored=True), caller)
     return events(_events(body, service, run), "/generate_stream")
 
@@ -105,7 +107,7 @@ async def info(service: Served) -> Response:
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": service.settings.max_queue,
             "max_best_of": 1,
-            "max_stop_sequences": MOST_STOPS,
+            "max_stop_sequences": MAX_STOPS,
             "max_input_tokens": context,
             "max_total_tokens": context,
             "router": "kvboost",
@@ -114,32 +116,32 @@ async def info(service: Served) -> Response:
     )
 
 
-async def _generated(body: Inputs, caller: Asker, service: Service) -> Json:
+async def _generated(body: GenerateRequest, caller: Asker, service: Service) -> Json:
     detailed = body.parameters.details or body.parameters.decoder_input_details
     run = await service.start(body.job(scored=detailed), caller)
     await run.finish()
-    whole: Json = {"generated_text": _text(body, run)}
+    response: Json = {"generated_text": _text(body, run)}
     if detailed:
         (choice,), scored = run.choices, run.choices[0].result.logprobs
-        read = choice.prompt if body.parameters.decoder_input_details else []
+        prompt = choice.prompt if body.parameters.decoder_input_details else []
         prefill = zip(
-            read, [None, *(each.logprob for each in choice.prompt_logprobs)], strict=False
+            prompt, [None, *(each.logprob for each in choice.prompt_logprobs)], strict=False
         )
-        whole["details"] = _details(body, run) | {
+        response["details"] = _details(body, run) | {
             "prefill": [_token(service, *each) for each in prefill],
             "tokens": [_token(service, each.token, each.logprob) for each in scored],
             "top_tokens": [_top(service, each) for each in scored if each.top],
         }
-    return whole
+    return response
 
 
-async def _events(body: Inputs, service: Service, run: Run) -> AsyncIterator[Json]:
+async def _events(body: GenerateRequest, service: Service, run: Run) -> AsyncIterator[Json]:
     async for choice, piece, text in run:
-        if piece and (found := piece.logprob):
+        if piece and (entry := piece.logprob):
             event = {
                 "index": len(choice.pieces),
-                "token": _token(service, piece.token, found.logprob) | {"text": text},
-                "top_tokens": _top(service, found),
+                "token": _token(service, piece.token, entry.logprob) | {"text": text},
+                "top_tokens": _top(service, entry),
                 "generated_text": None,
                 "details": None,
             }
@@ -148,11 +150,11 @@ async def _events(body: Inputs, service: Service, run: Run) -> AsyncIterator[Jso
             yield event
 
 
-def _text(body: Inputs, run: Run) -> str:
+def _text(body: GenerateRequest, run: Run) -> str:
     return body.inputs * body.parameters.return_full_text + run.choices[0].text
 
 
-def _details(body: Inputs, run: Run) -> Json:
+def _details(body: GenerateRequest, run: Run) -> Json:
     result = run.choices[0].result
     ended = "stop_sequence" if result.stop_string else "eos_token"
     return openai.reuse(run.usage) | {
@@ -163,8 +165,8 @@ def _details(body: Inputs, run: Run) -> Json:
     }
 
 
-def _top(service: Service, found: Logprob) -> list[Json]:
-    return [_token(service, *each) for each in found.top]
+def _top(service: Service, entry: Logprob) -> list[Json]:
+    return [_token(service, *each) for each in entry.top]
 
 
 def _token(service: Service, token: int, logprob: float | None) -> Json:
