@@ -1,4 +1,4 @@
-"""Many users share one long system prompt. It is read once, and every hit is exact."""
+"""Prefix caching: many users share one system prompt, which is prefilled once. Hits are exact."""
 
 from compare import ask
 
@@ -19,7 +19,7 @@ POLICY = """You answer questions for the Harbour Ferry, in one sentence, from th
 
 def run(engine: KVBoost) -> None:
     system = {"role": "system", "content": POLICY}
-    engine.warm([system])  # as messages, so that the chat template's opening is cached too
+    engine.warm([system])  # as messages, so that the chat template's header is cached too
 
     for question in ("How long is the crossing?", "What does a return ticket cost?"):
         ask(engine, [system, {"role": "user", "content": question}], question)

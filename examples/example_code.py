@@ -1,4 +1,7 @@
-"""Questions on a source file. An edit at its top ends the exact prefix, and the rest is moved."""
+"""Questions about a source file, before and after an edit.
+
+An edit at the top ends the exact prefix. The rest of the file is still reused, as moved text.
+"""
 
 import inspect
 import statistics

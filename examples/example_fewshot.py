@@ -1,4 +1,4 @@
-"""The same worked examples precede every input. The first call fills the cache."""
+"""Few-shot prompting: the same examples precede every input. The first call fills the cache."""
 
 from compare import ask
 

@@ -1,4 +1,4 @@
-"""A conversation. The KV of each reply is kept too, so a turn reads only the user's new words."""
+"""Multi-turn chat: the KV of each response is cached too, so a turn prefills only the new text."""
 
 from compare import ask
 

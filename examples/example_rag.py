@@ -1,7 +1,8 @@
-"""Retrieval over Python's own manual.
+"""Retrieval-augmented generation (RAG) over the Python manual.
 
-Each question brings passages in its own order, so prompts share no prefix. A passage that any
-earlier prompt held is moved to its new place instead of being read again. That is approximate.
+Each question retrieves passages in a different order, so prefix caching does not help. The KV of a
+passage from any earlier prompt is moved to its new position instead of being prefilled again. That
+reuse is approximate.
 """
 
 import math
@@ -25,25 +26,29 @@ def words(text: str) -> Counter[str]:
 
 
 def retrieve(question: str, passages: list[str], count: int) -> list[str]:
-    """The best by BM25."""
-    counted = {passage: words(passage) for passage in passages}
-    spread = Counter(word for own in counted.values() for word in own)
-    usual = sum(own.total() for own in counted.values()) / len(passages)
+    """Return the `count` passages that score highest under BM25."""
+    term_counts = {passage: words(passage) for passage in passages}
+    document_counts = Counter(word for counts in term_counts.values() for word in counts)
+    mean_length = sum(counts.total() for counts in term_counts.values()) / len(passages)
 
     def score(passage: str) -> float:
-        own = counted[passage]
-        damping = 1.2 * (0.25 + 0.75 * own.total() / usual)
+        counts = term_counts[passage]
+        damping = 1.2 * (0.25 + 0.75 * counts.total() / mean_length)
         return sum(
-            math.log(len(passages) / spread[word]) * own[word] / (own[word] + damping)
-            for word in words(question) & own
+            math.log(len(passages) / document_counts[word])
+            * counts[word]
+            / (counts[word] + damping)
+            for word in words(question) & counts
         )
 
     return sorted(passages, key=score, reverse=True)[:count]
 
 
 def run(engine: KVBoost) -> None:
-    paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
-    passages = sorted({each for each in paragraphs if 120 < len(each) < 600})
+    paragraphs = (
+        " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
+    )
+    passages = sorted({paragraph for paragraph in paragraphs if 120 < len(paragraph) < 600})
 
     for question in QUESTIONS:
         context = "\n\n".join(retrieve(question, passages, 6))

@@ -1,4 +1,4 @@
-"""Runs KVBoost's examples. Each prints its answers, and times with the cache and without."""
+"""Runs KVBoost's examples. Each prints its outputs, and its TTFT with and without the cache."""
 
 import argparse
 import io
@@ -17,13 +17,14 @@ EXAMPLES = {
     "chatbot": "many users share one long system prompt",
     "rag": "retrieved passages come back in other orders",
     "fewshot": "the same worked examples precede every input",
-    "multiturn": "a conversation reads only its newest turn",
+    "multiturn": "a conversation prefills only its newest turn",
     "code": "questions on a source file, before and after an edit",
 }
 SETTINGS = Path(__file__).with_name(".env")
 
 
 def read_settings() -> None:
+    """Load examples/.env into the environment, keeping variables that are already set."""
     if not SETTINGS.exists():
         return
     require_extra("examples", "examples/.env")
@@ -36,20 +37,22 @@ def read_settings() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--list", action="store_true", help="name the examples")
-    parser.add_argument("--example", choices=EXAMPLES, help="default: all")
-    parser.add_argument("--model", help="default: KVBOOST_MODEL, or SmolLM2-360M-Instruct")
-    asked = parser.parse_args()
-    if asked.list:
+    parser.add_argument("--list", action="store_true", help="list the examples and exit")
+    parser.add_argument("--example", choices=EXAMPLES, help="example to run (default: all)")
+    parser.add_argument(
+        "--model", help="model to use (default: KVBOOST_MODEL, or SmolLM2-360M-Instruct)"
+    )
+    args = parser.parse_args()
+    if args.list:
         print("\n".join(f"{name:10} {about}" for name, about in EXAMPLES.items()))
         return
     try:
         read_settings()
         model = (
-            asked.model or os.environ.get("KVBOOST_MODEL") or "HuggingFaceTB/SmolLM2-360M-Instruct"
+            args.model or os.environ.get("KVBOOST_MODEL") or "HuggingFaceTB/SmolLM2-360M-Instruct"
         )
         with load_engine(model, {}) as engine:
-            for name in [asked.example] if asked.example else EXAMPLES:
+            for name in [args.example] if args.example else EXAMPLES:
                 print(f"\n== {name}: {EXAMPLES[name]}")
                 import_module(f"example_{name}").run(engine)
     except KVBoostError as error:

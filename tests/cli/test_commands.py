@@ -62,7 +62,7 @@ def test_bad_input_exits_2_with_one_message(kvboost, folder, monkeypatch, argume
     assert message in err
 
 
-def test_text_cannot_command_the_terminal():
+def test_control_characters_are_escaped():
     assert printable("a\x1b[2J\r\x9b\tb\né") == "a\\x1b[2J\\r\\x9b\tb\né"
 
 
@@ -79,7 +79,7 @@ def test_the_demo_shows_each_kind_of_reuse(kvboost):
     assert out.count("with no cache: ") >= 4
 
 
-def test_bench_races_every_workload_on_the_same_answers(kvboost, folder):
+def test_bench_compares_every_workload_on_the_same_outputs(kvboost, folder):
     flags = "--passages", 3, "--rounds", 2, "--peer", "transformers", "--json"
     flags += "--recompute-strategy", "selective"  # to `auto`, single bytes look like records
     code, out, _ = kvboost("bench", "--model", folder, *flags)
@@ -93,11 +93,19 @@ def test_bench_races_every_workload_on_the_same_answers(kvboost, folder):
         assert outcome["speedup"] == peer["median"] / outcome["kvboost"]["median"]
 
 
-def test_bench_quick_runs_one_of_everything(kvboost, folder, tmp_path):
+def test_bench_quick_runs_every_part(kvboost, folder, tmp_path):
     flags = "--model", folder, "--sweep-model", folder, "--plot", tmp_path / "p.png"
     code, out, err = kvboost("bench", "--quick", *flags)
     assert code == 0
-    for title in ("The race", "One request", "By length", "A miss", "Matching", "Memory", "floor"):
+    for title in (
+        "Comparison with peer engines",
+        "One request",
+        "By prompt length",
+        "Cache miss",
+        "Matching",
+        "Memory",
+        "roofline",
+    ):
         assert title in out
     assert ("llama.cpp" in out) != ("llama.cpp is left out" in err)
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

@@ -16,7 +16,7 @@ def prompts(tmp_path):
     return path
 
 
-def test_explain_names_the_culprit_and_keeps_text_as_text(kvboost, folder, prompts):
+def test_explain_shows_where_the_prefix_ends_and_escapes_text(kvboost, folder, prompts):
     code, out, _ = kvboost("explain", "--model", folder, "--prompts", prompts, "--dtype", "float32")
     assert code == 0
     assert "[exact: <s>At ]" in out
@@ -28,15 +28,18 @@ def test_explain_names_the_culprit_and_keeps_text_as_text(kvboost, folder, promp
 def test_explain_takes_a_warmed_file(kvboost, folder, tmp_path):
     (tmp_path / "doc").write_text(BODY)
     flags = "--model", folder, "--warm", tmp_path / "doc", "--json"
-    told = json.loads(kvboost("explain", *flags, BODY + "?")[1])
-    assert (told["exact"], told["cached_tokens"]) == (True, told["prompt_tokens"] - 1)
+    explanation = json.loads(kvboost("explain", *flags, BODY + "?")[1])
+    assert (explanation["exact"], explanation["cached_tokens"]) == (
+        True,
+        explanation["prompt_tokens"] - 1,
+    )
 
 
-def test_explain_says_why_cached_text_is_read_again(kvboost, folder, tmp_path):
+def test_explain_says_why_cached_text_is_prefilled_again(kvboost, folder, tmp_path):
     (tmp_path / "doc").write_text(BODY[:100])
     prompt = f"{'1' * 300}{BODY[:100]}{'2' * 300}"
     out = kvboost("explain", "--model", folder, "--warm", tmp_path / "doc", prompt)[1]
-    assert "100 more tokens are cached, but are read again" in out
+    assert "100 more tokens are cached, but are prefilled again" in out
 
 
 def test_audit_exits_1_when_it_flags(kvboost, folder, prompts):
@@ -45,7 +48,7 @@ def test_audit_exits_1_when_it_flags(kvboost, folder, prompts):
     )
     assert code == 1
     assert "Worst cases" in out
-    assert "at most 0% of answers changed, and a KL of at most 0.05" in out
+    assert "at most 0% of outputs changed, and a KL of at most 0.05" in out
     assert "Flagged: mode=chunk_kv_reuse recompute_strategy=none" in out
     code, out, _ = kvboost("audit", prompts, "--model", folder, "--mode", "prefix_cache", "--json")
     assert (code, json.loads(out)["recommended"]["changed"]) == (0, 0)

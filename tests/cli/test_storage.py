@@ -116,7 +116,7 @@ def test_simulate_counts_a_trace(kvboost, tmp_path):
     assert (tmp_path / "hits.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_move_too_small_to_pay_is_found_but_not_used():
+def test_a_move_too_small_to_be_worthwhile_is_found_but_not_used():
     replay = Replay(5000, Options(), GenerationMode.CHUNK_KV_REUSE)
     for pieces in ([(0, 100)], [(1, 450), (0, 100), (2, 450)]):
         replay.serve(Visit(pieces, 0))
@@ -129,7 +129,7 @@ def test_simulate_reads_prompts_and_says_how_much_memory(kvboost, folder, tmp_pa
     assert (code, out.split()[-5:]) == (0, ["3.84", "GB", *["49.5%"] * 3])
 
 
-def test_made_up_traffic_differs_in_how_well_it_caches(kvboost):
+def test_synthetic_traffic_differs_in_how_well_it_caches(kvboost):
     def found(kind):
         given = "--traffic", kind, "--requests", 100, "--cache-tokens", 20_000, "--json"
         return json.loads(kvboost("simulate", *given)[1])["found_ratio"]

@@ -1,4 +1,4 @@
-"""The commands. They import torch only once they run, so that `--help` answers at once."""
+"""The `kvboost` command line. Commands import torch only when they run, so `--help` is fast."""
 
 import io
 import sys
@@ -22,10 +22,11 @@ from kvboost.cli.terminal import printable
 from kvboost.errors import KVBoostError
 
 app = typer.Typer(
-    help="Reuse a language model's KV cache wherever text stands in the prompt.",
+    help="Run and serve Hugging Face models, reusing the KV cache of text at any position in the "
+    "prompt.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,  # they would print prompts and tokens
+    pretty_exceptions_enable=False,  # their local variables would leak prompts and access tokens
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
@@ -42,6 +43,7 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    """Run the command line. A `KVBoostError` prints one line and exits with status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,4 +1,4 @@
-"""`kvboost cache`."""
+"""`kvboost cache`: inspects, verifies and clears the disk and remote tiers."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,34 +13,39 @@ if TYPE_CHECKING:
     from kvboost.cache.store.maintenance import Survey
 
 app = typer.Typer(
-    help="Look after the disk or the remote cache, for every model in it.",
+    help="Inspect, verify or clear the disk or remote KV cache.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 
 CHECKED = "Checked"
 
-Folder = Annotated[str | None, typer.Option("--disk-cache-dir", help="The folder.")]
-Remote = Annotated[str | None, typer.Option("--remote-cache", help="The URL.")]
+Folder = Annotated[str | None, typer.Option("--disk-cache-dir", help="Folder of the disk cache.")]
+Remote = Annotated[str | None, typer.Option("--remote-cache", help="URL of the remote cache.")]
 
 
 @app.command()
 def info(folder: Folder = None, remote: Remote = None, as_json: Json = False) -> None:
-    """Say how much is stored."""
-    _show("Stored", _surveyed(_chosen(folder, remote)), as_json)
+    """Show how much is stored, across all models."""
+    _show("Stored", _survey_tiers(_tier_options(folder, remote)), as_json)
 
 
 @app.command()
 def verify(
     folder: Folder = None,
     remote: Remote = None,
-    repair: Annotated[bool, typer.Option("--repair", help="Delete what is damaged.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Delete the damaged chunks.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check every chunk against its checksums. Exits with 1 if a damaged one remains."""
-    found = _surveyed(_chosen(folder, remote), thorough=True, deletes=lambda bad: bad and repair)
-    _show(CHECKED, found, as_json)
-    damaged = [address for each in found for address in each.damaged]
+    """Check every chunk, of every model, against its checksums.
+
+    Exits with status 1 if a damaged chunk remains.
+    """
+    surveys = _survey_tiers(
+        _tier_options(folder, remote), thorough=True, deletes=lambda bad: bad and repair
+    )
+    _show(CHECKED, surveys, as_json)
+    damaged = [address for tier in surveys for address in tier.damaged]
     for address in () if as_json else damaged:
         out.print(f"{'Deleted' if repair else 'Damaged'}: {printable(address)}", soft_wrap=True)
     if damaged and not repair:
@@ -49,47 +54,51 @@ def verify(
 
 @app.command()
 def clear(folder: Folder = None, remote: Remote = None, as_json: Json = False) -> None:
-    """Delete every chunk, and nothing else. A remote cache is cleared only if the flag names it."""
-    own = _chosen(folder, remote).disk_cache_dir
-    if not own and not remote:
+    """Delete every chunk, of every model.
+
+    Other files and keys are left alone. A remote cache is cleared only if --remote-cache names it,
+    never through the environment variable alone.
+    """
+    disk_dir = _tier_options(folder, remote).disk_cache_dir
+    if not disk_dir and not remote:
         raise OptionError("others may share a remote cache, so name it with --remote-cache")
-    options = Options(disk_cache_dir=own, remote_cache=remote)
-    _show("Deleted", _surveyed(options, deletes=lambda _: True), as_json)
+    options = Options(disk_cache_dir=disk_dir, remote_cache=remote)
+    _show("Deleted", _survey_tiers(options, deletes=lambda _: True), as_json)
 
 
-def _chosen(folder: str | None, remote: str | None) -> Options:
-    """The tiers that the flags name, or else those of the environment."""
-    given = {"disk_cache_dir": folder, "remote_cache": remote}
-    options = Options.resolve({}) if folder is None and remote is None else Options.named(given)
+def _tier_options(folder: str | None, remote: str | None) -> Options:
+    """Return options for the tiers that the flags name, or else those set in the environment."""
+    flags = {"disk_cache_dir": folder, "remote_cache": remote}
+    options = Options.resolve({}) if folder is None and remote is None else Options.named(flags)
     if not options.disk_cache_dir and not options.remote_cache:
         raise OptionError("give --disk-cache-dir or --remote-cache")
     return options
 
 
-def _surveyed(options: Options, **how: Any) -> list["Survey"]:
+def _survey_tiers(options: Options, **survey_options: Any) -> list["Survey"]:
     from kvboost.cache.store.factory import check_tiers
     from kvboost.cache.store.maintenance import survey
 
     check_tiers(options)
-    return list(survey(options, **how))
+    return list(survey(options, **survey_options))
 
 
-def _show(title: str, found: list["Survey"], as_json: bool) -> None:
+def _show(title: str, surveys: list["Survey"], as_json: bool) -> None:
     if as_json:
-        print_json({each.tier: each for each in found})
+        print_json({tier.tier: tier for tier in surveys})
         return
     columns = ["tier", "models", "chunks", "tokens", "MB", "damaged"]
     rows = [
         [
-            each.tier,
-            *(f"{n:,}" for n in (each.spaces, each.chunks, each.tokens)),
-            *(f"{each.bytes / 1e6:,.1f}", str(len(each.damaged))),
+            tier.tier,
+            *(f"{n:,}" for n in (tier.spaces, tier.chunks, tier.tokens)),
+            *(f"{tier.bytes / 1e6:,.1f}", str(len(tier.damaged))),
         ]
-        for each in found
+        for tier in surveys
     ]
-    # Only a check reads the KV, so elsewhere a count of 0 would promise too much.
-    shown = None if title == CHECKED or any(each.damaged for each in found) else -1
+    # Only `verify` reads the KV, so "0 damaged" from another command would be misleading.
+    shown = None if title == CHECKED or any(tier.damaged for tier in surveys) else -1
     print_table(title, columns[:shown], [row[:shown] for row in rows])
-    for each in found:
-        if not each.chunks and not each.damaged:
-            out.print(f"The {each.tier} cache has no chunks of KVBoost's.")
+    for tier in surveys:
+        if not tier.chunks and not tier.damaged:
+            out.print(f"The {tier.tier} cache has no chunks written by KVBoost.")

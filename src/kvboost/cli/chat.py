@@ -1,4 +1,4 @@
-"""`kvboost chat`."""
+"""`kvboost chat`: an interactive chat in the terminal."""
 
 import sys
 from contextlib import suppress
@@ -16,7 +16,7 @@ from kvboost.options import DEFAULT_MODEL, Generation, Options
 if TYPE_CHECKING:
     from kvboost.api import Stream
 
-REPLY_TOKENS = 512
+MAX_NEW_TOKENS = 512
 
 
 @with_flags(generation=Generation, options=Options)
@@ -24,30 +24,32 @@ def chat(
     generation: Given,
     options: Given,
     model: Model = DEFAULT_MODEL,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    system: Annotated[str | None, typer.Option(help="System prompt for the conversation.")] = None,
 ) -> None:
-    """Talk to a model, a line a turn, in replies of up to 512 tokens unless a flag says otherwise.
+    """Chat with a model in the terminal.
 
-    /new forgets the conversation, Ctrl-C cuts a reply short, and /quit or Ctrl-D ends.
+    Each line is one turn. Responses have up to 512 tokens unless --max-new-tokens is given. /new
+    clears the conversation, Ctrl-C interrupts a response, and /quit or Ctrl-D exits.
     """
-    Generation.named(generation := {"max_new_tokens": REPLY_TOKENS} | generation)
-    opening = [{"role": "system", "content": system}] if system else []
-    messages = opening
+    Generation.named(generation := {"max_new_tokens": MAX_NEW_TOKENS} | generation)
+    initial_messages = [{"role": "system", "content": system}] if system else []
+    messages = initial_messages
     with load_engine(model, options, generation.get("adapter")) as engine:
         while (line := _next_line()) not in (None, "/quit"):
             if line == "/new":
-                messages = opening
+                messages = initial_messages
             elif line:
-                asked = [*messages, {"role": "user", "content": line}]
+                prompt = [*messages, {"role": "user", "content": line}]
                 try:
-                    reply = _shown(engine.stream(asked, **generation))
+                    response = _print_stream(engine.stream(prompt, **generation))
                 except (PromptError, BudgetError) as error:
                     err.print(f"Error: {printable(str(error))}. /new starts over.")
                 else:
-                    messages = [*asked, {"role": "assistant", "content": reply}]
+                    messages = [*prompt, {"role": "assistant", "content": response}]
 
 
 def _next_line() -> str | None:
+    """Read the user's next line, or return None on Ctrl-C or end of input."""
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (it gives `input` editing and history)
@@ -59,17 +61,18 @@ def _next_line() -> str | None:
         raise PromptError(f"standard input is not {sys.stdin.encoding}") from None
 
 
-def _shown(stream: "Stream") -> str:
+def _print_stream(stream: "Stream") -> str:
+    """Print a response as it streams, then its reuse and timing. Return the text received."""
     text = ""
     try:
-        for piece in stream:
-            text += piece
-            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        for delta in stream:
+            text += delta
+            print(printable(delta) if sys.stdout.isatty() else delta, end="", flush=True)
     except KeyboardInterrupt:
         print()
         return text
     print(flush=True)
     result = stream.result
-    timing = f"first token in {duration(result.ttft_ms)}, {result.tokens_per_sec:.0f} tokens/s"
+    timing = f"TTFT {duration(result.ttft_ms)}, {result.tokens_per_sec:.0f} tokens/s"
     err.print(bar(count_kinds(result.spans), err.width)[1], f"  {timing}", style="dim")
     return text

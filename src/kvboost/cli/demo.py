@@ -1,13 +1,13 @@
-"""`kvboost demo`."""
+"""`kvboost demo`: shows exact and approximate KV reuse on a few sample prompts."""
 
 from typing import TYPE_CHECKING, Any
 
 from rich.padding import Padding
 from rich.text import Text
 
-from kvboost.cli.engines import load_engine, refuse_lasting_tiers
+from kvboost.cli.engines import load_engine, reject_persistent_tiers
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
-from kvboost.cli.generate import as_plain
+from kvboost.cli.generate import result_to_dict
 from kvboost.cli.kinds import bar, count_kinds
 from kvboost.cli.terminal import duration, out, print_json, printable
 from kvboost.options import Options
@@ -18,21 +18,24 @@ if TYPE_CHECKING:
 
 @with_flags(options=Options)
 def demo(options: Given, model: Model = SMALL_MODEL, as_json: Json = False) -> None:
-    """Answer questions on Python's manual, with the cache and without."""
-    refuse_lasting_tiers(options)
+    """Show the speed-up from KV reuse on sample prompts.
+
+    Questions about the Python manual are answered with and without the cache.
+    """
+    reject_persistent_tiers(options)
     with load_engine(model, options) as engine:
         from kvboost.bench.scenes import play
 
         if as_json:
-            print_json([_plain(scene) for scene in play(engine)])
+            print_json([_to_dict(scene) for scene in play(engine)])
             return
         out.print(f"{printable(model)} on {engine.device}, with {engine.kernels} kernels")
         for scene in play(engine):
             _show(scene)
 
 
-def _plain(scene: "Scene") -> dict[str, Any]:
-    results = {"cached": as_plain(scene.cached), "uncached": as_plain(scene.uncached)}
+def _to_dict(scene: "Scene") -> dict[str, Any]:
+    results = {"cached": result_to_dict(scene.cached), "uncached": result_to_dict(scene.uncached)}
     for result in results.values():
         del result["first_token_logits"]
     return {"title": scene.title, "question": scene.question, **results}
@@ -49,7 +52,7 @@ def _show(scene: "Scene") -> None:
         lines.append(Text(f"   ({label}; with no cache: {other})", "dim"))
     lines.append(
         Text.assemble(
-            f"First token in {duration(cached.ttft_ms)}, ",
+            f"Time to first token: {duration(cached.ttft_ms)}, ",
             f"against {duration(uncached.ttft_ms)} with no cache: ",
             (f"{uncached.ttft_ms / cached.ttft_ms:.1f}x", "bold"),
         )

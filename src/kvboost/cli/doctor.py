@@ -1,4 +1,4 @@
-"""`kvboost doctor`."""
+"""`kvboost doctor`: reports the installation, and checks a model."""
 
 import platform
 import warnings
@@ -30,35 +30,43 @@ PACKAGES = (
 def doctor(
     options: Given,
     model: Annotated[
-        str | None, typer.Option(envvar="KVBOOST_MODEL", help="Check this model too.")
+        str | None,
+        typer.Option(
+            envvar="KVBOOST_MODEL",
+            help="Model to load and check: a Hub id, a folder or a GGUF file.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say what is installed, and what a model supports. Exits with 1 if its check fails."""
+    """Show what is installed and what a model supports.
+
+    With --model, it also checks that prefix caching leaves the output unchanged, and exits with
+    status 1 if that check fails.
+    """
     resolved = Options.resolve(options)
     from kvboost.kernels import kernels_for
     from kvboost.kernels.devices import best_device
 
     device = best_device(resolved.device)
     kernels = kernels_for(device, resolved.dtype)
-    found: dict[str, Any] = {"python": platform.python_version()}
-    found |= {name: _version(name) for name in PACKAGES}
-    found |= {"device": str(device), "kernels": kernels.name, "threads": kernels.threads}
+    report: dict[str, Any] = {"python": platform.python_version()}
+    report |= {name: _version(name) for name in PACKAGES}
+    report |= {"device": str(device), "kernels": kernels.name, "threads": kernels.threads}
     if model:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "text cannot be moved")
             engine = load_engine(model, options | {"strict": False})
         with engine:
-            found |= {"model": model} | vars(engine.support)
-            found["correct"] = engine.verify_correctness()
+            report |= {"model": model} | vars(engine.support)
+            report["correct"] = engine.verify_correctness()
     if as_json:
-        print_json(found)
+        print_json(report)
     else:
-        for name, value in found.items():
-            said = "not installed" if value is None else value
-            said = ("yes" if said else "no") if isinstance(said, bool) else said
-            out.print(printable(f"{name.replace('_', ' '):16} {said}"), soft_wrap=True)
-    if found.get("correct") is False:
+        for name, value in report.items():
+            shown = "not installed" if value is None else value
+            shown = ("yes" if shown else "no") if isinstance(shown, bool) else shown
+            out.print(printable(f"{name.replace('_', ' '):16} {shown}"), soft_wrap=True)
+    if report.get("correct") is False:
         raise typer.Exit(1)
 
 

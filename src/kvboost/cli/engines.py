@@ -1,4 +1,4 @@
-"""The engine that a command runs on."""
+"""Loads the engine for a command."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 from kvboost.cli.terminal import err
 
 
-def refuse_lasting_tiers(options: dict[str, Any]) -> None:
-    """For a command that empties the cache, or times it from empty."""
+def reject_persistent_tiers(options: dict[str, Any]) -> None:
+    """Reject disk and remote tiers, for a command that clears the cache or needs it empty."""
     resolved = Options.resolve(options)
     for name in ("disk_cache_dir", "remote_cache"):
         if getattr(resolved, name):
@@ -23,8 +23,8 @@ def refuse_lasting_tiers(options: dict[str, Any]) -> None:
 
 
 def load_engine(model: str, options: dict[str, Any], adapter: str | None = None) -> "KVBoost":
-    """An adapter's path becomes its name too."""
-    Options.resolve(options)  # a bad option is refused before the slow import
+    """Load a model and, optionally, a LoRA adapter, whose path also serves as its name."""
+    Options.resolve(options)  # a bad option is rejected before the slow import
     from kvboost.api import KVBoost
 
     if not err.is_terminal:

@@ -1,4 +1,4 @@
-"""`kvboost explain`."""
+"""`kvboost explain`: shows which tokens of a prompt the cache would supply."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,49 +8,65 @@ import typer
 from rich.text import Text
 
 from kvboost.cli.engines import load_engine
-from kvboost.cli.files import blamed_on, read_prompt, read_prompts, read_text
+from kvboost.cli.files import locate_errors, read_prompt, read_prompts, read_text
 from kvboost.cli.flags import Given, Json, Model, with_flags
-from kvboost.cli.kinds import LOOKS, bar, count_kinds
+from kvboost.cli.kinds import KIND_STYLES, bar, count_kinds
 from kvboost.cli.terminal import out, print_json, printable, progress
 from kvboost.errors import PromptError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Explanation, Fork
 from kvboost.results import TokenKind
 
-LONGEST_QUOTE = 200
+MAX_QUOTE_CHARACTERS = 200
 
 
 @with_flags(options=Options)
 def explain(
     options: Given,
-    prompt: Annotated[str | None, typer.Argument(help="Default: the last of --prompts.")] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(
+            help="Prompt to explain. Default: the last prompt in --prompts, or standard input."
+        ),
+    ] = None,
     file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="JSON Lines of earlier prompts, to be read in order first.")
+        Path | None,
+        typer.Option(help="JSON Lines file of earlier prompts, which are run first, in order."),
     ] = None,
-    warm: Annotated[list[Path] | None, typer.Option(help="A text file to cache first.")] = None,
-    mode: Annotated[str, typer.Option(help="prefix_cache or chunk_kv_reuse.")] = "chunk_kv_reuse",
+    warm: Annotated[
+        list[Path] | None,
+        typer.Option(help="Text file to prefill into the cache first. Repeatable."),
+    ] = None,
+    mode: Annotated[
+        str, typer.Option(help="Cache mode: prefix_cache or chunk_kv_reuse.")
+    ] = "chunk_kv_reuse",
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
-    """Show what a prompt would reuse of earlier ones, and where its exact prefix ends."""
+    """Show which tokens of a prompt would be cache hits.
+
+    The cache is first filled from --warm and --prompts. Each token is then shown as exact (a prefix
+    hit), moved (cached KV reused at a new position), repaired (moved, then recomputed) or new,
+    along with the point where the exact prefix ends.
+    """
     Generation.named({"mode": mode})
     texts = [(str(path), read_text(path)) for path in warm or []]
     earlier = read_prompts(prompts) if prompts else []
     if not texts and not earlier:
         raise PromptError("the cache starts empty, so give what came before: --prompts or --warm")
-    given = earlier and prompt is None and not file
-    place, asked = earlier.pop() if given else ("the prompt", read_prompt(prompt, file))
+    use_last = earlier and prompt is None and not file
+    location, target = earlier.pop() if use_last else ("the prompt", read_prompt(prompt, file))
 
     with load_engine(model, options) as engine, progress() as report:
         for name, text in texts:
-            with blamed_on(name, report):
+            with locate_errors(name, report):
                 engine.warm(text)
-        for name, each in earlier:
-            with blamed_on(name, report):
-                engine.generate(each, 1, mode)
-        with blamed_on(place, report):
-            explanation = engine.explain(asked, 1, mode)
+        for name, earlier_prompt in earlier:
+            with locate_errors(name, report):
+                engine.generate(earlier_prompt, 1, mode)
+        with locate_errors(location, report):
+            explanation = engine.explain(target, 1, mode)
     if as_json:
         print_json(asdict(explanation))
     else:
@@ -61,7 +77,7 @@ def _show(explanation: Explanation) -> None:
     text = Text()
     for span, words in zip(explanation.spans, explanation.texts, strict=True):
         shown = printable(words) if out.color_system else f"[{span.kind}: {printable(words)}]"
-        text.append(shown, LOOKS[span.kind][1])
+        text.append(shown, KIND_STYLES[span.kind][1])
     out.print(text, soft_wrap=True)
     counts = count_kinds(explanation.spans)
     counts[TokenKind.MOVED] = explanation.moved_tokens
@@ -71,8 +87,8 @@ def _show(explanation: Explanation) -> None:
     out.print(f"{explanation.kv_reuse_ratio:.0%} comes from the cache. The result is {label}.")
     if declined := explanation.declined_tokens:
         out.print(
-            f"{declined:,} more tokens are cached, but are read again: moving them would save too "
-            "little, or the pool has no room for it."
+            f"{declined:,} more tokens are cached, but are prefilled again: moving them would "
+            "save too little, or the pool has no room for it."
         )
     if not explanation.repairs_located:
         out.print("The pool is full, so only the repairs at seams are shown in the text.")
@@ -94,7 +110,7 @@ def _show_fork(fork: Fork) -> None:
 
 def _quote(text: str) -> str:
     return (
-        repr(text[:LONGEST_QUOTE]) + "..." * (len(text) > LONGEST_QUOTE)
+        repr(text[:MAX_QUOTE_CHARACTERS]) + "..." * (len(text) > MAX_QUOTE_CHARACTERS)
         if text
         else "nothing there"
     )

@@ -1,4 +1,4 @@
-"""Turns the fields of `Options` and `Generation` into flags."""
+"""Shared flags, and the decorator that turns `Options` and `Generation` fields into flags."""
 
 import inspect
 from collections.abc import Callable
@@ -11,11 +11,13 @@ import typer
 Model = Annotated[
     str,
     typer.Option(
-        "--model", envvar="KVBOOST_MODEL", help="A name on the hub, a folder or a GGUF file."
+        "--model",
+        envvar="KVBOOST_MODEL",
+        help="Model to use: a Hugging Face Hub id, a local folder or a GGUF file.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Given = dict[str, Any]
+Given = dict[str, Any]  # the options set on the command line, by field name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -23,19 +25,23 @@ Command = Callable[..., None]
 
 
 def with_flags(**groups: Any) -> Callable[[Command], Command]:
-    """Each keyword names a parameter of the command, which gets the flags given of that class."""
+    """Add a flag to a command for each field of some option dataclasses.
+
+    Each keyword maps a parameter of the command to a dataclass. That parameter receives a
+    dictionary of the flags that the user set.
+    """
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**values: Any) -> None:
             for name, group in groups.items():
-                flags = {each.name: values.pop(each.name) for each in fields(group)}
+                flags = {option.name: values.pop(option.name) for option in fields(group)}
                 values[name] = {flag: value for flag, value in flags.items() if value is not None}
             command(**values)
 
-        own = inspect.signature(command).parameters.values()
-        parameters = [parameter for parameter in own if parameter.name not in groups]
-        parameters += [_flag(each) for group in groups.values() for each in fields(group)]
+        declared = inspect.signature(command).parameters.values()
+        parameters = [parameter for parameter in declared if parameter.name not in groups]
+        parameters += [_flag(option) for group in groups.values() for option in fields(group)]
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -44,7 +50,7 @@ def with_flags(**groups: Any) -> Callable[[Command], Command]:
 
 
 def _flag(option: Any) -> inspect.Parameter:
-    """Its default is None, so that the option's variable or own default applies."""
+    """Build an option's flag. It defaults to None, so the variable or the field default applies."""
     kind, text = option.metadata["kind"], option.metadata["help"]
     if option.default not in (None, ()) and kind is not bool:
         text += f"  [default: {option.default}]"

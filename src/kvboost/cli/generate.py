@@ -1,4 +1,4 @@
-"""`kvboost generate`."""
+"""`kvboost generate`: completes one prompt."""
 
 import sys
 from dataclasses import asdict, fields
@@ -19,26 +19,32 @@ from kvboost.results import GenerationResult
 def generate(
     generation: Given,
     options: Given,
-    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Prompt to complete. Default: standard input.")
+    ] = None,
     file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
-    """Continue a text, exactly as it is given. --adapter is a folder, or a name on the hub."""
+    """Generate a completion for one prompt.
+
+    The prompt is used as given, without a chat template. --adapter takes a folder or a Hugging Face
+    Hub id.
+    """
     Generation.named(generation)
     text = read_prompt(prompt, file)
 
     with load_engine(model, options, generation.get("adapter")) as engine:
         if as_json:
-            print_json(as_plain(engine.generate(text, **generation)))
+            print_json(result_to_dict(engine.generate(text, **generation)))
             return
-        for piece in engine.stream(text, **generation):
-            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        for delta in engine.stream(text, **generation):
+            print(printable(delta) if sys.stdout.isatty() else delta, end="", flush=True)
         print()
 
 
-def as_plain(result: GenerationResult) -> dict[str, Any]:
-    return {each.name: getattr(result, each.name) for each in fields(result)} | {
+def result_to_dict(result: GenerationResult) -> dict[str, Any]:
+    return {field.name: getattr(result, field.name) for field in fields(result)} | {
         "spans": [asdict(span) for span in result.spans],
         "first_token_logits": result.first_token_logits.tolist(),
     }

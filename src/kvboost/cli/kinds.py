@@ -1,4 +1,4 @@
-"""How the four kinds of token look."""
+"""Draws the four kinds of prompt token (exact, moved, repaired, new) in the terminal."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from rich.text import Text
 
 from kvboost.results import Span, TokenKind
 
-# The glyphs differ too, so that a bar reads without colour.
-LOOKS = {
+# The glyphs differ too, so that a bar is legible without colour.
+KIND_STYLES = {
     TokenKind.EXACT: ("█", "green"),
     TokenKind.MOVED: ("▓", "blue"),
     TokenKind.REPAIRED: ("▒", "yellow"),
@@ -25,12 +25,15 @@ def count_kinds(spans: Sequence[Span]) -> Counter[TokenKind]:
 
 
 def bar(counts: Mapping[TokenKind, int], width: int) -> tuple[Text, Text]:
-    """Each kind's share of the prompt, at least one cell if it has any; and a legend."""
+    """Return a bar of each kind's share of the prompt, and its legend.
+
+    A kind with any tokens gets at least one cell.
+    """
     width, total = min(width, BAR_WIDTH), sum(counts.values())
     cells = {kind: max(1, round(width * n / total)) for kind, n in counts.items() if n}
     cells[max(cells, key=cells.__getitem__)] += width - sum(cells.values())
     shares, legend = Text(), Text()
-    for kind, (glyph, colour) in LOOKS.items():
+    for kind, (glyph, colour) in KIND_STYLES.items():
         shares.append(glyph * cells.get(kind, 0), colour)
         legend.append(glyph, colour).append(f" {counts.get(kind, 0):,} {kind}   ")
     legend.rstrip()

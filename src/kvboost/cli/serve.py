@@ -1,4 +1,4 @@
-"""`kvboost serve`."""
+"""`kvboost serve`: starts the HTTP server, as one process or as replicas on Ray Serve."""
 
 import logging
 import os
@@ -18,46 +18,95 @@ from kvboost.extras import require_extra
 from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
 from kvboost.server.settings import Settings, served_name
 
-Many = list[str] | None
+Repeated = list[str] | None
 
 
 @with_flags(options=Options)
 def serve(
     options: Given,
     model: Model = DEFAULT_MODEL,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    host: Annotated[str, typer.Option(help="Any but loopback needs keys.")] = Settings.host,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Port to listen on. 0 picks a free port.")
+    ] = 8000,
+    host: Annotated[
+        str,
+        typer.Option(
+            help="Address to listen on. A non-loopback address needs --api-key or "
+            "--allow-anonymous."
+        ),
+    ] = Settings.host,
     api_key: Annotated[
-        Many, typer.Option(envvar="KVBOOST_API_KEYS", help="Each has its own namespace.")
+        Repeated,
+        typer.Option(
+            envvar="KVBOOST_API_KEYS",
+            help="API key that clients must send. Each key has its own cache namespace. "
+            "Repeatable.",
+        ),
     ] = None,
     admin_key: Annotated[
-        Many, typer.Option(envvar="KVBOOST_ADMIN_KEYS", help="Also sees and clears all.")
+        Repeated,
+        typer.Option(
+            envvar="KVBOOST_ADMIN_KEYS",
+            help="API key that may also read stats and metrics, pin text, clear the cache and "
+            "load adapters. Repeatable.",
+        ),
     ] = None,
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Serve any address without keys.")
+        bool,
+        typer.Option(
+            "--allow-anonymous", help="Allow serving on a non-loopback address without API keys."
+        ),
     ] = False,
-    allowed_host: Annotated[Many, typer.Option(help="A keyless server's other name.")] = None,
-    cors_origin: Annotated[Many, typer.Option(help="A site whose pages may call it.")] = None,
+    allowed_host: Annotated[
+        Repeated,
+        typer.Option(
+            help="Extra host name accepted in the Host header by a server without API keys. "
+            "Repeatable."
+        ),
+    ] = None,
+    cors_origin: Annotated[
+        Repeated,
+        typer.Option(help="Origin whose web pages may call the server (CORS). Repeatable."),
+    ] = None,
     cache_mode: Annotated[
-        GenerationMode, typer.Option(help="Of requests that do not say.")
+        GenerationMode, typer.Option(help="Cache mode for requests that do not set `cache_mode`.")
     ] = Settings.cache_mode,
-    max_body_bytes: Annotated[str, typer.Option(help="Of a request.")] = "8MiB",
+    max_body_bytes: Annotated[str, typer.Option(help="Maximum size of a request body.")] = "8MiB",
     max_queue: Annotated[
-        int, typer.Option(min=1, help="Replies, running or waiting.")
+        int,
+        typer.Option(
+            min=1,
+            help="Maximum number of sequences running or waiting. Further requests get HTTP 429.",
+        ),
     ] = Settings.max_queue,
     drain_seconds: Annotated[
-        int, typer.Option(min=1, help="For requests to finish after SIGTERM.")
+        int, typer.Option(min=1, help="Seconds that running requests get to finish after SIGTERM.")
     ] = Settings.drain_seconds,
-    replicas: Annotated[int, typer.Option(min=1, max=256, help="Above 1, on Ray Serve.")] = 1,
-    adapter: Annotated[Many, typer.Option(help="NAME=PATH of a LoRA adapter to load.")] = None,
+    replicas: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=256,
+            help="Number of engine replicas. More than 1 runs on Ray Serve with cache-aware "
+            "routing.",
+        ),
+    ] = 1,
+    adapter: Annotated[
+        Repeated, typer.Option(help="LoRA adapter to load at startup, as NAME=PATH. Repeatable.")
+    ] = None,
     adapter_dir: Annotated[
         Path | None,
-        typer.Option(exists=True, file_okay=False, help="Its folders are adapters to load later."),
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            help="Folder whose subfolders are LoRA adapters that an admin may load at run time.",
+        ),
     ] = None,
 ) -> None:
-    """Serve OpenAI, Anthropic and Text Generation Inference clients, and a dashboard.
+    """Start an OpenAI-compatible HTTP server.
 
-    --api-key, --admin-key, --allowed-host, --cors-origin and --adapter repeat.
+    It also serves the Anthropic Messages and Text Generation Inference APIs, Prometheus metrics,
+    and a dashboard.
     """
     settings = Settings(
         model=served_name(model),
@@ -66,19 +115,19 @@ def serve(
         admin_keys=tuple(admin_key or ()),
         allow_anonymous=allow_anonymous,
         allowed_hosts=tuple(allowed_host or ()),
-        cors_origins=tuple(each.rstrip("/") for each in cors_origin or ()),
+        cors_origins=tuple(origin.rstrip("/") for origin in cors_origin or ()),
         cache_mode=cache_mode,
         max_body_bytes=checks.checked("--max-body-bytes", max_body_bytes, checks.size),
         max_queue=max_queue,
         drain_seconds=drain_seconds,
-        adapters=dict(map(_named_path, adapter or ())),
+        adapters=dict(map(_parse_adapter, adapter or ())),
         adapter_dir=adapter_dir,
     )
     require_extra("server", "serving")
     if replicas > 1:
         require_extra("cluster", "--replicas")
     resolved = Options.resolve(options)
-    with _listener(host, port) as listener:
+    with _listen(host, port) as listener:
         port = listener.getsockname()[1]
         if replicas == 1:
             from kvboost.server import app
@@ -87,8 +136,8 @@ def serve(
             _announce(settings, port)
             app.serve(engine, settings, listener)
             return
-    # Ray reads these as it is imported. Without the second it listens on every address. Serve's
-    # replicas do so in any case, and then need the token.
+    # Ray reads these at import. Without the second variable it listens on every address. Serve's
+    # replicas do that regardless, so they are protected by an auth token.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     from kvboost.cluster import serve_locally
@@ -103,20 +152,20 @@ def _announce(settings: Settings, port: int) -> None:
     err.print(printable(f"Serving {settings.model} at http://{host}:{port}"), soft_wrap=True)
 
 
-def _named_path(given: str) -> tuple[str, str]:
-    name, _, path = given.partition("=")
+def _parse_adapter(value: str) -> tuple[str, str]:
+    name, _, path = value.partition("=")
     if not name or not path or "/" in name:
-        raise OptionError(f"--adapter must be NAME=PATH, with no / in the name, not {given!r}")
+        raise OptionError(f"--adapter must be NAME=PATH, with no / in the name, not {value!r}")
     return name, path
 
 
-def _listener(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port is refused at once."""
+def _listen(host: str, port: int) -> socket.socket:
+    """Bind the socket before the model loads, so that a port in use fails at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, UnicodeError, TypeError) as error:
         raise OptionError(f"cannot listen on {host!r}, port {port}: {error}") from None
-    # asyncio sets this only on sockets of its own making. Without it, an event can wait 40 ms.
+    # asyncio sets this only on sockets that it creates. Without it, an event can be 40 ms late.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,4 @@
-"""`kvboost simulate`."""
+"""`kvboost simulate`: estimates cache hit rates for some traffic, without running a model."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -11,50 +11,82 @@ from kvboost import checks
 from kvboost.bench.simulate import traffic as traffics
 from kvboost.bench.simulate.traffic import KINDS, MOST_TOKENS, Visit
 from kvboost.chat.prompts import PromptEncoder
-from kvboost.cli.files import blamed_on, check_plot, read_text
+from kvboost.cli.files import check_plot, locate_errors, read_text
 from kvboost.cli.flags import Json
-from kvboost.cli.terminal import listed, print_json, print_table, progress_bar
+from kvboost.cli.terminal import format_setting, print_json, print_table, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options
 from kvboost.text.prompt_files import parse_prompts
 
-POLICIES = ("auto", "lru", "frequency")  # `importance` needs real keys
-CUTS = ("fixed", "document", "adaptive")  # `semantic` needs real text
-LARGEST_CACHE, SWEEP = 200_000_000, 5
+EVICTION_POLICIES = ("auto", "lru", "frequency")  # `importance` needs real key tensors
+CHUNK_STRATEGIES = ("fixed", "document", "adaptive")  # `semantic` needs real text
+MAX_CACHE_TOKENS, SWEEP_SIZES = 200_000_000, 5
 
 
 def simulate(
-    file: Annotated[Path | None, typer.Argument(help="A trace, or a file of prompts.")] = None,
-    traffic: Annotated[str | None, typer.Option(help=f"Or made up: {', '.join(KINDS)}.")] = None,
-    requests: Annotated[int, typer.Option(min=1, max=10**6, help="Of made-up traffic.")] = 2000,
+    file: Annotated[
+        Path | None, typer.Argument(help="Trace or JSON Lines file of prompts to replay.")
+    ] = None,
+    traffic: Annotated[
+        str | None,
+        typer.Option(help=f"Synthetic traffic to replay instead of a file: {', '.join(KINDS)}."),
+    ] = None,
+    requests: Annotated[
+        int, typer.Option(min=1, max=10**6, help="Number of requests of synthetic traffic.")
+    ] = 2000,
     cache_tokens: Annotated[
         list[int] | None,
-        typer.Option(min=1, max=LARGEST_CACHE, help="Repeats. Default: five sizes."),
+        typer.Option(
+            min=1,
+            max=MAX_CACHE_TOKENS,
+            help="Cache size to simulate, in tokens. Repeatable. Default: five sizes.",
+        ),
     ] = None,
     reply_tokens: Annotated[
-        int, typer.Option(min=0, max=10**6, help="Of each reply, unless a trace says.")
+        int,
+        typer.Option(
+            min=0, max=10**6, help="Output tokens per request, unless the trace gives them."
+        ),
     ] = 64,
-    eviction: Annotated[str, typer.Option(help=f"Of: {', '.join(POLICIES)}.")] = "auto",
-    chunk_size: int = 128,
-    chunk_strategy: Annotated[str, typer.Option(help=f"Of: {', '.join(CUTS)}.")] = "fixed",
+    eviction: Annotated[
+        str, typer.Option(help=f"Eviction policy: {', '.join(EVICTION_POLICIES)}.")
+    ] = "auto",
+    chunk_size: Annotated[int, typer.Option(help="Tokens per chunk, the unit of eviction.")] = 128,
+    chunk_strategy: Annotated[
+        str, typer.Option(help=f"Where chunks end: {', '.join(CHUNK_STRATEGIES)}.")
+    ] = "fixed",
     model: Annotated[
         str | None,
         typer.Option(
-            envvar="KVBOOST_MODEL", help="For its tokenizer and a token's size in memory."
+            envvar="KVBOOST_MODEL",
+            help="Model whose tokenizer and KV size per token are used. Required for a file of "
+            "prompts.",
         ),
     ] = None,
     replicas: Annotated[
         int,
-        typer.Option(min=1, max=256, help="Above 1, compare ways of routing to so many caches."),
+        typer.Option(
+            min=1,
+            max=256,
+            help="Number of replicas, each with its own cache. More than 1 compares routing "
+            "policies.",
+        ),
     ] = 1,
-    plot: Annotated[Path | None, typer.Option(help="Draw hit rate against size, as PNG.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="PNG file in which to plot hit rate against cache size.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say how much of some traffic a cache would find, by its size. No weights are loaded."""
+    """Estimate the cache hit rate at several cache sizes.
+
+    It replays a trace, a file of prompts or synthetic traffic. No model weights are loaded.
+    """
     options = Options(
-        eviction=checks.checked("--eviction", eviction, checks.one_of(POLICIES)),
+        eviction=checks.checked("--eviction", eviction, checks.one_of(EVICTION_POLICIES)),
         chunk_size=chunk_size,
-        chunk_strategy=checks.checked("--chunk-strategy", chunk_strategy, checks.one_of(CUTS)),
+        chunk_strategy=checks.checked(
+            "--chunk-strategy", chunk_strategy, checks.one_of(CHUNK_STRATEGIES)
+        ),
     )
     if plot and replicas > 1:
         raise OptionError("--plot draws one cache, so leave out --replicas")
@@ -63,12 +95,12 @@ def simulate(
     if (file is None) == (traffic is None):
         raise OptionError("give either a file or --traffic")
     if file:
-        visits = _read(file, model, reply_tokens)
+        visits = _read_traffic(file, model, reply_tokens)
     else:
         kind = checks.checked("--traffic", traffic, checks.one_of(KINDS))
         visits = list(traffics.synthetic(kind, requests, reply_tokens))
 
-    from kvboost.bench.simulate.replay import simulate as replayed
+    from kvboost.bench.simulate.replay import simulate as replay
     from kvboost.model import kv_bytes_per_token
 
     setting: dict[str, Any] = {
@@ -77,18 +109,18 @@ def simulate(
         "prompt_tokens": sum(map(len, visits)),
         "eviction": eviction,
     }
-    sizes = cache_tokens or _sizes(visits)
+    sizes = cache_tokens or _default_sizes(visits)
     if replicas > 1:
         _compare_routing(visits, sizes, options, setting | {"replicas": replicas}, as_json)
         return
     token_bytes = kv_bytes_per_token(model, Options.resolve({})) if model else None
     with progress_bar() as report:
-        outcomes = [replayed(visits, size, options, report) for size in sizes]
+        outcomes = [replay(visits, size, options, report) for size in sizes]
     if as_json:
         first = asdict(outcomes[0])
         print_json(setting | first | {"bytes_per_token": token_bytes, "sizes": outcomes})
     else:
-        _show(listed(setting), outcomes, token_bytes)
+        _show(format_setting(setting), outcomes, token_bytes)
     if plot:
         from kvboost.bench.simulate.plot import plot as draw
 
@@ -101,23 +133,37 @@ def _compare_routing(
     from kvboost.bench.simulate.routes import route
 
     with progress_bar() as report:
-        found = [x for n in sizes for x in route(visits, setting["replicas"], n, options, report)]
+        outcomes = [
+            x for n in sizes for x in route(visits, setting["replicas"], n, options, report)
+        ]
     if as_json:
-        own = {"found_ratio": next(x.found_ratio for x in found if x.policy == "text")}
-        print_json(setting | own | {"policies": found})
+        summary = {"found_ratio": next(x.found_ratio for x in outcomes if x.policy == "text")}
+        print_json(setting | summary | {"policies": outcomes})
         return
     rows = [
         [
-            *(each.policy, f"{each.cache_tokens:,}", f"{each.found_ratio:.1%}"),
-            *(f"{each.used_ratio:.1%}", f"{each.most_requests:.2f}x", f"{each.most_tokens:.2f}x"),
+            *(outcome.policy, f"{outcome.cache_tokens:,}", f"{outcome.found_ratio:.1%}"),
+            *(
+                f"{outcome.used_ratio:.1%}",
+                f"{outcome.most_requests:.2f}x",
+                f"{outcome.most_tokens:.2f}x",
+            ),
         ]
-        for each in found
+        for outcome in outcomes
     ]
-    columns = ["routing", "tokens each", "found", "worth using", "most requests", "most tokens"]
-    print_table(listed(setting), columns, rows)
+    columns = [
+        "routing",
+        "cache tokens each",
+        "hit rate",
+        "worth using",
+        "max/mean requests",
+        "max/mean tokens",
+    ]
+    print_table(format_setting(setting), columns, rows)
 
 
-def _read(file: Path, model: str | None, reply_tokens: int) -> list[Visit]:
+def _read_traffic(file: Path, model: str | None, reply_tokens: int) -> list[Visit]:
+    """Parse a trace, or tokenize a file of prompts, into the requests to replay."""
     text = read_text(file)
     if traffics.is_trace(text, str(file)):
         return traffics.parse_trace(text, str(file))
@@ -129,29 +175,29 @@ def _read(file: Path, model: str | None, reply_tokens: int) -> list[Visit]:
     tokenizer, visits = load_tokenizer(model, Options.resolve({})), []
     encoder = PromptEncoder(tokenizer, 2**31, MOST_TOKENS)
     for place, prompt in prompts:
-        with blamed_on(place):
+        with locate_errors(place):
             visits.append(Visit(encoder.encode(prompt), reply_tokens))
     return visits
 
 
-def _sizes(visits: list[Visit]) -> list[int]:
-    """From room for the largest request twice, to room for everything, in round numbers."""
+def _default_sizes(visits: list[Visit]) -> list[int]:
+    """Return rounded cache sizes, from twice the largest request up to all of the traffic."""
     sizes = [len(visit) + visit.reply_tokens for visit in visits]
-    least, most = 2 * max(sizes), min(LARGEST_CACHE, max(2 * max(sizes), sum(sizes)))
-    return sorted({int(float(f"{size:.1e}")) for size in np.geomspace(least, most, SWEEP)})
+    least, most = 2 * max(sizes), min(MAX_CACHE_TOKENS, max(2 * max(sizes), sum(sizes)))
+    return sorted({int(float(f"{size:.1e}")) for size in np.geomspace(least, most, SWEEP_SIZES)})
 
 
 def _show(title: str, outcomes: list[Any], token_bytes: int | None) -> None:
     rows = [
         {
-            "cache tokens": f"{each.cache_tokens:,}",
-            "memory": f"{each.cache_tokens * token_bytes / 1e9:,.2f} GB" if token_bytes else "",
-            "any position": f"{each.found_ratio:.1%}",
-            "worth using": f"{each.used_ratio:.1%}",
-            "prefix only": f"{each.prefix_ratio:.1%}",
-            "refused": str(each.refused or ""),
+            "cache tokens": f"{outcome.cache_tokens:,}",
+            "memory": f"{outcome.cache_tokens * token_bytes / 1e9:,.2f} GB" if token_bytes else "",
+            "hits anywhere": f"{outcome.found_ratio:.1%}",
+            "worth using": f"{outcome.used_ratio:.1%}",
+            "prefix caching": f"{outcome.prefix_ratio:.1%}",
+            "rejected": str(outcome.refused or ""),
         }
-        for each in outcomes
+        for outcome in outcomes
     ]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     print_table(title, columns, [[row[name] for name in columns] for row in rows])

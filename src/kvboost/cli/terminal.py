@@ -1,4 +1,4 @@
-"""What is shown. Results go to standard output, progress to standard error."""
+"""Terminal output. Results go to standard output, and progress to standard error."""
 
 import json
 import re
@@ -18,15 +18,15 @@ err = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that text cannot command the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    """Escape control characters, so that untrusted text cannot control the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, default=asdict))
 
 
-def listed(setting: dict[str, Any]) -> str:
+def format_setting(setting: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in setting.items())
 
 
@@ -42,7 +42,7 @@ def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """One line that is rewritten on a terminal, and appended to elsewhere."""
+    """Yield a status callback. It rewrites one line on a terminal, and appends lines elsewhere."""
     if not err.is_terminal:
         yield err.print
         return
@@ -52,7 +52,10 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """It is drawn only when told something, so that no thread runs during a timing."""
+    """Yield a callback that takes a message and the fraction done.
+
+    The bar is redrawn only by the callback, so no refresh thread disturbs a timing.
+    """
     if not err.is_terminal:
         yield lambda message, share: err.print(f"{share:4.0%} {printable(message)}")
         return

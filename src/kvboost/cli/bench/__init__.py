@@ -1,4 +1,4 @@
-"""`kvboost bench` and its subcommands: their flags and tables. `kvboost.bench` measures."""
+"""The flags and tables of `kvboost bench`. The measurements are in `kvboost.bench`."""
 
 import typer
 

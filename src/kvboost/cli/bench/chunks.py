@@ -1,23 +1,30 @@
-"""`kvboost bench chunks`."""
+"""`kvboost bench chunks`: compares the chunk strategies."""
 
 from typing import Annotated
 
 import typer
 
-from kvboost.cli.engines import refuse_lasting_tiers
+from kvboost.cli.engines import reject_persistent_tiers
 from kvboost.cli.flags import SMALL_MODEL, Json, Model
-from kvboost.cli.terminal import listed, print_json, print_table, progress
+from kvboost.cli.terminal import format_setting, print_json, print_table, progress
 from kvboost.options import Options
 
 
 def chunks(
     model: Model = SMALL_MODEL,
-    requests: Annotated[int, typer.Option(min=1, help="For each kind of traffic.")] = 400,
-    cache_tokens: Annotated[int, typer.Option(min=2000, help="The size of the pool.")] = 6000,
+    requests: Annotated[
+        int, typer.Option(min=1, help="Number of requests for each kind of traffic.")
+    ] = 400,
+    cache_tokens: Annotated[
+        int, typer.Option(min=2000, help="Size of the KV pool, in tokens.")
+    ] = 6000,
     as_json: Json = False,
 ) -> None:
-    """Compare the chunk strategies on hit rate and memory. Only the model's tokenizer is used."""
-    refuse_lasting_tiers({})
+    """Compare chunk strategies on hit rate and memory.
+
+    Only the model's tokenizer is loaded.
+    """
+    reject_persistent_tiers({})
     from kvboost.bench.chunking import compare
     from kvboost.model import load_tokenizer
 
@@ -29,10 +36,14 @@ def chunks(
     if as_json:
         print_json(setting | {"outcomes": outcomes})
         return
-    columns = ["traffic", "strategy", "found", "exact", "chunks", "pool used", "stored per slot"]
+    columns = ["traffic", "strategy", "hit rate", "exact", "chunks", "pool used", "stored per slot"]
     rows = []
-    for each in outcomes:
-        found = f"{each.found:.1%}", f"{each.exact:.1%}"
-        held = f"{each.chunks:.0f}", f"{each.pool_used:.0%}", f"{each.stored_per_slot:.2f}"
-        rows.append([each.traffic, each.strategy, *found, *held])
-    print_table(listed(setting), columns, rows)
+    for outcome in outcomes:
+        hit_rates = f"{outcome.found:.1%}", f"{outcome.exact:.1%}"
+        memory = (
+            f"{outcome.chunks:.0f}",
+            f"{outcome.pool_used:.0%}",
+            f"{outcome.stored_per_slot:.2f}",
+        )
+        rows.append([outcome.traffic, outcome.strategy, *hit_rates, *memory])
+    print_table(format_setting(setting), columns, rows)

@@ -1,4 +1,4 @@
-"""`kvboost bench quality`."""
+"""`kvboost bench quality`: measures the accuracy cost of reusing moved text."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -11,10 +11,10 @@ from kvboost import checks
 from kvboost.bench.quality.notebook import Notebook
 from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, cases_of
 from kvboost.bench.questions import parse_passages
-from kvboost.cli.engines import load_engine, refuse_lasting_tiers
+from kvboost.cli.engines import load_engine, reject_persistent_tiers
 from kvboost.cli.files import check_plot, read_text
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
-from kvboost.cli.terminal import listed, print_json, print_table, progress
+from kvboost.cli.terminal import format_setting, print_json, print_table, progress
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
 
@@ -28,26 +28,62 @@ NOTEBOOK = Path("~/.cache/kvboost/quality.sqlite")
 def quality(
     options: Given,
     file: Annotated[
-        Path | None, typer.Argument(help=f"Passages with questions, for: {', '.join(ON_PASSAGES)}.")
+        Path | None,
+        typer.Argument(
+            help="File of passages with questions, needed by these tasks: "
+            f"{', '.join(ON_PASSAGES)}."
+        ),
     ] = None,
     model: Model = SMALL_MODEL,
-    task: Annotated[list[str] | None, typer.Option(help=f"Of: {', '.join(TASKS)}.")] = None,
-    strategy: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
-    ratio: Annotated[list[float] | None, typer.Option(help="Default: --recompute-ratio.")] = None,
-    cases: Annotated[int, typer.Option(min=1, max=100_000, help="For each task.")] = 24,
-    split: Annotated[str, typer.Option(help="tune or test; they share no passage.")] = "test",
-    timed: Annotated[int, typer.Option(min=0, help="Cases to time, for each task.")] = 3,
-    notebook: Annotated[Path, typer.Option(help="Keeps answers, so a run resumes.")] = NOTEBOOK,
-    plot: Annotated[Path | None, typer.Option(help="Draw quality against time, as PNG.")] = None,
+    task: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: all with a file, "
+            "otherwise those that need none."
+        ),
+    ] = None,
+    strategy: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Recompute strategy to compare. Repeatable. Default: --recompute-strategy if "
+            "given, otherwise all."
+        ),
+    ] = None,
+    ratio: Annotated[
+        list[float] | None,
+        typer.Option(help="Recompute ratio to compare. Repeatable. Default: --recompute-ratio."),
+    ] = None,
+    cases: Annotated[
+        int, typer.Option(min=1, max=100_000, help="Number of cases for each task.")
+    ] = 24,
+    split: Annotated[
+        str, typer.Option(help="Data split: tune or test. The two share no passage.")
+    ] = "test",
+    timed: Annotated[
+        int, typer.Option(min=0, help="Number of cases of each task on which TTFT is measured.")
+    ] = 3,
+    notebook: Annotated[
+        Path,
+        typer.Option(
+            help="SQLite file that stores answers, so that an interrupted run can resume."
+        ),
+    ] = NOTEBOOK,
+    plot: Annotated[
+        Path | None, typer.Option(help="PNG file in which to plot quality against speed.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare answers on moved text with a full read's. --task, --strategy and --ratio repeat."""
+    """Compare answer quality with KV reuse and full prefill.
+
+    Each task is scored with moved text (cached KV reused at new positions) under each recompute
+    strategy and ratio.
+    """
     tasks = task or (TASKS if file else GENERATED)
     tasks = [checks.checked("--task", name, checks.one_of(TASKS)) for name in tasks]
     checks.checked("--split", split, checks.one_of(SPLITS))
-    refuse_lasting_tiers(options)
-    own = Options.resolve(options)
-    settings = _settings(own, strategy or [options.get("recompute_strategy")], ratio)
+    reject_persistent_tiers(options)
+    resolved = Options.resolve(options)
+    settings = _settings(resolved, strategy or [options.get("recompute_strategy")], ratio)
     passages = parse_passages(read_text(file), str(file)) if file else []
     for name in tasks:
         if name in ON_PASSAGES and len(passages) < 2:
@@ -66,27 +102,43 @@ def quality(
         with progress() as report:
             examiner = Examiner(engine, answers, report)
             for name in tasks:
-                if not (asked := cases_of(name, split, cases, passages, engine.tokenizer)):
+                if not (task_cases := cases_of(name, split, cases, passages, engine.tokenizer)):
                     raise PromptError(f"the {split} half of {file} holds no questions")
-                rows += rows_for(examiner, name, asked, settings, timed)
+                rows += rows_for(examiner, name, task_cases, settings, timed)
         setting = {"model": model, **machine(engine), "split": split}
-        setting |= {"kv_cache_bits": own.kv_cache_bits}
+        setting |= {"kv_cache_bits": resolved.kv_cache_bits}
     if as_json:
         print_json(setting | {"rows": rows})
     else:
-        columns = "task|cases|setting|full|score|difference|same|KL|reused|redone|speed-up|stale"
-        print_table(listed(setting), columns.split("|"), [_cells(row) for row in rows])
+        columns = [
+            "task",
+            "cases",
+            "setting",
+            "full prefill",
+            "score",
+            "difference",
+            "same",
+            "KL",
+            "reused",
+            "recomputed",
+            "speed-up",
+            "stale",
+        ]
+        print_table(format_setting(setting), columns, [_cells(row) for row in rows])
     if plot:
         from kvboost.bench.quality.plot import plot as draw
 
         draw(rows, model, plot)
 
 
-def _settings(own: Options, strategies: list[Any], ratios: list[float] | None) -> list[Options]:
+def _settings(
+    resolved: Options, strategies: list[Any], ratios: list[float] | None
+) -> list[Options]:
+    """Return the distinct options to compare, one for each strategy and ratio."""
     settings = []
     for strategy in strategies if any(strategies) else list(RecomputeStrategy):
-        for ratio in [0] if strategy == "none" else ratios or [own.recompute_ratio]:
-            settings.append(replace(own, recompute_strategy=strategy, recompute_ratio=ratio))
+        for ratio in [0] if strategy == "none" else ratios or [resolved.recompute_ratio]:
+            settings.append(replace(resolved, recompute_strategy=strategy, recompute_ratio=ratio))
     return list(dict.fromkeys(settings))
 
 

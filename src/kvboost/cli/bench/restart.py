@@ -1,4 +1,4 @@
-"""`kvboost bench restart`."""
+"""`kvboost bench restart`: measures TTFT after a restart, from the persistent tiers."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +15,18 @@ from kvboost.options import Options
 def restart(
     options: Given,
     model: Model = SMALL_MODEL,
-    rounds: Annotated[int, typer.Option(min=1, help="New processes for each figure.")] = 3,
-    passages: Annotated[int, typer.Option(min=1, max=42, help="Passages in a prompt.")] = 11,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Number of new processes to time for each result.")
+    ] = 3,
+    passages: Annotated[
+        int, typer.Option(min=1, max=42, help="Number of passages in each prompt.")
+    ] = 11,
     as_json: Json = False,
 ) -> None:
-    """Time a new process's first token from disk, and from --remote-cache if that is given."""
+    """Measure TTFT after a restart, with KV loaded from disk.
+
+    The remote tier is measured too if --remote-cache is given.
+    """
     if (folder := Options.resolve(options).disk_cache_dir) and not Path(folder).is_dir():
         raise OptionError(f"there is no folder {folder}")
     from kvboost.bench.restart import restarts
@@ -31,10 +38,19 @@ def restart(
         return
     rows = [
         [
-            *(each.workload, each.tier, f"{each.prompt_tokens:,}", f"{each.reused:.0%}"),
-            *(duration(each.ttft_ms), f"{each.speedup:.1f}x", "yes" if each.same_logits else "no"),
+            *(
+                outcome.workload,
+                outcome.tier,
+                f"{outcome.prompt_tokens:,}",
+                f"{outcome.reused:.0%}",
+            ),
+            *(
+                duration(outcome.ttft_ms),
+                f"{outcome.speedup:.1f}x",
+                "yes" if outcome.same_logits else "no",
+            ),
         ]
-        for each in outcomes
+        for outcome in outcomes
     ]
-    columns = ["workload", "from", "tokens", "reused", "first token", "over cold", "same logits"]
+    columns = ["workload", "tier", "tokens", "reused", "TTFT", "speed-up", "same logits"]
     print_table(model, columns, rows)

@@ -1,12 +1,12 @@
-"""`kvboost bench speculation`."""
+"""`kvboost bench speculation`: measures the gain from speculative decoding."""
 
 from typing import Annotated
 
 import typer
 
 from kvboost import checks
-from kvboost.cli.bench.streaming import TASKS, Many, NewTokens, Tokens
-from kvboost.cli.engines import load_engine, refuse_lasting_tiers
+from kvboost.cli.bench.streaming import TASKS, NewTokens, Repeated, Tokens
+from kvboost.cli.engines import load_engine, reject_persistent_tiers
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
 from kvboost.cli.terminal import print_json, print_table, progress
 from kvboost.options import Options
@@ -16,28 +16,34 @@ from kvboost.options import Options
 def speculation(
     options: Given,
     model: Model = SMALL_MODEL,
-    task: Annotated[Many, typer.Option(help=f"Of: {', '.join(TASKS)}. Default: all.")] = None,
+    task: Annotated[
+        Repeated, typer.Option(help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: all.")
+    ] = None,
     tokens: Tokens = 250,
     new_tokens: NewTokens = 128,
-    rounds: Annotated[int, typer.Option(min=1, help="Times to run each.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, help="Number of times to run each task.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Time decoding with speculation and without."""
-    tasks = [checks.checked("--task", each, checks.one_of(TASKS)) for each in task or TASKS]
-    refuse_lasting_tiers(options)
+    """Measure decode speed with and without speculative decoding."""
+    tasks = [checks.checked("--task", name, checks.one_of(TASKS)) for name in task or TASKS]
+    reject_persistent_tiers(options)
     with load_engine(model, options) as engine, progress() as report:
         from kvboost.bench.speculation import gains
 
-        found = gains(engine, tasks, (tokens, new_tokens), rounds, report)
+        results = gains(engine, tasks, (tokens, new_tokens), rounds, report)
     if as_json:
-        print_json({"model": model, "rounds": rounds, "gains": found})
+        print_json({"model": model, "rounds": rounds, "gains": results})
         return
     rows = [
         [
-            *(each.task, f"{each.tokens_per_sec_off:.1f}", f"{each.tokens_per_sec_on:.1f}"),
-            *(f"{each.speedup:.2f}x", f"{each.accepted} of {each.guessed}"),
-            "yes" if each.same_tokens else "no",
+            *(result.task, f"{result.tokens_per_sec_off:.1f}", f"{result.tokens_per_sec_on:.1f}"),
+            *(f"{result.speedup:.2f}x", f"{result.accepted} of {result.guessed}"),
+            "yes" if result.same_tokens else "no",
         ]
-        for each in found
+        for result in results
     ]
-    print_table(model, ["task", "tokens/s off", "on", "speed-up", "accepted", "same"], rows)
+    print_table(
+        model,
+        ["task", "tokens/s off", "tokens/s on", "speed-up", "drafts accepted", "same output"],
+        rows,
+    )

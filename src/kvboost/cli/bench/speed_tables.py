@@ -1,10 +1,10 @@
-"""The speed benchmark's results as tables."""
+"""Prints the results of the speed benchmark as tables."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvboost.bench.speed.plan import PEERS
-from kvboost.cli.terminal import duration, listed, out, print_table, printable
+from kvboost.cli.terminal import duration, format_setting, out, print_table, printable
 
 if TYPE_CHECKING:
     from kvboost.bench.speed.breakdown import Breakdown
@@ -13,16 +13,16 @@ if TYPE_CHECKING:
 
 
 def show(setting: dict[str, Any], parts: dict[str, Any]) -> None:
-    out.print(printable(listed(setting)))
+    out.print(printable(format_setting(setting)))
     if "race" in parts:
-        _race("The race", parts["race"])
+        _race("Comparison with peer engines", parts["race"])
         for outcome in (each for each in parts["race"] if each.peers):
             fastest = "; ".join(each.name for each in outcome.peers.values())
             out.print(f"{outcome.workload}: {fastest}", style="dim")
     if parts.get("breakdown"):
         _breakdown(parts["breakdown"])
     if "lengths" in parts:
-        _race("By length", parts["lengths"])
+        _race("By prompt length", parts["lengths"])
     for model, outcomes in parts.get("models", {}).items():
         _race(model, outcomes)
     if "overheads" in parts:
@@ -53,43 +53,45 @@ def _race_row(outcome: "Outcome") -> dict[str, str]:
         "reused": f"{outcome.reused:.0%}",
         "exact": "yes" if outcome.exact else "no",
         "KL": "" if outcome.divergence is None else f"{outcome.divergence:.3f}",
-        "floor": figure(outcome.floor) if outcome.floor else "",
+        "roofline": figure(outcome.floor) if outcome.floor else "",
         "KVBoost": with_spread(outcome.kvboost),
         **{name: with_spread(outcome.peers.get(name)) for name in PEERS},
         "speed-up": f"{outcome.speedup:.2f}x" if outcome.speedup else "",
-        "over no cache": f"{uncached:.1f}x" if uncached else "",
+        "vs no cache": f"{uncached:.1f}x" if uncached else "",
     }
 
 
-def _breakdown(found: Sequence["Breakdown"]) -> None:
+def _breakdown(breakdowns: Sequence["Breakdown"]) -> None:
     rows = [
-        [each.workload, *(f"{ms:.1f}" for ms in (*each.stages.values(), each.total))]
-        for each in found
+        [breakdown.workload, *(f"{ms:.1f}" for ms in (*breakdown.stages.values(), breakdown.total))]
+        for breakdown in breakdowns
     ]
-    print_table("One request, in ms", ["workload", *found[0].stages, "total"], rows)
+    print_table("One request by stage, in ms", ["workload", *breakdowns[0].stages, "total"], rows)
 
 
-def _overheads(found: "Overheads") -> None:
+def _overheads(overheads: "Overheads") -> None:
     rows = [
         [
             f"{m.prompt_tokens:,}",
             *(f"{ms:.2f}" for ms in (m.passes, m.rest_in_baseline, m.rest_on_miss)),
             f"{m.overhead:.2%}",
         ]
-        for m in found.misses
+        for m in overheads.misses
     ]
-    columns = ["tokens", "passes", "rest in baseline", "rest on a miss", "overhead"]
-    print_table("A miss, in ms", columns, rows)
+    columns = ["tokens", "forward passes", "other, no cache", "other, on a miss", "overhead"]
+    print_table("Cache miss overhead, in ms", columns, rows)
     rows = [
         [f"{m.cached_tokens:,}", *(f"{ms:.2f}" for ms in (m.miss, m.prefix, m.passages))]
-        for m in found.matching
+        for m in overheads.matching
     ]
-    print_table("Matching 8,000 tokens, in ms", ["cached", "miss", "prefix", "passages"], rows)
+    print_table(
+        "Matching 8,000 tokens, in ms", ["cached tokens", "miss", "prefix", "passages"], rows
+    )
     rows = [
         [str(number), f"{turn.prompt_tokens:,}", f"{turn.reused:.0%}", duration(turn.ttft_ms)]
-        for number, turn in enumerate(found.conversation, 1)
+        for number, turn in enumerate(overheads.conversation, 1)
     ]
-    print_table("A conversation", ["turn", "tokens", "reused", "first token"], rows)
-    peak, weights, cache = found.memory.peak, found.memory.weights, found.memory.cache
-    row = [f"{each:,.0f}" for each in (peak, weights, cache, peak - weights - cache)]
-    print_table("Memory, in MB", ["peak", "weights", "cache", "the rest"], [row])
+    print_table("Multi-turn conversation", ["turn", "tokens", "reused", "TTFT"], rows)
+    peak, weights, cache = overheads.memory.peak, overheads.memory.weights, overheads.memory.cache
+    row = [f"{megabytes:,.0f}" for megabytes in (peak, weights, cache, peak - weights - cache)]
+    print_table("Memory, in MB", ["peak", "weights", "cache", "other"], [row])

@@ -1,4 +1,4 @@
-"""`kvboost bench streaming`."""
+"""`kvboost bench streaming`: measures weight and KV offloading."""
 
 from importlib.util import find_spec
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kvboost import checks
-from kvboost.cli.engines import refuse_lasting_tiers
+from kvboost.cli.engines import reject_persistent_tiers
 from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
 from kvboost.cli.terminal import duration, print_json, print_table, progress
 from kvboost.errors import OptionError
@@ -15,26 +15,44 @@ from kvboost.options import Options
 TASKS = "quote", "edit", "explain", "story"
 PEERS = "resident", "accelerate", "none"
 
-Many = list[str] | None
-Tokens = Annotated[int, typer.Option(min=1, max=16_000, help="In the prompt, roughly.")]
-NewTokens = Annotated[int, typer.Option(min=2, help="In the reply.")]
+Repeated = list[str] | None
+Tokens = Annotated[
+    int, typer.Option(min=1, max=16_000, help="Approximate number of prompt tokens.")
+]
+NewTokens = Annotated[int, typer.Option(min=2, help="Number of output tokens.")]
 
 
 @with_flags(options=Options)
 def streaming(
     options: Given,
     model: Model = SMALL_MODEL,
-    task: Annotated[str, typer.Option(help=f"One of: {', '.join(TASKS)}.")] = "explain",
+    task: Annotated[str, typer.Option(help=f"Task to run: {', '.join(TASKS)}.")] = "explain",
     tokens: Tokens = 500,
     new_tokens: NewTokens = 32,
-    peer: Annotated[Many, typer.Option(help=f"Of: {', '.join(PEERS)}. Default: the first.")] = None,
-    cold: Annotated[bool, typer.Option("--cold", help="Read the disk, not its cache.")] = False,
+    peer: Annotated[
+        Repeated,
+        typer.Option(
+            help="Baseline to compare with: resident (no offloading), accelerate or none. "
+            "Repeatable. Default: resident."
+        ),
+    ] = None,
+    cold: Annotated[
+        bool,
+        typer.Option(
+            "--cold",
+            help="Drop the weights from the page cache after each token, so that they are read "
+            "from disk.",
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure memory and speed under --weight-budget or --kv-budget."""
+    """Measure memory and speed with weights or KV offloaded.
+
+    It needs --weight-budget or --kv-budget.
+    """
     resolved, task = Options.resolve(options), checks.checked("--task", task, checks.one_of(TASKS))
-    peers = [checks.checked("--peer", each, checks.one_of(PEERS)) for each in peer or PEERS[:1]]
-    refuse_lasting_tiers(options)
+    peers = [checks.checked("--peer", name, checks.one_of(PEERS)) for name in peer or PEERS[:1]]
+    reject_persistent_tiers(options)
     if not resolved.weight_budget and not resolved.kv_budget:
         raise OptionError("give --weight-budget or --kv-budget")
     if "accelerate" in peers and not (resolved.weight_budget and find_spec("accelerate")):
@@ -45,18 +63,29 @@ def streaming(
 
     prompt = request_for(task, load_tokenizer(model, resolved), tokens)
     with progress() as report:
-        found = list(outcomes(ScoringPass(model, prompt, new_tokens, cold), options, peers, report))
+        results = list(
+            outcomes(ScoringPass(model, prompt, new_tokens, cold), options, peers, report)
+        )
     if as_json:
-        print_json({"model": model, "prompt_tokens": len(prompt), "outcomes": found})
+        print_json({"model": model, "prompt_tokens": len(prompt), "outcomes": results})
         return
     rows = [
         [
-            *(each.setting, str(each.resident_layers), str(each.streamed_layers)),
-            *(duration(1000 * each.load_seconds), duration(1000 * each.first_token_seconds)),
-            *(f"{each.tokens_per_sec:.2f}", f"{each.peak_mb:,.0f} MB"),
-            "yes" if each.token_ids == found[0].token_ids else "no",
+            *(result.setting, str(result.resident_layers), str(result.streamed_layers)),
+            *(duration(1000 * result.load_seconds), duration(1000 * result.first_token_seconds)),
+            *(f"{result.tokens_per_sec:.2f}", f"{result.peak_mb:,.0f} MB"),
+            "yes" if result.token_ids == results[0].token_ids else "no",
         ]
-        for each in found
+        for result in results
     ]
-    columns = ["setting", "resident", "streamed", "load", "first token", "tokens/s", "peak", "same"]
+    columns = [
+        "setting",
+        "resident layers",
+        "streamed layers",
+        "load",
+        "TTFT",
+        "tokens/s",
+        "peak memory",
+        "same output",
+    ]
     print_table(f"{model}, {len(prompt):,} tokens", columns, rows)
