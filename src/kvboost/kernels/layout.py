@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvboost.arrays import Ints
-from kvboost.kernels.devices import indices, upload
+from kvboost.kernels.devices import InputBuffers, indices, upload
 from kvboost.step import Segment
 
 
@@ -23,11 +25,21 @@ class Layout:
 
     `attention_scores` is [scored queries, kv heads, longest table]. Attention adds to it the
     squared weight that each head of a scored query gives to each entry of its table.
+
+    With `buffers`, the arrays that the C and Triton kernels read are copied into those when a
+    kernel first asks, so the layout is valid only until another one uses the same buffers.
+    `attention_scores` is an output that callers keep, so it is never in a buffer.
     """
 
-    def __init__(self, segments: Sequence[Segment], kv_heads: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        kv_heads: int,
+        device: torch.device,
+        buffers: InputBuffers | None = None,
+    ) -> None:
         self.segments = segments
-        self.device = device
+        self.device, self._buffers = device, buffers
         self._uploaded: dict[int, list[Tensor]] = {}
         sizes = [len(segment.index) for segment in segments]
         self.rows = sum(sizes)
@@ -42,12 +54,12 @@ class Layout:
 
         self.table = np.concatenate([segment.table for segment in segments], dtype=np.int32)
         self.index = np.concatenate([segment.index for segment in segments], dtype=np.int32)
-        starts = np.cumsum([0] + [len(segment.table) for segment in segments[:-1]])
-        self.base = np.repeat(starts, sizes).astype(np.int32)
+        starts = [0, *accumulate(len(segment.table) for segment in segments[:-1])]
+        self.base = np.array(starts, np.int32).repeat(sizes)
         self.score_index = np.full(self.rows, -1, np.int32)
         for segment, row_end, end in zip(segments, self.row_ends, self.score_ends, strict=True):
-            count = segment.scored_queries
-            self.score_index[row_end - count : row_end] = np.arange(end - count, end)
+            if count := segment.scored_queries:
+                self.score_index[row_end - count : row_end] = np.arange(end - count, end)
         if self.table.min() < 0:
             raise ValueError(f"slot {self.table.min()} is negative")
         self.highest_slot = int(self.table.max())
@@ -70,11 +82,9 @@ class Layout:
             for segment, end in zip(self.segments, self.row_ends, strict=True):
                 first = end - len(segment.index)
                 if (low := max(first, start)) < (high := min(end, stop)):
-                    index, score_index = (
-                        segment.index[low - first : high - first],
-                        self.score_index[low:high],
-                    )
-                    segments.append(Segment(segment.table, index, int((score_index >= 0).sum())))
+                    index = segment.index[low - first : high - first]
+                    scored_queries = int((self.score_index[low:high] >= 0).sum())
+                    segments.append(Segment(segment.table, index, scored_queries))
             first_score = int((self.score_index[:start] >= 0).sum())
             pieces.append((slice(start, stop), self._sharing_scores(segments, first_score)))
         return pieces
@@ -90,8 +100,15 @@ class Layout:
     @cached_property
     def addresses(self) -> list[int]:
         """The addresses of `table`, `base`, `index` and `score_index`, for the C kernels."""
-        arrays = self.table, self.base, self.index, self.score_index
-        return [torch.from_numpy(array).data_ptr() for array in arrays]
+        arrays = {
+            "table": self.table,
+            "base": self.base,
+            "index": self.index,
+            "score_index": self.score_index,
+        }
+        if self._buffers is None:
+            return [torch.from_numpy(array).data_ptr() for array in arrays.values()]
+        return [self._upload(name, array).data_ptr() for name, array in arrays.items()]
 
     @cached_property
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
@@ -102,7 +119,7 @@ class Layout:
     @cached_property
     def written(self) -> Tensor:
         """The slot to which each row writes its KV: [rows]."""
-        return indices(self.table[self.base + self.index], self.device)
+        return self._upload("written", self.table[self.base + self.index], np.int64)
 
     def for_triton(self, tile: int) -> list[Tensor]:
         """Return `table`, `base`, `index`, the scored rows, and each tile's first row and size."""
@@ -111,6 +128,16 @@ class Layout:
             tiles = [
                 (at, min(tile, end - at)) for start, end in spans for at in range(start, end, tile)
             ]
-            arrays = self.table, self.base, self.index, np.flatnonzero(self.score_index >= 0), tiles
-            self._uploaded[tile] = [upload(array, self.device, np.int32) for array in arrays]
+            self._uploaded[tile] = [
+                self._upload("table", self.table),
+                self._upload("base", self.base),
+                self._upload("index", self.index),
+                self._upload("scored_rows", np.flatnonzero(self.score_index >= 0)),
+                self._upload(f"tiles_of_{tile}", tiles),  # layers may differ in their tile size
+            ]
         return self._uploaded[tile]
+
+    def _upload(self, name: str, values: ArrayLike, dtype: Any = np.int32) -> Tensor:
+        if self._buffers is None:
+            return upload(values, self.device, dtype)
+        return self._buffers.fill(name, values, dtype)

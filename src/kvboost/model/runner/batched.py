@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import AttentionSpec, KVCacheSpec
 from kvboost.kernels import Layout, Segment, place_contiguously
+from kvboost.kernels.devices import InputBuffers
 from kvboost.model.layers.attention import (
     ATTENTION,
     AttentionLayerSpec,
@@ -32,6 +33,7 @@ from kvboost.model.layers.weights import Packer
 from kvboost.model.offload.streaming import Streamer
 from kvboost.model.offload.tiling import TiledForward
 from kvboost.model.runner.base import ModelRunner, Rows, RowsOutput
+from kvboost.model.runner.forward_batch import ForwardBatch
 from kvboost.model.spec import ModelSpec
 
 EARLY_EXIT_LAYER = 1  # the first layer whose KV depends on the context
@@ -69,6 +71,7 @@ class BatchedRunner(ModelRunner):
         self._attention_layers = [
             _to_device(self.device, attention_spec) for attention_spec in spec.attention_layers
         ]
+        self._buffers = InputBuffers(self.device)
         self._frequencies = lru_cache(8)(spec.frequencies)
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
@@ -106,16 +109,14 @@ class BatchedRunner(ModelRunner):
         return self._frequencies(rope_length)
 
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
+        """Run the batch in as few forward passes as possible, the early-exit ones last."""
         passes: dict[tuple[bool, Adapter | None], list[int]] = {}
         for number, rows in sorted(enumerate(batch), key=lambda item: item[1].early_exit):
             # An adapter can share a pass only if its layers receive every row, so that it can
             # select its own.
-            shares_pass = (
-                not rows.adapter or rows.adapter.deltas.keys() <= self._spec.all_row_linears
-            )
-            passes.setdefault((rows.early_exit, None if shares_pass else rows.adapter), []).append(
-                number
-            )
+            shares = not rows.adapter or rows.adapter.deltas.keys() <= self._spec.all_row_linears
+            key = rows.early_exit, None if shares else rows.adapter
+            passes.setdefault(key, []).append(number)
         outputs: dict[int, RowsOutput] = {}
         for (early_exit, _), numbers in passes.items():
             run = self._run_early_exit if early_exit else self._run_all_layers
@@ -123,91 +124,89 @@ class BatchedRunner(ModelRunner):
         return [outputs[number] for number in range(len(batch))]
 
     def _run_all_layers(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
-        layout = Layout([rows.segment for rows in batch], self.cache_spec.kv_heads, self.device)
-        pairs = zip(batch, layout.row_ends, strict=True)
-        ends = [row for rows, end in pairs for row in range(end - rows.logit_rows, end)]
-        logit_rows = self._final(batch, layout, ends)
-        context = self._step(layout, pool)
-        context.logit_rows = None if context.tiles else logit_rows
-        logits = (
-            self._forward(batch, context, ends).cpu().split([rows.logit_rows for rows in batch])
-        )
+        """Run a full forward pass, and return each sequence's logits and attention scores."""
+        inputs = ForwardBatch.fill(self._buffers, batch, self.cache_spec.kv_heads)
+        context = self._context(inputs.layout, pool)
+        context.logit_rows = None if context.tiles else self._logit_rows(batch, inputs)
+        counts = [rows.logit_rows for rows in batch]
+        logits = self._forward(batch, inputs, context).cpu().split(counts)
         return [
             RowsOutput(
                 logits[number] if rows.logit_rows else None,
-                layout.scores_of(number) if rows.segment.scored_queries else None,
+                inputs.layout.scores_of(number) if rows.segment.scored_queries else None,
             )
             for number, rows in enumerate(batch)
         ]
 
-    def _step(self, layout: Layout, pool: KVPool, exit_layer: int | None = None) -> ForwardContext:
-        tiles = (
-            layout.cut(range(0, layout.rows, self._tile)) if 0 < self._tile < layout.rows else ()
-        )
-        paging = pool.pager.plan(layout) if pool.pager else None
-        return ForwardContext(
-            self.kernels,
-            pool.kv,
-            layout,
-            self._attention_layers,
-            exit_layer,
-            tiles=tiles,
-            paging=paging,
-        )
+    def _run_early_exit(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
+        """Run up to the exit layer, and return the squared change in each row's values there."""
+        inputs = ForwardBatch.fill(self._buffers, batch, self.cache_spec.kv_heads)
+        layout, exit_layer = inputs.layout, min(EARLY_EXIT_LAYER, self.cache_spec.num_layers - 1)
+        values, slots = pool.kv[exit_layer, 1], layout.table[layout.base + layout.index]
+        before = values[:, slots].float()
+        with suppress(EarlyExit):
+            self._forward(batch, inputs, self._context(layout, pool, exit_layer))
+        change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
+        squared = torch.from_numpy(np.square(change).sum(1))  # NumPy's sum is batch-invariant
+        return [RowsOutput(None, part) for part in squared.split([len(r.tokens) for r in batch])]
 
-    def _final(self, batch: Sequence[Rows], layout: Layout, ends: list[int]) -> LogitRows | None:
-        """None if the last layer may as well run all the rows."""
+    def _context(
+        self, layout: Layout, pool: KVPool, exit_layer: int | None = None
+    ) -> ForwardContext:
+        context = ForwardContext(self.kernels, pool.kv, layout, self._attention_layers, exit_layer)
+        if 0 < self._tile < layout.rows:
+            context.tiles = layout.cut(range(0, layout.rows, self._tile))
+        if pool.pager:
+            context.paging = pool.pager.plan(layout)
+        return context
+
+    def _logit_rows(self, batch: Sequence[Rows], inputs: ForwardBatch) -> LogitRows | None:
+        """Return the only rows that the last layer must finish, or None if it should run all.
+
+        Only a fused layer can skip rows, and it pays only if they are most of the batch.
+        """
+        layout, logit_indices = inputs.layout, inputs.host_logit_indices
         if (
             not self.fused_layers
             or layout.score_ends[-1]
-            or layout.rows < 4 * max(len(batch), len(ends))
+            or layout.rows < 4 * max(len(batch), len(logit_indices))
         ):
             return None
-        wanting = [(rows.segment, rows.logit_rows) for rows in batch if rows.logit_rows]
-        lasts = [Segment(each.table, each.index[-count:]) for each, count in wanting]
+        segments = [
+            Segment(rows.segment.table, rows.segment.index[-rows.logit_rows :])
+            for rows in batch
+            if rows.logit_rows
+        ]
+        kv_heads = self.cache_spec.kv_heads
         return LogitRows(
-            ends, Layout(lasts, self.cache_spec.kv_heads, self.device) if lasts else None
+            logit_indices, Layout(segments, kv_heads, self.device) if segments else None
         )
 
-    def _run_early_exit(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
-        layout = Layout([rows.segment for rows in batch], self.cache_spec.kv_heads, self.device)
-        last = min(EARLY_EXIT_LAYER, self.cache_spec.num_layers - 1)
-        values, slots = pool.kv[last, 1], layout.table[layout.base + layout.index]
-        before = values[:, slots].float()
-        with suppress(EarlyExit):
-            self._forward(batch, self._step(layout, pool, last), [])
-        change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
-        squared = torch.from_numpy(np.square(change).sum(1))  # NumPy sums each row alike
-        return [RowsOutput(None, each) for each in squared.split([len(r.tokens) for r in batch])]
-
-    def _forward(self, batch: Sequence[Rows], context: ForwardContext, wanted: list[int]) -> Tensor:
-        """The logits of the `wanted` rows: [wanted, vocabulary]."""
-        tokens = np.concatenate([rows.tokens for rows in batch])
-        positions = np.concatenate([rows.positions for rows in batch])
-        lengths = None
+    def _forward(
+        self, batch: Sequence[Rows], inputs: ForwardBatch, context: ForwardContext
+    ) -> Tensor:
+        """Call the patched model, and return the logits: [logit rows, vocabulary]."""
+        positions, lengths = inputs.host_positions, None
         if any(rows.rope_length for rows in batch) or positions.max() >= self.scaling.threshold:
             lengths = np.concatenate(
                 [self.scaling.lengths(r.rope_length, r.positions) for r in batch]
             )
         adapters = shares_of([(rows.adapter, len(rows.tokens)) for rows in batch], self.device)
-        kept = self._tensor(wanted)
+        kept = inputs.logit_indices
         with (
             holding(current_forward, context),
             holding(current_positions, HostPositions(positions, lengths)),
             holding(current_adapters, adapters),
         ):
             logits: Tensor = self._model(
-                input_ids=self._tensor(tokens)[None],
-                position_ids=self._tensor(positions)[None],
+                input_ids=inputs.token_ids[None],
+                position_ids=inputs.positions[None],
                 use_cache=False,
                 **({"logits_to_keep": kept} if self._keeps_logits else {}),
             ).logits[0]
         return (logits if self._keeps_logits else logits[kept])[:, : self.vocab_size]
 
 
-def _to_device(device: torch.device, attention_spec: AttentionLayerSpec) -> AttentionLayerSpec:
-    sinks, order = (
-        x if x is None else x.to(device)
-        for x in (attention_spec.params.sinks, attention_spec.order)
-    )
-    return AttentionLayerSpec(replace(attention_spec.params, sinks=sinks), order)
+def _to_device(device: torch.device, spec: AttentionLayerSpec) -> AttentionLayerSpec:
+    sinks, order = (x if x is None else x.to(device) for x in (spec.params.sinks, spec.order))
+    return AttentionLayerSpec(replace(spec.params, sinks=sinks), order)
