@@ -71,7 +71,7 @@ class DenseLayer:
         # These references keep alive the memory whose addresses C is given.
         self._norms = [dense_rows(norm, hidden) for norm in w.norms]
         self._matrices = [_concatenate(w.q, w.k, w.v), w.o, _concatenate(w.gate, w.up), w.down]
-        self._scoring = w.params
+        self._params = w.params
         self.weight_fields = (
             *(norm.data_ptr() for norm in self._norms),
             w.epsilon,

@@ -103,13 +103,13 @@ class NativeKernels(ReferenceKernels):
 
     def attend(
         self,
-        q: Tensor,
-        k: Tensor,
+        q: Tensor,  # [1, heads, rows, head_dim]
+        k: Tensor,  # [1, kv heads, rows, head_dim]
         v: Tensor,
-        layer: Tensor,
+        layer: Tensor,  # [2, kv heads, slots, head_dim]
         layout: Layout,
         params: AttentionParams,
-    ) -> Tensor:
+    ) -> Tensor:  # [1, rows, heads, head_dim]
         shape = 1, layer.shape[1], layout.rows, layer.shape[3]
         kv_fields = *_strided(k, shape), *_strided(v, shape)
         return self._attend(q, kv_fields, layer, layout, params, UNPARTITIONED)

@@ -82,7 +82,7 @@ class ReferenceKernels:
         out = torch.cat([x @ self.embed(part, matrix).T for part in outputs], -1)
         return out if matrix.bias is None else out + matrix.bias
 
-    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:  # [...] to [..., inputs]
         if not matrix.quant_format:
             return matrix.weight[tokens].float()
         rows = unpack_rows(matrix.weight, matrix.quant_format, tokens.flatten())

@@ -34,7 +34,7 @@ class TritonKernels(ReferenceKernels):
     name = "triton"
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not (quant_format := matrix.quant_format) or not x.numel():
+        if not (quant := matrix.quant_format) or not x.numel():
             return super().linear(x, matrix)
         out, rows = x.new_empty((*x.shape[:-1], matrix.outputs)), x.numel() // matrix.inputs
         tile, weight = 16 if rows <= 16 else 32, matrix.weight
@@ -42,28 +42,20 @@ class TritonKernels(ReferenceKernels):
             linear.linear,
             (triton.cdiv(rows, tile), len(weight)),
             *(x.contiguous(), weight.view(torch.int16), weight.view(torch.int32), out),
-            *(
-                rows,
-                matrix.inputs,
-                matrix.outputs,
-                tile,
-                GROUP,
-                quant_format.block,
-                quant_format.bits,
-            ),
-            int(quant_format.has_zeros),
+            *(rows, matrix.inputs, matrix.outputs, tile, GROUP, quant.block, quant.bits),
+            int(quant.has_zeros),
         )
         return out if matrix.bias is None else out + matrix.bias
 
     def attend(
         self,
-        q: Tensor,
-        k: Tensor,
+        q: Tensor,  # [1, heads, rows, head_dim]
+        k: Tensor,  # [1, kv heads, rows, head_dim]
         v: Tensor,
-        layer: Tensor,
+        layer: Tensor,  # [2, kv heads, slots, head_dim]
         layout: Layout,
         params: AttentionParams,
-    ) -> Tensor:
+    ) -> Tensor:  # [1, rows, heads, head_dim]
         self.write(k, v, layer, layout)
         (_, heads, rows, head_dim), (_, kv_heads, slots, _) = q.shape, layer.shape
         group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
@@ -75,10 +67,8 @@ class TritonKernels(ReferenceKernels):
 
         inputs = q[0].transpose(0, 1).contiguous(), layer, table, base, index
         sizes = heads, group, head_dim, slots, params.window or longest, params.scale
-        cap, block = (
-            float(params.cap or 0),
-            KEYS_PER_BLOCK if padded_dim <= 128 else KEYS_PER_BLOCK // 2,
-        )
+        cap = float(params.cap or 0)
+        block = KEYS_PER_BLOCK if padded_dim <= 128 else KEYS_PER_BLOCK // 2
         # The interpreter holds bfloat16 as integers, and would multiply them as such.
         constants = (
             block,

@@ -44,10 +44,8 @@ def attend(
     keys = layer + kv_head * slots * head_dim
     values = layer + (kv_head + heads // group) * slots * head_dim
 
-    window_start, end = (
-        tl.maximum(tl.load(index + first) - window + 1, 0),
-        tl.load(index + first + count - 1) + 1,
-    )
+    window_start = tl.maximum(tl.load(index + first) - window + 1, 0)
+    end = tl.load(index + first + count - 1) + 1
     split_size = tl.cdiv(tl.cdiv(end - window_start, tl.num_programs(2)), BLOCK) * BLOCK
     start = window_start + split * split_size
     end = tl.minimum(end, start + split_size)
@@ -83,11 +81,9 @@ def add_scores(
 ):  # fmt: skip
     """Add the squared attention weights of one scored query, KV head and block of keys."""
     score_index, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    row, query, d = (
-        tl.load(scored_rows + score_index),
-        tl.arange(0, QUERIES),
-        tl.arange(0, HEAD_DIM)[None, :],
-    )
+    row = tl.load(scored_rows + score_index)
+    query = tl.arange(0, QUERIES)
+    d = tl.arange(0, HEAD_DIM)[None, :]
     at = row.to(tl.int64) * heads + kv_head * group + query % group
     queries = tl.load(q + at[:, None] * head_dim + d, d < head_dim, 0.0)
     entries, end = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK), tl.load(index + row) + 1

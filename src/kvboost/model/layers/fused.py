@@ -57,10 +57,8 @@ def fuse_layers(
             x = torch.randn(
                 1, PROBE_ROWS, dense.sizes.hidden, generator=generator, dtype=torch.float32
             )
-            with holding(
-                current_forward,
-                ForwardContext(native, kv, layout, spec.attention_layers, layer=index),
-            ):
+            context = ForwardContext(native, kv, layout, spec.attention_layers, layer=index)
+            with holding(current_forward, context):
                 expected = layer(x, position_embeddings=rotation, position_ids=positions)
             actual = run_layers(native, [dense], x, *rotation, kv[index, None], layout)
             return dense if torch.equal(actual, expected) else None
@@ -111,16 +109,12 @@ class _FusedForward:
         first, end = context.layer, context.layer + len(layers)
         context.layer = end
         if context.exit_layer is not None and context.exit_layer < end:
-            until_exit, kv = (
-                layers[: context.exit_layer + 1 - first],
-                context.kv[first : context.exit_layer + 1],
-            )
+            until_exit = layers[: context.exit_layer + 1 - first]
+            kv = context.kv[first : context.exit_layer + 1]
             run_layers(native, until_exit, x, *rotation, kv, context.layout, only_kv=True)
             raise EarlyExit
-        kv, logit_rows = (
-            context.kv[first:end],
-            context.logit_rows if end == len(context.kv) else None,
-        )
+        kv = context.kv[first:end]
+        logit_rows = context.logit_rows if end == len(context.kv) else None
         x = run_layers(native, layers, x, *rotation, kv, context.layout, only_kv=bool(logit_rows))
         if logit_rows and logit_rows.layout:
             rows, cos, sin = (tensor[:, logit_rows.rows] for tensor in (x, *rotation))

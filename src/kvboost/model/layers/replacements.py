@@ -206,10 +206,8 @@ def _with_kernel_embedding(module_type: type[nn.Embedding]) -> Any:
 
 def _as_rms_norm(patched: Any, device: torch.device) -> tuple[Tensor, float] | None:
     """Return the weight and epsilon with which the RMS norm kernel matches the module, if any."""
-    module_type, epsilon = (
-        type(patched),
-        getattr(patched, "variance_epsilon", getattr(patched, "eps", None)),
-    )
+    module_type = type(patched)
+    epsilon = getattr(patched, "variance_epsilon", getattr(patched, "eps", None))
     if not module_type.__name__.endswith("RMSNorm") or module_type is nn.RMSNorm or not epsilon:
         return None
     weight = patched._parameters.get("weight")

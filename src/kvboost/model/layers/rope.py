@@ -41,10 +41,10 @@ class BatchedRotary:
 
     @staticmethod
     def supports(module: nn.Module) -> bool:
-        has_frequencies = any(name.endswith("inv_freq") for name in module._buffers)
-        return has_frequencies and list(inspect.signature(module.forward).parameters)[1:2] == [
-            "position_ids"
-        ]
+        """Return whether this is a rotary module: it has frequencies, and takes position ids."""
+        if not any(name.endswith("inv_freq") for name in module._buffers):
+            return False
+        return list(inspect.signature(module.forward).parameters)[1:2] == ["position_ids"]
 
     def __call__(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Return what the module would, usually cos and sin, each [1, rows, rotary_dim].
@@ -53,10 +53,8 @@ class BatchedRotary:
         """
         key, axes = (args, *kwargs.items()), position_ids.shape[:-1]
         self._calls[key] = axes, args, kwargs
-        host, unscaled = (
-            current_positions.get(),
-            position_ids.reshape(-1, position_ids.shape[-1])[0],
-        )
+        host = current_positions.get()
+        unscaled = position_ids.reshape(-1, position_ids.shape[-1])[0]
         positions, lengths = host.positions, host.lengths
         if lengths is not None:
             unscaled = indices(positions := positions * (lengths == 0), x.device)

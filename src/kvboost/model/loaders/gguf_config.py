@@ -32,10 +32,8 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
     family, gguf = metadata["general.architecture"], architecture_settings(metadata)
     settings = {name: gguf[key] for key, name in NAMES.items()}
     default_head_dim = settings["hidden_size"] // settings["num_attention_heads"]
-    head_dim, rotary = (
-        gguf.get("attention.key_length", default_head_dim),
-        _rope_parameters(gguf, shapes, read_tensor),
-    )
+    head_dim = gguf.get("attention.key_length", default_head_dim)
+    rotary = _rope_parameters(gguf, shapes, read_tensor)
     settings |= {
         "vocab_size": shapes["token_embd.weight"][0],
         "head_dim": head_dim,

@@ -64,10 +64,8 @@ def _trace_spec(model: Any) -> ModelSpec:
         raise Unsupported("its RoPE scaling is not recognized")
     patched = patched_copy(model, TRACING, DummyWeights(), rotaries)[0]
     num_embeddings = model.get_input_embeddings().num_embeddings
-    tokens, shift = (
-        _random_tokens(num_embeddings)[0],
-        min(SHIFT, min(context, scaling.threshold) - ROWS),
-    )
+    tokens = _random_tokens(num_embeddings)[0]
+    shift = min(SHIFT, min(context, scaling.threshold) - ROWS)
 
     with ModuleTrace(patched, ROWS) as module_trace:
         trace = trace_attention(patched, tokens, 0)
@@ -83,13 +81,9 @@ def _trace_spec(model: Any) -> ModelSpec:
         buffers = {name: module.frequencies(length) for name, module in rotaries.items()}
         return TracePair(near.calls, far.calls, shift, buffers)
 
-    rope_lengths = {0, scaling.rope_length(context, context)}
-    found = (
-        find_rope_layouts([pair(rope_length) for rope_length in sorted(rope_lengths)])
-        if rotaries
-        else None
-    )
-    rope_sources = found or [(None, None)] * len(trace.calls)
+    rope_lengths = sorted({0, scaling.rope_length(context, context)})
+    found = find_rope_layouts([pair(length) for length in rope_lengths]) if rotaries else None
+    rope_layouts = found or [(None, None)] * len(trace.calls)
     rotates = rotaries or getattr(config, "rotary_dim", None)
     cannot_move_reason = (
         "its RoPE layout is not recognized" if rotates else "its positions are not rotary"
@@ -98,7 +92,7 @@ def _trace_spec(model: Any) -> ModelSpec:
     return ModelSpec(
         attention_layers=[
             AttentionLayerSpec(c.params, order)
-            for c, (_, order) in zip(trace.calls, rope_sources, strict=True)
+            for c, (_, order) in zip(trace.calls, rope_layouts, strict=True)
         ],
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -106,7 +100,7 @@ def _trace_spec(model: Any) -> ModelSpec:
         context_length=context,
         scaling=scaling,
         rotaries=rotaries,
-        rope_sources=[turn for turn, _ in rope_sources],
+        rope_sources=[source for source, _ in rope_layouts],
         cannot_move_reason=None if found else cannot_move_reason,
         layers=layers,
         chain_starts=module_trace.chain_starts(layers, head_dim),

@@ -68,9 +68,7 @@ class BatchedRunner(ModelRunner):
         )
         self.context_length, self.vocab_size = spec.context_length, spec.vocab_size
         self.cannot_move_reason, self.scaling = spec.cannot_move_reason, spec.scaling
-        self._attention_layers = [
-            _to_device(self.device, attention_spec) for attention_spec in spec.attention_layers
-        ]
+        self._attention_layers = [_to_device(self.device, layer) for layer in spec.attention_layers]
         self._buffers = InputBuffers(self.device)
         self._frequencies = lru_cache(8)(spec.frequencies)
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -96,7 +94,7 @@ class BatchedRunner(ModelRunner):
             from kvboost.model.layers.fused import fuse_layers
 
             # Tiled layers are not chained, because each needs its own call to be loaded and tiled.
-            unchained = [None if each is None else n for n, each in enumerate(spec.chain_starts)]
+            unchained = [None if start is None else n for n, start in enumerate(spec.chain_starts)]
             fusion_spec = replace(spec, chain_starts=unchained) if tile else spec
             self.fused_layers = fuse_layers(
                 self._model, fusion_spec, self.kernels.name, self.cache_spec, load_layer
