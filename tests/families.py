@@ -70,6 +70,7 @@ def check_family(model, engine):
     if rounds:
         # KV in 16 bits may send a token to another expert, which moves its logits far.
         assert_error_within_bound(median(errors), median(stock_errors))
+        assert median(errors) < 0.1, errors  # a ceiling, for a family that rounds badly in stock
     assert_no_leak(engine)
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from kvboost import KVBoost, ModelError
 from kvboost.model.layers.replacements import linears_of
 from tests.bounds import assert_logits_within_rounding
-from tests.families import check_family
+from tests.families import check_family, stock
 from tests.gguf_files import write_gguf
 from tests.model.test_families import ORIGINAL, phi3, scaled
 from tests.models import REAL, byte_tokenizer, real_model, text, tiny_model
@@ -100,7 +100,10 @@ def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
     )
     assert (result.prompt_tokens, result.finish_reason) == (len(ids), "stop")
     assert "Paris" in result.output_text
-    assert_logits_within_rounding(result.first_token_logits, as_stored(real_model(), "Q8_0"), ids)
+    oracle = as_stored(real_model(), "Q8_0")
+    assert_logits_within_rounding(result.first_token_logits, oracle, ids)
+    # Stock bfloat16 errs several times more than the quantized kernels, so a ceiling is tighter.
+    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 0.5
 
 
 def test_a_tokenizer_follows_llama_cpps_defaults_or_is_refused(tmp_path, monkeypatch):
