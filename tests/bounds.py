@@ -18,14 +18,14 @@ FACTOR = 2
 def in_bfloat16(model):
     """Return a bfloat16 copy of a stock model.
 
-    Its RoPE frequencies stay in float32, as `from_pretrained` leaves them. Rounding them would add
-    an error that grows with the position, and so loosen every bound.
+    What `from_pretrained` leaves in float32 stays so: the tensors that the model names, and the
+    RoPE frequencies, whose rounding would add an error that grows with the position.
     """
-    rounded = copy.deepcopy(model).bfloat16()
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        if name.endswith("inv_freq"):
-            module, _, attribute = name.rpartition(".")
-            setattr(rounded.get_submodule(module), attribute, buffer.clone())
+    rounded = copy.deepcopy(model)
+    kept = ["inv_freq", *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    for name, tensor in [*rounded.named_parameters(), *rounded.named_buffers()]:
+        if tensor.is_floating_point() and not any(part in name for part in kept):
+            tensor.data = tensor.data.bfloat16()
     return rounded
 
 
