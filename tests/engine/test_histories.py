@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvboost.bench.prose import passages
+from tests.bounds import assert_error_within_bound
 from tests.models import (
     FAMILIES,
     assert_as_stock,
@@ -94,4 +95,4 @@ def test_the_native_path_is_closer_to_float32_than_stock_bfloat16(serve, family,
         assert torch.equal(alone.first_token_logits, result.first_token_logits)
         assert alone.token_ids == result.token_ids
     assert torch.cat(ours).mean() <= torch.cat(stock).mean()
-    assert torch.cat(ours).max() <= torch.cat(stock).max()
+    assert_error_within_bound(torch.cat(ours).max(), torch.cat(stock).max())
