@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from kvboost import ClosedError, KVBoost
 from kvboost.cli import main
-from kvboost.engine.speculation.costs import PassCost
+from kvboost.engine.speculation.costs import StepCost
 from kvboost.model import ModelRunner
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
 from tests.servers import S3, Valkey
@@ -74,11 +74,11 @@ def costs(monkeypatch):
     """Of a pass and of a row, so that no guess depends on the clock. Empty makes no guesses."""
     line = [10, 1]
 
-    class Fixed(PassCost):
+    class Fixed(StepCost):
         def line(self):
             return tuple(line)
 
-    monkeypatch.setattr("kvboost.engine.speculation.speculator.PassCost", Fixed)
+    monkeypatch.setattr("kvboost.engine.speculation.speculator.StepCost", Fixed)
     return line
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from kvboost import GenerationMode
-from kvboost.api.audit import answer
+from kvboost.api.audit import run_untracked
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
-from kvboost.model import KVMover, Rows
+from kvboost.model import KVMover
 from kvboost.options import Generation
+from kvboost.step import Rows
 from tests.bounds import assert_error_within_bound, in_bfloat16
 from tests.models import assert_no_leak, text
 
@@ -62,7 +63,7 @@ def check_family(model, engine):
     else:
         generation = Generation(mode=GenerationMode.CHUNK_KV_REUSE, **settings)
         everything = replace(engine.options, recompute_ratio=1.0)
-        repaired = answer(engine._client, shifted, generation, b"", everything)
+        repaired = run_untracked(engine._client, shifted, generation, b"", everything)
         as_stock(shifted, repaired)
         assert repaired.repaired_tokens >= 150
         assert engine.generate(text(7, 9) + prompt + text(8, 20), 1).moved_tokens > 100

@@ -10,7 +10,7 @@ COUNTS = "prompt_tokens cached_tokens kv_reuse_ratio moved_tokens repaired_token
 
 
 def state(engine):
-    order = engine._client.loop.cache.index._order
+    order = engine._client.core.cache.index._order
     return engine.cache_stats(), dict(order._places)
 
 

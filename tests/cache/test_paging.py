@@ -37,7 +37,7 @@ def test_spilling_changes_no_bit(serve, monkeypatch, family, strategy):
     assert any(each.moved_tokens for each in results[1])
     assert engine.cache_stats()["evictions"]
     assert max(map(len, seen)) > 3  # the hot part, and pages
-    assert engine._client.loop.cache.pool.pager.hot.nbytes < budget
+    assert engine._client.core.pool.pager.hot.nbytes < budget
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
@@ -63,7 +63,7 @@ def test_a_batchs_pages_stay_in_the_budget(serve, monkeypatch):
     )
     engine = serve(dtype=None, kv_budget=budget, max_cache_bytes="2MB")
     engine.generate_batch([text(n, 140) for n in range(9)], 3)
-    assert engine._client.loop.cache.pool.pager.hot.nbytes + 2 * max(sizes) <= budget
+    assert engine._client.core.pool.pager.hot.nbytes + 2 * max(sizes) <= budget
 
 
 def test_what_has_spilled_is_not_resident(serve, tmp_path):

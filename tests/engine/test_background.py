@@ -64,7 +64,7 @@ def test_a_real_request_interrupts_healing_within_a_step_and_no_work_is_lost(ser
     assert entered.wait(60)
     caller = threading.Thread(target=engine.generate, args=(text(9, 7), 1))
     caller.start()
-    while not engine._client.loop.arriving:
+    while not engine._client.core.scheduler.arrivals:
         time.sleep(0.001)
     go.set()
     caller.join()
@@ -81,7 +81,7 @@ def test_resetting_the_cache_ends_healing(serve, held_step):
     assert entered.wait(60)
     resetting = threading.Thread(target=engine.reset_cache)
     resetting.start()
-    while len(engine._client._turns._line) < 2:
+    while len(engine._client._lock._queue) < 2:
         time.sleep(0.001)
     go.set()
     resetting.join()

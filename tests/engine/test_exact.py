@@ -32,7 +32,7 @@ def test_an_exact_hit_copies_nothing(serve):
     for seed in (1, 2):
         engine.generate([*text(0, 200), seed, 3, 4], 1)
     assert engine.cache_stats()["cached_slots"] == 300 + 2 * 3
-    assert engine._client.loop.cache.pool.slots.touched == 300 + 2 * 3
+    assert engine._client.core.cache._allocator.touched == 300 + 2 * 3
 
 
 def test_replies_are_cached_without_being_read_again(serve, model, steps):
@@ -142,9 +142,9 @@ def test_verify_correctness_leaves_no_trace_and_can_fail(serve, monkeypatch, dty
     assert engine.verify_correctness() is True
     assert engine.cache_stats() == before
 
-    def store_damaged(cache, reading, *terms):
-        cache.pool.kv[:, 1, :, reading.slots] = 0
-        return store(cache, reading, *terms)
+    def store_damaged(cache, kv, *policies):
+        cache.storage.kv[:, 1, :, kv.slots] = 0
+        return store(cache, kv, *policies)
 
     monkeypatch.setattr(KVCacheManager, "store", store_damaged)
     assert engine.verify_correctness() is False

@@ -181,21 +181,19 @@ def test_a_call_from_inside_the_model_is_an_error_not_a_hang(serve, monkeypatch)
 
 
 def test_polling_threads_take_turns_with_the_steps():
-    turns, order, done = StepLock(), [], threading.Event()
+    lock, order, done = StepLock(), [], threading.Event()
 
     def poll(name):
         while not done.is_set() and len(order) < 10_000:
-            with turns.between_steps():
+            with lock.held():
                 order.append(name)
 
     with ThreadPoolExecutor(3) as threads:
-        with turns.between_steps():
+        with lock.held():
             for name in "ab":
                 threads.submit(poll, name)
-            threads.submit(
-                turns.step_until, done.is_set, lambda: (order.append("step"), done.set())
-            )
-            while len(turns._line) < 4:
+            threads.submit(lock.step_until, done.is_set, lambda: (order.append("step"), done.set()))
+            while len(lock._queue) < 4:
                 done.wait(0.001)
         assert done.wait(60)
     assert order.index("step") <= 2

@@ -119,7 +119,7 @@ def test_new_text_after_moved_text_can_be_moved_but_copies_cannot(serve):
     engine = serve()
     engine.warm(A + B, position_offset=1)
     engine.generate([*HEADER, *A, *B, *C, *QUESTION], 1)
-    cache = engine._client.loop.cache
+    cache = engine._client.core.cache
     for original in [c for c in cache.index if c.position % 128 == 1]:
         cache._drop(original)
     result = engine.generate([9, *B, *C, 9, *text(8, 19)], 1)

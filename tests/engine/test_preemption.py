@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from kvboost.engine import policy as rules
+from kvboost.engine import policy
 from tests.models import assert_as_stock, text
 
 TOKEN_BYTES = 768
@@ -38,7 +38,7 @@ def test_a_paused_exact_reply_takes_no_moved_text_and_keeps_its_seed(serve):
 
 
 def test_requests_that_share_a_running_prefix_overtake_but_only_so_often(serve, monkeypatch):
-    monkeypatch.setattr(rules, "MOST_OVERTAKES", 3)
+    monkeypatch.setattr(policy, "MAX_OVERTAKES", 3)
     engine, shared = serve(max_cache_bytes=400 * TOKEN_BYTES), text(0, 300)
     prompts = [[*shared, 0], text(1, 300), *([*shared, n] for n in range(1, 6))]
     _, other, *kin = engine.generate_batch(prompts, 5, ignore_eos=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvboost import BudgetError, OptionError
-from kvboost.cache import manager as cache
+from kvboost.cache.manager import RESERVE
 from kvboost.model import ModelRunner
 from kvboost.options import Generation
 from tests.models import assert_as_stock, text
@@ -94,9 +94,9 @@ def test_the_cache_shrinks_when_the_machine_is_short_of_memory(serve, model, mon
     engine = serve(chunk_size=100, eviction="lru")
     for seed in (0, 1, 2, 5, 4):  # which begin differently
         engine.warm(text(seed, 200))
-    monkeypatch.setattr(cache, "free_host_memory", lambda: cache.RESERVE - 390 * TOKEN_BYTES)
+    monkeypatch.setattr("kvboost.cache.pool.free_host_memory", lambda: RESERVE - 390 * TOKEN_BYTES)
     assert_as_stock(model, text(4, 210), engine.generate(text(4, 210), 1))
-    pool = engine._client.loop.cache.pool
+    pool = engine._client.core.pool
     assert engine.cache_stats()["cached_slots"] == 610
     assert not pool.kv[:, :, :, 80:280].any()  # pages that were given back read as zeros
     assert_as_stock(model, text(2, 200), engine.generate(text(2, 200), 1))
@@ -109,8 +109,10 @@ def test_a_pass_that_runs_out_of_memory_is_tried_again_with_the_cache_emptied(
     engine, run = serve(), ModelRunner.run
     engine.warm(text(0, 200))
 
+    cache = engine._client.core.cache
+
     def needs_room(self, batch, pool):
-        if pool.slots.total - pool.slots.free > 200:
+        if cache.num_slots - cache.num_free > 200:
             raise error
         return run(self, batch, pool)
 
@@ -130,8 +132,8 @@ def test_a_request_that_runs_out_of_memory_fails_alone(serve, model, monkeypatch
 
     monkeypatch.setattr(ModelRunner, "run", short_of_memory)
     client = engine._client
-    large, small = (client.inputs.request(text(n, n), Generation(3)) for n in (90, 20))
-    client.loop.arriving.append(large)
-    client.finish([small])
-    assert_as_stock(model, text(20, 20), small.result(0))
-    assert isinstance(large.error, torch.OutOfMemoryError)
+    large, small = (client.inputs.for_generation(text(n, n), Generation(3)) for n in (90, 20))
+    client.submit([large])
+    client.run([small])
+    assert_as_stock(model, text(20, 20), small.output.result(0))
+    assert isinstance(large.output.error, torch.OutOfMemoryError)

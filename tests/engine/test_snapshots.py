@@ -65,10 +65,10 @@ def test_a_pin_holds_its_snapshots(serve, hybrid):
 def test_a_paused_reply_goes_on_from_its_snapshot(serve, hybrid, steps):
     engine = serve(hybrid, strict=False)
     next(stream := engine.stream(text(0, 20), 30, ignore_eos=True))
-    with engine._client.alone() as loop:
+    with engine._client.between_steps() as core:
         for _ in range(9):
-            loop.step()
-        loop._admission._pause(loop._running[0])
+            core.step()
+        core.scheduler._preempt(*core.scheduler.running.values())
     steps.clear()
     list(stream)
     assert_as_stock(hybrid, text(0, 20), stream.result)

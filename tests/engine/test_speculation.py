@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvboost import ModelError, OptionError
-from kvboost.engine.speculation.ngram import look_up
+from kvboost.engine.speculation.ngram import propose_ngram
 from tests.cache.test_paging import least_budget
 from tests.model.test_families import phi3
 from tests.models import (
@@ -159,7 +159,7 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
         {"cache_salt": "a", "mode": "baseline"},
     ):
         engine.generate(text(0, 50), 5, **keywords)
-    index = engine._client.loop.speculator.drafter._loop.cache.index
+    index = engine._client.core.scheduler.speculator.draft_model._core.cache.index
     assert len({chunk.namespace for chunk in index}) == 3
     engine.reset_cache()
     assert not len(index)
@@ -167,7 +167,7 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
 
 def test_a_draft_model_that_fails_is_dropped(serve, model, draft, caplog):
     engine = serve(speculation="draft", draft_model=draft)
-    engine._client.loop.speculator.drafter._loop.runner.compute = lambda *_: 1 / 0
+    engine._client.core.scheduler.speculator.draft_model._core.runner.compute = lambda *_: 1 / 0
     assert_as_stock(model, text(0, 50), engine.generate(text(0, 50), 9))
     assert caplog.text.count("the draft model failed with ZeroDivisionError") == 1
 
@@ -182,7 +182,8 @@ def test_no_guess_crosses_a_scaling_switch(serve, monkeypatch):
     expected = serve(model, speculation="off").generate(text(0, 50), 20, **asked)
     whole = np.array(text(0, 50) + expected.token_ids)
     monkeypatch.setattr(
-        "kvboost.engine.speculation.speculator.look_up", lambda x, n: (whole[len(x) :][:n], 16)
+        "kvboost.engine.speculation.speculator.propose_ngram",
+        lambda x, n: (whole[len(x) :][:n], 16),
     )
     found = [x.logprob for x in serve(model).generate(text(0, 50), 20, **asked).logprobs]
     assert found == pytest.approx([x.logprob for x in expected.logprobs], abs=1e-3)
@@ -206,5 +207,5 @@ def test_a_draft_with_another_vocabulary_is_refused(serve, draft):
     ],
 )
 def test_lookup_follows_the_longest_agreement(tokens, following, agreed):
-    found = look_up(np.array(tokens), 3)
+    found = propose_ngram(np.array(tokens), 3)
     assert (found[0].tolist(), found[1]) == (following, agreed)

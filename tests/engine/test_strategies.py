@@ -62,7 +62,7 @@ def test_unrepaired_kv_gains_the_mean_drift_of_its_spans_repaired_rows(serve, mo
     engine = serve(max_step_tokens=13)
     engine.warm(A + B)
     result = engine.generate(PROMPT, 1)
-    cache, prompt = engine._client.loop.cache, np.array(PROMPT, np.int32)
+    cache, prompt = engine._client.core.cache, np.array(PROMPT, np.int32)
     slots = cache.index.continued(b"", prompt, cache.index.exact_prefix(b"", prompt)).slots
     held = cache.pool.kv[1][:, :, slots]
 

@@ -26,9 +26,11 @@ KINDS = {
 
 def mixed(engine, prompt, names, tokens=5):
     client = engine._client
-    requests = [client.inputs.request(prompt, Generation(tokens, adapter=name)) for name in names]
-    client.finish(requests)
-    return [request.result(0) for request in requests]
+    sequences = [
+        client.inputs.for_generation(prompt, Generation(tokens, adapter=name)) for name in names
+    ]
+    client.run(sequences)
+    return [sequence.output.result(0) for sequence in sequences]
 
 
 def test_a_batch_that_mixes_adapters_equals_peft_for_each(serve, tmp_path, monkeypatch):

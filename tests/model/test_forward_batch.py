@@ -6,9 +6,10 @@ import torch
 
 from kvboost.kernels import Segment
 from kvboost.kernels.devices import MIN_BUFFER_SIZE, InputBuffers
-from kvboost.model import Rows, make_runner
+from kvboost.model import make_runner
 from kvboost.model.runner.forward_batch import ForwardBatch
 from kvboost.options import Options
+from kvboost.step import Rows
 from tests.models import stock_logits, text
 
 CPU = torch.device("cpu")

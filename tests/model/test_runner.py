@@ -9,8 +9,9 @@ from kvboost import KVBoost
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
 from kvboost.kernels.native import variants
-from kvboost.model import KVMover, Rows, make_runner
+from kvboost.model import KVMover, make_runner
 from kvboost.options import Options
+from kvboost.step import Rows
 from tests.bounds import assert_logits_within_rounding, assert_within_rounding, in_bfloat16
 from tests.models import FAMILIES, assert_as_stock, real_model, stock_logits, text, tiny_model
 

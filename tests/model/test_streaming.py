@@ -34,7 +34,7 @@ def least_budget(serve, model, **options):
 def test_streaming_is_bit_identical(
     serve, transport, tmp_path, spare, streamed, strategy, monkeypatch
 ):
-    monkeypatch.setattr("kvboost.reuse.repair.corrections", lambda *_: [])
+    monkeypatch.setattr("kvboost.reuse.repair.plan_corrections", lambda *_: [])
     model, results = tiny_model(dtype=torch.bfloat16, num_hidden_layers=5), []
     options = {"dtype": None, "max_step_tokens": 7, "recompute_strategy": strategy}
     save_adapter(model, tmp_path)

@@ -1,10 +1,10 @@
 import pytest
 
-from kvboost.engine.speculation.costs import Outlook, PassCost
+from kvboost.engine.speculation.costs import StepCost, StepEstimate
 
 
 def test_the_cost_of_a_row_comes_from_narrow_and_wide_passes():
-    cost = PassCost()
+    cost = StepCost()
     cost.add(500, 10.2, 1)
     assert cost.line() is None
     for _ in range(3):
@@ -15,7 +15,7 @@ def test_the_cost_of_a_row_comes_from_narrow_and_wide_passes():
 
 
 def test_a_row_pays_if_it_raises_the_rate():
-    outlook = Outlook(tokens=1, seconds=10, row=2)
+    outlook = StepEstimate(tokens=1, seconds=10, row=2)
     assert (outlook.pays(0.3), outlook.pays(0.2), outlook.pays(0.3, more=1)) == (True, False, False)
     outlook.add(0.9)
     assert not outlook.pays(0.3)

@@ -11,7 +11,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvboost.engine.scheduler import Admission
+from kvboost.engine.scheduler import Scheduler
 from kvboost.model import ModelRunner
 from tests.models import assert_no_leak, text
 from tests.server.hosts import launched, post, sent, streamed, until
@@ -39,16 +39,16 @@ def passes(monkeypatch):
 @pytest.mark.parametrize("steps", [1, 9], ids=["reading", "replying"])
 def test_work_stops_within_a_step_when_its_client_leaves(host, passes, steps, stream):
     engine, url = host({"max_step_tokens": 20})
-    loop = engine._client.loop
+    scheduler = engine._client.core.scheduler
     passes.release(steps)
     with sent(url, prompt=text(0, 100), stream=stream, **LONG):
         until(lambda: passes.begun == steps + 1)
         with sent(url, prompt=text(1, 100), stream=stream, **LONG):
-            until(lambda: loop.arriving)
-            both = [loop._running[0].request, *loop.arriving]
-    until(lambda: all(request.cancelled for request in both))
+            until(lambda: scheduler.arrivals)
+            both = [*scheduler.running.values(), *scheduler.arrivals]
+    until(lambda: all(sequence in scheduler.aborts for sequence in both))
     passes.release(100)
-    until(lambda: all(request.over for request in both))
+    until(lambda: all(sequence.is_done for sequence in both))
     assert passes.begun == steps + 1
     assert_no_leak(engine)
 
@@ -60,10 +60,11 @@ def test_warming_and_explaining_stop_too(host, passes, path):
     engine.warm(text(0, 100))
     with sent(url, path, prompt=[1, *text(0, 100), *text(1, 20)]):
         until(lambda: passes.begun == 26)
-        request = engine._client.loop._running[0].request
-    until(lambda: request.cancelled)
+        scheduler = engine._client.core.scheduler
+        (sequence,) = scheduler.running.values()
+    until(lambda: sequence in scheduler.aborts)
     passes.release(100)
-    until(lambda: request.over)
+    until(lambda: sequence.is_done)
     assert passes.begun == 26
 
 
@@ -73,7 +74,7 @@ def test_a_reply_ends_where_pins_leave_no_more_room(host, passes):
         running = threads.submit(post, url, prompt=text(1, 100), **LONG)
         until(lambda: passes.begun)
         pinning = threads.submit(post, url, "/v1/warm", prompt=text(0, 100), pin=True)
-        until(lambda: engine._client.loop.arriving)
+        until(lambda: engine._client.core.scheduler.arrivals)
         passes.release(10**4)
     after = post(url, prompt=text(0, 250), **LONG).json()
     assert pinning.result().ok
@@ -134,8 +135,8 @@ def test_when_the_inference_thread_dies_health_fails_and_no_request_hangs(
         running = threads.submit(post, url, prompt="a", **LONG)
         until(lambda: passes.begun)
         waiting = threads.submit(post, url, prompt="b", **LONG)
-        until(lambda: engine._client.loop.arriving)
-        monkeypatch.setattr(Admission, "admit", die)
+        until(lambda: engine._client.core.scheduler.arrivals)
+        monkeypatch.setattr(Scheduler, "_admit", die)
         passes.release()
         answers = [running.result(), waiting.result(), post(url, prompt="c")]
     assert [each.status_code for each in (*answers, requests.get(f"{url}/health"))] == [503] * 4
@@ -194,7 +195,7 @@ def test_a_crowd_on_a_tight_cache(host):
     def memory_after(numbers):
         with ThreadPoolExecutor(32) as clients:
             assert sum(clients.map(one, numbers)) > len(numbers) // 3
-        until(lambda: not engine._client._pump._requests)
+        until(lambda: not engine._client._engine_thread.sequences)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -2,5 +2,6 @@
 
 from kvboost.api.facade import KVBoost, client_of
 from kvboost.api.streams import AsyncStream, Stream
+from kvboost.engine.outputs import TokenDelta
 
-__all__ = ["AsyncStream", "KVBoost", "Stream", "client_of"]
+__all__ = ["AsyncStream", "KVBoost", "Stream", "TokenDelta", "client_of"]

@@ -11,9 +11,9 @@ from kvboost.reports import Audit, Comparison, Replay
 from kvboost.results import GenerationResult
 from kvboost.sampling.divergence import divergence
 
-MOST_DIVERGENCE = 0.05  # mean, of first tokens; it shows harm before many answers change
+MAX_DIVERGENCE = 0.05  # mean first-token KL, which shows harm before many outputs change
 HIGHER_RATIOS = (0.3, 0.5)
-LEAST_GAIN = 1.2  # over `prefix_cache`, for moved text to be recommended
+MIN_GAIN = 1.2  # the speed-up over `prefix_cache` that is needed for moved text to be recommended
 
 
 def audit(
@@ -23,14 +23,18 @@ def audit(
     tolerance: float,
     report: Callable[[str], object],
 ) -> Audit:
+    """Replay the prompts under ever safer settings, until one passes."""
+
     def answers(mode: GenerationMode, options: Options) -> list[GenerationResult]:
-        """In order, from an empty cache."""
+        """Run all the prompts in order, starting from an empty cache."""
         with client.private_namespace() as namespace:
             results = []
             for number, prompt in enumerate(prompts, 1):
                 report(f"{_setting(mode, options)}: prompt {number} of {len(prompts)}")
                 results.append(
-                    answer(client, prompt, replace(generation, mode=mode), namespace, options)
+                    run_untracked(
+                        client, prompt, replace(generation, mode=mode), namespace, options
+                    )
                 )
             return results
 
@@ -38,7 +42,7 @@ def audit(
         pairs = enumerate(zip(full, answers(mode, options), strict=True))
         comparisons = tuple(_compare(number, *pair) for number, pair in pairs)
         moves = mode is GenerationMode.CHUNK_KV_REUSE
-        made = Replay(
+        unjudged = Replay(
             mode,
             options.recompute_strategy if moves else None,
             options.recompute_ratio if moves else None,
@@ -46,45 +50,45 @@ def audit(
             passed=False,
         )
         return replace(
-            made, passed=made.changed <= tolerance and made.divergence <= MOST_DIVERGENCE
+            unjudged, passed=unjudged.changed <= tolerance and unjudged.divergence <= MAX_DIVERGENCE
         )
 
-    own = client.options
-    warm_up = client.inputs.request(prompts[0][:64], Generation(2, GenerationMode.BASELINE))
-    client.finish([warm_up])
-    full = answers(GenerationMode.BASELINE, own)
-    lossless = replay(GenerationMode.PREFIX_CACHE, own)
+    configured = client.options
+    warm_up = client.inputs.for_generation(prompts[0][:64], Generation(2, GenerationMode.BASELINE))
+    client.run([warm_up])
+    full = answers(GenerationMode.BASELINE, configured)
+    lossless = replay(GenerationMode.PREFIX_CACHE, configured)
     if generation.mode is GenerationMode.PREFIX_CACHE:
         return Audit(lossless, lossless, (lossless,))
 
-    replays = [lossless, replay(GenerationMode.CHUNK_KV_REUSE, own)]
-    guided = replace(own, recompute_strategy=RecomputeStrategy.AUTO)
-    ratios = [own.recompute_ratio] * (guided != own)
-    for ratio in ratios + [each for each in HIGHER_RATIOS if each > own.recompute_ratio]:
+    replays = [lossless, replay(GenerationMode.CHUNK_KV_REUSE, configured)]
+    guided = replace(configured, recompute_strategy=RecomputeStrategy.AUTO)
+    ratios = [configured.recompute_ratio] * (guided != configured)
+    for ratio in ratios + [each for each in HIGHER_RATIOS if each > configured.recompute_ratio]:
         if replays[-1].passed:
             break
         replays.append(
             replay(GenerationMode.CHUNK_KV_REUSE, replace(guided, recompute_ratio=ratio))
         )
     last = replays[-1]
-    pays = last.passed and last.approximate and last.speedup >= LEAST_GAIN * lossless.speedup
+    pays = last.passed and last.approximate and last.speedup >= MIN_GAIN * lossless.speedup
     return Audit(replays[1], last if pays else lossless, tuple(replays))
 
 
-def answer(
+def run_untracked(
     client: EngineClient,
     prompt: list[int],
     generation: Generation,
     namespace: Namespace,
     options: Options | None = None,
 ) -> GenerationResult:
-    """One experiment, which the statistics and the idle work take no notice of."""
+    """Run one request that counts in no statistics, and is neither healed nor audited."""
     entered = time.perf_counter()
-    request = client.inputs.request(
-        prompt, generation, namespace=namespace, repair=options, counted=False
+    sequence = client.inputs.for_generation(
+        prompt, generation, tenant=namespace, repair_options=options, in_stats=False
     )
-    client.finish([request])
-    return request.result(entered)
+    client.run([sequence])
+    return sequence.output.result(entered)
 
 
 def _compare(number: int, full: GenerationResult, reused: GenerationResult) -> Comparison:

@@ -1,4 +1,4 @@
-"""Says what a prompt would reuse, and why its exact prefix ends where it does."""
+"""Reports what a prompt would reuse, and why its exact prefix ends where it does."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,64 +8,71 @@ import numpy as np
 from kvboost.arrays import Ints, common_prefix
 from kvboost.cache.index import Index, Match
 from kvboost.engine.client import EngineClient
-from kvboost.engine.request import Request
+from kvboost.engine.outputs import OutputState
+from kvboost.engine.sequence import Sequence
 from kvboost.reports import Explanation, Fork
 from kvboost.results import Span, TokenKind
+from kvboost.reuse import find_prefix
 from kvboost.sampling.detokenizer import Detokenizer
 
 SHOWN = 12  # tokens on each side of a fork
 
 
-def explain(client: EngineClient, request: Request) -> Explanation:
-    """`request` is dry, and the loop has taken it as far as the choice of repairs."""
-    tokenizer = client.inputs.tokenizer
-    with client.alone() as loop:
-        cache = loop.cache
-        fork = _fork(cache.index, request, tokenizer) if request.uses_cache else None
-        matches = cache.matches(request, cache.prefix(request))
-    moved = request.count(TokenKind.MOVED) - request.unlocated_repairs
-    cached = request.count(TokenKind.EXACT) + moved
+def explain(client: EngineClient, dry_run: Sequence) -> Explanation:
+    """Build the explanation from a dry run that has finished."""
+    tokenizer, lookup, output = client.inputs.tokenizer, dry_run.lookup, dry_run.output
+    fork, matches = None, []
+    if dry_run.reads_cache:
+        with client.between_steps() as core:
+            fork = _fork(core.cache.index, dry_run, tokenizer)
+            matches = core.cache.moved_matches(lookup, len(find_prefix(core.cache, lookup)))
+    moved = output.count(TokenKind.MOVED) - output.unlocated_repairs
+    cached = output.count(TokenKind.EXACT) + moved
     return Explanation(
-        prompt_tokens=len(request.prompt),
+        prompt_tokens=len(lookup.tokens),
         cached_tokens=cached,
-        kv_reuse_ratio=cached / len(request.prompt),
+        kv_reuse_ratio=cached / len(lookup.tokens),
         moved_tokens=moved,
-        repaired_tokens=request.count(TokenKind.REPAIRED) + request.unlocated_repairs,
-        exact=request.is_exact,
+        repaired_tokens=output.count(TokenKind.REPAIRED) + output.unlocated_repairs,
+        exact=output.is_exact,
         fork=fork,
-        repairs_located=not request.unlocated_repairs,
-        spans=request.spans,
-        texts=_texts(tokenizer, request.prompt, request.spans),
-        declined_tokens=sum(_within(match, request, TokenKind.NEW) for match in matches),
+        repairs_located=not output.unlocated_repairs,
+        spans=output.spans,
+        texts=_span_texts(tokenizer, lookup.tokens, output.spans),
+        declined_tokens=sum(_count_in(match, output, TokenKind.NEW) for match in matches),
     )
 
 
-def _texts(tokenizer: Any, prompt: Ints, spans: tuple[Span, ...]) -> tuple[str, ...]:
-    """A character that two spans share goes to the second."""
+def _span_texts(tokenizer: Any, prompt: Ints, spans: tuple[Span, ...]) -> tuple[str, ...]:
+    """Decode each span. A character that is split between two spans goes to the second."""
     text = Detokenizer(tokenizer, [], (), keep_special=True)
     texts = ["".join(map(text.add, prompt[span.start : span.end].tolist())) for span in spans]
     return (*texts[:-1], texts[-1] + text.finish())
 
 
-def _fork(index: Index, request: Request, tokenizer: Any) -> Fork | None:
+def _fork(index: Index, dry_run: Sequence, tokenizer: Any) -> Fork | None:
+    """Describe where the prompt diverges from the closest cached text."""
+
     def decode(tokens: Ints) -> str:
         return str(tokenizer.decode(tokens.tolist()))
 
-    prompt = request.prompt
-    prefix = index.exact_prefix(request.namespace, prompt)
+    prompt, namespace, output = dry_run.tokens, dry_run.lookup.namespace, dry_run.output
+    prefix = index.exact_prefix(namespace, prompt)
     at = len(prefix)
     if at == len(prompt):
         return None
     before = decode(prompt[max(0, at - SHOWN) : at])
-    for match in index.moved(request.namespace, prompt, at)[:1]:
+    for match in index.moved(namespace, prompt, at)[:1]:
         cached = index.text_around(match.pieces[-1][0])
         if cached is not None and _rejoins(prompt, cached, at, match):
             ours, theirs = prompt[at : match.start], cached[at : match.origin]
             fork = Fork(at, before, decode(ours), decode(theirs))
-            if np.isin(ours, tokenizer.all_special_ids).any():  # a chat template's, which stay put
+            if np.isin(
+                ours, tokenizer.all_special_ids
+            ).any():  # a chat template cannot be reordered
                 return fork
-            gained, reused = match.end - match.start, _within(match, request, TokenKind.MOVED)
-            unlocated = request.unlocated_repairs * reused // max(1, request.count(TokenKind.MOVED))
+            gained, reused = match.end - match.start, _count_in(match, output, TokenKind.MOVED)
+            unlocated = output.unlocated_repairs * reused // max(1, output.count(TokenKind.MOVED))
             saved = gained - reused + unlocated
             return replace(fork, exact_if_moved_to_end=gained, rows_saved_if_moved_to_end=saved)
     cached = index.text_around(prefix.chunks[-1]) if at else None
@@ -74,14 +81,14 @@ def _fork(index: Index, request: Request, tokenizer: Any) -> Fork | None:
     return Fork(at, before, decode(prompt[at : at + SHOWN]), decode(cached[at : at + SHOWN]))
 
 
-def _within(match: Match, request: Request, kind: TokenKind) -> int:
-    """How many of a match's tokens are of that kind."""
-    own = (span for span in request.spans if span.kind is kind)
-    return sum(max(0, min(span.end, match.end) - max(span.start, match.start)) for span in own)
+def _count_in(match: Match, output: OutputState, kind: TokenKind) -> int:
+    """Count the tokens of a match that ended up as `kind`."""
+    spans = (span for span in output.spans if span.kind is kind)
+    return sum(max(0, min(span.end, match.end) - max(span.start, match.start)) for span in spans)
 
 
 def _rejoins(prompt: Ints, cached: Ints, at: int, match: Match) -> bool:
-    """Whether the two part at `at` for less text than they then share."""
+    """Return whether the two texts differ from `at` on for under half of what they then share."""
     apart = match.start - at, match.origin - at
     return (
         common_prefix(prompt, cached) == at

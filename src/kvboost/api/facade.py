@@ -1,10 +1,9 @@
-"""The engine as its users see it."""
+"""`KVBoost`, the class that users call."""
 
 import asyncio
 import os
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,14 +13,14 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
-from kvboost.api.audit import answer, audit
+from kvboost.api.audit import audit, run_untracked
 from kvboost.api.explain import explain
 from kvboost.api.streams import AsyncStream, Stream
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.factory import check_tiers
 from kvboost.chat.prompts import Prompt
 from kvboost.engine.client import EngineClient, OnToken
-from kvboost.engine.factory import open_driver
+from kvboost.engine.factory import build_client
 from kvboost.errors import OptionError, PromptError
 from kvboost.kernels.devices import best_device
 from kvboost.model import (
@@ -41,7 +40,7 @@ _CHECK_TEXT = (
 
 
 class KVBoost:
-    """Generates text with a `transformers` model, and does not read again what it has read.
+    """Generates text with a `transformers` model, reusing the KV cache across requests.
 
     A prompt is a string, a list of token ids or a list of chat messages. Methods may be called
     from any thread, and concurrent calls share forward passes.
@@ -55,13 +54,14 @@ class KVBoost:
         consume: bool = False,
         **options: Any,
     ) -> None:
-        """Serve a loaded model, on its own device. It keeps working for its owner.
+        """Serve a loaded model on its own device. The model stays usable for other code.
 
-        With `consume` it does not: its weights are freed as they are packed, to halve the memory.
+        With `consume=True` its weights are freed as they are packed, which halves the memory and
+        leaves the model unusable.
         """
         self.options = Options.resolve(options)
         consume = checks.checked("consume", consume, checks.flag)
-        self._client = open_driver(model, tokenizer, self.options, consume)
+        self._client = build_client(model, tokenizer, self.options, consume)
         runner = self._client.runner
         self.tokenizer, self._model_name = tokenizer, model.name_or_path
         self.device, self.kernels = runner.device, runner.kernels.name
@@ -92,16 +92,17 @@ class KVBoost:
         cache_salt: str | None = None,
         adapter: str | None = None,
     ) -> int:
-        """Read `text` exactly and cache it. Returns the number of new chunks.
+        """Prefill `text` and cache its KV. Returns the number of new chunks.
 
-        Above 0, `position_offset` reads it as if it began there, to serve only as moved text.
-        `pin` keeps it from eviction. After `ttl` seconds it is dropped from every tier.
+        With a `position_offset` above 0, the text is prefilled as if it began at that position,
+        and can be reused only as moved text. `pin` protects it from eviction. After `ttl` seconds
+        it is dropped from every tier.
         """
         offset = checks.checked("position_offset", position_offset, checks.whole(0))
-        whose = Generation(cache_salt=cache_salt, adapter=adapter)
-        request = self._client.inputs.warming(text, offset, Retention.checked(pin, ttl), whose)
-        self._client.finish([request])
-        return request.chunks_stored
+        retention = Retention.checked(pin, ttl)
+        sequence = self._client.inputs.for_prefill(text, offset, retention, cache_salt, adapter)
+        self._client.run([sequence])
+        return sequence.output.chunks_stored
 
     def generate(
         self,
@@ -119,10 +120,11 @@ class KVBoost:
         The keywords are the other fields of `options.Generation`, such as `top_p`, `stop`, `seed`,
         `logprobs`, `json_schema` and `cache_salt`.
         """
-        arguments = prompt, max_new_tokens, mode, temperature, do_sample
-        with self.stream(*arguments, on_token=on_token, **keywords) as stream:
-            deque(stream, maxlen=0)
-            return stream.result
+        entered = time.perf_counter()
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
+        sequence = self._client.inputs.for_generation(prompt, generation)
+        self._client.run([sequence], on_token)
+        return sequence.output.result(entered)
 
     def stream(
         self,
@@ -135,15 +137,16 @@ class KVBoost:
         on_token: OnToken | None = None,
         **keywords: Any,
     ) -> Stream:
-        """As `generate`, giving pieces of text as they come. Bad input is refused at once."""
+        """Like `generate`, but return a stream of text. Bad input is refused at once."""
         entered = time.perf_counter()
-        _check_callback("on_token", on_token)
-        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        request = self._client.inputs.request(prompt, generation)
-        return Stream(self._client.follow([request], on_token), partial(request.result, entered))
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
+        sequence = self._client.inputs.for_generation(prompt, generation)
+        return Stream(
+            self._client.stream([sequence], on_token), partial(sequence.output.result, entered)
+        )
 
     async def agenerate(self, prompt: Prompt, *arguments: Any, **keywords: Any) -> GenerationResult:
-        """As `generate`, for a coroutine. Cancelling it cancels the request."""
+        """Like `generate`, for asyncio. Cancelling the coroutine aborts the request."""
         async with await asyncio.to_thread(self.astream, prompt, *arguments, **keywords) as stream:
             while await stream.next_piece():
                 pass
@@ -160,12 +163,11 @@ class KVBoost:
         on_token: OnToken | None = None,
         **keywords: Any,
     ) -> AsyncStream:
-        """As `stream`, for `async for`."""
+        """Like `stream`, for `async for`."""
         entered = time.perf_counter()
-        _check_callback("on_token", on_token)
-        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        request = self._client.inputs.request(prompt, generation)
-        return AsyncStream(request, entered, self._client.submit, on_token)
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
+        sequence = self._client.inputs.for_generation(prompt, generation)
+        return AsyncStream(self._client, sequence, entered, on_token)
 
     def generate_batch(
         self,
@@ -176,12 +178,12 @@ class KVBoost:
         do_sample: bool = False,
         **keywords: Any,
     ) -> list[GenerationResult]:
-        """As `generate` for each prompt, without `on_token`. A shared prefix is computed once."""
+        """Run `generate` for all the prompts together. A shared prefix is prefilled once."""
         entered = time.perf_counter()
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        requests = self._client.inputs.requests(prompts, generation)
-        self._client.finish(requests)
-        return [request.result(entered) for request in requests]
+        sequences = self._client.inputs.for_batch(prompts, generation)
+        self._client.run(sequences)
+        return [sequence.output.result(entered) for sequence in sequences]
 
     def explain(
         self,
@@ -192,16 +194,16 @@ class KVBoost:
         cache_salt: str | None = None,
         adapter: str | None = None,
     ) -> Explanation:
-        """What `generate` would reuse now, and where the exact prefix ends.
+        """Report what `generate` would reuse now, and where the exact prefix ends.
 
         It stores nothing, and evicts only to load what a lower tier has. Healing may go on
         afterwards, and make more of a prompt exact.
         """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
         generation = Generation.named(values | {"adapter": adapter})
-        request = self._client.inputs.request(prompt, generation, dry=True, counted=False)
-        self._client.finish([request])
-        return explain(self._client, request)
+        dry_run = self._client.inputs.for_dry_run(prompt, generation)
+        self._client.run([dry_run])
+        return explain(self._client, dry_run)
 
     def audit(
         self,
@@ -215,8 +217,8 @@ class KVBoost:
     ) -> Audit:
         """Replay `prompts` in order, greedily, with reuse and without, and recommend a setting.
 
-        A setting passes if first tokens stay close, and at most `tolerance` of the answers that
-        used moved text change. The replays share the pool, so they may evict other text.
+        A setting passes if the first tokens' KL divergence is small, and at most `tolerance` of the
+        outputs that used moved text change. The replays share the pool, and may evict other text.
         """
         tolerance = checks.checked("tolerance", tolerance, checks.share)
         generation = Generation.named(
@@ -227,38 +229,38 @@ class KVBoost:
                 "mode must be prefix_cache or chunk_kv_reuse: baseline reuses nothing"
             )
         _check_callback("on_progress", on_progress)
-        requests = self._client.inputs.requests(prompts, generation)
-        tokens = [each.prompt.tolist() for each in requests]
+        sequences = self._client.inputs.for_batch(prompts, generation)
+        tokens = [sequence.request.prompt.tolist() for sequence in sequences]
         if not tokens:
             raise PromptError("there are no prompts to audit")
         return audit(self._client, tokens, generation, tolerance, on_progress or (lambda _: None))
 
     def verify_correctness(self, max_new_tokens: int = 32) -> bool:
-        """Whether a greedy answer from a cached prefix equals the one with no cache.
+        """Check that greedy output from a cached prefix equals the output with no cache.
 
         With `kv_cache_bits` under 16, the prefix is quantized first.
         """
         client, generation = self._client, Generation(max_new_tokens, ignore_eos=True)
         prompt = client.inputs.encoder.encode(_CHECK_TEXT).tolist()
         with client.private_namespace() as private:
-            full = answer(
+            full = run_untracked(
                 client, prompt, replace(generation, mode=GenerationMode.BASELINE), private
             )
-            answer(client, prompt[:-2], Generation(1), private)
-            with client.alone() as loop:
-                loop.cache.quantize(private)
-            cached = answer(client, prompt, generation, private)
+            run_untracked(client, prompt[:-2], Generation(1), private)
+            with client.between_steps() as core:
+                core.cache.quantize(private)
+            cached = run_untracked(client, prompt, generation, private)
         return cached.cached_tokens > 0 and cached.token_ids == full.token_ids
 
     @property
     def adapters(self) -> tuple[str, ...]:
-        """The names of those that are loaded."""
+        """The names of the loaded LoRA adapters."""
         return self._client.adapters
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Make a PEFT LoRA adapter, from a folder or the hub, available as `adapter=name`.
 
-        It takes the place of any of that name. Each adapter has KV of its own.
+        It replaces any adapter of that name. Adapters never share KV.
         """
         name, runner = checks.checked("name", name, checks.text), self._client.runner
         if not isinstance(path, str | os.PathLike):
@@ -268,25 +270,28 @@ class KVBoost:
         token = self.options.token
         adapter = load_adapter(path, runner.linears, runner.kernels, runner.device, token)
         names = [Path(each or "").name.lower() for each in (adapter.base, self._model_name)]
-        if all(names) and names[0] != names[1]:  # shapes cannot tell two tunings of a model apart
+        if (
+            all(names) and names[0] != names[1]
+        ):  # shapes cannot tell two fine-tunes of a model apart
             warnings.warn(f"{name!a} was made for {names[0]!a}, not {names[1]!a}", stacklevel=2)
         self._client.set_adapter(name, adapter)
 
     def unload_adapter(self, name: str) -> None:
+        """Remove an adapter and its cached KV. Requests that are using it are not affected."""
         if name not in self.adapters:
             raise OptionError(f"no adapter {checks.shown(name)} is loaded")
         self._client.set_adapter(name, None)
 
     def cache_stats(self) -> dict[str, Any]:
-        """What the cache holds, and how requests have fared since it was last reset."""
+        """Return what the cache holds, and the hit statistics since it was last reset."""
         return self._client.stats()
 
     def reset_cache(self) -> None:
-        """Empty this machine's tiers of this model's KV, and zero the counts. Requests go on."""
+        """Drop this model's KV from the pool, host memory and disk, and zero the statistics."""
         self._client.reset()
 
     def flush(self) -> None:
-        """Wait until the disk and the remote tier have all that is cached, or have failed."""
+        """Wait until pending writes to the disk and the remote tier have finished or failed."""
         self._client.flush()
 
     def close(self) -> None:
@@ -301,13 +306,19 @@ class KVBoost:
 
 
 def client_of(engine: KVBoost) -> EngineClient:
-    """For KVBoost's own upper layers. Unlike the facade, it may change between releases."""
+    """Return the engine's client, for KVBoost's own tools. It may change between releases."""
     return engine._client  # noqa: SLF001
 
 
 def _generation(
-    max_new_tokens: int, mode: str, temperature: float, do_sample: bool, keywords: dict[str, Any]
+    max_new_tokens: int,
+    mode: str,
+    temperature: float,
+    do_sample: bool,
+    keywords: dict[str, Any],
+    on_token: OnToken | None = None,
 ) -> Generation:
+    _check_callback("on_token", on_token)
     named = {"max_new_tokens": max_new_tokens, "mode": mode, "temperature": temperature}
     return Generation.named(named | {"do_sample": do_sample} | keywords)
 

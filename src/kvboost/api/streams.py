@@ -1,24 +1,27 @@
-"""A reply as it comes."""
+"""Streams of generated text, for threads and for coroutines."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from functools import partial
 from typing import Self
 
+from kvboost.engine.client import EngineClient, OnToken
 from kvboost.engine.outputs import TokenDelta
-from kvboost.engine.request import Request
+from kvboost.engine.sequence import Sequence
 from kvboost.errors import ClosedError
 from kvboost.results import GenerationResult
 
 
 class Stream:
-    """Pieces of text. Leaving a loop over it cancels the request; once it ends, see `result`."""
+    """An iterator over pieces of text, whose `result` is available once it ends.
+
+    The request starts at the first `next`. Leaving a loop over the stream aborts it.
+    """
 
     def __init__(
-        self, pieces: Generator[TokenDelta, None, None], result: Callable[[], GenerationResult]
+        self, deltas: Generator[TokenDelta, None, None], result: Callable[[], GenerationResult]
     ) -> None:
-        self._pieces = pieces
-        self._result = result
+        self._deltas, self._result = deltas, result
 
     @property
     def result(self) -> GenerationResult:
@@ -29,12 +32,13 @@ class Stream:
             yield from iter(partial(next, self, ""), "")
 
     def __next__(self) -> str:
-        while not (text := next(self._pieces).text):
+        while not (text := next(self._deltas).text):
             pass
         return text
 
     def close(self) -> None:
-        self._pieces.close()
+        """Abort the request, if it is still running."""
+        self._deltas.close()
 
     def __enter__(self) -> Self:
         return self
@@ -44,61 +48,65 @@ class Stream:
 
 
 class AsyncStream:
-    """As `Stream`, for `async for`. The request starts when it is first waited on."""
+    """A `Stream` for `async for`. The request starts when it is first awaited."""
 
     def __init__(
         self,
-        request: Request,
+        client: EngineClient,
+        sequence: Sequence,
         entered: float,
-        submit: Callable[[Request], None],
-        on_token: Callable[[int], object] | None,
+        on_token: OnToken | None = None,
     ) -> None:
-        self.request, self._entered = request, entered
-        self._submit, self._on_token = submit, on_token
+        self._client, self._sequence = client, sequence
+        self._entered, self._on_token = entered, on_token
         self._changed = asyncio.Event()
+        self._started = self._closed = False
 
     @property
     def result(self) -> GenerationResult:
-        return self.request.result(self._entered)
+        return self._sequence.output.result(self._entered)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         async with self:
-            while piece := await self.next_piece():
-                if piece.text:
-                    yield piece.text
+            while delta := await self.next_piece():
+                if delta.text:
+                    yield delta.text
 
     def start(self) -> None:
-        if self.request.notify or self.request.cancelled:
+        """Submit the request, unless that has been done or the stream is closed."""
+        if self._started or self._closed:
             return
-        loop = asyncio.get_running_loop()
+        loop, self._started = asyncio.get_running_loop(), True
 
-        def notify() -> None:
+        def wake() -> None:
             try:
                 loop.call_soon_threadsafe(self._changed.set)
             except RuntimeError:  # the event loop is closed
                 self.close()
 
-        self.request.notify = notify
-        self._submit(self.request)
+        self._client.submit_async(self._sequence, wake)
 
     async def next_piece(self) -> TokenDelta | None:
-        """None at the end."""
-        request = self.request
+        """Wait for the next token and its text. Returns None at the end."""
+        sequence, output = self._sequence, self._sequence.output
         self.start()
-        while not (request.pieces or request.over or request.cancelled):
+        while not (output.deltas or sequence.is_done or self._closed):
             await self._changed.wait()
             self._changed.clear()
-        if isinstance(request.error, Exception):
-            raise request.error
-        if request.error:  # another thread's exit, which must not end the event loop
-            raise ClosedError(f"the inference thread met {type(request.error).__name__}")
-        piece = request.pieces.popleft() if request.pieces else None
-        if piece and self._on_token:
-            self._on_token(piece.token)
-        return piece
+        if isinstance(output.error, Exception):
+            raise output.error
+        if output.error:  # such as another thread's `SystemExit`, which must not end the event loop
+            raise ClosedError(f"the engine thread raised {type(output.error).__name__}")
+        delta = output.deltas.popleft() if output.deltas else None
+        if delta and self._on_token:
+            self._on_token(delta.token)
+        return delta
 
     def close(self) -> None:
-        self.request.cancelled = True
+        """Abort the request, if it is still running."""
+        if self._started and not self._closed:
+            self._client.abort(self._sequence)
+        self._closed = True
 
     async def __aenter__(self) -> Self:
         return self

@@ -48,7 +48,7 @@ def compare(
             states = []
             for _, prompt in zip(range(requests), traffic(passages, Random(0)), strict=False):
                 engine.generate(prompt, 1)
-                stored = sum(len(chunk.tokens) for chunk in client_of(engine).loop.cache.index)
+                stored = sum(len(chunk.tokens) for chunk in client_of(engine).core.cache.index)
                 states.append(engine.cache_stats() | {"stored": stored})
             last, settled = states[-1], states[requests // 2 :]
             total = sum(last[f"{kind}_tokens"] for kind in ("exact", "moved", "repaired", "new"))

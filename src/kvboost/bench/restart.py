@@ -89,9 +89,9 @@ def _timed(engine: KVBoost, workload: Workload, salt: str, mode: str) -> Answer:
     """It stores nothing, so that every round meets the same tiers."""
     start, client = time.perf_counter(), client_of(engine)
     generation = Generation.named({"max_new_tokens": 1, "mode": mode, "cache_salt": salt})
-    request = client.inputs.request(workload.prompts[0], generation, keeps=False)
-    client.finish([request])
-    result, milliseconds = request.result(start), 1000 * (time.perf_counter() - start)
+    sequence = client.inputs.for_generation(workload.prompts[0], generation, read_only=True)
+    client.run([sequence])
+    result, milliseconds = sequence.output.result(start), 1000 * (time.perf_counter() - start)
     logits = result.first_token_logits.numpy()
     return Answer(milliseconds, result.prompt_tokens, result.kv_reuse_ratio, logits)
 

@@ -28,12 +28,12 @@ def gains(
     rounds: int,
     report: Callable[[str], object],
 ) -> list[Gain]:
-    speculator, found = client_of(engine).loop.speculator, []
+    speculator, found = client_of(engine).core.scheduler.speculator, []
 
     def answer(prompt: list[int], *, guessing: bool) -> GenerationResult:
         """From an empty cache, in which an earlier round's reply cannot be looked up."""
         engine.reset_cache()
-        speculator.is_on = guessing
+        speculator.enabled = guessing
         return engine.generate(prompt, sizes[1], ignore_eos=True)
 
     for task in tasks:

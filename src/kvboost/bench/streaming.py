@@ -20,7 +20,7 @@ UNGUESSED = {"speculation": "off", "draft_model": None}
 
 
 @dataclass(frozen=True)
-class ScoringPass:
+class Trial:
     model: str
     prompt: list[int]
     new_tokens: int
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def outcomes(
-    trial: ScoringPass, options: dict[str, Any], peers: list[str], report: Callable[[str], object]
+    trial: Trial, options: dict[str, Any], peers: list[str], report: Callable[[str], object]
 ) -> Iterator[Outcome]:
     runs: dict[str, tuple[Any, dict[str, Any]]] = {}
     if "resident" in peers:
@@ -55,7 +55,7 @@ def outcomes(
         yield replace(in_new_process(run, trial, own), setting=name)
 
 
-def _ours(trial: ScoringPass, options: dict[str, Any]) -> Outcome:
+def _ours(trial: Trial, options: dict[str, Any]) -> Outcome:
     start = time.perf_counter()
     engine = KVBoost.from_pretrained(trial.model, **options)
     loaded, support = time.perf_counter() - start, engine.support
@@ -74,7 +74,7 @@ def _ours(trial: ScoringPass, options: dict[str, Any]) -> Outcome:
     return Outcome("", *layers, *times, _peak(engine.device), result.token_ids)
 
 
-def _accelerate(trial: ScoringPass, options: dict[str, Any]) -> Outcome:
+def _accelerate(trial: Trial, options: dict[str, Any]) -> Outcome:
     """Its disk offload, in the checkpoint's dtype, in which it maps the files as they are."""
     start, times = time.perf_counter(), []
     with ExitStack() as stack:

@@ -1,234 +1,372 @@
-"""The index, the pool and the tiers together, inside their budgets."""
+"""The KV cache manager, which is the only owner of the slots' reference counts.
+
+Four things hold references: the slot table of a running sequence, a chunk in the index, a snapshot
+of recurrent state, and a quantized record that the host tier keeps in the pool. A slot is freed in
+`KVCacheManager._release`, when its last holder lets go. So a finished sequence's KV stays in the
+pool for as long as a chunk holds it, and evicting that chunk is what frees it.
+"""
 
 import time
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.cache.index import Change, Chunk, Chunker, ComputedKV, Index, Match, Namespace, Prefix
-from kvboost.cache.memory import free_host_memory
-from kvboost.cache.pool import KVPool, Loss
 from kvboost.cache.retention import Retention, RetentionTracker
+from kvboost.cache.slots import SlotAllocator
+from kvboost.cache.snapshots import SnapshotTable, StoredSnapshot
+from kvboost.cache.storage import HostKV, KVStorage, Loss
 from kvboost.cache.store.tiered import TieredStore
-from kvboost.engine.request import Request
-from kvboost.engine.stats import Tally
 from kvboost.errors import BudgetError
-from kvboost.options import Eviction, Generation, GenerationMode, Options
-from kvboost.reuse import worth_continuing
+from kvboost.options import Eviction, Generation, Options
+from kvboost.step import Snapshot
 
-RESERVE = 256 << 20  # bytes of the machine's memory that the cache gives way to keep free
+RESERVE = 256 << 20  # bytes of host memory that the cache shrinks to keep free
 
-InUse = Callable[[], Iterable[Ints]]  # slots that evicting their chunks would not free
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Tokens to look for in the cache."""
+
+    namespace: Namespace
+    tokens: Ints
+    max_prefix: int  # how many leading tokens may come from the cache
+    allows_moved: bool
+    offset: int = 0  # the position of the first token
+
+
+@dataclass(eq=False)
+class SlotTable:
+    """A running sequence's slot for each position: a block table with blocks of one token.
+
+    Only the manager changes it. A sequence writes only to slots that were allocated for it, and
+    they are shared with others only once their KV is final.
+    """
+
+    slots: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    move_sources: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # held until copied
+    loss: Loss = Loss.NONE  # of the KV that the sequence will compute
 
 
 class KVCacheManager:
-    """Each chunk of the index holds one reference to each of its slots."""
+    """Allocates slots to sequences, caches their KV, and evicts to stay within the budgets."""
 
     def __init__(
         self,
-        pool: KVPool,
-        tiers: TieredStore,
+        storage: KVStorage,
         chunker: Chunker,
         options: Options,
-        by_snapshots: bool = False,
+        needs_snapshots: bool = False,
+        open_tiers: Callable[["KVCacheManager"], TieredStore] | None = None,
     ) -> None:
-        self._by_snapshots = by_snapshots
-        self.pool, self.tiers, self.tally = pool, tiers, Tally()
-        self.index = Index(chunker, options.eviction)
-        self.keeper = RetentionTracker(self.index)
-        self._max_chunks = options.max_chunks
+        self.storage, self.needs_snapshots = storage, needs_snapshots
+        self.num_slots, self._max_chunks = storage.num_slots, options.max_chunks
+        self.loss = np.zeros(self.num_slots, np.uint8)  # each slot's `Loss`
+        self._evictions = 0
+        self._start_empty(Index(chunker, options.eviction))
+        self.tiers = open_tiers(self) if open_tiers else TieredStore.empty(storage)
 
-    def prefix(self, request: Request) -> Prefix:
-        if not request.reads_cache:
-            return Prefix()
-        prompt = request.prompt
-        prefix = self.index.exact_prefix(request.namespace, prompt, request.offset)
-        if request.mode is GenerationMode.CHUNK_KV_REUSE:
-            longer = self.index.continued(request.namespace, prompt, prefix)
-            if worth_continuing(len(prefix), len(longer), len(prompt)):
-                prefix = longer
-        prefix = prefix.cut(request.reusable)
-        return prefix.cut(self.pool.snapshots.reach(prefix.slots)) if self._by_snapshots else prefix
+    def _start_empty(self, index: Index) -> None:
+        self.index, self._retention = index, RetentionTracker(index)
+        self._allocator, self._snapshots = SlotAllocator(self.num_slots), SnapshotTable()
+        self._tables: set[SlotTable] = set()
+        self._num_lent = 0
 
-    def matches(self, request: Request, prefix: Prefix) -> list[Match]:
-        if request.mode is not GenerationMode.CHUNK_KV_REUSE or not request.reads_cache:
-            return []
-        return self.index.moved(request.namespace, request.prompt, len(prefix))
+    # Lookups, which change nothing.
 
-    def take(self, count: int, in_use: InUse, loss: Loss = Loss.NONE) -> Ints:
-        """Fresh slots, evicting chunks until there are enough."""
-        self.make_room(count, in_use)
-        return self.pool.take(count, loss)
-
-    def make_room(self, count: int, in_use: InUse, *, sinks: bool = True) -> None:
-        """As far as it can. Quantized records go last: they hold more tokens for their room."""
-        slots = self.pool.slots
-        if slots.free >= count:
-            return
-        held = np.zeros(slots.touched, np.bool_)
-        for each in in_use():
-            held[each] = True
-        with closing(self._victims()) as victims:
-            for chunk in victims:
-                if not held[chunk.slots].all():
-                    self._evict(chunk, sinks)
-                if slots.free >= count:
-                    return
-        while slots.free < count and self.tiers.slots_held:
-            self.tiers.give_way()
-        while slots.free < count and self.pool.snapshots.give_way(self.keeper.pinned_slots):
-            pass
+    @property
+    def num_free(self) -> int:
+        return self._allocator.free
 
     @property
     def pinned_slots(self) -> Ints:
-        """With those of the snapshots of pinned text."""
-        own = self.keeper.pinned_slots
-        return (
-            np.concatenate([own, *self.pool.snapshots.slots_on(own)]) if self._by_snapshots else own
+        """The slots of pinned text and of its snapshots, which eviction cannot free."""
+        text = self._retention.pinned_slots
+        if not self.needs_snapshots:
+            return text
+        return np.concatenate([text, *self._snapshots.slots_anchored_in(text)])
+
+    def exact_prefix(self, lookup: Lookup) -> Prefix:
+        return self.index.exact_prefix(lookup.namespace, lookup.tokens, lookup.offset)
+
+    def usable_part(self, prefix: Prefix, lookup: Lookup) -> Prefix:
+        """Cut a prefix to `max_prefix`, and for a recurrent model back to its last snapshot."""
+        prefix = prefix.cut(lookup.max_prefix)
+        if self.needs_snapshots:
+            return prefix.cut(self._snapshots.resumable_length(prefix.slots))
+        return prefix
+
+    def moved_matches(self, lookup: Lookup, start: int) -> list[Match]:
+        """Find cached text at any offset of the tokens from `start` on."""
+        if not lookup.allows_moved:
+            return []
+        return self.index.moved(lookup.namespace, lookup.tokens, start)
+
+    # The slots of running sequences.
+
+    def open_table(self, prefix: Ints, move_sources: Ints | None, loss: Loss) -> SlotTable:
+        """Start a table that shares the cached `prefix`, and protect the sources of its move."""
+        table = SlotTable(
+            prefix, prefix[:0] if move_sources is None else np.unique(move_sources), loss
         )
+        self._allocator.share(table.move_sources)
+        self._allocator.share(table.slots)
+        self._tables.add(table)
+        return table
 
-    def keep_snapshot(self, anchor: int, outline: object, data: Tensor, in_use: InUse) -> None:
-        """Unless it would take half the pool."""
-        if 2 * (count := self.pool.snapshots.slots_for(data)) <= self.pool.slots.total:
-            self.make_room(count, in_use)
-            self.pool.snapshots.write(anchor, outline, data)
+    def extend(self, table: SlotTable, count: int) -> None:
+        """Append `count` fresh slots, evicting if need be. The caller has checked that they fit."""
+        self.make_room(count)
+        table.slots = np.concatenate([table.slots, self._take(count, table.loss)])
 
-    def relieve(self, count: int, in_use: InUse) -> None:
-        """Shrink, if filling `count` more slots would leave the machine short of memory."""
-        if not self.pool.kv.is_cpu:
-            return
-        wanted = RESERVE + count * self.pool.spec.bytes_per_token
-        if (short := wanted - free_host_memory()) > 0:
-            self.shrink(-(-short // self.pool.spec.bytes_per_token), in_use)
-            while free_host_memory() < wanted and self.tiers.give_way():
-                pass
+    def truncate(self, table: SlotTable, length: int) -> None:
+        if length < len(table.slots):
+            table.slots, dropped = table.slots[:length], table.slots[length:]
+            self._release(dropped)
 
-    def shrink(self, count: int, in_use: InUse) -> None:
-        """Evict so many slots' worth, and give all free memory back to the system."""
-        self.make_room(self.pool.slots.free + count, in_use, sinks=False)
-        self.pool.free_memory()
+    def release_move_sources(self, table: SlotTable) -> None:
+        table.move_sources, sources = table.move_sources[:0], table.move_sources
+        self._release(sources)
+
+    def free(self, table: SlotTable) -> None:
+        """Drop all of a sequence's references. Slots that chunks also hold stay cached."""
+        self.truncate(table, 0)
+        self.release_move_sources(table)
+        self._tables.discard(table)
+
+    # Cached KV.
 
     def store(
-        self, reading: ComputedKV, terms: Retention | None = None, keep: Generation | None = None
+        self, kv: ComputedKV, retention: Retention | None = None, keep: Generation | None = None
     ) -> int:
-        """Returns how many chunks were added and fit. A pin that cannot hold raises at the end."""
-        change, most = self.index.insert(reading), self._max_chunks
-        if self._by_snapshots:
-            cached = self.index.exact_prefix(reading.namespace, reading.tokens)
-            self.pool.snapshots.hand_over(reading.slots, cached.slots)
-        self.account(change)
+        """Cache a sequence's KV, and return how many new chunks stayed.
+
+        `keep` gives the request's `keep_tokens` and `keep_seconds`. If a pin would pass
+        `max_chunks`, the text is cached unpinned and `BudgetError` is raised.
+        """
+        change = self.index.insert(kv)
+        if self.needs_snapshots:
+            cached = self.index.exact_prefix(kv.namespace, kv.tokens)
+            self._snapshots.reanchor(kv.slots, cached.slots)
+        self.count_references(change)
         if keep:
-            for chunk in (each for each in change.path if each.position < keep.keep_tokens):
+            for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
-        pins = len(self.keeper.pinned.union(change.path)) if terms and terms.pin else 0
-        refused = bool(most and pins > most)
-        if terms:
-            self.keeper.grant(change.path, Retention(terms.pin and not refused, terms.ttl))
-        self.tiers.use(change.path)
-        if terms and change.path:
-            self.tiers.retime(reading, change.path[-1].expires)
-        self.trim()
+        pins = len(self._retention.pinned.union(change.path)) if retention and retention.pin else 0
+        refused = bool(self._max_chunks and pins > self._max_chunks)
+        if retention:
+            granted = Retention(retention.pin and not refused, retention.ttl)
+            self._retention.apply(change.path, granted)
+        self.tiers.record_use(change.path)
+        if retention and change.path:
+            self.tiers.set_expiry(kv, change.path[-1].expires)
+        self.enforce_max_chunks()
         if refused:
-            raise BudgetError(f"{pins:,} chunks would be pinned, but max_chunks is {most:,}")
+            raise BudgetError(
+                f"{pins:,} chunks would be pinned, but max_chunks is {self._max_chunks:,}"
+            )
         return sum(chunk in self.index for chunk in change.added)
 
-    def account(self, change: Change) -> None:
-        """Bring the pool's books up to date with the index."""
+    def count_references(self, change: Change) -> None:
+        """Update the reference counts after an insertion into the index."""
         for chunk in change.added:
-            self.pool.slots.share(chunk.slots)
-            self.keeper.watch(chunk)
+            self._allocator.share(chunk.slots)
+            self._retention.track(chunk)
             if self.index.eviction is Eviction.IMPORTANCE:
-                chunk.key_norm = self.pool.key_norm(chunk.slots)
+                chunk.key_norm = self.storage.key_norm(chunk.slots)
                 self.index.renew([chunk])
         for slots in change.released:
-            self.pool.slots.release(slots)
+            self._release(slots)
 
-    def trim(self) -> None:
-        """Hold `max_chunks`."""
-        with closing(self._victims()) as victims:
-            while self._max_chunks and len(self.index) > self._max_chunks:
-                self._evict(next(victims), sinks=True)
+    @contextmanager
+    def holding_loaded(self, parts: Sequence[HostKV]) -> Iterator[Ints]:
+        """Write KV from a tier into free slots, and hold them while the block indexes them."""
+        loss = Loss.QUANTIZED if self.tiers.codec.lossy else Loss.NONE
+        taken = [self._take(kv.shape[3], loss) for kv in parts]
+        for slots, kv in zip(taken, parts, strict=True):
+            self.storage.write(slots, kv)
+        yield (slots := np.concatenate(taken))
+        self._release(slots)
 
-    def tidy(self) -> None:
-        """Let go of what has outlived its time."""
-        for chunk in self.keeper.expired():
-            self._drop(chunk)
-        self.tiers.tidy()
+    def save_snapshot(self, anchor: int, snapshot: Snapshot) -> None:
+        """Cache the state after the token in slot `anchor`, unless it would take half the pool."""
+        size = len(snapshot.data)
+        count = -(-size // self.storage.spec.bytes_per_token)
+        if 2 * count > self.num_slots:
+            return
+        self.make_room(count)
+        if anchor not in self._snapshots and count <= self.num_free:
+            slots = self._take(count)
+            self.storage.write_state(slots, snapshot.data)
+            self._snapshots.add(anchor, StoredSnapshot(snapshot.structure, slots, size))
+
+    def load_snapshot(self, anchor: int) -> Snapshot:
+        stored = self._snapshots.use(anchor)
+        return Snapshot(stored.structure, self.storage.read_state(stored.slots, stored.size))
+
+    def lend(self, count: int) -> Ints | None:
+        """Give the host tier free slots for a quantized record, or None if there are too few."""
+        if count > self.num_free:
+            return None
+        self._num_lent += count
+        return self._take(count)
+
+    def reclaim(self, slots: Ints) -> None:
+        """Take back slots from `lend`."""
+        self._num_lent -= len(slots)
+        self._release(slots)
 
     def quantize(self, namespace: Namespace) -> None:
-        """Make a namespace's KV what a tier would give back. It is for measuring that loss."""
-        pool, codec = self.pool, self.tiers.codec
+        """Replace a namespace's KV by what a lossy tier would return, to measure that loss."""
+        codec = self.tiers.codec
         for chunk in self.index if codec.lossy else ():
-            fresh = pool.loss[chunk.slots] != Loss.QUANTIZED
-            if chunk.namespace == namespace and fresh.any():
-                pool.vacate(chunk.slots)
-                data = memoryview(codec.encode(pool.read(chunk.slots), chunk.position))
+            intact = self.loss[chunk.slots] != Loss.QUANTIZED
+            if chunk.namespace == namespace and intact.any():
+                self._before_overwrite(chunk.slots)
+                data = memoryview(codec.encode(self.storage.read(chunk.slots), chunk.position))
                 kv = codec.decode(data, len(chunk.slots), chunk.position)
-                pool.write(chunk.slots[fresh], kv[:, :, :, fresh])
-                pool.loss[chunk.slots] = Loss.QUANTIZED
+                self.storage.write(chunk.slots[intact], kv[:, :, :, intact])
+                self.loss[chunk.slots] = Loss.QUANTIZED
 
-    def clear(self, beginning: bytes) -> None:
-        """The namespaces that begin so, in the pool."""
-        for chunk in [each for each in self.index if each.namespace.startswith(beginning)]:
+    # Eviction.
+
+    def make_room(self, count: int, protect: Sequence[Ints] = (), *, demote: bool = True) -> None:
+        """Evict until `count` slots are free, or nothing is left to evict.
+
+        Chunks go first, except those whose slots are all in use or in `protect`. Quantized records
+        follow, since they hold more tokens for their size, and snapshots go last.
+        """
+        if self.num_free >= count:
+            return
+        in_use = np.zeros(self._allocator.touched, np.bool_)
+        for table in self._tables:
+            in_use[table.slots] = in_use[table.move_sources] = True
+        for slots in protect:
+            in_use[slots] = True
+        with closing(self._victims()) as victims:
+            for chunk in victims:
+                if not in_use[chunk.slots].all():
+                    self._evict(chunk, demote)
+                if self.num_free >= count:
+                    return
+        while self.num_free < count and self._num_lent:
+            self.tiers.drop_oldest_host_record()
+        pinned = self._retention.pinned_slots
+        while self.num_free < count and (snapshot := self._snapshots.pop_least_recent(pinned)):
+            self._release(snapshot.slots)
+
+    def relieve_memory_pressure(self, count: int, protect: Sequence[Ints] = ()) -> None:
+        """Shrink the cache if filling `count` more slots would leave the host short of memory."""
+        slot_bytes = self.storage.spec.bytes_per_token
+
+        def shortfall() -> int:
+            free = self.storage.free_host_memory()
+            return 0 if free is None else RESERVE + count * slot_bytes - free
+
+        if (missing := shortfall()) > 0:
+            self.shrink(-(-missing // slot_bytes), protect)
+            while shortfall() > 0 and self.tiers.drop_oldest_host_record():
+                pass
+
+    def shrink(self, count: int, protect: Sequence[Ints] = ()) -> None:
+        """Evict `count` more slots, and give the memory of all free slots back to the system."""
+        self.make_room(self.num_free + count, protect, demote=False)
+        free = self._allocator.freed()
+        if self.storage.free_host_memory() is not None:  # only host memory loses its contents
+            self._before_overwrite(free)
+        self.storage.release_memory(free)
+
+    def enforce_max_chunks(self) -> None:
+        with closing(self._victims()) as victims:
+            while self._max_chunks and len(self.index) > self._max_chunks:
+                self._evict(next(victims), demote=True)
+
+    def drop_expired(self) -> None:
+        for chunk in self._retention.pop_expired():
+            self._drop(chunk)
+        self.tiers.purge()
+
+    def drop_namespaces(self, prefix: bytes) -> None:
+        """Drop from the pool every chunk whose namespace starts with `prefix`."""
+        for chunk in [chunk for chunk in self.index if chunk.namespace.startswith(prefix)]:
             self._drop(chunk)
 
     def reset(self) -> None:
-        for chunk in list(self.index):
-            self._drop(chunk)
+        """Empty the cache and this machine's tiers. Running sequences keep their slots."""
+        self.drop_namespaces(b"")
         self.tiers.clear()
-        self.tally.clear()
+        self._evictions = 0
 
     def start_over(self) -> None:
-        """Forget all chunks and references, without relying on any of them."""
+        """Forget every chunk and table, after a failure that may have left the counts wrong."""
         self.tiers.forget_pool()
-        self.index = Index(self.index.chunker, self.index.eviction)
-        self.keeper = RetentionTracker(self.index)
-        self.pool.start_over()
+        self._start_empty(Index(self.index.chunker, self.index.eviction))
+
+    def close(self) -> None:
+        """Finish pending writes, and drop the tiers, whose references would keep the pool alive."""
+        self.tiers.close()
+        self.tiers = TieredStore.empty(self.storage)
 
     def stats(self) -> dict[str, Any]:
-        slots = self.pool.slots
         # Counted from the chunks, not from the references, so that a leak would show.
-        cached = np.zeros(slots.touched, np.bool_)
+        in_chunks = np.zeros(self._allocator.touched, np.bool_)
         for chunk in self.index:
-            cached[chunk.slots] = True
-        cached_slots = int(np.count_nonzero(cached)) + self.tiers.slots_held
-        cached_slots += self.pool.snapshots.slots_held
+            in_chunks[chunk.slots] = True
+        cached = int(np.count_nonzero(in_chunks)) + self._num_lent + self._snapshots.num_slots
+        slot_bytes = self.storage.spec.bytes_per_token
         return {
             "hot_chunks": len(self.index),
-            "hot_memory_mb": cached_slots * self.pool.spec.bytes_per_token / 1e6,
-            **self.tally.stats(),
-            "total_slots": slots.total,
-            "free_slots": slots.free,
-            "cached_slots": cached_slots,
+            "hot_memory_mb": cached * slot_bytes / 1e6,
+            "evictions": self._evictions,
+            "total_slots": self.num_slots,
+            "free_slots": self.num_free,
+            "cached_slots": cached,
             "pinned_slots": len(self.pinned_slots),
-            "snapshots": len(self.pool.snapshots),
-            "bytes_per_token": self.pool.spec.bytes_per_token,
+            "snapshots": len(self._snapshots),
+            "bytes_per_token": slot_bytes,
             **self.tiers.stats(),
         }
 
     def _victims(self) -> Generator[Chunk, None, None]:
-        """Those that a request asked to keep go last, as far as they fill half the pool."""
+        """Yield chunks in eviction order. Those under `keep_tokens` go last, up to half a pool."""
         now, spared = time.time(), 0
         with closing(self.index.victims()) as victims:
             for chunk in victims:
-                if chunk.kept_until > now and 2 * spared < self.pool.slots.total:
+                if chunk.kept_until > now and 2 * spared < self.num_slots:
                     spared += len(chunk.slots)
                 else:
                     yield chunk
         if spared:
             yield from self.index.victims()
 
-    def _evict(self, chunk: Chunk, sinks: bool) -> None:
+    def _evict(self, chunk: Chunk, demote: bool) -> None:
         self._drop(chunk)
-        self.tally["evictions"] += 1
-        if sinks:
-            self.tiers.sink(chunk)
+        self._evictions += 1
+        if demote:
+            self.tiers.demote(chunk)
 
     def _drop(self, chunk: Chunk) -> None:
         self.index.remove(chunk)
-        self.keeper.forget(chunk)
-        self.pool.slots.release(chunk.slots)
+        self._retention.forget(chunk)
+        self._release(chunk.slots)
+
+    # Every slot is handed out and freed here.
+
+    def _take(self, count: int, loss: Loss = Loss.NONE) -> Ints:
+        slots = self._allocator.take(count)
+        self._before_overwrite(slots)
+        self.loss[slots] = loss
+        return slots
+
+    def _release(self, slots: Ints) -> None:
+        """Drop one reference to each slot. A snapshot goes when its anchor is freed."""
+        for snapshot in self._snapshots.pop_anchored_in(self._allocator.release(slots)):
+            self._release(snapshot.slots)
+
+    def _before_overwrite(self, slots: Ints) -> None:
+        self.storage.invalidate(slots)
+        self.tiers.before_overwrite(slots)

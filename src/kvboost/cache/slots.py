@@ -1,6 +1,4 @@
-"""Who may use which slot."""
-
-from collections.abc import Callable
+"""The free list and the reference counts of the pool's slots. Only `KVCacheManager` uses them."""
 
 import numpy as np
 
@@ -8,29 +6,28 @@ from kvboost.arrays import Ints
 
 
 class SlotAllocator:
-    """A slot is free when nothing refers to it. The slots of one call must be distinct.
+    """Hands out slots and counts their references. The slots of one call must be distinct.
 
-    Freed slots are used again before untouched ones, so memory is touched only as it is needed.
+    Freed slots are reused before untouched ones, so memory is touched only as it is needed.
     """
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.touched = 0  # slots from this one on have never been handed out
         self._references = np.zeros(total, np.int32)
         self._freed = np.empty(total, np.int32)  # a stack
         self._freed_count = 0
-        self.touched = 0  # slots from here on were never handed out
-        self.on_free: Callable[[Ints], None] | None = None
 
     @property
     def free(self) -> int:
         return self._freed_count + self.total - self.touched
 
     def freed(self) -> Ints:
-        """The free slots that were once in use, ascending."""
+        """Return the free slots that were once in use, in ascending order."""
         return np.sort(self._freed[: self._freed_count])
 
     def take(self, count: int) -> Ints:
-        """Free slots with one reference each, ascending so that reading them streams."""
+        """Return free slots with one reference each, in ascending order so that reads stream."""
         if count > self.free:
             raise RuntimeError(f"{count} slots were asked for, and {self.free} are free")
         reused = min(count, self._freed_count)
@@ -43,17 +40,18 @@ class SlotAllocator:
         return slots
 
     def share(self, slots: Ints) -> None:
+        """Add one reference to each slot."""
         self._require_taken(slots)
         self._references[slots] += 1
 
-    def release(self, slots: Ints) -> None:
+    def release(self, slots: Ints) -> Ints:
+        """Drop one reference to each slot, and return the slots that became free."""
         self._require_taken(slots)
         self._references[slots] -= 1
-        freed = slots[self._references[slots] == 0]
+        freed: Ints = slots[self._references[slots] == 0]
         self._freed[self._freed_count :][: len(freed)] = freed
         self._freed_count += len(freed)
-        if self.on_free:
-            self.on_free(freed)
+        return freed
 
     def _require_taken(self, slots: Ints) -> None:
         if not self._references[slots].all():

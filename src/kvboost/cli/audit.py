@@ -81,7 +81,7 @@ def _setting(replay: Replay) -> str:
 
 
 def _show(result: Audit, model: str, locations: tuple[str, ...], tolerance: float) -> None:
-    from kvboost.api.audit import MOST_DIVERGENCE
+    from kvboost.api.audit import MAX_DIVERGENCE
 
     rows = [
         [
@@ -100,7 +100,7 @@ def _show(result: Audit, model: str, locations: tuple[str, ...], tolerance: floa
     print_table(f"model {model}, prompts {len(locations)}", columns, rows)
     out.print(
         f"A setting passes with at most {tolerance:.0%} of outputs changed, and a KL of at most "
-        f"{MOST_DIVERGENCE}."
+        f"{MAX_DIVERGENCE}."
     )
     if worst := result.audited.worst():
         table = Table("prompt", "full prefill", "with reuse", title="Worst cases", show_lines=True)

@@ -1,4 +1,4 @@
-"""How many bytes of KV each of an engine's models may hold."""
+"""Divides the KV budget between the model and its draft model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,36 +14,38 @@ from kvboost.options import Options
 
 
 @dataclass(frozen=True)
-class Budget:
-    total: int
-    on_device: int | None  # None if that is all of it
+class KVBudget:
+    total: int  # bytes
+    on_device: int | None  # None if all of it is on the device
 
 
-def budgets_of(runners: Sequence[ModelRunner], options: Options) -> list[Budget]:
-    """Of the model and of any draft model, split so that each has as many slots."""
-    shapes, total = [each.cache_spec for each in runners], _total(runners[0], options)
-    token, paged = sum(each.bytes_per_token for each in shapes), options.kv_budget
+def split_kv_budget(runners: Sequence[ModelRunner], options: Options) -> list[KVBudget]:
+    """Return a budget for each runner, such that all get the same number of slots."""
+    specs, total = [runner.cache_spec for runner in runners], _total_budget(runners[0], options)
+    token_bytes, on_device = sum(spec.bytes_per_token for spec in specs), options.kv_budget
     least = max(
-        -(-least_kv_budget(x.bytes_per_token, x.num_layers) * token // x.bytes_per_token)
-        for x in shapes
+        -(-least_kv_budget(x.bytes_per_token, x.num_layers) * token_bytes // x.bytes_per_token)
+        for x in specs
     )
-    if paged and paged < least:
-        raise OptionError(f"kv_budget is {paged:,}, but must be at least {least} for this model")
-    return [
-        Budget(
-            max(1, total * shape.bytes_per_token // token),
-            paged and paged * shape.bytes_per_token // token,
+    if on_device and on_device < least:
+        raise OptionError(
+            f"kv_budget is {on_device:,}, but must be at least {least} for this model"
         )
-        for shape in shapes
+    return [
+        KVBudget(
+            max(1, total * spec.bytes_per_token // token_bytes),
+            on_device and on_device * spec.bytes_per_token // token_bytes,
+        )
+        for spec in specs
     ]
 
 
-def _total(runner: ModelRunner, options: Options) -> int:
-    """A pool that spills to a disk is by default at least one whole context."""
+def _total_budget(runner: ModelRunner, options: Options) -> int:
+    """Return `max_cache_bytes` or its default. A pool on disk holds a whole context by default."""
     if options.max_cache_bytes or not options.kv_budget:
         return options.max_cache_bytes or default_budget(runner.device)
-    usual = default_budget(torch.device("cpu"))
+    in_host_memory = default_budget(torch.device("cpu"))
     if runner.device.type != "cpu":
-        return usual
-    context = runner.context_length * runner.cache_spec.bytes_per_token
-    return min(max(usual, context), SpillFile(options.spill_dir).room // 4)
+        return in_host_memory
+    whole_context = runner.context_length * runner.cache_spec.bytes_per_token
+    return min(max(in_host_memory, whole_context), SpillFile(options.spill_dir).room // 4)

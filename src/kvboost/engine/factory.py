@@ -1,4 +1,4 @@
-"""Puts an engine's parts together, around a model."""
+"""Builds an engine around a loaded model."""
 
 from collections.abc import Collection
 from functools import cache, partial
@@ -12,64 +12,68 @@ from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.pool import KVPool
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.device_codec import DeviceCodec
-from kvboost.cache.store.factory import check_tiers, open_store
-from kvboost.engine.budgets import Budget, budgets_of
+from kvboost.cache.store.factory import check_tiers, open_tiers
+from kvboost.engine.budgets import KVBudget, split_kv_budget
 from kvboost.engine.client import EngineClient
 from kvboost.engine.core import EngineCore
 from kvboost.engine.input_processor import InputProcessor
+from kvboost.engine.scheduler import Scheduler, SchedulerConfig
 from kvboost.engine.speculation.draft_model import (
     DraftModel,
-    check_draft,
+    check_draft_tokenizer,
     draft_options,
-    load_draft,
+    load_draft_runner,
 )
+from kvboost.engine.speculation.speculator import Speculator
 from kvboost.errors import ModelError, OptionError
 from kvboost.kernels.devices import best_device
 from kvboost.model import ModelRunner, check_model, fingerprint, make_runner
 from kvboost.model.parallel import ShardedRunner
-from kvboost.options import Options
+from kvboost.options import Options, Speculation
 from kvboost.text.sentences import ends_sentence, spelling
 
 if TYPE_CHECKING:
     from kvboost.kernels.gpu import TritonKernels
 
 
-def open_driver(model: Any, tokenizer: Any, options: Options, consume: bool) -> EngineClient:
-    """`model` is loaded, or is the runner of ranks that have loaded it."""
+def build_client(model: Any, tokenizer: Any, options: Options, consume: bool) -> EngineClient:
+    """Build an engine for a `transformers` model, or for a `ShardedRunner` that has loaded one."""
     if not isinstance(model, ShardedRunner):
         check_model(model)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ModelError(f"expected the model's tokenizer, not {type(tokenizer).__name__}")
     device = best_device(options.device or str(model.device))
     check_tiers(options)
-    check_draft(tokenizer, options)
-    runner, identity = _runner(model, device, options, consume)
-    identity += (
-        f"{runner.kernels.name} {device.type} {options.dtype} {runner.cache_spec.dtype}".encode()
-    )
+    check_draft_tokenizer(tokenizer, options)
+    runner, weights = _build_runner(model, device, options, consume)
+    # Stored KV is keyed by these bytes, so they must not change between releases.
+    arithmetic = f"{runner.kernels.name} {device.type} {options.dtype} {runner.cache_spec.dtype}"
+    identity = weights + arithmetic.encode()
 
     if options.draft_model:
-        draft = load_draft(device, options)
-        budget, for_draft = budgets_of([runner, draft], options)
-        parts = _parts(draft, tokenizer, draft_options(options), for_draft)
-        drafter = DraftModel(*parts, runner.vocab_size)
+        draft = load_draft_runner(device, options)
+        budget, draft_budget = split_kv_budget([runner, draft], options)
+        draft_engine = _build_core(draft, tokenizer, draft_options(options), draft_budget)
+        draft_model = DraftModel(*draft_engine, runner.vocab_size)
     else:
-        (budget,), drafter = budgets_of([runner], options), None
-    ends = _end_tokens(model, tokenizer)
-    inputs, loop = _parts(runner, tokenizer, options, budget, ends, identity, drafter)
-    return EngineClient(inputs, loop, options)
+        (budget,), draft_model = split_kv_budget([runner], options), None
+    end_tokens = _end_tokens(model, tokenizer)
+    inputs, core = _build_core(
+        runner, tokenizer, options, budget, end_tokens, identity, draft_model
+    )
+    return EngineClient(inputs, core, options)
 
 
-def _runner(
+def _build_runner(
     model: Any, device: torch.device, options: Options, consume: bool
 ) -> tuple[ModelRunner, bytes]:
-    """And what stands for its weights, if KV may outlive it."""
+    """Return the runner, and the fingerprint of its weights if KV will outlive the process."""
     if isinstance(model, ShardedRunner):
         return model, model.fingerprint + b"%d ranks " % options.tensor_parallel
     if options.tensor_parallel > 1:
         raise OptionError("with tensor_parallel each rank loads its own part; use from_pretrained")
-    outlives = options.disk_cache_dir or options.remote_cache
-    weights = fingerprint(model, lets_go=bool(options.weight_budget)) if outlives else b""
+    persists = options.disk_cache_dir or options.remote_cache
+    weights = fingerprint(model, lets_go=bool(options.weight_budget)) if persists else b""
     return make_runner(model, device, options, consume), weights
 
 
@@ -79,21 +83,36 @@ def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(ends if isinstance(ends, list | tuple) else [ends])
 
 
-def _parts(
+def _build_core(
     runner: ModelRunner,
     tokenizer: Any,
     options: Options,
-    budget: Budget,
-    ends: Collection[int] = (),
+    budget: KVBudget,
+    end_tokens: Collection[int] = (),
     identity: bytes = b"",
-    drafter: DraftModel | None = None,
+    draft_model: DraftModel | None = None,
 ) -> tuple[InputProcessor, EngineCore]:
     pool = runner.open_pool(budget.total, budget.on_device, options.spill_dir)
-    tiers = open_store(options, pool, _codec(runner, pool, options.kv_cache_bits), identity)
-    chunker = Chunker(options.chunk_size, options.chunk_strategy, partial(ends_sentence, tokenizer))
-    kept = KVCacheManager(pool, tiers, chunker, options, runner.needs_snapshots)
-    loop = EngineCore(runner, kept, options, cache(partial(spelling, tokenizer)), ends, drafter)
-    return InputProcessor(runner, tokenizer, ends, pool.slots.total), loop
+    codec = _codec(runner, pool, options.kv_cache_bits)
+    manager = KVCacheManager(
+        pool,
+        Chunker(options.chunk_size, options.chunk_strategy, partial(ends_sentence, tokenizer)),
+        options,
+        runner.needs_snapshots,
+        partial(open_tiers, options, pool.kv.device, codec, identity),
+    )
+    one_step = runner.prefills_in_one_step
+    config = SchedulerConfig(
+        options,
+        token_budget=max(options.max_step_tokens, runner.context_length if one_step else 0),
+        corrects_drift=not one_step,
+        token_text=cache(partial(spelling, tokenizer)),
+        end_tokens=end_tokens,
+    )
+    uses_ngrams = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)
+    speculator = Speculator(manager, uses_ngrams and runner.batches_sequences, draft_model)
+    core = EngineCore(Scheduler(config, manager, speculator), runner, pool)
+    return InputProcessor(runner, tokenizer, end_tokens, pool.num_slots), core
 
 
 def _codec(runner: ModelRunner, pool: KVPool, bits: int) -> Codec:

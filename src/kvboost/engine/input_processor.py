@@ -1,115 +1,135 @@
-"""Turns what callers ask for into requests, or refuses it before any work is done."""
+"""Validates and tokenizes what callers ask for, so that bad input is refused before any work."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
 from kvboost.cache.retention import Retention
 from kvboost.chat.prompts import Prompt, PromptEncoder
 from kvboost.checks import shown
-from kvboost.engine.outputs import Reply
-from kvboost.engine.request import Request
+from kvboost.engine.outputs import OutputState
+from kvboost.engine.request import Request, Task
+from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError, ContextLengthError, OptionError, PromptError
 from kvboost.model import Adapter, ModelRunner
 from kvboost.options import Generation, GenerationMode
-from kvboost.sampling.detokenizer import Detokenizer
-from kvboost.sampling.grammar import Grammars
+from kvboost.sampling.grammar import GrammarCompiler
 
 
 class InputProcessor:
-    """It knows the sizes of the model and the pool, but holds neither. Any thread may call it."""
+    """Builds sequences that are ready to submit. Any thread may call it.
+
+    It knows the sizes of the model and the pool but holds neither, so closing an engine frees them.
+    """
 
     def __init__(
-        self, runner: ModelRunner, tokenizer: Any, ends: Iterable[int], slots: int
+        self, runner: ModelRunner, tokenizer: Any, end_tokens: Iterable[int], num_slots: int
     ) -> None:
         self.tokenizer = tokenizer
         self.encoder = PromptEncoder(tokenizer, runner.vocab_size, runner.context_length)
-        self.grammars = Grammars(tokenizer, runner.vocab_size)
-        self.adapters: Mapping[str, Adapter] = {}  # replaced whole, never changed
-        self._context, self._vocab_size = runner.context_length, runner.vocab_size
-        self._cannot_move_reason = runner.cannot_move_reason
-        self._slots, self._token_bytes = slots, runner.cache_spec.bytes_per_token
-        self._end_tokens = frozenset(ends)
+        self.grammars = GrammarCompiler(tokenizer, runner.vocab_size)
+        self.adapters: Mapping[str, Adapter] = {}  # replaced as a whole, never changed in place
+        self._context_length, self._vocab_size = runner.context_length, runner.vocab_size
+        self._cannot_move_reason, self._rope_scaling = runner.cannot_move_reason, runner.scaling
+        self._num_slots, self._slot_bytes = num_slots, runner.cache_spec.bytes_per_token
+        self._end_tokens = frozenset(end_tokens)
         added = tokenizer.added_tokens_decoder.items()
-        self._special_tokens = {token.content: n for n, token in added if token.special}
+        self._special_tokens = {token.content: number for number, token in added if token.special}
 
-    def request(
+    def for_generation(
         self,
         prompt: Prompt,
         generation: Generation,
-        kind: type[Reply] = Reply,
+        task: Task = Task.GENERATE,
         *,
-        namespace: Namespace | None = None,
+        tenant: Namespace | None = None,
         **fields: Any,
-    ) -> Request:
-        """For a reply. `namespace` takes the place of the salt's; `fields` are the request's."""
+    ) -> Sequence:
+        """Build a sequence that continues `prompt`. `fields` are more fields of `Request`."""
         tokens, mode = self.encoder.encode(prompt), generation.mode
         if mode is GenerationMode.CHUNK_KV_REUSE and self._cannot_move_reason:
             mode = GenerationMode.PREFIX_CACHE
-        tenant = namespace_of(generation.cache_salt) if namespace is None else namespace
-        reply, adapter = self.reply(tokens, generation, kind), self._adapter(generation.adapter)
-        return self._affordable(Request(tokens, tenant, mode, reply, adapter=adapter, **fields))
+        self._check_logit_bias(generation)
+        schema = generation.json_schema
+        request = Request(
+            tokens,
+            task,
+            generation,
+            mode,
+            tenant=namespace_of(generation.cache_salt) if tenant is None else tenant,
+            max_tokens=min(generation.max_new_tokens, self._context_length - len(tokens) + 1),
+            end_tokens=self._end_tokens_of(generation),
+            grammar=self.grammars.compile(schema) if schema else None,
+            adapter=self._adapter(generation.adapter),
+            **fields,
+        )
+        return self.for_request(request)
 
-    def requests(self, prompts: Iterable[Prompt], generation: Generation) -> list[Request]:
+    def for_batch(self, prompts: Iterable[Prompt], generation: Generation) -> list[Sequence]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
             raise PromptError(f"expected a list of prompts, not {type(prompts).__name__}")
-        requests = []
+        sequences = []
         for number, prompt in enumerate(prompts):
             try:
-                requests.append(self.request(prompt, generation))
+                sequences.append(self.for_generation(prompt, generation))
             except (PromptError, BudgetError) as error:
                 raise type(error)(f"prompts[{number}]: {error}") from None
-        return requests
+        return sequences
 
-    def warming(
-        self, text: Prompt, offset: int, terms: Retention, generation: Generation
-    ) -> Request:
-        """One that only reads. Of `generation`, the salt and the adapter count."""
+    def for_dry_run(self, prompt: Prompt, generation: Generation) -> Sequence:
+        """Build a sequence that only finds out what `generate` would reuse."""
+        return self.for_generation(prompt, generation, Task.DRY_RUN, in_stats=False)
+
+    def for_prefill(
+        self, text: Prompt, offset: int, retention: Retention, salt: str | None, adapter: str | None
+    ) -> Sequence:
+        """Build a sequence that only puts the KV of `text` into the cache."""
+        generation = Generation(cache_salt=salt, adapter=adapter)
         if offset and self._cannot_move_reason:
             raise OptionError(
                 f"position_offset must be 0: text cannot be moved, as {self._cannot_move_reason}"
             )
         tokens = self.encoder.encode(text, for_reply=False)
-        if offset + len(tokens) > self._context:
+        if offset + len(tokens) > self._context_length:
             raise ContextLengthError(
                 f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
-                f"context of {self._context:,}"
+                f"context of {self._context_length:,}"
             )
         request = Request(
             tokens,
-            namespace_of(generation.cache_salt),
+            Task.PREFILL_ONLY,
+            generation,
             GenerationMode.PREFIX_CACHE,
-            reply=None,
+            tenant=namespace_of(salt),
+            adapter=self._adapter(adapter),
             offset=offset,
-            adapter=self._adapter(generation.adapter),
-            terms=None if terms == Retention() else terms,
-            counted=False,
+            retention=None if retention == Retention() else retention,
+            in_stats=False,
         )
-        return self._affordable(request)
+        return self.for_request(request)
 
-    def reply(self, tokens: Ints, generation: Generation, kind: type[Reply] = Reply) -> Reply:
-        text = Detokenizer(self.tokenizer, tokens[-8:].tolist(), generation.stop)
-        limit = min(generation.max_new_tokens, self._context - len(tokens) + 1)
-        # A special token leaves no text for a stop string to match.
-        ends = {self._special_tokens[s] for s in generation.stop if s in self._special_tokens}
-        ends.update(() if generation.ignore_eos else self._end_tokens)
+    def for_request(self, request: Request) -> Sequence:
+        """Wrap a request in a sequence, unless it could not fit even in an empty pool."""
+        if request.min_slots > self._num_slots:
+            raise BudgetError(
+                f"the prompt and its output may take {request.min_slots:,} tokens of KV, but the "
+                f"cache holds {self._num_slots:,}; ask for fewer, or raise max_cache_bytes to at "
+                f"least {request.min_slots * self._slot_bytes}"
+            )
+        return Sequence(request, OutputState(request, self.tokenizer), self._rope_scaling)
+
+    def _end_tokens_of(self, generation: Generation) -> frozenset[int]:
+        # A special token decodes to no text, so a stop string that names one is matched by id.
+        special = self._special_tokens
+        named = frozenset(special[stop] for stop in generation.stop if stop in special)
+        return named if generation.ignore_eos else named | self._end_tokens
+
+    def _check_logit_bias(self, generation: Generation) -> None:
         if outside := [token for token, _ in generation.logit_bias if token >= self._vocab_size]:
             raise OptionError(
                 f"logit_bias has the id {shown(outside[0])}, which is outside the model's "
                 f"vocabulary, 0 to {self._vocab_size - 1}"
             )
-        grammar = self.grammars.of(schema) if (schema := generation.json_schema) else None
-        return kind(generation, text, ends, limit, grammar)
-
-    def _affordable(self, request: Request) -> Request:
-        if request.least_slots > self._slots:
-            raise BudgetError(
-                f"the prompt and its reply may take {request.least_slots:,} tokens of KV, but the "
-                f"cache holds {self._slots:,}; ask for fewer, or raise max_cache_bytes to at "
-                f"least {request.least_slots * self._token_bytes}"
-            )
-        return request
 
     def _adapter(self, name: str | None) -> Adapter | None:
         adapters = self.adapters

@@ -1,23 +1,25 @@
-"""One reply, as it grows."""
+"""What a request has produced so far. The scheduler writes it, and the caller reads it."""
 
 import time
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from kvboost.arrays import Ints
-from kvboost.options import Generation
-from kvboost.results import FinishReason, Logprob
+from kvboost.engine.request import Request
+from kvboost.errors import KVBoostError
+from kvboost.results import FinishReason, GenerationResult, Logprob, Span, TokenKind
 from kvboost.sampling.detokenizer import Detokenizer
-from kvboost.sampling.grammar import Grammar
-from kvboost.sampling.logprobs import logprobs
-from kvboost.sampling.sampler import Sampler
+from kvboost.step import SampledToken
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
 class TokenDelta:
-    """A token, and the text that became final with it, if any."""
+    """One output token, and the text that became final with it, which may be none."""
 
     token: int
     text: str
@@ -25,52 +27,87 @@ class TokenDelta:
     is_last: bool
 
 
-class Reply:
-    awaits_token = False  # from its caller, so that it wants no row yet
+class OutputState:
+    def __init__(self, request: Request, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._request = request
+        self._text = Detokenizer(tokenizer, request.prompt[-8:].tolist(), request.generation.stop)
+        self.on_change: Callable[[], object] = lambda: None  # runs in the thread of the step
 
-    def __init__(
-        self,
-        generation: Generation,
-        text: Detokenizer,
-        end_tokens: Collection[int],
-        limit: int,
-        grammar: Grammar | None = None,
-    ) -> None:
-        self.generation = generation
-        self._sampler, self._grammar = Sampler(generation, grammar), grammar
-        self._end_tokens = end_tokens
-        self.limit = limit
-        self.text = text
-        self.tokens: list[int] = []
-        self.times: list[float] = []
+        self.spans: tuple[Span, ...] = ()  # set when the prompt has been prefilled
+        self.used_quantized_kv = False
+        self.unlocated_repairs = 0  # of a dry run that could not score: `spans` has them as moved
+        self.chunks_stored = 0
+
+        self.token_ids: list[int] = []
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self.first_logits: Tensor | None = None
         self.finish_reason: FinishReason | None = None
+        self.error: BaseException | None = None
+        self._first_token_time = self._last_token_time = 0.0
 
-    def extend(self, logits: Tensor, history: Ints) -> TokenDelta:  # [vocabulary]
-        token = self._sampler.choose(logits, history)
-        if not self.tokens:
-            self.first_logits = logits.clone()
-        self.tokens.append(token)
-        if (top := self.generation.logprobs) is not None:
-            self.logprobs += logprobs(logits[None], [token], top)
-        ended = token in self._end_tokens
-        text = "" if ended else self.text.add(token)
-        ended = ended or bool(self._grammar and self._grammar.is_complete)
-        if ended or self.text.stopped or len(self.tokens) == self.limit:
-            text += self.text.finish()
-            self.finish_reason = "stop" if ended or self.text.stopped else "length"
-        self.times.append(time.perf_counter())
-        return TokenDelta(
-            token, text, self.logprobs[-1] if self.logprobs else None, bool(self.finish_reason)
-        )
+        self.deltas: deque[TokenDelta] = deque()  # not yet taken by the caller
+        self.unsampled_logits: deque[Tensor] = deque()  # the same, if the caller samples
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.generation.prompt_logprobs is not None and not self.tokens
+    def is_prefilled(self) -> bool:
+        return bool(self.spans)
 
-    def score(self, logits: Tensor, following: Ints) -> None:
-        """`logits` is of the prompt's next rows: [rows, vocabulary]."""
-        top = self.generation.prompt_logprobs or 0
-        self.prompt_logprobs += logprobs(logits[: len(following)], following.tolist(), top)
+    @property
+    def is_exact(self) -> bool:
+        moved = self.count(TokenKind.MOVED) - self.unlocated_repairs
+        return not moved and not self.used_quantized_kv
+
+    def count(self, kind: TokenKind) -> int:
+        """Count the prompt's tokens of one kind."""
+        return sum(span.end - span.start for span in self.spans if span.kind is kind)
+
+    def add_token(self, sampled: SampledToken, out_of_room: bool) -> None:
+        """Append a token, check the stop conditions, and publish its delta."""
+        self.token_ids.append(token := sampled.token)
+        if sampled.logprob:
+            self.logprobs.append(sampled.logprob)
+        is_end_token = token in self._request.end_tokens
+        text = "" if is_end_token else self._text.add(token)
+        stops = is_end_token or sampled.completes_grammar
+        at_limit = out_of_room or len(self.token_ids) == self._request.max_tokens
+        if stops or self._text.stopped or at_limit:
+            text += self._text.finish()  # which may complete a stop string
+            self.finish_reason = "stop" if stops or self._text.stopped else "length"
+        self._last_token_time = time.perf_counter()
+        self._first_token_time = self._first_token_time or self._last_token_time
+        self.deltas.append(TokenDelta(token, text, sampled.logprob, bool(self.finish_reason)))
+        self.on_change()
+
+    def fail(self, error: BaseException) -> None:
+        """Record an error for the caller to raise. The first one counts."""
+        self.error = self.error or error
+        self.on_change()
+
+    def result(self, entered: float) -> GenerationResult:
+        """Build the final result. `entered` is the `perf_counter` when the caller's call began."""
+        if not self.finish_reason or self.first_logits is None:
+            raise KVBoostError("there is no result, as the output was not read to its end")
+        first, last, generated = self._first_token_time, self._last_token_time, len(self.token_ids)
+        prompt_tokens, moved = len(self._request.prompt), self.count(TokenKind.MOVED)
+        cached = self.count(TokenKind.EXACT) + moved
+        return GenerationResult(
+            output_text=self._text.text,
+            token_ids=self.token_ids,
+            generated_tokens=generated,
+            finish_reason=self.finish_reason,
+            ttft_ms=(first - entered) * 1000,
+            total_ms=(last - entered) * 1000,
+            tokens_per_sec=(generated - 1) / (last - first) if last > first else 0.0,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=cached,
+            kv_reuse_ratio=cached / prompt_tokens,
+            moved_tokens=moved,
+            repaired_tokens=self.count(TokenKind.REPAIRED),
+            exact=self.is_exact,
+            spans=self.spans,
+            first_token_logits=self.first_logits,
+            stop_string=self._text.stopped,
+            logprobs=tuple(self.logprobs),
+            prompt_logprobs=tuple(self.prompt_logprobs),
+        )

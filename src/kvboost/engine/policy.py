@@ -1,30 +1,32 @@
-"""The scheduler's decisions. There are no phases: a sequence just wants some rows.
+"""The scheduler's rules, as functions of plain numbers and arrays.
 
-A want of up to half a step is short. Short ones go first, so that a long prompt stalls neither
-replies nor cache hits; and they are let in beside it only up to half a step, so that it moves on.
+A sequence that needs at most half a step's rows is called short. Short ones are served first, so
+that a long prefill stalls neither decoding nor cache hits. They are admitted beside it only up to
+half a step, so that the long prefill keeps moving too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
 
-WORTH_A_WAIT = 8  # rows; waiting costs a step
-MOST_OVERTAKES = 16  # of one request, so that none starves
+OUTPUT_HEADROOM = 64  # output tokens for which admission reserves slots
+MIN_SHARED_ROWS = 8  # to wait for another sequence's prefill, since waiting costs a step
+MAX_OVERTAKES = 16  # of one request, so that none starves
 
 
 @dataclass(frozen=True)
 class Claim:
-    """The slots that a sequence holds, perhaps with others, and how many more it may come to."""
+    """The slots that a sequence holds, perhaps shared with others, and how many more it needs."""
 
     held: Ints
     more: int
 
 
 def share_rows(wanted: Sequence[int], budget: int) -> list[int]:
-    """Rows for each sequence: the short wants, least first, and then the oldest."""
+    """Divide a step's rows: short sequences first, smallest first, and then the oldest."""
     shares, long = [0] * len(wanted), budget // 2 + 1
     for number in sorted(range(len(wanted)), key=lambda number: min(wanted[number], long)):
         shares[number] = min(wanted[number], budget)
@@ -33,35 +35,47 @@ def share_rows(wanted: Sequence[int], budget: int) -> list[int]:
 
 
 def has_rows(wanted: Sequence[int], more: int, budget: int) -> bool:
-    """Whether one that wants `more` rows may join those that are running."""
+    """Return whether a sequence that needs `more` rows may join running ones that need `wanted`."""
     half = budget // 2
     return sum(wanted) < budget or more + sum(want for want in wanted if want <= half) <= half
 
 
 def fits(claims: Sequence[Claim], total: int) -> bool:
-    """Whether all can finish in `total` slots, so that none ever waits for another's."""
+    """Return whether all the claims can be met from `total` slots. Shared slots count once."""
     more = sum(claim.more for claim in claims)
     if more + sum(len(claim.held) for claim in claims) <= total:
         return True
     return more + len(np.unique(np.concatenate([claim.held for claim in claims]))) <= total
 
 
-def should_wait(wanted: Ints, cached: int, being_read: Iterable[tuple[Ints, Ints]]) -> bool:
-    """Whether another is computing rows that `wanted` shares with it and has not cached.
+def should_wait(prompt: Ints, cached: int, prefilling: Iterable[tuple[Ints, Ints]]) -> bool:
+    """Return whether another sequence is computing a prefix of `prompt` past its `cached` tokens.
 
-    Each other is a prompt, and the positions in it that are new.
+    `prefilling` has each other sequence's prompt, and the positions in it that are new.
     """
     return any(
-        np.count_nonzero((new >= cached) & (new < common_prefix(wanted, prompt))) >= WORTH_A_WAIT
-        for prompt, new in being_read
+        np.count_nonzero((new >= cached) & (new < common_prefix(prompt, other))) >= MIN_SHARED_ROWS
+        for other, new in prefilling
     )
 
 
-def may_overtake(overtaken: int, prompt: Ints, running: Iterable[Ints]) -> bool:
-    """Whether to go before a request that has no room yet, and was `overtaken` so many times.
+def may_overtake(times_overtaken: int, prompt: Ints, running: Iterable[Ints]) -> bool:
+    """Return whether `prompt` may be admitted before an older request that has no room yet.
 
-    It pays if most of the prompt is a running one's: the two then share slots, and each reading.
+    It may if it shares most of its tokens with a running sequence, since it then needs few slots.
     """
-    return overtaken < MOST_OVERTAKES and any(
+    return times_overtaken < MAX_OVERTAKES and any(
         2 * common_prefix(prompt, other) > len(prompt) for other in running
     )
+
+
+def snapshot_lengths(
+    prompt: Ints, cached: int, interval: int, end_tokens: Collection[int]
+) -> list[int]:
+    """Return the lengths at which a recurrent model's state is saved during a prefill.
+
+    They are the ends of chunks and of messages, and the last token that a repeat could reuse.
+    """
+    message_ends = np.flatnonzero(np.isin(prompt, list(end_tokens))) + 1
+    lengths = {*range(0, len(prompt), interval), *message_ends.tolist(), len(prompt) - 1}
+    return sorted(length for length in lengths if length > cached)

@@ -1,169 +1,490 @@
-"""Who runs: waiting requests start when there is room, and replies pause when there is none."""
+"""The scheduler, which makes every decision: what is admitted, preempted, run and finished.
+
+`schedule` returns a `StepPlan`, and `update` or `fail` takes its outcome. The scheduler holds no
+tensors and never calls the model. It gets slots from the `KVCacheManager` and gives them back.
+"""
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
-from kvboost.cache.index import ComputedKV, Prefix
+from kvboost.arrays import Ints
+from kvboost.cache.index import Prefix
 from kvboost.cache.manager import KVCacheManager
+from kvboost.cache.storage import Loss
 from kvboost.engine import policy
-from kvboost.engine.labels import Labels
-from kvboost.engine.prefetch import Loader
-from kvboost.engine.request import Request
-from kvboost.engine.running import Running
-from kvboost.engine.sequence import Sequence
-from kvboost.model import ModelRunner
+from kvboost.engine.policy import OUTPUT_HEADROOM, Claim
+from kvboost.engine.prefetch import FetchStatus, Prefetcher
+from kvboost.engine.request import Task
+from kvboost.engine.sequence import Residency, Sequence, Status
+from kvboost.engine.speculation.speculator import Draft, Speculator
+from kvboost.engine.stats import RequestStats
+from kvboost.errors import BudgetError
 from kvboost.options import Options
-from kvboost.reuse import MovePlan, Repair, plan_moves
+from kvboost.reuse import Repair, Selection, Stage, find_prefix, plan_moves
+from kvboost.step import KVEdit, SamplerOutput, StepOutput, StepPlan
 
-LOOK_AHEAD = 64  # waiting requests that a later one may overtake
-NAP = 0.002  # seconds
+MAX_SKIPPED = 64  # waiting sequences that admission looks past in one step
+BACKGROUND_ROWS = 64  # in a step, which is how long a real request may have to wait
+MIN_TIMED_PREFILL_ROWS = 32  # in a step, for it to measure the cost of prefill
+BATCH_WINDOW_POLL = 0.002  # seconds
+
+Item = TypeVar("Item")
 
 
-class Admission:
+@dataclass(frozen=True)
+class SchedulerConfig:
+    options: Options
+    token_budget: int  # the most rows in one forward pass
+    corrects_drift: bool = True  # False if weights are offloaded, since it costs more passes
+    token_text: Callable[[int], str] = str
+    end_tokens: Collection[int] = ()  # of a chat message
+
+
+class Scheduler:
+    """Any thread may call `add`, `abort` and `supply_token`. The rest needs the step lock."""
+
     def __init__(
-        self,
-        runner: ModelRunner,
-        cache: KVCacheManager,
-        running: Running,
-        options: Options,
-        spelling: Callable[[int], str],
+        self, config: SchedulerConfig, cache: KVCacheManager, speculator: Speculator
     ) -> None:
-        self._runner, self._cache, self._running = runner, cache, running
-        self._options, self._spelling = options, spelling
-        self.waiting: list[Request] = []
-        self.loader = Loader(cache)
+        self.config, self.cache, self.speculator = config, cache, speculator
+        self.waiting: list[Sequence] = []  # oldest first, after any that were preempted
+        self.running: dict[int, Sequence] = {}  # by request id, in order of admission
+        self.arrivals: deque[Sequence] = deque()
+        self.aborts: deque[Sequence] = deque()
+        self._supplied: deque[tuple[Sequence, int]] = deque()
+        self._retries: deque[tuple[int, int]] = deque()  # request ids, with their numbers of rows
+        self._is_retrying = False
+        self._drafts: dict[Sequence, Draft] = {}  # of the step in progress
+        self._prefetcher, self._stats = Prefetcher(cache), RequestStats()
 
-    def grow(self) -> None:
-        """Give each reply a slot for its newest token. Where there is none, the youngest pauses."""
-        for sequence in [each for each in self._running if not len(each.pending)]:
-            request = sequence.request
-            if request.awaits_token or sequence not in self._running:
-                continue
-            if request.reach_at(len(sequence.tokens) + 1) != request.rope_length:
-                self._pause(sequence)
-            while sequence in self._running and not self._running.leave_a_slot():
-                self._pause(next(each for each in reversed(self._running) if each.prompt_is_read))
-            if sequence in self._running and (reply := sequence.request.reply):
-                sequence.append(reply.tokens[-1:], self._running.take(sequence.request, 1))
+    def add(self, sequences: list[Sequence]) -> None:
+        self.arrivals.extend(sequences)
 
-    def admit(self, budget: int) -> None:
-        """Start waiting requests, oldest first, while the step has rows and the pool has room."""
-        if self._gathers():
-            return
-        running = self._running
-        passed_over, blocked = 0, None  # the first that has no room
-        for request in list(self.waiting):
-            self.loader.look_ahead(self.waiting)
-            if passed_over > LOOK_AHEAD or not policy.has_rows(running.wanted(), 1, budget):
-                return
-            if request.awaits_token:
-                continue
-            request.catch_up()  # it may have been fed since it paused
-            behind = blocked and not policy.may_overtake(
-                blocked.overtaken, request.prompt, running.texts_for(request)
-            )
-            if behind or (self.loader.awaits(request) and not self.loader.has_arrived(request)):
-                passed_over += 1
-                continue
-            prefix = self._cache.prefix(request)
-            if not request.loaded and running.leave_room(request, prefix.slots, len(prefix)):
-                self.loader.promote(running.in_use)
-                prefix = self._cache.prefix(request)
-            rows, reusable = len(request.prompt) - len(prefix), request.prompt[: request.reusable]
-            waits = policy.should_wait(reusable, len(prefix), running.being_read_for(request))
-            if waits or not policy.has_rows(running.wanted(), rows, budget):
-                passed_over += 1
-            elif running.leave_room(request, prefix.slots, len(prefix)):
-                self._start(request, prefix)
-                if blocked:
-                    blocked.overtaken += 1
-            elif running and all(each.request.awaits_token for each in running):
-                self._pause(running[-1])  # their caller may be waiting for this very request
-                return
-            elif running:
-                blocked, passed_over = blocked or request, passed_over + 1
-            else:
-                self.dismiss(request, running.crowded_out(request))
+    def abort(self, sequence: Sequence) -> None:
+        """End a sequence before the next step. The KV that it has computed is cached."""
+        if sequence.status is not Status.FINISHED:
+            self.aborts.append(sequence)
 
-    def _gathers(self) -> bool:
-        """An idle engine may wait a little for more requests."""
-        if self._running or not self.waiting:
-            return False
-        left = self.waiting[0].arrived + self._options.batch_window_ms / 1000 - time.perf_counter()
-        if left > 0:
-            time.sleep(min(left, NAP))
-        return left > 0
+    def supply_token(self, sequence: Sequence, token: int) -> None:
+        """Give an externally sampled sequence its next token."""
+        self._supplied.append((sequence, token))
 
-    def _pause(self, sequence: Sequence) -> None:
-        self._running.set_aside(sequence)
-        sequence.request.pause()
-        self.waiting.insert(0, sequence.request)
-        self._cache.tally["pauses"] += 1
+    # Before the step.
 
-    def dismiss(self, request: Request, error: BaseException | None = None) -> None:
-        self.waiting.remove(request)
-        request.end(error)
+    def schedule(self) -> StepPlan:
+        """Decide what the next step runs."""
+        self.process_inputs()
+        if plan := self._plan_retry() or self._plan_kv_edit():
+            return plan
+        self._grow_or_preempt()
+        self._admit()
+        return self._plan_kv_edit() or self._plan_forward_pass()
 
-    def _plan(self, request: Request, prefix: Prefix) -> MovePlan | None:
-        plan = plan_moves(self._cache.matches(request, prefix), len(prefix), len(request.prompt))
-        # Originals and copies stand in the pool together while the text moves.
-        if not plan or not self._running.leave_room(
-            request, np.append(prefix.slots, plan.sources), len(prefix)
-        ):
-            return None
-        return plan
+    def process_inputs(self) -> None:
+        """Apply what callers have sent since the last step, and drop expired KV."""
+        self.cache.drop_expired()
+        # A sequence arrives before it is aborted, so taking aborts first misses no arrival.
+        aborted, supplied = _drain(self.aborts), _drain(self._supplied)
+        self.waiting += _drain(self.arrivals)
+        for sequence, token in supplied:
+            sequence.output.token_ids.append(token)
+            sequence.append([token])
+            sequence.awaits_token = False
+        self._abort(aborted)
+        if not all(sequence.request.background for sequence in self._sequences()):
+            self._abort(x for x in self._sequences() if x.request.background)
 
-    def _start(self, request: Request, prefix: Prefix) -> None:
-        pool, needed = self._cache.pool, len(request.prompt) - len(prefix)
-        plan = self._plan(request, prefix)
-        options = request.repair or self._options
-        corrects = not self._runner.prefills_in_one_step  # which would cost another pass
-        repair = Repair(plan, request.prompt, options, self._spelling, corrects) if plan else None
-        if not request.dry:
-            self._cache.index.touch(prefix.chunks, plan.pieces if plan else ())
-        request.quantized |= bool(pool.loss[prefix.slots].any())
-        # Text to warm may be all cached. A dry request needs only its trial, and may not evict.
-        has_trial = repair and repair.scorer and needed <= pool.slots.free
-        if not needed or (request.dry and not has_trial):
-            self._settle(request, prefix, repair)
+    def wait_for_work(self) -> None:
+        """Block briefly after an empty plan, for the batching window or for a tier."""
+        if (seconds := self._batch_window_left()) > 0:
+            time.sleep(min(seconds, BATCH_WINDOW_POLL))
         else:
-            self._launch(request, prefix, repair)
+            self._prefetcher.wait()
 
-    def _settle(self, request: Request, prefix: Prefix, repair: Repair | None) -> None:
-        """End one that needs no rows."""
-        request.spans = Labels(len(request.prompt), prefix, repair).spans()
-        request.unlocated_repairs = repair.budget - len(repair.certain()) if repair else 0
-        reading = ComputedKV(
-            request.namespace,
-            request.prompt,
-            prefix.slots,
-            prefix.exact,
-            prefix.copied,
-            offset=request.offset,
-        )
-        self.dismiss(request, self._running.store(request, reading))
+    def _grow_or_preempt(self) -> None:
+        """Give each decoding sequence a slot for its newest token, preempting others if need be.
 
-    def _launch(self, request: Request, prefix: Prefix, repair: Repair | None) -> None:
-        """Give it slots, and move its text into them."""
-        pool, plan = self._cache.pool, repair.plan if repair else None
-        # Making room evicts chunks, perhaps the very ones that were matched.
-        originals = np.unique(plan.sources) if plan else prefix.slots[:0]
-        pool.slots.share(originals)
-        pool.slots.share(prefix.slots)
-        carry = self._runner.resume(pool, prefix.slots)
-        fresh = self._running.take(
-            request, len(request.prompt) - len(prefix), prefix.slots, originals
+        The victim is the decoding sequence that was admitted last, which may be this one.
+        """
+        for sequence in list(self.running.values()):
+            if sequence.status is not Status.DECODING or len(sequence.slots) == len(
+                sequence.tokens
+            ):
+                continue
+            if sequence.rope_length_at(len(sequence.tokens)) != sequence.rope_length:
+                self._preempt(sequence)  # all its KV must be computed again with the new scaling
+            while sequence.status is Status.DECODING:
+                self.cache.make_room(1)
+                if self.cache.num_free:
+                    self.cache.extend(sequence.residency.table, 1)
+                    break
+                newest_first = reversed(self.running.values())
+                self._preempt(next(x for x in newest_first if x.status is Status.DECODING))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Cache a sequence's KV, free its slots, and put it at the head of the waiting queue."""
+        self._cache_kv(sequence)
+        self.cache.free(sequence.residency.table)
+        del self.running[sequence.request.id]
+        sequence.preempt()
+        self.waiting.insert(0, sequence)
+        self._stats.preemptions += 1
+
+    def _admit(self) -> None:
+        """Start waiting sequences, oldest first, while the step has rows and the pool has room."""
+        if self._batch_window_left() > 0:
+            return
+        skipped, blocked = 0, None  # `blocked` is the oldest sequence that has no room
+        for sequence in list(self.waiting):
+            self._prefetcher.start_next(self.waiting)
+            if skipped > MAX_SKIPPED or not self._has_rows(1):
+                return
+            if sequence.awaits_token:
+                continue
+            prefix = self._prefix_if_ready(sequence, blocked)
+            if prefix is None:
+                skipped += 1
+            elif self._has_room(sequence, prefix.slots, len(prefix)):
+                self._start(sequence, prefix)
+                if blocked:
+                    blocked.times_overtaken += 1
+                if sequence.active_repair:
+                    return  # its move runs first, which lets go of the slots that it copies from
+            elif not self.running:
+                self._finish(sequence, self._no_room_error(sequence))
+            elif all(other.awaits_token for other in self.running.values()):
+                # Their caller may supply no token until this very sequence has run.
+                self._preempt(next(reversed(self.running.values())))
+                return
+            else:
+                blocked, skipped = blocked or sequence, skipped + 1
+
+    def _prefix_if_ready(self, sequence: Sequence, blocked: Sequence | None) -> Prefix | None:
+        """Return a waiting sequence's cached prefix, or None if it should keep waiting."""
+        tokens = sequence.tokens
+        running = (other.tokens for other in self._sharing_with(sequence))
+        if blocked and not policy.may_overtake(blocked.times_overtaken, tokens, running):
+            return None
+        if (fetch := self._prefetcher.poll(sequence)) is FetchStatus.PENDING:
+            return None
+        prefix = self._find_prefix(sequence)
+        if fetch is FetchStatus.ARRIVED and self._has_room(sequence, prefix.slots, len(prefix)):
+            self._prefetcher.promote()
+            prefix = self._find_prefix(sequence)
+        prefilling = (
+            (other.tokens, other.new_positions())
+            for other in self._sharing_with(sequence)
+            if other.status is Status.PREFILLING
         )
-        sequence = Sequence(request, prefix, fresh, repair, carry)
-        self._running.snapshots.plan(sequence)
-        self._running.append(sequence)
-        self.waiting.remove(request)
-        if plan:
-            with self._running.failing([sequence]):
-                mover = self._runner.mover(pool, request.rope_length)
-                targets = sequence.slots[plan.targets]
-                mover.move(plan.sources, targets, plan.origins, plan.targets)
-                sequence.correct(mover)
-        pool.slots.release(originals)
+        if policy.should_wait(tokens[: sequence.lookup.max_prefix], len(prefix), prefilling):
+            return None
+        return prefix if self._has_rows(len(tokens) - len(prefix)) else None
+
+    def _start(self, sequence: Sequence, prefix: Prefix) -> None:
+        """Admit a sequence: share its cached prefix, and allocate slots for the rest."""
+        cache, request, output = self.cache, sequence.request, sequence.output
+        repair, count = self._plan_repair(sequence, prefix), len(sequence.tokens) - len(prefix)
+        is_dry_run = request.task is Task.DRY_RUN
+        if not is_dry_run:
+            cache.index.touch(prefix.chunks, repair.plan.chunk_ranges if repair else ())
+        output.used_quantized_kv |= bool(cache.loss[prefix.slots].any())
+        loss = Loss.INHERITED if output.used_quantized_kv else Loss.NONE
+        table = cache.open_table(prefix.slots, repair.plan.sources if repair else None, loss)
+        sequence.start(residency := Residency(table, prefix, repair))
+        self.waiting.remove(sequence)
+        self.running[request.id] = sequence
+
+        # A dry run needs slots only for its scoring pass, and may not evict to get them.
+        can_score = repair and repair.scoring_pass and count <= cache.num_free
+        if not count or (is_dry_run and not can_score):
+            self._end_without_output(sequence)
+            return
+        if cache.needs_snapshots and len(prefix):
+            residency.snapshot = cache.load_snapshot(int(prefix.slots[-1]))
+        if cache.needs_snapshots and request.writes_cache:
+            residency.snapshot_lengths = policy.snapshot_lengths(
+                sequence.tokens, len(prefix), self.config.options.chunk_size, self.config.end_tokens
+            )
+        if not is_dry_run:
+            cache.relieve_memory_pressure(count)
+        cache.extend(table, count)
+
+    def _plan_repair(self, sequence: Sequence, prefix: Prefix) -> Repair | None:
+        """Decide whether to reuse moved text. The pool must hold its sources and its copies."""
+        tokens, config = sequence.tokens, self.config
+        if not sequence.reads_cache:
+            return None
+        matches = self.cache.moved_matches(sequence.lookup, len(prefix))
+        plan = plan_moves(matches, len(prefix), len(tokens))
+        if plan and self._has_room(sequence, np.append(prefix.slots, plan.sources), len(prefix)):
+            options = sequence.request.repair_options or config.options
+            selection = Selection(plan, tokens, options, config.token_text)
+            return Repair(selection, len(tokens), config.corrects_drift)
+        return None
+
+    def _plan_kv_edit(self) -> StepPlan | None:
+        """Plan the move or the drift operation that a repair is waiting for, if there is one."""
+        for request_id, sequence in self.running.items():
+            repair = sequence.active_repair
+            if repair and (operation := repair.kv_operation(sequence.slots)):
+                return StepPlan(kv_edit=KVEdit(request_id, operation, sequence.rope_length))
+        return None
+
+    def _plan_forward_pass(self) -> StepPlan:
+        """Divide the token budget among the running sequences, and fill the rest with drafts."""
+        sequences, budget = list(self.running.values()), self.config.token_budget
+        if any(sequence.request.background for sequence in sequences):
+            budget = min(budget, BACKGROUND_ROWS)
+        shares = policy.share_rows([sequence.num_ready_rows for sequence in sequences], budget)
+        rows = {sequence: count for sequence, count in zip(sequences, shares, strict=True) if count}
+        self._drafts = self.speculator.propose(rows, self.config.options.max_step_tokens)
+        batch = []
+        for sequence, count in rows.items():
+            if draft := self._drafts.get(sequence):  # draft tokens may evict, but never preempt
+                self.cache.make_room(len(draft.tokens))
+                draft.truncate(self.cache.num_free)
+                self.cache.extend(sequence.residency.table, len(draft.tokens))
+            batch.append(sequence.schedule(count, tuple(draft.tokens) if draft else ()))
+        return StepPlan(tuple(batch))
+
+    def _plan_retry(self) -> StepPlan | None:
+        """Plan one sequence of a forward pass that ran out of memory, to run alone."""
+        self._is_retrying, self._drafts = False, {}
+        while self._retries:
+            request_id, count = self._retries.popleft()
+            if sequence := self.running.get(request_id):
+                self._is_retrying = True
+                return StepPlan((sequence.schedule(count),))
+        return None
+
+    # After the step.
+
+    def update(self, plan: StepPlan, output: StepOutput, sampled: list[SamplerOutput]) -> None:
+        """Advance the sequences of `plan`, publish their tokens, and finish those that are done."""
+        if plan.kv_edit:
+            residency = self.running[plan.kv_edit.request_id].residency
+            assert residency.repair
+            if residency.repair.stage is Stage.MOVE:
+                self.cache.release_move_sources(residency.table)
+            residency.repair.finish_operation(output.kv_sums)
+            return
+        self._record_cost(plan, output.seconds)
+        for scheduled, computed, result in zip(plan.batch, output.batch, sampled, strict=True):
+            sequence = self.running[scheduled.request_id]
+            sequence.advance(scheduled.num_rows, computed)
+            sequence.sampler = result.sampler or sequence.sampler
+            sequence.output.prompt_logprobs += result.prompt_logprobs
+            if sequence.residency.snapshot_lengths[:1] == [sequence.num_computed]:
+                del sequence.residency.snapshot_lengths[0]
+                self._save_snapshot(sequence)
+            repair = sequence.active_repair
+            if sequence.request.task is Task.DRY_RUN and not (repair and repair.scoring_pass):
+                self._end_without_output(sequence)
+            elif sequence.num_computed == len(sequence.tokens):
+                self._emit(sequence, result)
+            elif result.error:
+                self._finish(sequence, result.error)
+
+    def fail(self, plan: StepPlan, error: BaseException, out_of_memory: bool) -> None:
+        """End the sequences of a plan that the runner failed on. The cache is left as it was.
+
+        If a forward pass ran out of memory, the cache gives up all it can instead, and each
+        sequence gets one more try, alone.
+        """
+        if plan.kv_edit:
+            self._finish(self.running[plan.kv_edit.request_id], error)
+        elif out_of_memory and not self._is_retrying:
+            for sequence in self._drafts:
+                self.cache.truncate(sequence.residency.table, len(sequence.tokens))
+            self.cache.shrink(self.cache.num_slots)
+            self._retries.extend((each.request_id, each.num_rows) for each in plan.batch)
+        else:
+            for scheduled in plan.batch:
+                self._finish(self.running[scheduled.request_id], error)
+
+    def _emit(self, sequence: Sequence, result: SamplerOutput) -> None:
+        """Hand out the tokens or logits of a sequence whose every token has been computed."""
+        request, output = sequence.request, sequence.output
+        if ends_prefill := sequence.status is Status.PREFILLING:
+            sequence.start_decoding()
+            if not output.is_prefilled:  # a preempted sequence keeps its first prefill's spans
+                output.spans = sequence.spans()
+                if request.in_stats and request.uses_cache:
+                    self._stats.record_prefill(output)
+        error = result.error
+        if request.task is Task.EXTERNALLY_SAMPLED and result.logits is not None:
+            sequence.awaits_token = True
+            output.unsampled_logits.append(result.logits)
+        elif result.tokens:
+            error = self._accept_tokens(sequence, result)
+        if error or output.finish_reason or request.task is Task.PREFILL_ONLY:
+            self._finish(sequence, error)
+        elif ends_prefill:
+            self._store(sequence)  # so that other requests can share the prompt at once
+
+    def _accept_tokens(self, sequence: Sequence, result: SamplerOutput) -> BaseException | None:
+        """Append sampled tokens until the output ends, and free the slots of rejected drafts."""
+        output, known = sequence.output, len(sequence.tokens)
+        if not output.token_ids:
+            output.first_logits = result.logits
+        for sampled in result.tokens:
+            takes_new_slot = len(sequence.tokens) == len(sequence.slots)
+            try:
+                output.add_token(sampled, takes_new_slot and self._fills_the_pool(sequence))
+            except Exception as error:  # the tokenizer's, which concerns this request alone
+                return error
+            sequence.append([sampled.token])
+            if output.finish_reason:
+                break
+        sequence.num_computed = len(sequence.tokens) - 1
+        self.cache.truncate(sequence.residency.table, sequence.num_computed)
+        if draft := self._drafts.get(sequence):
+            accepted = sequence.tokens[known:].tolist()
+            self.speculator.record(draft, accepted)
+            if sequence.request.in_stats and sequence.request.uses_cache:
+                self._stats.draft_tokens += len(draft.tokens)
+                self._stats.accepted_tokens += len(accepted) - 1
+        return None if output.finish_reason else result.error
+
+    def _end_without_output(self, sequence: Sequence) -> None:
+        """Finish a dry run, or a prefill whose tokens were all cached."""
+        repair = sequence.residency.repair
+        sequence.output.spans = sequence.spans()
+        sequence.output.unlocated_repairs = repair.num_unscored if repair else 0
+        self._finish(sequence)
+
+    def _abort(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in list(sequences):
+            if sequence.request.id in self.running or sequence in self.waiting:
+                self._finish(sequence)
+
+    def _finish(self, sequence: Sequence, error: BaseException | None = None) -> None:
+        """End a sequence and give its slots back. Unless it failed, its KV is cached first."""
+        if sequence.request.id in self.running:
+            error = error or self._cache_kv(sequence)
+            self.cache.free(sequence.residency.table)
+            del self.running[sequence.request.id]
+        else:
+            self.waiting.remove(sequence)
+        sequence.finish(error)
+
+    def _cache_kv(self, sequence: Sequence) -> BudgetError | None:
+        """Cache all that a sequence has computed, and return the error if its pin is refused."""
+        self._save_snapshot(sequence)
+        try:
+            self._store(sequence)
+        except BudgetError as refusal:
+            return refusal
+        return None
+
+    def _store(self, sequence: Sequence) -> None:
+        request = sequence.request
+        if request.writes_cache:
+            kv, retention = sequence.computed_kv(), request.retention
+            if retention and len(kv.tokens) < len(request.prompt):  # an aborted `warm` pins nothing
+                retention = replace(retention, pin=False)
+            sequence.output.chunks_stored += self.cache.store(kv, retention, request.generation)
+
+    def _save_snapshot(self, sequence: Sequence) -> None:
+        if not self.cache.needs_snapshots or not sequence.request.writes_cache:
+            return
+        state = sequence.residency.runner_state
+        if state and state.length == sequence.num_computed:  # a failed pass may have changed it
+            anchor = int(sequence.slots[sequence.num_computed - 1])
+            self.cache.save_snapshot(anchor, state.snapshot())
+
+    def _record_cost(self, plan: StepPlan, seconds: float) -> None:
+        parts = [rows for scheduled in plan.batch for rows in scheduled.rows]
+        if not any(rows.early_exit for rows in parts):
+            count = sum(len(rows.tokens) for rows in parts)
+            self.speculator.step_cost.add(count, seconds, len(parts))
+            if count >= MIN_TIMED_PREFILL_ROWS:
+                self.cache.tiers.prefill_cost.add(seconds, count)
+
+    # Between steps.
+
+    def stats(self) -> dict[str, Any]:
+        load = {"running_requests": len(self.running), "waiting_requests": len(self.waiting)}
+        return self.cache.stats() | self._stats.as_dict() | load
+
+    def reset(self) -> None:
+        """Empty the cache and zero the statistics. Only background requests are ended."""
+        self._abort(x for x in self._sequences() if x.request.background)
+        self._prefetcher.discard()
+        self.cache.reset()
+        self.speculator.reset()
+        self._stats = RequestStats()
+
+    def start_over(self, error: BaseException) -> None:
+        """Fail the running sequences and forget the cache, after an error in the bookkeeping."""
+        for sequence in self.running.values():
+            sequence.finish(error)
+        self.running.clear()
+        self.cache.start_over()
+
+    # Questions, which change nothing.
+
+    def _sequences(self) -> Iterator[Sequence]:
+        yield from self.waiting
+        yield from self.running.values()
+
+    def _batch_window_left(self) -> float:
+        """Return the seconds for which an idle engine still waits for more requests."""
+        if self.running or not self.waiting:
+            return 0
+        window = self.config.options.batch_window_ms / 1000
+        return self.waiting[0].request.arrival_time + window - time.perf_counter()
+
+    def _find_prefix(self, sequence: Sequence) -> Prefix:
+        return find_prefix(self.cache, sequence.lookup) if sequence.reads_cache else Prefix()
+
+    def _sharing_with(self, sequence: Sequence) -> Iterator[Sequence]:
+        """Yield the running sequences whose KV `sequence` could reuse."""
+        place = sequence.lookup.namespace, sequence.lookup.offset
+        for other in self.running.values() if sequence.reads_cache else ():
+            if (
+                other.lookup.namespace,
+                other.lookup.offset,
+            ) == place and other.request.writes_cache:
+                yield other
+
+    def _has_rows(self, count: int) -> bool:
+        wanted = [sequence.num_ready_rows for sequence in self.running.values()]
+        return policy.has_rows(wanted, count, self.config.token_budget)
+
+    def _has_room(self, sequence: Sequence, held: Ints, prefix_length: int) -> bool:
+        """Return whether a waiting sequence that shares the slots `held` fits in the pool.
+
+        Beside others, each must have room for some output. Alone, it needs its `min_slots`.
+        """
+        with_headroom = min(sequence.request.max_slots, len(sequence.tokens) + OUTPUT_HEADROOM)
+        needed = with_headroom if self.running else sequence.min_slots
+        claims = [
+            Claim(other.slots, min(OUTPUT_HEADROOM, other.request.max_slots - len(other.slots)))
+            for other in self.running.values()
+        ]
+        return self._fits([*claims, Claim(held, needed - prefix_length)])
+
+    def _fills_the_pool(self, sequence: Sequence) -> bool:
+        """Return whether a sequence runs alone and can get no more slots, even by preemption."""
+        return len(self.running) == 1 and not self._fits([Claim(sequence.slots, 1)])
+
+    def _fits(self, claims: list[Claim]) -> bool:
+        return policy.fits([*claims, Claim(self.cache.pinned_slots, 0)], self.cache.num_slots)
+
+    def _no_room_error(self, sequence: Sequence) -> BudgetError:
+        return BudgetError(
+            f"the prompt and its output may take {sequence.min_slots:,} tokens of KV, but "
+            f"{len(self.cache.pinned_slots):,} of the cache's {self.cache.num_slots:,} are pinned; "
+            "pin less, or raise max_cache_bytes"
+        )
+
+
+def _drain(queue: deque[Item]) -> list[Item]:
+    """Take the items that are in `queue` now, while other threads may append more."""
+    return [queue.popleft() for _ in range(len(queue))]

@@ -1,171 +1,251 @@
-"""A running request: its tokens, their slots, and the rows that it still wants."""
+"""A request's progress through the engine: its status, its tokens and the rows that it needs."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.cache.index import ComputedKV, Lineage, Prefix
-from kvboost.engine.labels import Labels
-from kvboost.engine.policy import Claim
-from kvboost.engine.request import HEADROOM, Request
-from kvboost.kernels import Segment
-from kvboost.model import Carry, KVMover, Rows, RowsOutput
-from kvboost.results import TokenKind
-from kvboost.reuse import Repair
+from kvboost.cache.manager import Lookup, SlotTable
+from kvboost.engine.outputs import OutputState
+from kvboost.engine.request import Request, Task
+from kvboost.options import GenerationMode
+from kvboost.results import Span
+from kvboost.reuse import Repair, Stage, prompt_spans
+from kvboost.rope import RopeScaling
+from kvboost.step import (
+    Rows,
+    RowsOutput,
+    RunnerState,
+    SamplingTask,
+    ScheduledSequence,
+    Segment,
+    Snapshot,
+)
 
-SCORED_ROWS = 128  # in a step, since each has logits for the whole vocabulary
+if TYPE_CHECKING:
+    from kvboost.sampling.sampler import Sampler
+
+MAX_PROMPT_LOGPROB_ROWS = 128  # in a step, since each has logits for the whole vocabulary
+
+
+class Status(Enum):
+    WAITING = auto()
+    PREFILLING = auto()  # which includes the repair of moved text
+    DECODING = auto()
+    PREEMPTED = auto()  # waiting again, to prefill its prompt and its output so far
+    FINISHED = auto()
+
+
+@dataclass(eq=False)
+class Residency:
+    """What a sequence has from its admission until it finishes or is preempted."""
+
+    table: SlotTable = field(default_factory=SlotTable)
+    prefix: Prefix = field(default_factory=Prefix)
+    repair: Repair | None = None
+    lineage: Lineage | None = None  # under which its approximate KV is cached
+    snapshot: Snapshot | None = None  # of a recurrent model, at the end of the prefix
+    snapshot_lengths: list[int] = field(default_factory=list)  # where the next ones are due
+    runner_state: RunnerState | None = None
 
 
 class Sequence:
-    """It writes only slots that it took itself, and shares those only once they are final.
+    """Only the scheduler changes a sequence. Callers read `output` and `is_done`."""
 
-    With a repair, its rows come in three runs: the new text before the first moved span, which is
-    final at once; the scorer's trial; and then all that is repaired or new, with a pause
-    for each correction.
-    """
-
-    def __init__(
-        self,
-        request: Request,
-        prefix: Prefix,
-        fresh: Ints,
-        repair: Repair | None,
-        carry: Carry | None = None,
-    ) -> None:
-        self.request, self.carry = request, carry
-        self.stops: list[int] = []  # the lengths at which it is yet to give a snapshot, ascending
-        self.tokens = request.prompt
-        self.slots = np.concatenate([prefix.slots, fresh])
-        self.labels = Labels(len(self.tokens), prefix, repair)
-        self.prompt_is_read = False
-        self.guessed = 0  # of its last tokens, during a step
-        self.choosing = repair if repair and repair.scorer else None
-
-        self._copied = np.zeros(request.most_slots, np.bool_)
-        self._copied[: len(prefix)] = prefix.copied
-        self._lineage = None if repair else prefix.lineage
-        self.pending = self.labels.of(TokenKind.REPAIRED, TokenKind.NEW)  # positions, ascending
-        if repair:
-            self._copied[repair.plan.found] = True
-        if repair and repair.scorer:
-            self.pending = np.concatenate([repair.plan.leading, repair.scorer.trial.rows])
-        self._corrections = repair.corrections() if repair and not self.choosing else []
-        self._unrepaired: Tensor | None = None  # the sums of the next correction's samples
+    def __init__(self, request: Request, output: OutputState, rope_scaling: RopeScaling) -> None:
+        self.request, self.output, self._rope_scaling = request, output, rope_scaling
+        self.status = Status.WAITING
+        self.tokens = request.prompt  # followed by the output so far
+        self.num_computed = 0  # leading tokens that have no row left to compute
+        self.residency = Residency()
+        self.sampler: Sampler | None = None
+        self.awaits_token = False  # from a caller that samples externally
+        self.times_overtaken = 0  # by later requests, while the pool had no room for this one
+        self._prepare_prefill(allows_moved=request.mode is GenerationMode.CHUNK_KV_REUSE)
 
     @property
-    def wanted(self) -> int:
-        """How many of the pending rows may run now."""
-        if self._corrections:
-            return int(np.searchsorted(self.pending, self._corrections[0].end))
-        count = (
-            int(np.searchsorted(self.pending, self.stops[0])) if self.stops else len(self.pending)
+    def is_done(self) -> bool:
+        """Whether no more output will come. A dead engine can only record the error."""
+        return self.status is Status.FINISHED or self.output.error is not None
+
+    @property
+    def slots(self) -> Ints:
+        return self.residency.table.slots
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.request.generation.prompt_logprobs is not None and not self.output.token_ids
+
+    @property
+    def reads_cache(self) -> bool:
+        """Whether cached KV may be used. Prompt logprobs need every row to be computed."""
+        return self.request.uses_cache and not self.needs_prompt_logprobs
+
+    @property
+    def min_slots(self) -> int:
+        """The fewest KV slots with which this sequence can be admitted."""
+        return len(self.tokens) if self.status is Status.PREEMPTED else self.request.min_slots
+
+    @property
+    def active_repair(self) -> Repair | None:
+        repair = self.residency.repair
+        return repair if repair and repair.stage is not Stage.DONE else None
+
+    @property
+    def num_ready_rows(self) -> int:
+        """How many rows this sequence could run in the next forward pass."""
+        if repair := self.active_repair:
+            return len(repair.ready_rows)
+        end = min([len(self.tokens), *self.residency.snapshot_lengths[:1]])
+        count = end - self.num_computed
+        return min(count, MAX_PROMPT_LOGPROB_ROWS) if self.needs_prompt_logprobs else count
+
+    def rope_length_at(self, length: int) -> int:
+        """Return the RoPE scaling length that the prompt needs once there are `length` tokens."""
+        request = self.request
+        prompt_length = request.healed_prompt_length or len(request.prompt)
+        return self._rope_scaling.rope_length(
+            request.offset + prompt_length, request.offset + length
         )
-        return min(count, SCORED_ROWS) if self.request.scores_prompt else count
 
-    def correct(self, mover: KVMover) -> None:
-        """Called between steps: measures the samples before their repair, and again after it."""
-        while self._corrections:
-            due = self._corrections[0]
-            if self._unrepaired is not None and self.wanted:
-                return
-            sums = mover.sum_groups(
-                self.slots[due.samples], due.samples, due.sample_groups, len(due.weights)
-            )
-            if self._unrepaired is None:
-                self._unrepaired = sums
-                continue
-            drift = (sums - self._unrepaired) * sums.new_tensor(due.weights)[:, None]
-            mover.shift_groups(self.slots[due.receivers], due.receivers, due.receiver_groups, drift)
-            self._corrections, self._unrepaired = self._corrections[1:], None
+    def spans(self) -> tuple[Span, ...]:
+        return prompt_spans(len(self.lookup.tokens), self.residency.prefix, self.residency.repair)
 
-    def rows(self, count: int) -> list[Rows]:
-        """The next `count` of the pending rows: in one piece, or two if they differ in depth."""
-        positions = self.pending[:count]
-        if not self.choosing or not self.choosing.scorer:
-            ends = count == len(self.pending) and self.request.reply is not None
-            logit_rows = count if self.request.scores_prompt else ends * (1 + self.guessed)
-            return [self._rows(positions, Segment(self.slots, positions), logit_rows)]
-        trial = self.choosing.scorer.trial
-        table, index = self.slots[trial.visible], np.searchsorted(trial.visible, positions)
-        scored_queries = int(np.count_nonzero(positions >= trial.scored_queries[0]))
-        if not trial.early_exit:
-            return [self._rows(positions, Segment(table, index, scored_queries))]
-        parts = {False: slice(count - scored_queries), True: slice(count - scored_queries, count)}
-        return [
-            self._rows(positions[part], Segment(table, index[part]), early_exit=early_exit)
-            for early_exit, part in parts.items()
-            if len(positions[part])
-        ]
+    def new_positions(self) -> Ints:
+        """Return the positions of the prompt that were not found in the cache."""
+        residency = self.residency
+        positions = np.arange(len(residency.prefix), len(self.lookup.tokens))
+        found = residency.repair.plan.found if residency.repair else positions[:0]
+        return np.setdiff1d(positions, found, assume_unique=True)
+
+    def computed_kv(self) -> ComputedKV:
+        """Return the KV that is final, for the cache. A repair in progress gives its exact part."""
+        request, residency = self.request, self.residency
+        prefix, repair = residency.prefix, residency.repair
+        cacheable = self._rope_scaling.cacheable_length(self.rope_length) - request.offset
+        exact = end = min(self.num_computed, max(0, cacheable))
+        if prefix.exact < len(prefix):
+            exact = min(exact, prefix.exact)
+        elif repair:
+            exact = int(min([exact, *repair.unrepaired[:1]]))
+        if self.status is Status.PREFILLING:  # approximate KV is cached only for a whole prompt
+            end = exact
+        copied = np.zeros(len(self.tokens), np.bool_)
+        copied[: len(prefix)] = prefix.copied
+        if repair:
+            copied[repair.plan.found] = True
+        copied[:exact] = False
+        tokens, slots, namespace = self.tokens[:end], self.slots[:end], self.lookup.namespace
+        return ComputedKV(
+            namespace, tokens, slots, exact, copied[:end], residency.lineage, request.offset
+        )
+
+    def schedule(self, count: int, draft_tokens: tuple[int, ...] = ()) -> ScheduledSequence:
+        """Describe a forward pass over the next `count` ready rows, and then the draft tokens."""
+        repair, request = self.active_repair, self.request
+        if repair and repair.scoring_pass:
+            parts = repair.scoring_pass.segments(self.slots, repair.ready_rows[:count])
+            rows = (self._rows(self.tokens, *part) for part in parts)
+            return ScheduledSequence(request.id, count, tuple(rows))
+
+        start, tokens = self.num_computed, self.tokens
+        if draft_tokens:
+            tokens = np.concatenate([tokens, draft_tokens], dtype=np.int32)
+        total = count + len(draft_tokens)
+        positions = repair.ready_rows[:count] if repair else np.arange(start, start + total)
+        needs_token = positions[-1] == len(tokens) - 1 and request.task is not Task.PREFILL_ONLY
+        logit_rows = count if self.needs_prompt_logprobs else needs_token * (1 + len(draft_tokens))
+        segment = Segment(self.slots, positions)
+        return ScheduledSequence(
+            request.id,
+            count,
+            (self._rows(tokens, positions, segment, logit_rows=int(logit_rows)),),
+            self._sampling_task(positions, draft_tokens, bool(needs_token)) if logit_rows else None,
+        )
+
+    def start(self, residency: Residency) -> None:
+        self.status, self.residency = Status.PREFILLING, residency
+        self.num_computed = len(residency.prefix)
+        if not residency.repair:  # a repair makes new approximate KV, which starts its own lineage
+            residency.lineage = residency.prefix.lineage
 
     def advance(self, count: int, output: RowsOutput) -> None:
-        """`output` is that of the last piece."""
-        done, self.pending = self.pending[:count], self.pending[count:]
-        reply, repair = self.request.reply, self.choosing
-        if reply and reply.scores_prompt and output.logits is not None:
-            reply.score(output.logits, self.tokens[done[0] + 1 : done[-1] + 2])
-        if not repair or not repair.scorer:
-            return
-        if output.evidence is not None:
-            repair.scorer.observe(done[-len(output.evidence) :], output.evidence)
-        if not len(self.pending):
-            self.labels.mark(repair.chosen(), TokenKind.REPAIRED)
-            rows = self.labels.of(TokenKind.REPAIRED, TokenKind.NEW)
-            self.choosing, self.pending = None, rows[rows >= repair.plan.targets[0]]
-            self._corrections = repair.corrections()
+        """Record that `count` rows have been computed."""
+        self.residency.runner_state, self.residency.snapshot = output.state, None
+        if repair := self.active_repair:
+            repair.finish_rows(count, output.scores)
+            self.num_computed = repair.computed_length
+        else:
+            self.num_computed += count
 
-    def append(self, tokens: Ints | list[int], slots: Ints) -> None:
-        self.pending = np.arange(len(tokens)) + len(self.tokens)
+    def start_decoding(self) -> None:
+        """Record that the prefill is complete."""
+        self.status, residency = Status.DECODING, self.residency
+        if not residency.lineage and (kv := self.computed_kv()).exact < len(kv.tokens):
+            residency.lineage = Lineage.of(kv.namespace, self.tokens, kv.exact)
+
+    def append(self, tokens: Ints | list[int]) -> None:
+        """Add output tokens, whose KV is not computed yet."""
         self.tokens = np.concatenate([self.tokens, tokens], dtype=np.int32)
-        self.slots = np.concatenate([self.slots, slots])
+        if self.status is Status.PREEMPTED:
+            self._prepare_prefill(self.lookup.allows_moved)
 
-    def guess(self, tokens: list[int], slots: Ints) -> None:
-        own = self.pending
-        self.append(tokens, slots)
-        self.pending, self.guessed = np.append(own, self.pending), len(tokens)
+    def preempt(self) -> None:
+        """Go back to waiting. An exact sequence will resume from exact KV only, and stay exact."""
+        self.status, self.residency, self.num_computed = Status.PREEMPTED, Residency(), 0
+        self._prepare_prefill(self.lookup.allows_moved and not self.output.is_exact)
 
-    def reject(self, count: int) -> Ints:
-        """Take back the last so many guesses, and give their slots."""
-        end, slots, self.guessed = len(self.tokens) - count, self.slots, 0
-        self.tokens, self.slots = self.tokens[:end], slots[:end]
-        return slots[end:]
+    def finish(self, error: BaseException | None) -> None:
+        if error:
+            self.output.fail(error)
+        self.status, self.residency, self.sampler = Status.FINISHED, Residency(), None
+        self.output.on_change()
 
-    def claim(self) -> Claim:
-        return Claim(self.slots, min(HEADROOM, self.request.most_slots - len(self.slots)))
-
-    def reading(self) -> ComputedKV:
-        """The KV that is final so far. All before the first moved token is exact."""
-        request = self.request
-        end = int(self.pending[0]) if len(self.pending) else len(self.tokens)
-        end = min(
-            end, max(0, request.scaling.cacheable_length(request.rope_length) - request.offset)
-        )
-        if self.choosing:
-            end = min(end, int(self.choosing.plan.targets[0]))
-        exact = min([end, *self.labels.of(TokenKind.MOVED)[:1].tolist()])
-        if not self.prompt_is_read:  # half a repair is of no use to anyone
-            end = exact
-        if exact < end and not self._lineage:
-            self._lineage = Lineage.of(request.namespace, request.prompt, exact)
-        return ComputedKV(
-            request.namespace,
-            self.tokens[:end],
-            self.slots[:end],
-            exact,
-            copied=self._copied[:end] & (np.arange(end) >= exact),
-            lineage=self._lineage,
-            offset=request.offset,
-        )
+    def _prepare_prefill(self, allows_moved: bool) -> None:
+        request, length = self.request, len(self.tokens)
+        self.rope_length = self.rope_length_at(length)
+        # The next token comes from the last row's logits, so that row is always computed.
+        max_prefix = length if request.task is Task.PREFILL_ONLY else length - 1
+        namespace = request.namespace(self.rope_length)
+        self.lookup = Lookup(namespace, self.tokens, max_prefix, allows_moved, request.offset)
 
     def _rows(
-        self, positions: Ints, segment: Segment, logit_rows: int = 0, early_exit: bool = False
+        self,
+        tokens: Ints,
+        positions: Ints,
+        segment: Segment,
+        early_exit: bool = False,
+        logit_rows: int = 0,
     ) -> Rows:
         return Rows(
-            tokens=self.tokens[positions],
+            tokens=tokens[positions],
             positions=positions + self.request.offset,
             segment=segment,
             logit_rows=logit_rows,
             early_exit=early_exit,
             adapter=self.request.adapter,
-            rope_length=self.request.rope_length,
-            carry=self.carry,
+            rope_length=self.rope_length,
+            state=self.residency.runner_state,
+            snapshot=self.residency.snapshot,
+        )
+
+    def _sampling_task(
+        self, positions: Ints, draft_tokens: tuple[int, ...], needs_token: bool
+    ) -> SamplingTask:
+        request, targets = self.request, None
+        if self.needs_prompt_logprobs:
+            targets = self.tokens[positions[0] + 1 : positions[-1] + 2]
+        is_external = request.task is Task.EXTERNALLY_SAMPLED
+        return SamplingTask(
+            generation=request.generation,
+            grammar=request.grammar,
+            sampler=self.sampler,
+            history=self.tokens,
+            draft_tokens=draft_tokens,
+            prompt_targets=targets,
+            samples=needs_token and not is_external,
+            returns_logits=needs_token and (is_external or not self.output.token_ids),
         )

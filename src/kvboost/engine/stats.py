@@ -1,29 +1,38 @@
-"""How requests have fared."""
+"""The counters behind the request statistics of `cache_stats()`."""
 
 from collections import Counter
 from typing import Any
 
-from kvboost.engine.request import Request
+from kvboost.engine.outputs import OutputState
 from kvboost.results import TokenKind
 
 
-class Tally(Counter[str]):
-    def add(self, request: Request) -> None:
-        tokens = {kind: request.count(kind) for kind in TokenKind}
-        self.update({f"{kind}_tokens": count for kind, count in tokens.items()})
-        if not request.is_exact:
-            self["approximate_hits"] += 1
-        else:
-            self["cache_hits" if tokens[TokenKind.EXACT] else "cache_misses"] += 1
+class RequestStats:
+    def __init__(self) -> None:
+        self._tokens: Counter[TokenKind] = Counter()
+        self._exact_hits = self._approximate_hits = self._misses = 0
+        self.preemptions = self.draft_tokens = self.accepted_tokens = 0
 
-    def stats(self) -> dict[str, Any]:
-        outcomes = {name: self[name] for name in ("cache_hits", "approximate_hits", "cache_misses")}
-        lookups = max(1, sum(outcomes.values()))
+    def record_prefill(self, output: OutputState) -> None:
+        self._tokens.update({kind: output.count(kind) for kind in TokenKind})
+        if not output.is_exact:
+            self._approximate_hits += 1
+        elif output.count(TokenKind.EXACT):
+            self._exact_hits += 1
+        else:
+            self._misses += 1
+
+    def as_dict(self) -> dict[str, Any]:
+        hits = self._exact_hits + self._approximate_hits
+        lookups = max(1, hits + self._misses)
         return {
-            **outcomes,
-            "hit_rate": (self["cache_hits"] + self["approximate_hits"]) / lookups,
-            "exact_hit_rate": self["cache_hits"] / lookups,
-            **{f"{kind}_tokens": self[f"{kind}_tokens"] for kind in TokenKind},
-            "evictions": self["evictions"],
-            **{name: self[name] for name in ("pauses", "guessed_tokens", "accepted_tokens")},
+            "cache_hits": self._exact_hits,
+            "approximate_hits": self._approximate_hits,
+            "cache_misses": self._misses,
+            "hit_rate": hits / lookups,
+            "exact_hit_rate": self._exact_hits / lookups,
+            **{f"{kind}_tokens": self._tokens[kind] for kind in TokenKind},
+            "pauses": self.preemptions,
+            "guessed_tokens": self.draft_tokens,
+            "accepted_tokens": self.accepted_tokens,
         }

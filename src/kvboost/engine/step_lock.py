@@ -1,29 +1,31 @@
-"""Lets many threads use one loop. Whichever caller is waiting runs the next step, for all.
+"""The lock that lets many threads share one engine core, and keeps signals out of a step."""
 
-A thread of the engine's own would bring a second OpenMP team, and two teams slow each other down.
-"""
-
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 
-from kvboost.engine.signals import signals_deferred
 from kvboost.errors import KVBoostError
+
+Handler = Callable[[int, FrameType | None], object]
+
+_SIGNALS = sorted(signal.valid_signals())
 
 
 class StepLock:
-    """First come, first served. At most one of the threads in line is there to run a step."""
+    """A first come, first served lock. At most one of the threads in its queue is there to step."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._line: deque[int] = deque()  # of threads; the first has the loop
+        self._queue: deque[int] = deque()  # thread ids; the first holds the lock
         self._stepper: int | None = None
 
     def step_until(self, ready: Callable[[], object], step: Callable[[], None]) -> None:
-        """Run steps, or wait while another thread does, until `ready` is true."""
+        """Run steps, or wait while another thread runs them, until `ready` returns true."""
         while not ready():
-            with signals_deferred():
+            with _signals_deferred():
                 with self._changed:
                     self._refuse_reentry()
                     if ready():
@@ -32,32 +34,65 @@ class StepLock:
                         self._changed.wait()
                         continue
                     self._stepper = threading.get_ident()
-                with self._turn():
+                with self._acquired():
                     step()
 
     @contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """Have the loop alone."""
-        with signals_deferred(), self._turn():
+    def held(self) -> Iterator[None]:
+        """Hold the lock for a block, during which no other thread runs a step."""
+        with _signals_deferred(), self._acquired():
             yield
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _acquired(self) -> Iterator[None]:
         me = threading.get_ident()
         self._refuse_reentry()
         try:
             with self._changed:
-                self._line.append(me)
-                self._changed.wait_for(lambda: self._line[0] == me)
+                self._queue.append(me)
+                self._changed.wait_for(lambda: self._queue[0] == me)
             yield
         finally:
             with self._changed:
-                self._line.remove(me)
+                self._queue.remove(me)
                 if self._stepper == me:
                     self._stepper = None
                 self._changed.notify_all()
 
     def _refuse_reentry(self) -> None:
         with self._changed:
-            if threading.get_ident() in self._line:
+            if threading.get_ident() in self._queue:
                 raise KVBoostError("the engine cannot be called from inside its own forward pass")
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Delay Python's signal handlers until the block ends, so that Ctrl-C cannot split a step."""
+    if threading.current_thread() is not threading.main_thread():  # handlers run only there
+        yield
+        return
+    handlers: dict[int, Handler] = {}
+    caught: dict[int, FrameType | None] = {}
+    deferring = False
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        # A handler may raise while handlers are being swapped, and leave this one installed.
+        if deferring:
+            caught[number] = frame
+        else:
+            handlers[number](number, frame)
+
+    try:
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)):
+                handlers[number] = handler
+                signal.signal(number, defer)
+        deferring = True
+        yield
+    finally:
+        deferring = False
+        with ExitStack() as delayed:  # every handler runs, even if another raises
+            for arrived, frame in reversed(caught.items()):
+                delayed.callback(handlers[arrived], arrived, frame)
+            for replaced, original in handlers.items():
+                signal.signal(replaced, original)

@@ -19,7 +19,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvboost.api import KVBoost, client_of
 from kvboost.errors import BudgetError, ClosedError, ModelError, OptionError, PromptError
-from kvboost.integrations.external_sampling import Feeding
+from kvboost.integrations.external_sampling import ExternallySampledBatch
 from kvboost.model import check_model, load_tokenizer
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.rope import RopeScaling
@@ -104,13 +104,13 @@ class _Call:
 
     def __init__(self, model: Any, engine: KVBoost, mode: GenerationMode, stack: ExitStack) -> None:
         self._model, self._engine, self._mode, self._stack = model, engine, mode, stack
-        self._feeding: Feeding | None = None
+        self._batch: ExternallySampledBatch | None = None
         self.proxy = copy.copy(model)
         vars(self.proxy)["_prefill"] = self._prefill
         stack.callback(vars(self.proxy).clear)
 
     def completed(self, result: Any) -> Any:
-        if self._feeding and not isinstance(result, Tensor):
+        if self._batch and not isinstance(result, Tensor):
             result["cache"] = _CacheOnDemand(lambda: self._stock_cache(result.sequences[:, :-1]))
         return result
 
@@ -124,16 +124,18 @@ class _Call:
             prompts = [row[kept.bool()].tolist() for row, kept in zip(ids, self._mask, strict=True)]
             most = config.max_length - ids.shape[1]
             with suppress(PromptError, BudgetError, ClosedError, OptionError):
-                feeding = Feeding(client_of(self._engine), prompts, Generation(most, self._mode))
-                self._feeding = self._stack.enter_context(feeding)
-        if not self._feeding:
+                batch = ExternallySampledBatch(
+                    client_of(self._engine), prompts, Generation(most, self._mode)
+                )
+                self._batch = self._stack.enter_context(batch)
+        if not self._batch:
             return type(self._model)._prefill(self.proxy, ids, config, inputs, **named)
         vars(self.proxy)["forward"] = self._forward
         return self._forward(None)
 
     def _forward(self, input_ids: Tensor | None, **_: Any) -> Any:
-        assert self._feeding
-        logits: Any = self._feeding.logits(() if input_ids is None else input_ids[:, -1].tolist())
+        assert self._batch
+        logits: Any = self._batch.logits(() if input_ids is None else input_ids[:, -1].tolist())
         return CausalLMOutputWithPast(logits=logits[:, None])
 
     def _stock_cache(self, ids: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Requests for a caller that wants logits, and picks the tokens itself."""
+"""Runs a batch for a caller that takes logits from the engine and samples for itself."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -7,32 +7,34 @@ import torch
 from torch import Tensor
 
 from kvboost.engine.client import EngineClient
+from kvboost.engine.request import Task
 from kvboost.errors import ContextLengthError
 from kvboost.options import Generation
-from kvboost.sampling.fed import FedReply
 
 
-class Feeding:
+class ExternallySampledBatch:
+    """Its sequences are submitted when the `with` block begins, and aborted when it ends."""
+
     def __init__(
         self, client: EngineClient, prompts: Sequence[list[int]], generation: Generation
     ) -> None:
         self._client = client
-        self._requests = [client.inputs.request(each, generation, FedReply) for each in prompts]
-        self._replies = [x.reply for x in self._requests if isinstance(x.reply, FedReply)]
-        if any(reply.limit < generation.max_new_tokens for reply in self._replies):
-            raise ContextLengthError("the reply may pass the end of the model's context")
+        self._sequences = [
+            client.inputs.for_generation(prompt, generation, Task.EXTERNALLY_SAMPLED)
+            for prompt in prompts
+        ]
+        if any(x.request.max_tokens < generation.max_new_tokens for x in self._sequences):
+            raise ContextLengthError("the output may pass the end of the model's context")
 
     def __enter__(self) -> Self:
-        self._client.loop.arriving.extend(self._requests)
+        self._client.submit(self._sequences)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._client.leave(self._requests)
+        self._client.release(self._sequences)
 
-    def logits(self, tokens: Sequence[int]) -> Tensor:  # [prompts, vocabulary]
-        """After one more token for each prompt; the first time, after none."""
-        for reply, token in zip(self._replies, tokens, strict=bool(tokens)):
-            reply.feed(token)
-        for request in self._requests:
-            self._client.next_piece(request)
-        return torch.stack([reply.logits for reply in self._replies])
+    def logits(self, tokens: Sequence[int]) -> Tensor:  # [prompts, vocab]
+        """Append one token to each sequence and return the next logits. The first call has none."""
+        for sequence, token in zip(self._sequences, tokens, strict=bool(tokens)):
+            self._client.supply_token(sequence, token)
+        return torch.stack([self._client.next_logits(sequence) for sequence in self._sequences])

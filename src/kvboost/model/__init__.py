@@ -10,20 +10,18 @@ from kvboost.model.loaders.pretrained import (
     load_pretrained,
     load_tokenizer,
 )
-from kvboost.model.runner.base import Carry, ModelRunner, Rows, RowsOutput
+from kvboost.model.runner.base import ModelRunner, is_out_of_memory
 from kvboost.model.runner.kv_mover import KVMover
 from kvboost.model.support import check_model
 
 __all__ = [
     "Adapter",
-    "Carry",
     "KVMover",
     "ModelRunner",
-    "Rows",
-    "RowsOutput",
     "check_model",
     "fingerprint",
     "gguf_path",
+    "is_out_of_memory",
     "kv_bytes_per_token",
     "load_adapter",
     "load_model",

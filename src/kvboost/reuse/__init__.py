@@ -1,7 +1,8 @@
-"""Decides what is moved, which of it is repaired, and how the rest is corrected."""
+"""Reuse at any position: what is moved, which of it is repaired, and how the rest is corrected."""
 
-from kvboost.reuse.drift import Correction
-from kvboost.reuse.plan import MovePlan, plan_moves, worth_continuing
-from kvboost.reuse.repair import Repair
+from kvboost.reuse.plan import MovePlan, find_prefix, plan_moves
+from kvboost.reuse.repair import Repair, Stage
+from kvboost.reuse.selection import Selection
+from kvboost.reuse.spans import prompt_spans
 
-__all__ = ["Correction", "MovePlan", "Repair", "plan_moves", "worth_continuing"]
+__all__ = ["MovePlan", "Repair", "Selection", "Stage", "find_prefix", "plan_moves", "prompt_spans"]

@@ -19,7 +19,7 @@ LONG_GAP = 64  # new rows that are worth a step, to have the text before them co
 
 
 @dataclass(frozen=True)
-class Correction:
+class DriftCorrection:
     """Each receiver gains the weighted drift of its group's samples. Both are positions."""
 
     samples: Ints
@@ -30,7 +30,7 @@ class Correction:
     end: int  # it is made once the rows before this position are computed, and before any other
 
 
-def corrections(plan: MovePlan, repaired: Ints) -> list[Correction]:
+def plan_corrections(plan: MovePlan, repaired: Ints) -> list[DriftCorrection]:
     """In the order that they fall due."""
     targets, made = plan.targets, []
     is_repaired = np.isin(targets, repaired)
@@ -43,7 +43,7 @@ def corrections(plan: MovePlan, repaired: Ints) -> list[Correction]:
         receivers = ~is_repaired[part] & (counts[groups] > 0)
         if receivers.any():
             made.append(
-                Correction(
+                DriftCorrection(
                     samples=positions[samples],
                     sample_groups=groups[samples],
                     weights=(1 / (counts + DOUBT)).astype(np.float32),

@@ -1,4 +1,4 @@
-"""Whether moving pays, and what is moved."""
+"""Decides whether approximate KV saves enough to be used, and which tokens are moved."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,30 +6,51 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import ChunkRange, Match
+from kvboost.cache.index import ChunkRange, Match, Prefix
+from kvboost.cache.manager import KVCacheManager, Lookup
 
-FEWEST_QUESTION_ROWS, MOST_QUESTION_ROWS = 16, 64
+MIN_QUESTION_ROWS, MAX_QUESTION_ROWS = 16, 64
 
-# Approximation has to buy something: this many rows, and this share of those left to read.
-LEAST_ROWS_SAVED, LEAST_SHARE_SAVED = 32, 0.2
+# Approximate KV must save this many rows, and this share of the rows left to prefill.
+MIN_ROWS_SAVED, MIN_SHARE_SAVED = 32, 0.2
 
 
 @dataclass(frozen=True)
 class MovePlan:
-    """KV goes from the slots `sources`, read at `origins`, to the positions `targets`."""
+    """The KV in the slots `sources`, computed at positions `origins`, goes to positions `targets`.
+
+    The other arrays hold positions in the prompt, except for `after_seam`.
+    """
 
     targets: Ints
     sources: Ints
     origins: Ints
-    after_seam: Ints  # how far into its span each target lies
-    question: Ints  # the prompt's last rows, which are always computed
-    leading: Ints  # new rows before the first target
-    found: Ints  # the targets, and the rows of the question that could have been
-    pieces: list[ChunkRange]  # that hold the sources
+    after_seam: Ints  # each target's distance from the start of its span
+    question: Ints  # the prompt's last tokens, which are always computed
+    leading: Ints  # the new tokens before the first target
+    found: Ints  # the targets, and the tokens of the question that matched too
+    chunk_ranges: list[ChunkRange]  # the parts of chunks that hold the sources
+
+
+def find_prefix(cache: KVCacheManager, lookup: Lookup) -> Prefix:
+    """Return the cached KV that a prompt uses in place.
+
+    That is its exact prefix, continued by the approximate KV of an earlier turn of the same
+    conversation if that saves enough.
+    """
+    prefix = cache.exact_prefix(lookup)
+    if lookup.allows_moved:
+        longer = cache.index.continued(lookup.namespace, lookup.tokens, prefix)
+        if _saves_enough(len(longer) - len(prefix), len(lookup.tokens) - len(prefix)):
+            prefix = longer
+    return cache.usable_part(prefix, lookup)
 
 
 def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | None:
-    """For a prompt of `length` tokens with KV up to `start`. None means: read the rest."""
+    """Plan the moves for a prompt of `length` tokens that has KV up to position `start`.
+
+    Returns None if the rest of the prompt should be prefilled in full.
+    """
     if not matches:
         return None
     found = np.concatenate([np.arange(match.start, match.end) for match in matches])
@@ -37,11 +58,11 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | 
     origins = np.repeat([m.origin for m in matches], [len(m.slots) for m in matches]) + depth
     sources = np.concatenate([match.slots for match in matches])
 
-    count = int(np.searchsorted(found, length - FEWEST_QUESTION_ROWS))
+    count = int(np.searchsorted(found, length - MIN_QUESTION_ROWS))
     if not count:
         return None
-    question = np.arange(max(found[count - 1] + 1, length - MOST_QUESTION_ROWS), length)
-    if not _pays(count - len(question), length - start):  # the question is read twice
+    question = np.arange(max(found[count - 1] + 1, length - MAX_QUESTION_ROWS), length)
+    if not _saves_enough(count - len(question), length - start):  # the question is run twice
         return None
     return MovePlan(
         targets=found[:count],
@@ -51,14 +72,9 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | 
         question=question,
         leading=np.arange(start, found[0]),
         found=found,
-        pieces=[piece for match in matches for piece in match.pieces],
+        chunk_ranges=[part for match in matches for part in match.pieces],
     )
 
 
-def worth_continuing(exact: int, continued: int, length: int) -> bool:
-    """Whether to use approximate KV that stands in place from `exact` up to `continued`."""
-    return _pays(continued - exact, length - exact)
-
-
-def _pays(saved: int, left: int) -> bool:
-    return saved >= max(LEAST_ROWS_SAVED, LEAST_SHARE_SAVED * left)
+def _saves_enough(rows_saved: int, rows_left: int) -> bool:
+    return rows_saved >= max(MIN_ROWS_SAVED, MIN_SHARE_SAVED * rows_left)

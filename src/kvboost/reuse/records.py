@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
-from kvboost.reuse.plan import MOST_QUESTION_ROWS, MovePlan
+from kvboost.reuse.plan import MAX_QUESTION_ROWS, MovePlan
 
 LEAST_PLACES = 3  # in which the same phrase stands, with a seam or a line break between them
 REACH = 8  # tokens on each side of the word
 
 
-def in_records(plan: MovePlan, tokens: Ints, spelling: Callable[[int], str]) -> NDArray[np.bool_]:
+def in_records(plan: MovePlan, tokens: Ints, token_text: Callable[[int], str]) -> NDArray[np.bool_]:
     """For each target, whether it is near a word of the question that marks such records.
 
     A word does so if most of its uses are in phrases, of three tokens, that recur across seams.
@@ -34,14 +34,14 @@ def in_records(plan: MovePlan, tokens: Ints, spelling: Callable[[int], str]) -> 
         if len(uses) < LEAST_PLACES or place[uses[0]] == place[uses[-1]]:
             return False
         apart = (
-            place[a] != place[b] or any("\n" in spelling(token) for token in text[a:b])
+            place[a] != place[b] or any("\n" in token_text(token) for token in text[a:b])
             for a, b in pairwise(uses)
         )
         return 1 + sum(apart) >= LEAST_PLACES
 
     marked = np.zeros(len(tokens), np.bool_)
-    asked = tokens[np.append(plan.leading[-MOST_QUESTION_ROWS:], plan.question)]
-    for word in (token for token in set(asked.tolist()) if _is_word(spelling(token))):
+    asked = tokens[np.append(plan.leading[-MAX_QUESTION_ROWS:], plan.question)]
+    for word in (token for token in set(asked.tolist()) if _is_word(token_text(token))):
         uses = np.flatnonzero(tokens[:end] == word).tolist()
         phrases: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for use in uses:

@@ -1,63 +1,128 @@
-"""Which moved tokens are recomputed in their new context."""
+"""The repair of one prompt, as a state machine that names what to run and takes the results.
 
-from collections.abc import Callable
+    MOVE -> SCORE -> MEASURE_DRIFT -> RECOMPUTE -> CORRECT_DRIFT
+                           ^              |              |
+                           +--------------|--------------+
+                                          v
+                                        DONE
+
+SCORE is skipped if the strategy has no choice to make. The two drift stages come once for each
+correction, and not at all if there is none.
+"""
+
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kvboost.arrays import Ints
-from kvboost.options import Options, RecomputeStrategy
-from kvboost.reuse.drift import Correction, corrections
-from kvboost.reuse.plan import MovePlan
-from kvboost.reuse.records import in_records
-from kvboost.reuse.scorers import EarlyDeviation, QuestionAttention, Scorer
+from kvboost.reuse.drift import DriftCorrection, plan_corrections
+from kvboost.reuse.scorers import ScoringPass
+from kvboost.reuse.selection import Selection
+from kvboost.step import CorrectDrift, MoveKV, SlotGroups, SumKV
 
-# A strategy is a scorer, and the most of the budget that seams may take before it is asked.
-STRATEGIES: dict[RecomputeStrategy, tuple[Callable[[MovePlan], Scorer], float]] = {
-    RecomputeStrategy.AUTO: (QuestionAttention, 1 / 3),
-    RecomputeStrategy.SELECTIVE: (EarlyDeviation, 1),
-    RecomputeStrategy.CACHEBLEND: (EarlyDeviation, 0),
-}
+
+class Stage(Enum):
+    MOVE = auto()  # copy the matched KV into the sequence's slots, rotating its keys
+    SCORE = auto()  # prefill the new tokens before the first match, then run the scoring pass
+    MEASURE_DRIFT = auto()  # sum the KV of tokens that are about to be repaired
+    RECOMPUTE = auto()  # compute repaired and new tokens in order, up to the next correction
+    CORRECT_DRIFT = auto()  # shift unrepaired KV by the change that the repair made nearby
+    DONE = auto()
 
 
 class Repair:
-    """Spends the budget on the first tokens after each seam, and then on the best scored.
+    """Takes a prompt with moved text from its `MovePlan` to complete KV.
 
-    A text's first token acts as an attention sink where it was read, and must stop being one.
-    `auto` alone also repairs look-alike records, beyond its budget, and corrects what is left.
+    Each stage asks either for one `kv_operation` or for `ready_rows`. The scheduler runs that, and
+    reports back through `finish_operation` or `finish_rows`.
     """
 
-    def __init__(
-        self,
-        plan: MovePlan,
-        tokens: Ints,
-        options: Options,
-        spelling: Callable[[int], str],
-        corrects: bool = True,
-    ) -> None:
-        self.plan, self._corrects = plan, corrects
-        scorer, seams_share = STRATEGIES.get(options.recompute_strategy, (None, 0))
-        self.budget = round(options.recompute_ratio * len(plan.targets)) if scorer else 0
-        self._is_auto = options.recompute_strategy is RecomputeStrategy.AUTO
-        seams = np.count_nonzero(plan.after_seam == 0)
-        per_seam = min(options.recompute_overlap, int(self.budget * seams_share / seams))
-        self._certain = (plan.after_seam < per_seam) | (self.budget == len(plan.targets))
-        if self._is_auto and self.budget:
-            extra = in_records(plan, tokens, spelling) & ~self._certain
-            self.budget = min(len(plan.targets), self.budget + int(np.count_nonzero(extra)))
-            self._certain |= extra | (self.budget == len(plan.targets))
-        has_choice = self.budget > np.count_nonzero(self._certain)
-        self.scorer = scorer(plan) if scorer and has_choice else None
+    def __init__(self, selection: Selection, prompt_length: int, corrects_drift: bool) -> None:
+        self.plan, self.stage = selection.plan, Stage.MOVE
+        self.repaired = selection.certain()  # positions; the scorer's choices join after SCORE
+        self._selection, self._prompt_length = selection, prompt_length
+        self._corrects_drift = corrects_drift and selection.corrects_drift
+        self._pending = self.plan.leading  # the positions still to compute in this stage, ascending
+        self._corrections: list[DriftCorrection] = []
+        self._baseline: Any = None
 
-    def corrections(self) -> list[Correction]:
-        return corrections(self.plan, self.chosen()) if self._is_auto and self._corrects else []
+    @property
+    def scoring_pass(self) -> ScoringPass | None:
+        """The scoring pass, until it has run."""
+        scorer = self._selection.scorer
+        return scorer.scoring_pass if scorer and self.stage in (Stage.MOVE, Stage.SCORE) else None
 
-    def certain(self) -> Ints:
-        """The positions that are repaired whatever the scorer says."""
-        return self.plan.targets[self._certain]
+    @property
+    def num_unscored(self) -> int:
+        """How many tokens the scorer has yet to add to `repaired`."""
+        return self._selection.budget - len(self.repaired)
 
-    def chosen(self) -> Ints:
-        """All the positions to repair, once the scorer has seen its trial."""
-        if not self.scorer:
-            return self.certain()
-        scores = np.where(self._certain, np.inf, self.scorer.scores)
-        return self.plan.targets[np.sort(np.argsort(-scores, kind="stable")[: self.budget])]
+    @property
+    def computed_length(self) -> int:
+        """The length of the prompt's prefix that has no row left to compute."""
+        end = self.plan.targets[0] if self.scoring_pass else self._prompt_length
+        return int(min([end, *self._pending[:1]]))
+
+    @property
+    def unrepaired(self) -> Ints:
+        """The positions whose KV stays approximate, as far as that is decided."""
+        return np.setdiff1d(self.plan.targets, self.repaired, assume_unique=True)
+
+    @property
+    def ready_rows(self) -> Ints:
+        """The positions that may be computed now, in order."""
+        if self.stage is Stage.RECOMPUTE and self._corrections:
+            return self._pending[: np.searchsorted(self._pending, self._corrections[0].end)]
+        return self._pending if self.stage in (Stage.SCORE, Stage.RECOMPUTE) else self._pending[:0]
+
+    def kv_operation(self, slots: Ints) -> MoveKV | SumKV | CorrectDrift | None:
+        """Return the operation on the sequence's `slots` that this stage needs, if any."""
+        if self.stage is Stage.MOVE:
+            plan = self.plan
+            return MoveKV(plan.sources, slots[plan.targets], plan.origins, plan.targets)
+        if self.stage not in (Stage.MEASURE_DRIFT, Stage.CORRECT_DRIFT):
+            return None
+        due = self._corrections[0]
+        samples = SlotGroups(slots[due.samples], due.samples, due.sample_groups)
+        if self.stage is Stage.MEASURE_DRIFT:
+            return SumKV(samples, len(due.weights))
+        receivers = SlotGroups(slots[due.receivers], due.receivers, due.receiver_groups)
+        return CorrectDrift(samples, self._baseline, due.weights, receivers)
+
+    def finish_operation(self, kv_sums: Any) -> None:
+        """Go on after `kv_operation` has run. `kv_sums` is the result of a `SumKV`."""
+        if self.stage is Stage.MEASURE_DRIFT:
+            self._baseline, self.stage = kv_sums, Stage.RECOMPUTE
+        elif self.stage is Stage.CORRECT_DRIFT:
+            self._baseline = None
+            self._recompute_with(self._corrections[1:])
+        elif scoring := self.scoring_pass:
+            self._pending, self.stage = np.append(self._pending, scoring.rows), Stage.SCORE
+        else:
+            self._finish_selection()
+
+    def finish_rows(self, count: int, scores: ArrayLike | None) -> None:
+        """Go on after `count` of the `ready_rows` have run. `scores` belong to the last ones."""
+        done, self._pending = self._pending[:count], self._pending[count:]
+        if (scorer := self._selection.scorer) and scores is not None:
+            values = np.asarray(scores)
+            scorer.observe(done[-len(values) :], values)
+        if len(self.ready_rows):
+            return
+        if self.stage is Stage.SCORE:
+            self._finish_selection()
+        else:
+            self.stage = Stage.CORRECT_DRIFT if self._corrections else Stage.DONE
+
+    def _finish_selection(self) -> None:
+        self.repaired = self._selection.chosen()
+        rest = np.arange(self.plan.targets[0], self._prompt_length)
+        self._pending = np.append(self._pending, np.setdiff1d(rest, self.unrepaired, True))
+        corrections = plan_corrections(self.plan, self.repaired) if self._corrects_drift else []
+        self._recompute_with(corrections)
+
+    def _recompute_with(self, corrections: list[DriftCorrection]) -> None:
+        self._corrections = corrections
+        self.stage = Stage.MEASURE_DRIFT if corrections else Stage.RECOMPUTE

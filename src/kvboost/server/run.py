@@ -1,13 +1,13 @@
-"""A job's replies, as they come."""
+"""Streams a job's completions, in the same way for every protocol."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvboost.api import AsyncStream
+from kvboost.api import TokenDelta
+from kvboost.api.serving import ServedStream
 from kvboost.chat.tools import Call, CallReader
-from kvboost.engine.outputs import TokenDelta
-from kvboost.results import GenerationResult, Logprob, TokenKind
+from kvboost.results import GenerationResult, Logprob
 
 
 @dataclass(frozen=True)
@@ -15,18 +15,18 @@ class Usage:
     prompt: int
     cached: int
     moved: int
-    kept: int  # of the prompt, because the request asked for it
+    kept: int  # prompt tokens that are evicted last, because the request asked for it
     generated: int
     exact: bool
 
 
 class Choice:
-    """One reply. `calls` are known once it has ended."""
+    """One completion of a job. Its tool `calls` are known once it has ended."""
 
     def __init__(
         self,
         index: int,
-        stream: AsyncStream,
+        stream: ServedStream,
         reader: CallReader,
         most_calls: int | None,
         mute: bool,
@@ -39,12 +39,11 @@ class Choice:
 
     @property
     def prompt(self) -> list[int]:
-        return list(self.stream.request.asked.tolist())
+        return list(self.stream.prompt.token_ids.tolist())
 
     @property
     def prompt_logprobs(self) -> list[Logprob]:
-        reply = self.stream.request.reply
-        return reply.prompt_logprobs if reply else []
+        return self.stream.prompt.logprobs
 
     @property
     def result(self) -> GenerationResult:
@@ -67,7 +66,7 @@ class Choice:
 class Step(NamedTuple):
     choice: Choice
     piece: TokenDelta | None  # None ends the choice
-    text: str  # that is not part of a call
+    text: str  # without any text that belongs to a tool call
 
 
 class Run:
@@ -78,12 +77,12 @@ class Run:
         ended: Callable[[GenerationResult], None],
         model: str,
     ) -> None:
-        self.model = model  # or the adapter, by its name
+        self.model = model  # the name of the model, or of the adapter
         self.choices, self._n, self._ended = choices, n, ended
         self._steps: list[Step] = []
 
     async def begin(self) -> None:
-        """Wait for the first tokens, so that reuse is known and a refusal still has a status."""
+        """Wait for the first tokens, so that reuse is known and errors keep their HTTP status."""
         for choice in self.choices:
             choice.stream.start()
         self._steps = [await choice.advance() for choice in self.choices]
@@ -102,17 +101,14 @@ class Run:
 
     @property
     def usage(self) -> Usage:
-        """So far. A prompt counts once, however many replies it has."""
-        requests = [choice.stream.request for choice in self.choices]
-        firsts = requests[:: self._n]
-        moved = sum(each.count(TokenKind.MOVED) for each in firsts)
+        """The token counts so far. A prompt counts once, however many completions it has."""
+        prompts = [choice.stream.prompt for choice in self.choices]
+        distinct = prompts[:: self._n]
         return Usage(
-            prompt=sum(len(each.asked) for each in firsts),
-            cached=sum(each.count(TokenKind.EXACT) for each in firsts) + moved,
-            moved=moved,
-            kept=sum(
-                each.reply.generation.keep_tokens for each in firsts if each.reply and each.stores
-            ),
+            prompt=sum(len(prompt.token_ids) for prompt in distinct),
+            cached=sum(prompt.cached_tokens for prompt in distinct),
+            moved=sum(prompt.moved_tokens for prompt in distinct),
+            kept=sum(prompt.kept_tokens for prompt in distinct),
             generated=sum(len(choice.pieces) for choice in self.choices),
-            exact=all(each.is_exact for each in requests),
+            exact=all(prompt.exact for prompt in prompts),
         )

@@ -27,7 +27,7 @@ def test_what_was_computed_after_quantized_kv_is_not_exact_either(serve, tmp_pat
     engine.flush()
     for path in tmp_path.rglob("*.kv"):
         path.unlink()
-    cache = engine._client.loop.cache
+    cache = engine._client.core.cache
     cache._drop(next(chunk for chunk in cache.index if chunk.position == 0))
     assert engine.generate(text(0, 128), 1).exact
     result = engine.generate(text(0, 300), 1)
@@ -56,9 +56,9 @@ def test_a_conversation_grows_in_the_tier_and_no_token_is_quantized_twice(
             engine.close()
             engine = serve(**options)
             continue
-        with engine._client.alone() as loop:
-            for chunk in list(loop.cache.index):
-                loop.cache._evict(chunk, sinks=True)
+        with engine._client.between_steps() as core:
+            for chunk in list(core.cache.index):
+                core.cache._evict(chunk, demote=True)
     assert found == [0, 47, 94, 141, 188]
     assert len(encoded) == 5 * 50
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from kvboost import BudgetError, ChunkStrategy, Eviction, KVBoost, TokenKind
-from kvboost.cache.store.host import OwnMemory
+from kvboost.cache.store.host_memory import HostMemory
 from tests.models import text
 
 SLOTS, TOKEN_BYTES, QUOTA, PIECE = 330, 384, 150_000, 40
@@ -28,7 +28,7 @@ def tokens_of(pieces):
     return [token for piece in pieces for token in [piece, *text(piece, PIECE - 2), 10 + piece]]
 
 
-def test_any_history_keeps_the_books(model, tokenizer, valkey, tmp_path, skip_ahead):
+def test_any_history_keeps_the_reference_counts(model, tokenizer, valkey, tmp_path, skip_ahead):
     loaded = {"host": 0, "disk": 0, "remote": 0}
 
     class Machine(RuleBasedStateMachine):
@@ -117,20 +117,20 @@ def test_any_history_keeps_the_books(model, tokenizer, valkey, tmp_path, skip_ah
             }[what]()
 
         @invariant()
-        def the_books_balance(self):
+        def references_add_up(self):
             self.engine.flush()
             began = time.time()
-            stats, cache = self.engine.cache_stats(), self.engine._client.loop.cache
+            stats, cache = self.engine.cache_stats(), self.engine._client.core.cache
             references, host = np.zeros(SLOTS, np.int32), cache.tiers._host_tier
             for chunk in cache.index:
                 references[chunk.slots] += 1
                 assert chunk.expires > began
-            if host and isinstance(host.memory, OwnMemory):
+            if host and isinstance(host.memory, HostMemory):
                 assert sum(map(len, host._placed.values())) <= self.options["max_host_bytes"]
             elif host:
                 for slots, _ in host._placed.values():
                     references[slots] += 1
-            assert np.array_equal(references, cache.pool.slots._references)
+            assert np.array_equal(references, cache._allocator._references)
             assert stats["free_slots"] + stats["cached_slots"] == SLOTS
             assert stats["hot_chunks"] <= (self.options["max_chunks"] or SLOTS)
             assert sum(path.stat().st_size for path in tmp_path.rglob("*.kv")) <= QUOTA

@@ -209,10 +209,10 @@ def test_a_tier_that_is_measured_slower_than_computing_is_passed_over(serve, tmp
         for seed in range(3):
             first.warm(text(seed, 100))
     engine = serve(disk_cache_dir=tmp_path)
-    tiers, clock = engine._client.loop.cache.tiers, time.monotonic
+    tiers, clock = engine._client.core.cache.tiers, time.monotonic
     assert engine.generate(text(0, 100), 1).cached_tokens == 99
-    tiers.computing.add(1, 1000)
-    tiers._outside[0].load_cost.add(100, 1000)
+    tiers.prefill_cost.add(1, 1000)
+    tiers._persistent[0].load_cost.add(100, 1000)
     assert engine.generate(text(1, 100), 1).cached_tokens == 0
     monkeypatch.setattr(costs.time, "monotonic", lambda: clock() + 31)
     assert engine.generate(text(2, 100), 1).cached_tokens == 99
@@ -256,8 +256,8 @@ def test_bad_options_are_named_without_their_passwords(serve, bad):
 def test_pages_that_are_given_back_were_copied_for_their_writes(serve, model, tmp_path, gate):
     engine, opened = serve(disk_cache_dir=tmp_path), gate("put")
     engine.warm(text(0, 600))
-    with engine._client.alone() as loop:
-        loop.cache.shrink(600, list)
+    with engine._client.between_steps() as core:
+        core.cache.shrink(600)
     opened.set()
     engine.close()
     result = serve(disk_cache_dir=tmp_path).generate(text(0, 601), 1)

@@ -20,7 +20,14 @@ from kvboost.results import GenerationResult
 from kvboost.sampling.divergence import divergence
 
 BATCH = 12  # replies that are decoded together
-DECIDING = ("engine", "index", "kernels", "kv", "model", "reuse")  # what a reused answer rests on
+DECIDING = (
+    "cache",
+    "engine",
+    "kernels",
+    "model",
+    "reuse",
+    "sampling",
+)  # what a reused answer rests on
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,7 @@ class Examiner:
         missing = [number for number, entry in enumerate(kept) if not entry]
         with client_of(self._engine).private_namespace() as own:  # a common prefix is read once
             results = self._ask(
-                [cases[n] for n in missing], GenerationMode.PREFIX_CACHE, namespace=own
+                [cases[n] for n in missing], GenerationMode.PREFIX_CACHE, tenant=own
             )
         for number, result in zip(missing, results, strict=True):
             value = {"text": result.output_text, "tokens": result.token_ids}
@@ -111,23 +118,25 @@ class Examiner:
         for case in cases:
             for text in case.seen:
                 self._engine.warm(text, cache_salt=case.corpus)
-        with client_of(self._engine).alone() as loop:
+        with client_of(self._engine).between_steps() as core:
             for corpus in {case.corpus for case in cases}:
-                loop.cache.quantize(namespace_of(corpus))
-        return self._ask(cases, GenerationMode.CHUNK_KV_REUSE, repair=setting, keeps=False)
+                core.cache.quantize(namespace_of(corpus))
+        return self._ask(
+            cases, GenerationMode.CHUNK_KV_REUSE, repair_options=setting, read_only=True
+        )
 
     def _ask(
         self, cases: Sequence[Case], mode: GenerationMode, **fields: Any
     ) -> list[GenerationResult]:
         client, entered = client_of(self._engine), time.perf_counter()
-        requests = [
-            client.inputs.request(
+        sequences = [
+            client.inputs.for_generation(
                 case.prompt,
                 Generation(case.reply_tokens, mode, stop=case.stop, cache_salt=case.corpus),
-                counted=False,
+                in_stats=False,
                 **fields,
             )
             for case in cases
         ]
-        client.finish(requests)
-        return [request.result(entered) for request in requests]
+        client.run(sequences)
+        return [sequence.output.result(entered) for sequence in sequences]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,22 @@ import torch
 from kvboost.bench.simulate.traffic import Visit, made_up
 from kvboost.cache.index import Chunker
 from kvboost.cache.manager import KVCacheManager
-from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
-from kvboost.cache.store.codec import Codec
-from kvboost.cache.store.tiered import TieredStore
+from kvboost.cache.storage import Loss, NullStorage
 from kvboost.engine import policy
-from kvboost.engine.request import Request
-from kvboost.engine.sequence import Sequence as Running
-from kvboost.options import GenerationMode, Options, RecomputeStrategy
-from kvboost.reuse import Repair, plan_moves
+from kvboost.engine.request import Request, Task
+from kvboost.engine.sequence import Residency
+from kvboost.engine.sequence import Sequence as EngineSequence
+from kvboost.options import Generation, GenerationMode, Options, RecomputeStrategy
+from kvboost.reuse import Repair, Selection, find_prefix, plan_moves
+from kvboost.rope import RopeScaling
+from kvboost.step import RowsOutput
 
 FIRST_REPLY = 1 << 32  # the number of a text that no prompt has
 MODES = GenerationMode.CHUNK_KV_REUSE, GenerationMode.PREFIX_CACHE
-SHAPE = KVCacheSpec.uniform(num_layers=1, kv_heads=1, head_dim=1, dtype=torch.bfloat16)
+GENERATION = Generation()
+NO_OUTPUT: Any = None  # a replay samples nothing
+SPEC = KVCacheSpec.uniform(num_layers=1, kv_heads=1, head_dim=1, dtype=torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -55,48 +57,49 @@ def simulate(
 
 
 class Replay:
+    """Does the scheduler's bookkeeping for one request at a time, in a cache that holds no KV."""
+
     def __init__(self, cache_tokens: int, options: Options, mode: GenerationMode) -> None:
-        pool = KVPool(SHAPE, cache_tokens * SHAPE.bytes_per_token, torch.device("meta"))
-        tiers = TieredStore(pool, Codec(SHAPE, 16, np.empty(0, np.float32)), b"", None, ())
-        self.cache = KVCacheManager(
-            pool, tiers, Chunker(options.chunk_size, options.chunk_strategy), options
-        )
-        self.found = self.used = self.refused = self._replies = 0
+        chunker = Chunker(options.chunk_size, options.chunk_strategy)
+        self.cache = KVCacheManager(NullStorage(SPEC, cache_tokens), chunker, options)
+        self.found = self.used = self.refused = self._outputs = 0
         self._mode = mode
-        # A repaired token takes a slot as a moved one does, so none is chosen.
+        # A repaired token takes a slot just as a moved one does, so none is selected.
         self._options = replace(options, recompute_strategy=RecomputeStrategy.NONE)
 
     def serve(self, visit: Visit) -> None:
-        cache, slots = self.cache, self.cache.pool.slots
-        reply: Any = SimpleNamespace(limit=max(1, visit.reply_tokens), scores_prompt=False)
-        request = Request(visit.tokens(), b"", self._mode, reply)
-        if request.most_slots > slots.total:
+        cache, prompt = self.cache, visit.tokens()
+        max_tokens = max(1, visit.reply_tokens)
+        request = Request(prompt, Task.GENERATE, GENERATION, self._mode, max_tokens=max_tokens)
+        if request.max_slots > cache.num_slots:
             self.refused += 1
             return
-        prefix = cache.prefix(request)
-        matches = cache.matches(request, prefix)
-        plan = plan_moves(matches, len(prefix), len(request.prompt))
-        held = np.unique(np.append(prefix.slots, plan.sources)) if plan else prefix.slots
-        if not policy.fits([policy.Claim(held, request.claimed_slots - len(prefix))], slots.total):
-            plan, held = None, prefix.slots
-        cache.index.touch(prefix.chunks, plan.pieces if plan else ())
+        sequence = EngineSequence(request, NO_OUTPUT, RopeScaling())
+        prefix = find_prefix(cache, sequence.lookup)
+        matches = cache.moved_matches(sequence.lookup, len(prefix))
+        if plan := plan_moves(matches, len(prefix), len(prompt)):
+            needed = min(request.max_slots, len(prompt) + policy.OUTPUT_HEADROOM) - len(prefix)
+            claim = policy.Claim(np.append(prefix.slots, plan.sources), needed)
+            plan = plan if policy.fits([claim], cache.num_slots) else None
+        cache.index.touch(prefix.chunks, plan.chunk_ranges if plan else ())
 
-        slots.share(held)
-        slots.share(prefix.slots)
-        fresh = cache.take(len(request.prompt) - len(prefix), lambda: [held])
-        slots.release(held)
-        repair = Repair(plan, request.prompt, self._options, str) if plan else None
-        running = Running(request, prefix, fresh, repair)
-        self._store(running)
-        if count := reply.limit - 1:  # a reply's last token is never read
-            self._replies += 1
-            taken = cache.take(count, lambda: [running.slots])
-            running.append(made_up(FIRST_REPLY + self._replies, count), taken)
-            self._store(running)
-        slots.release(running.slots)
+        table = cache.open_table(prefix.slots, plan.sources if plan else None, Loss.NONE)
+        cache.extend(table, len(prompt) - len(prefix))
+        cache.release_move_sources(table)
+        repair = None
+        if plan:
+            repair = Repair(Selection(plan, prompt, self._options, str), len(prompt), False)
+            repair.finish_operation(None)
+        sequence.start(Residency(table, prefix, repair))
+        sequence.advance(sequence.num_ready_rows, RowsOutput(None))
+        sequence.start_decoding()
+        cache.store(sequence.computed_kv())
+        if count := max_tokens - 1:  # the last output token needs no KV
+            self._outputs += 1
+            cache.extend(table, count)
+            sequence.append(made_up(FIRST_REPLY + self._outputs, count))
+            sequence.advance(count, RowsOutput(None))
+            cache.store(sequence.computed_kv())
+        cache.free(table)
         self.found += len(prefix) + sum(len(match.slots) for match in matches)
         self.used += len(prefix) + (len(plan.found) if plan else 0)
-
-    def _store(self, running: Running) -> None:
-        running.pending, running.prompt_is_read = running.pending[:0], True
-        self.cache.store(running.reading())

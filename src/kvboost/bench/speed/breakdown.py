@@ -13,23 +13,30 @@ from kvboost.bench.speed.race import Report
 from kvboost.bench.speed.workloads import Workload
 from kvboost.cache.manager import KVCacheManager
 from kvboost.chat.prompts import PromptEncoder
-from kvboost.engine import sequence
-from kvboost.engine.outputs import Reply
-from kvboost.engine.prefetch import Loader
-from kvboost.engine.running import Running
-from kvboost.engine.scheduler import Admission
+from kvboost.engine import core, scheduler
+from kvboost.engine.outputs import OutputState
+from kvboost.engine.prefetch import Prefetcher
 from kvboost.model import KVMover, ModelRunner
-from kvboost.reuse import Repair
+from kvboost.reuse import Repair, Selection
 
-METHODS: dict[str, list[tuple[type, str]]] = {
+METHODS: dict[str, list[tuple[object, str]]] = {
     "tokenize": [(PromptEncoder, "encode")],
-    "match": [(KVCacheManager, "prefix"), (Admission, "_plan")],
-    "load": [(Running, "take"), (Loader, "look_ahead"), (Loader, "wait"), (Loader, "promote")],
-    "rotate": [(KVMover, "move"), (sequence.Sequence, "correct")],
-    "choose": [(Repair, "__init__"), (sequence.Sequence, "advance")],  # and the passes of a trial
+    "match": [
+        (scheduler, "find_prefix"),
+        (scheduler, "plan_moves"),
+        (KVCacheManager, "moved_matches"),
+    ],
+    "load": [
+        (KVCacheManager, "extend"),
+        (Prefetcher, "start_next"),
+        (Prefetcher, "wait"),
+        (Prefetcher, "promote"),
+    ],
+    "rotate": [(KVMover, "move"), (KVMover, "sum_groups"), (KVMover, "shift_groups")],
+    "choose": [(Selection, "__init__"), (Repair, "finish_rows")],  # and the scoring pass
     "compute": [(ModelRunner, "run")],
-    "sample": [(Reply, "extend")],
-    "store": [(Running, "store")],
+    "sample": [(core, "sample_batch"), (OutputState, "add_token")],
+    "store": [(KVCacheManager, "store")],
 }
 STAGES = (*METHODS, "other")
 
@@ -58,14 +65,18 @@ def stages_timed() -> Iterator[dict[str, float]]:
     """Milliseconds in each stage, once the block ends. Nothing else may use an engine meanwhile."""
     stages = dict.fromkeys(STAGES, 0.0)
 
+    depth = 0  # a timed function that another one calls counts toward the outer one's stage
+
     def timed(stage: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(own: Any, *given: Any, **named: Any) -> Any:
-            is_trial = stage == "compute" and any(
-                r.early_exit or r.segment.scored_queries for r in given[0]
+        def call(*arguments: Any, **named: Any) -> Any:
+            nonlocal depth
+            is_scoring = stage == "compute" and any(
+                rows.early_exit or rows.segment.scored_queries for rows in arguments[1]
             )
-            start = time.perf_counter()
-            result = method(own, *given, **named)
-            stages["choose" if is_trial else stage] += 1000 * (time.perf_counter() - start)
+            start, depth = time.perf_counter(), depth + 1
+            result = method(*arguments, **named)
+            if not (depth := depth - 1):
+                stages["choose" if is_scoring else stage] += 1000 * (time.perf_counter() - start)
             return result
 
         return call

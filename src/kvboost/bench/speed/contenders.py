@@ -37,7 +37,7 @@ class Ours:
 
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
-        client_of(engine).loop.speculator.is_on = False  # no peer guesses
+        client_of(engine).core.scheduler.speculator.enabled = False  # no peer guesses
         self.results: list[GenerationResult] = []  # of the last run
 
     def suits(self, workload: Workload) -> bool:

@@ -7,11 +7,10 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from kvboost.cache.pool import HostKV
 from kvboost.cache.spec import KVCacheSpec
+from kvboost.cache.storage import HostKV
 
 GROUPS = {8: 64, 4: 32}  # values that share a scale and a least value, by their bits
 HALF = np.dtype("<f2")
@@ -43,7 +42,7 @@ class Codec:
         """`position` is that of the first token."""
         if not self.lossy:
             return kv.tobytes()
-        floats = _widened(kv, self.spec.dtype)
+        floats = _widened(kv, self.spec.numpy_dtype)
         keys, values = self._turned(floats[:, 0], position, -1), floats[:, 1]
         pairs = zip((keys, values), self._grouped(kv.shape[3]), strict=True)
         return b"".join(_quantized(x.reshape(shape), self.bits) for x, shape in pairs)
@@ -60,7 +59,9 @@ class Codec:
             _expanded(part, shape, self.bits).reshape(layers, heads, tokens, width)
             for part, shape in ((data, first), (data[self.key_size(tokens) :], second))
         )
-        return _narrowed(np.stack([self._turned(keys, position, 1), values], 1), self.spec.dtype)
+        return _narrowed(
+            np.stack([self._turned(keys, position, 1), values], 1), self.spec.numpy_dtype
+        )
 
     def _grouped(self, tokens: int) -> list[tuple[int, int, int]]:
         """The shapes of the keys and of the values, with groups running along the middle."""
@@ -108,13 +109,13 @@ def _spread(of_groups: NDArray[Any], length: int, bits: int) -> Floats:
     return of_groups.astype(np.float32).repeat(GROUPS[bits], 1)[:, :length]
 
 
-def _widened(kv: HostKV, dtype: torch.dtype) -> Floats:
-    if dtype == torch.bfloat16:
+def _widened(kv: HostKV, dtype: np.dtype[Any]) -> Floats:
+    if dtype == np.uint16:  # bfloat16
         return (kv.astype(np.uint32) << 16).view(np.float32)
     return kv.astype(np.float32)
 
 
-def _narrowed(x: Floats, dtype: torch.dtype) -> HostKV:
-    if dtype == torch.bfloat16:
+def _narrowed(x: Floats, dtype: np.dtype[Any]) -> HostKV:
+    if dtype == np.uint16:  # bfloat16
         return ((x.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
-    return x.astype(np.float16) if dtype == torch.float16 else x
+    return x.astype(dtype, copy=False)

@@ -7,12 +7,13 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import torch
 
+from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.memory import default_budget
-from kvboost.cache.pool import KVPool
 from kvboost.cache.store.breaker import log
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.disk import Disk
-from kvboost.cache.store.host import Host, OwnMemory, PoolMemory
+from kvboost.cache.store.host import Host, PoolMemory
+from kvboost.cache.store.host_memory import HostMemory
 from kvboost.cache.store.tier import Lasting
 from kvboost.cache.store.tier_client import TierClient
 from kvboost.cache.store.tiered import TieredStore
@@ -21,27 +22,29 @@ from kvboost.extras import require_extra
 from kvboost.options import Options
 
 
-def open_store(options: Options, pool: KVPool, codec: Codec, identity: bytes) -> TieredStore:
-    """`identity` stands for the model and its arithmetic."""
+def open_tiers(
+    options: Options, device: torch.device, codec: Codec, identity: bytes, manager: KVCacheManager
+) -> TieredStore:
+    """Open the tiers below a pool on `device`. `identity` names the model and its arithmetic."""
     space = blake2b(b"%d:%b" % (codec.bits, identity), digest_size=16, person=b"space").digest()
-    host, outside = _host(options, pool, codec), []
+    persistent = []
     if options.disk_cache_dir:
         try:
             disk = Disk(folder_named(options.disk_cache_dir), space, options.max_disk_bytes)
         except StorageError as error:
             log.warning("the disk cache is not used: %a", str(error))
         else:
-            outside.append(shelf := TierClient("disk", disk, space, codec))
-            with shelf.writing.guarding():
+            persistent.append(client := TierClient("disk", disk, space, codec))
+            with client.writing.guarding():
                 disk.trim()
     if url := options.remote_cache:
         remote = open_remote(url, space, options.remote_ttl)
-        outside.append(
+        persistent.append(
             TierClient("remote", remote, space, codec, secrets_of(url), options.remote_ttl)
         )
-    return TieredStore(
-        pool, codec, space, TierClient("host", host, space, codec) if host else None, outside
-    )
+    host = _host(options, device, codec, manager)
+    host_client = TierClient("host", host, space, codec) if host else None
+    return TieredStore(manager.storage, manager.loss, codec, space, host_client, persistent)
 
 
 def check_tiers(options: Options) -> None:
@@ -61,11 +64,13 @@ def folder_named(name: str) -> Path:
     return path
 
 
-def _host(options: Options, pool: KVPool, codec: Codec) -> Host | None:
-    if options.max_host_bytes or pool.kv.is_cuda:
+def _host(
+    options: Options, device: torch.device, codec: Codec, manager: KVCacheManager
+) -> Host | None:
+    if options.max_host_bytes or device.type == "cuda":
         budget = options.max_host_bytes or default_budget(torch.device("cpu"))
-        return Host(OwnMemory(budget, pool.kv.device))
-    return Host(PoolMemory(pool)) if codec.lossy else None
+        return Host(HostMemory(budget, device))
+    return Host(PoolMemory(manager)) if codec.lossy else None
 
 
 def open_remote(url: str, space: bytes, lifetime: float) -> Lasting:

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from kvboost.arrays import Ints
-from kvboost.cache.pool import KVPool
+from kvboost.cache.storage import KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
 from kvboost.cache.store.tier import Address, Put
 
@@ -24,53 +23,37 @@ class Memory(Protocol):
     def free(self, placed: Any) -> None: ...
 
 
-class OwnMemory:
-    """Beside the pool, and pinned if that is on a CUDA device."""
+class SlotLender(Protocol):
+    """The part of the cache manager through which records get slots of the pool."""
 
-    def __init__(self, budget: int, device: torch.device) -> None:
-        self.total, self._used, self._pinned = budget, 0, device.type == "cuda"
+    storage: KVStorage
 
-    def place(self, record: Bytes) -> memoryview | None:
-        if self._used + len(record) > self.total:
-            return None
-        array = torch.empty(len(record), dtype=torch.uint8, pin_memory=self._pinned).numpy()
-        array[:] = np.frombuffer(record, np.uint8)
-        self._used += len(record)
-        return array.data
+    def lend(self, count: int) -> Ints | None: ...
 
-    def read(self, placed: memoryview) -> Bytes:
-        return placed
-
-    def free(self, placed: memoryview) -> None:
-        self._used -= len(placed)
+    def reclaim(self, slots: Ints) -> None: ...
 
 
 class PoolMemory:
-    """The pool's own slots, as bytes. On a CPU, one budget then bounds plain and quantized KV."""
+    """Keeps records in slots of the pool, so that one budget bounds plain and quantized KV."""
 
-    def __init__(self, pool: KVPool) -> None:
-        self._pool, self.total = pool, pool.slots.total * pool.spec.bytes_per_token
-        self.slots = 0  # how many it holds
+    def __init__(self, lender: SlotLender) -> None:
+        self._lender, self._storage = lender, lender.storage
+        self.total = self._storage.num_slots * self._storage.spec.bytes_per_token
 
     def place(self, record: Bytes) -> tuple[Ints, int] | None:
-        spec = self._pool.spec
+        spec = self._storage.spec
         count = -(-len(record) // spec.bytes_per_token)
-        if count > self._pool.slots.free:
+        if (slots := self._lender.lend(count)) is None:
             return None
-        slots, padded = self._pool.take(count), bytes(record).ljust(count * spec.bytes_per_token)
-        kv = np.frombuffer(padded, spec.numpy_dtype).reshape(
-            spec.num_layers, 2, spec.kv_heads, count, -1
-        )
-        self._pool.write(slots, kv)
-        self.slots += count
+        padded = np.frombuffer(bytes(record).ljust(count * spec.bytes_per_token), spec.numpy_dtype)
+        self._storage.write(slots, padded.reshape(spec.num_layers, 2, spec.kv_heads, count, -1))
         return slots, len(record)
 
     def read(self, placed: tuple[Ints, int]) -> Bytes:
-        return self._pool.read(placed[0]).ravel().view(np.uint8)[: placed[1]].data
+        return self._storage.read(placed[0]).ravel().view(np.uint8)[: placed[1]].data
 
     def free(self, placed: tuple[Ints, int]) -> None:
-        self._pool.slots.release(placed[0])
-        self.slots -= len(placed[0])
+        self._lender.reclaim(placed[0])
 
 
 class Host:

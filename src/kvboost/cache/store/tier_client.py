@@ -10,7 +10,7 @@ from typing import Any
 
 from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
-from kvboost.cache.pool import HostKV
+from kvboost.cache.storage import HostKV
 from kvboost.cache.store.breaker import Breaker, log
 from kvboost.cache.store.catalog import Catalog, Entry
 from kvboost.cache.store.codec import Codec

@@ -1,12 +1,16 @@
-"""All the tiers together. Only the step loop's thread calls it, except for `flush`."""
+"""All the tiers together, as the cache manager uses them."""
 
 import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from kvboost.arrays import Ints
 from kvboost.cache.index import COPY, Chunk, ComputedKV
-from kvboost.cache.pool import HostKV, KVPool, Loss
+from kvboost.cache.storage import HostKV, KVStorage, Loss
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import Cost
 from kvboost.cache.store.fetch import Fetch, FetchRequest
@@ -15,104 +19,108 @@ from kvboost.cache.store.record import Bytes, RecordHeader, write_record
 from kvboost.cache.store.tier_client import PATIENCE, Loaded, TierClient
 from kvboost.cache.store.writer import Job, Writer
 
-PRIVATE = b"private:"  # namespaces that begin so never leave the pool
+PRIVATE = b"private:"  # KV of a namespace that starts with this never leaves the pool
 
 
 class TieredStore:
-    """A chunk goes to the `outside` tiers when it is cached, and to the `host` when evicted."""
+    """Writes a chunk to the `persistent` tiers when it is cached, and to `host` when it is evicted.
+
+    Only the thread that runs the step may call it, except for `flush`.
+    """
 
     def __init__(
         self,
-        pool: KVPool,
+        storage: KVStorage,
+        loss: NDArray[np.uint8],  # each slot's `Loss`, which the cache manager keeps up to date
         codec: Codec,
-        space: bytes,
+        fingerprint: bytes,
         host: TierClient | None,
-        outside: Sequence[TierClient],
+        persistent: Sequence[TierClient],  # the disk, then the remote store
     ) -> None:
-        self.codec, self.computing = codec, Cost()  # of a row of a prompt
-        self._pool, self._space, self._host, self._outside = pool, space, host, outside
-        self._shelves = [*([host] if host else []), *outside]
+        self.codec, self.prefill_cost = codec, Cost()  # seconds for each prompt token
+        self._storage, self._loss, self._fingerprint = storage, loss, fingerprint
+        self._host, self._persistent = host, persistent
+        self._clients = [*([host] if host else []), *persistent]
         self._record_of = partial(_record_of, codec)
-        self._writer = Writer(pool, outside, self._record_of)
-        pool.before_reuse = self._writer.vacate if outside else None
-        self._catch_up(outside)
+        self._writer = Writer(storage, persistent, self._record_of)
+        self._catch_up(persistent)
+
+    @classmethod
+    def empty(cls, storage: KVStorage) -> Self:
+        """Build a store with no tiers."""
+        codec = Codec(storage.spec, 16, np.empty(0, np.float32))
+        return cls(storage, np.empty(0, np.uint8), codec, b"", None, ())
 
     def __bool__(self) -> bool:
-        return bool(self._shelves)
+        return bool(self._clients)
 
-    def fetch(self, need: FetchRequest) -> Fetch:
-        fetch = Fetch(need, self.computing)
+    def fetch(self, request: FetchRequest) -> Fetch:
+        """Load from the host tier at once, and from the others in a background thread."""
+        fetch = Fetch(request, self.prefill_cost)
         if self._host:
             fetch.from_host(self._host)
-        if self._outside:
-            arguments = self._outside, self._promote
+        if self._persistent:
+            arguments = self._persistent, self._copy_to_nearer_tiers
             threading.Thread(
                 None, fetch.from_outside, "kvboost-fetch", arguments, daemon=True
             ).start()
         else:
-            fetch.from_outside((), self._promote)
+            fetch.from_outside((), self._copy_to_nearer_tiers)
         return fetch
 
-    def save(self, chunks: Iterable[Chunk]) -> None:
-        for chunk in chunks if self._outside else ():
-            if label := self._label(chunk):
-                lacking = [shelf for shelf in self._outside if not shelf.holds(label)]
-                if lacking:
-                    self._writer.add(Job(label, lacking, chunk.slots))
+    def record_use(self, chunks: Sequence[Chunk]) -> None:
+        """Write the chunks of a text that the tiers lack, and mark all as recently used there."""
+        self._save(chunks)
+        for client in self._persistent:
+            keys = [chunk.key for chunk in chunks]
+            self._writer.then(partial(client.touch, keys), dispensable=True)
 
-    def use(self, path: Sequence[Chunk]) -> None:
-        """A text was read or hit in the pool. The tiers get what they lack, and note the use."""
-        self.save(path)
-        for shelf in self._outside:
-            self._writer.then(partial(shelf.touch, [each.key for each in path]), dispensable=True)
-
-    def retime(self, reading: ComputedKV, expires: float) -> None:
-        given = reading.namespace, reading.tokens, reading.offset, expires
+    def set_expiry(self, kv: ComputedKV, expires: float) -> None:
+        arguments = kv.namespace, kv.tokens, kv.offset, expires
         if self._host:
-            self._host.retime(*given)
-        for shelf in self._outside:
-            self._writer.then(partial(shelf.retime, *given))
+            self._host.retime(*arguments)
+        for client in self._persistent:
+            self._writer.then(partial(client.retime, *arguments))
 
-    def sink(self, chunk: Chunk) -> None:
-        """For a chunk that has just been evicted, before any slot is taken again."""
-        self.save([chunk])
-        if self._host and (label := self._label(chunk)) and not self._host.holds(label):
-            self._host.keep(label, self._record_of(label, self._pool.read(chunk.slots)))
+    def demote(self, chunk: Chunk) -> None:
+        """Save a chunk that has just been evicted. Call this before its slots are reused."""
+        self._save([chunk])
+        if self._host and (header := self._header(chunk)) and not self._host.holds(header):
+            self._host.keep(header, self._record_of(header, self._storage.read(chunk.slots)))
 
-    @property
-    def slots_held(self) -> int:
-        """Of the pool's, by quantized records."""
-        memory = self._host_tier.memory if self._host_tier else None
-        return memory.slots if isinstance(memory, PoolMemory) else 0
+    def before_overwrite(self, slots: Ints) -> None:
+        """Copy out the KV that pending writes still need from these slots."""
+        self._writer.vacate(slots)
 
-    def give_way(self) -> bool:
-        """Drop the oldest record in host memory, if there is any."""
+    def drop_oldest_host_record(self) -> bool:
+        """Drop the oldest record in the host tier, and return whether there was one."""
         if self._host and self._host_tier and (oldest := self._host_tier.oldest()):
             self._host.discard([oldest])
             return True
         return False
 
-    def tidy(self) -> None:
+    def purge(self) -> None:
+        """Delete records that are expired, damaged or superseded."""
         if self._host:
             self._host.tidy()
-        if any(shelf.untidy for shelf in self._outside):
+        if any(client.untidy for client in self._persistent):
             self._writer.wake()
 
     def clear(self) -> None:
-        """The tiers of this machine. The remote one belongs to others too."""
+        """Empty this machine's tiers. The remote tier is left alone, since others share it."""
         self._writer.drop()
         self._writer.flush()
-        local = [shelf for shelf in self._shelves if shelf.name != "remote"]
-        self._catch_up([shelf for shelf in local if shelf is not self._host])
-        for shelf in local:
-            shelf.empty()
-        for shelf in self._shelves:
-            shelf.counts.clear()
+        local = [client for client in self._clients if client.name != "remote"]
+        self._catch_up([client for client in local if client is not self._host])
+        for client in local:
+            client.empty()
+        for client in self._clients:
+            client.counts.clear()
 
     def forget_pool(self) -> None:
-        """Let go of all that lies in the pool, whose books are about to be thrown away."""
+        """Drop everything that refers to slots, before the reference counts are thrown away."""
         self._writer.drop()
-        if self._host and self.slots_held:
+        if self._host and self._host_tier and isinstance(self._host_tier.memory, PoolMemory):
             self._host.empty()
 
     def flush(self) -> None:
@@ -121,11 +129,10 @@ class TieredStore:
     def close(self) -> None:
         self.flush()
         self._writer.drop()
-        self._pool.before_reuse = None  # or the pool would wait for the cycle collector
 
     def stats(self) -> dict[str, Any]:
         return {
-            "tiers": {shelf.name: shelf.stats() for shelf in self._shelves},
+            "tiers": {client.name: client.stats() for client in self._clients},
             "pending_writes": len(self._writer),
             "dropped_writes": self._writer.dropped,
         }
@@ -134,28 +141,35 @@ class TieredStore:
     def _host_tier(self) -> Host | None:
         return self._host.tier if self._host and isinstance(self._host.tier, Host) else None
 
-    def _label(self, chunk: Chunk) -> RecordHeader | None:
-        """None if the chunk must stay in the pool."""
+    def _save(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks if self._persistent else ():
+            if header := self._header(chunk):
+                lacking = [client for client in self._persistent if not client.holds(header)]
+                if lacking:
+                    self._writer.add(Job(header, lacking, chunk.slots))
+
+    def _header(self, chunk: Chunk) -> RecordHeader | None:
+        """Return the chunk's record header, or None if the chunk must stay in the pool."""
         if chunk.namespace.startswith(PRIVATE) or (chunk.movable == COPY).any():
             return None
-        if (self._pool.loss[chunk.slots] == Loss.QUANTIZED).any():  # never twice
+        if (self._loss[chunk.slots] == Loss.QUANTIZED).any():  # KV is never quantized twice
             return None
-        return RecordHeader.of(chunk, self._space)
+        return RecordHeader.of(chunk, self._fingerprint)
 
-    def _promote(self, source: TierClient, loaded: Loaded) -> None:
-        if nearer := self._outside[: self._outside.index(source)]:
+    def _copy_to_nearer_tiers(self, source: TierClient, loaded: Loaded) -> None:
+        if nearer := self._persistent[: self._persistent.index(source)]:
             self._writer.add(Job(loaded.label, nearer, None, record=loaded.record))
 
     @staticmethod
-    def _catch_up(shelves: Sequence[TierClient]) -> None:
-        """A long list goes on being read after this returns."""
-        for shelf in shelves:
+    def _catch_up(clients: Sequence[TierClient]) -> None:
+        """Read each tier's change feed. A long feed goes on being read after this returns."""
+        for client in clients:
             thread = threading.Thread(
-                None, shelf.visit, "kvboost-news", [shelf.catch_up], daemon=True
+                None, client.visit, "kvboost-change-feed", [client.catch_up], daemon=True
             )
             thread.start()
             thread.join(PATIENCE)
 
 
-def _record_of(codec: Codec, label: RecordHeader, kv: HostKV) -> Bytes:
-    return write_record(label, codec.encode(kv, label.position))
+def _record_of(codec: Codec, header: RecordHeader, kv: HostKV) -> Bytes:
+    return write_record(header, codec.encode(kv, header.position))

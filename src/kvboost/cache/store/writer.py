@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.cache.pool import HostKV, KVPool
+from kvboost.cache.storage import HostKV, KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
 from kvboost.cache.store.tier_client import TierClient
 
@@ -40,7 +40,7 @@ class Writer:
 
     def __init__(
         self,
-        pool: KVPool,
+        pool: KVStorage,
         shelves: Sequence[TierClient],
         record_of: Callable[[RecordHeader, HostKV], Bytes],
     ) -> None:
@@ -76,7 +76,7 @@ class Writer:
         """These slots are about to be overwritten."""
         if not self._jobs or not len(slots):
             return
-        going = np.zeros(self._pool.slots.touched, np.bool_)
+        going = np.zeros(self._pool.num_slots, np.bool_)
         going[slots] = True
         with self._changed:
             for job in list(self._jobs.values()):

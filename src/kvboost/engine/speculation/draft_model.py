@@ -1,4 +1,4 @@
-"""A draft model is a second engine, whose replies are the first one's guesses."""
+"""A draft model, which runs in a second engine core that the first one steps."""
 
 import math
 import time
@@ -10,17 +10,29 @@ import torch
 
 from kvboost.engine.core import EngineCore
 from kvboost.engine.input_processor import InputProcessor
-from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError, ModelError, OptionError, PromptError
 from kvboost.model import ModelRunner, check_model, load_model, load_tokenizer, make_runner
 from kvboost.options import Generation, GenerationMode, Options
 
-OWN = "device", "dtype", "token", "trust_remote_code", "chunk_size", "max_step_tokens", "spill_dir"
+INHERITED_OPTIONS = (
+    "device",
+    "dtype",
+    "token",
+    "trust_remote_code",
+    "chunk_size",
+    "max_step_tokens",
+    "spill_dir",
+)
 
 
-def check_draft(tokenizer: Any, options: Options) -> None:
-    """Before any weights are packed."""
+def draft_options(options: Options) -> Options:
+    inherited = {name: getattr(options, name) for name in INHERITED_OPTIONS}
+    return Options.named(inherited | {"strict": False, "speculation": "off"})
+
+
+def check_draft_tokenizer(tokenizer: Any, options: Options) -> None:
+    """Refuse a draft model with another vocabulary, before any weights are packed."""
     if not options.draft_model:
         return
     theirs = load_tokenizer(options.draft_model, draft_options(options))
@@ -31,62 +43,67 @@ def check_draft(tokenizer: Any, options: Options) -> None:
         )
 
 
-def load_draft(device: torch.device, options: Options) -> ModelRunner:
-    own = draft_options(options)
-    model = load_model(options.draft_model or "", own)
+def load_draft_runner(device: torch.device, options: Options) -> ModelRunner:
+    inherited = draft_options(options)
+    model = load_model(options.draft_model or "", inherited)
     check_model(model)
-    runner = make_runner(model, device, own, consume=True)
+    runner = make_runner(model, device, inherited, consume=True)
     if not runner.batches_sequences:
         raise OptionError(
-            f"the draft_model must be one that shares passes: {runner.cannot_move_reason}"
+            f"the draft_model must be one that can run in batches: {runner.cannot_move_reason}"
         )
     return runner
 
 
 class DraftModel:
-    """It has a cache of its own, so it too reads only what is new."""
+    """Proposes tokens by greedy decoding. It has its own prefix cache, so it prefills little."""
 
-    def __init__(self, inputs: InputProcessor, loop: EngineCore, vocab_size: int) -> None:
-        """`vocab_size` is the main model's."""
-        self._inputs, self._loop, self._vocab_size = inputs, loop, vocab_size
-        self.seconds = 0.0
+    def __init__(self, inputs: InputProcessor, core: EngineCore, target_vocab_size: int) -> None:
+        self._inputs, self._core, self._target_vocab_size = inputs, core, target_vocab_size
+        self.seconds_per_token = 0.0
 
-    def draft(
-        self, limits: Mapping[Sequence, int], heard: Callable[[Sequence, int, float], bool]
+    def propose(
+        self, limits: Mapping[Sequence, int], offer: Callable[[Sequence, int, float], bool]
     ) -> None:
-        requests = self._requests(limits)
-        self._loop.arriving.extend(requests.values())
-        while not all(each.over or each.cancelled for each in requests.values()):
-            start, reading = time.perf_counter(), any(not x.spans for x in requests.values())
-            self._loop.step()
-            if not reading:
-                took = time.perf_counter() - start
-                self.seconds = 0.8 * self.seconds + 0.2 * min(took, 2 * self.seconds) or took
-            for sequence, request in requests.items():
-                if request.error:
-                    raise request.error
-                while request.pieces and not request.cancelled:
-                    piece = request.pieces.popleft()
-                    probability = math.exp(piece.logprob.logprob) if piece.logprob else 0
-                    known = piece.token < self._vocab_size
-                    request.cancelled = not (known and heard(sequence, piece.token, probability))
-        self._loop.tidy()
+        scheduler, active = self._core.scheduler, self._draft_sequences(limits)
+        scheduler.add(list(active.values()))
+        while active:
+            self._timed_step(all(draft.output.is_prefilled for draft in active.values()))
+            for target, draft in list(active.items()):
+                if draft.output.error:
+                    raise draft.output.error
+                wants_more = True
+                while wants_more and draft.output.deltas:
+                    delta = draft.output.deltas.popleft()
+                    probability = math.exp(delta.logprob.logprob) if delta.logprob else 0
+                    is_known = delta.token < self._target_vocab_size
+                    wants_more = is_known and offer(target, delta.token, probability)
+                if draft.is_done or not wants_more:
+                    scheduler.abort(active.pop(target))
+        scheduler.process_inputs()
 
     def reset(self) -> None:
-        self._loop.reset()
+        self._core.scheduler.reset()
 
-    def _requests(self, limits: Mapping[Sequence, int]) -> dict[Sequence, Request]:
-        requests = {}
-        for sequence, limit in limits.items():
-            generation = Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0)
-            tokens, asked = sequence.tokens, sequence.request
-            # One that shares nothing gets a namespace of its own.
-            own = asked.tenant if asked.stores else b"alone:%r" % asked.arrived
-            with suppress(PromptError, BudgetError):  # its context is shorter, or its pool is full
-                requests[sequence] = self._inputs.request(tokens, generation, namespace=own)
-        return requests
+    def _timed_step(self, is_decoding: bool) -> None:
+        start, mean = time.perf_counter(), self.seconds_per_token
+        self._core.step()
+        if is_decoding:
+            seconds = time.perf_counter() - start
+            self.seconds_per_token = 0.8 * mean + 0.2 * min(seconds, 2 * mean) if mean else seconds
 
-
-def draft_options(options: Options) -> Options:
-    own = {name: getattr(options, name) for name in OWN}
-    return Options.named(own | {"strict": False, "speculation": "off"})
+    def _draft_sequences(self, limits: Mapping[Sequence, int]) -> dict[Sequence, Sequence]:
+        """Map each target sequence to a draft sequence that continues it."""
+        drafts = {}
+        for target, limit in limits.items():
+            generation, request = (
+                Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0),
+                target.request,
+            )
+            # A request that caches nothing must not share KV through the draft model either.
+            tenant = request.tenant if request.writes_cache else b"alone:%d" % request.id
+            with suppress(PromptError, BudgetError):  # the draft's context or pool is too small
+                drafts[target] = self._inputs.for_generation(
+                    target.tokens, generation, tenant=tenant
+                )
+        return drafts

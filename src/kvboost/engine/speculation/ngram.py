@@ -1,20 +1,21 @@
-"""Guesses how a text goes on, from where it has already said the same."""
+"""The n-gram proposer, which continues a text as it went on earlier (prompt lookup decoding)."""
 
 import numpy as np
 
 from kvboost.arrays import Ints
 
-LONGEST = 16  # tokens of agreement that are worth telling apart
+MAX_NGRAM = 16
 
 
-def look_up(tokens: Ints, count: int) -> tuple[Ints, int]:
-    """What followed the longest earlier occurrence of the text's end, and how long that is."""
-    ends, agreed = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+def propose_ngram(tokens: Ints, count: int) -> tuple[Ints, int]:
+    """Find the longest earlier match of the text's end. Return what followed it, and its length."""
+    ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     if not len(ends):
         return tokens[:0], 0
-    while agreed < min(LONGEST, len(tokens)):
-        longer = ends[(ends >= agreed) & (tokens[ends - agreed] == tokens[-1 - agreed])]
+    while length < min(MAX_NGRAM, len(tokens)):
+        longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
         if not len(longer):
             break
-        ends, agreed = longer, agreed + 1
-    return np.resize(tokens[ends[-1] + 1 :][:count], count), agreed  # a loop goes round again
+        ends, length = longer, length + 1
+    # A match near the end means that the text is looping, so the proposal repeats.
+    return np.resize(tokens[ends[-1] + 1 :][:count], count), length

@@ -1,146 +1,165 @@
-"""Gives replies guessed tokens, which the same step checks as more rows.
-
-A reply still chooses every token by itself, from that row's own logits. A guess only decides
-whether the next row was worth computing. So greedy and sampled replies are both unchanged.
-"""
+"""Proposes draft tokens for decoding sequences, as many as are expected to pay for their rows."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from kvboost.cache.manager import KVCacheManager
-from kvboost.engine.request import Request
-from kvboost.engine.sequence import Sequence
-from kvboost.engine.speculation.costs import Odds, Outlook, PassCost
-from kvboost.engine.speculation.ngram import LONGEST, look_up
-from kvboost.sampling.fed import FedReply
+from kvboost.engine.request import Task
+from kvboost.engine.sequence import Sequence, Status
+from kvboost.engine.speculation.costs import AcceptanceRates, StepCost, StepEstimate
+from kvboost.engine.speculation.ngram import MAX_NGRAM, propose_ngram
 
-MOST_GUESSES = 32  # for one reply in a step
+MAX_DRAFT_TOKENS = 32  # for one sequence in a step
 RETRY_STEPS = 64  # after which a draft model that did not pay is tried again
-SURE = 0.85  # a looked-up token of this chance needs no draft model
+CONFIDENT = 0.85  # an n-gram proposal with this acceptance rate needs no draft model
+
+# N-gram proposals are grouped by the length of their match, each group with a prior rate.
+NGRAM_LENGTHS = 1, 2, 3, 5, 9, MAX_NGRAM - 1
+NGRAM_PRIORS = 0.1, 0.2, 0.35, 0.5, 0.7, 0.8, 0.95
+DRAFT_MODEL = "draft model"  # the kind that covers all of the draft model's proposals
 
 log = logging.getLogger("kvboost")
 
 
-class Drafter(Protocol):
-    seconds: float  # for a token
+class DraftProposer(Protocol):
+    seconds_per_token: float
 
-    def draft(
-        self, limits: Mapping[Sequence, int], heard: Callable[[Sequence, int, float], bool]
+    def propose(
+        self, limits: Mapping[Sequence, int], offer: Callable[[Sequence, int, float], bool]
     ) -> None:
-        """Tells `heard` each token and its probability, for as long as that answers True."""
+        """Pass each draft token and its probability to `offer`, until that returns False."""
 
     def reset(self) -> None: ...
 
 
-@dataclass
-class Guesses:
-    tokens: list[int] = field(default_factory=list)
-    kinds: list[Hashable] = field(default_factory=list)
-    chance: float = 1  # that all are right
-    untried: tuple[int, Hashable] | None = None  # the next one, which costs nothing to judge
+class Proposal(NamedTuple):
+    token: int
+    kind: Hashable  # the group whose acceptance rate applies
+    chance: float  # of acceptance, if the tokens before it are accepted
 
-    def cut(self, count: int) -> None:
-        if count < len(self.tokens):
-            self.untried = self.tokens[count], self.kinds[count]
-            del self.tokens[count:], self.kinds[count:]
+
+@dataclass
+class Draft:
+    """One sequence's draft tokens for one step."""
+
+    proposals: list[Proposal] = field(default_factory=list)
+    chance: float = 1  # that all of them are accepted
+    # The first proposal that got no row. The last sampled token still shows if it was right.
+    unverified: Proposal | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return [proposal.token for proposal in self.proposals]
+
+    def add_if_it_pays(self, proposal: Proposal, estimate: StepEstimate) -> bool:
+        if not estimate.pays(self.chance * proposal.chance):
+            self.unverified = proposal
+            return False
+        self.proposals.append(proposal)
+        self.chance *= proposal.chance
+        estimate.add(self.chance)
+        return True
+
+    def truncate(self, count: int) -> None:
+        if count < len(self.proposals):
+            self.unverified = self.proposals[count]
+            del self.proposals[count:]
 
 
 class Speculator:
-    def __init__(self, cache: KVCacheManager, looks_up: bool, drafter: Drafter | None) -> None:
-        self._cache, self._looks_up, self.drafter = cache, looks_up, drafter
-        self.is_on = looks_up or drafter is not None
-        self.cost, self._odds, self._rested = PassCost(), Odds(), 0
+    """Combines the n-gram proposer and a draft model, by their measured costs and rates."""
 
-    def guess(self, work: Mapping[Sequence, int], budget: int) -> dict[Sequence, Guesses]:
-        """For the replies among `work`, within what it leaves of the step's rows."""
-        if not self.is_on or not (line := self.cost.line()):
-            return {}
-        rows, replies = sum(work.values()), [each for each in work if each.prompt_is_read]
-        outlook, spare = Outlook(len(replies), line[0] + rows * line[1], line[1]), budget - rows
-        made, limits = {}, {}
-        for sequence in replies:
-            if (limit := min(spare // len(replies), _room(sequence))) < 1:
-                continue
-            made[sequence] = guesses = Guesses()
-            looked = list(self._looked_up(sequence, limit)) if self._looks_up else []
-            if self.drafter and not (looked and looked[0][2] > SURE):
-                limits[sequence] = limit
-                guesses.untried = looked[0][:2] if looked else None
-                continue
-            for token, kind, chance in looked:
-                if not _take(guesses, outlook, token, kind, chance):
-                    break
-        if limits:
-            self._draft(limits, made, outlook)
-        return made
-
-    def learn(self, request: Request, guesses: Guesses, given: list[int]) -> None:
-        """`given` is what the reply chose in the step."""
-        tried = [*zip(guesses.tokens, guesses.kinds, strict=True), guesses.untried]
-        for guess, token in zip(tried, given, strict=False):
-            if guess:
-                self._odds.add(guess[1], guess[0] == token)
-                if isinstance(guess[1], tuple):
-                    self._odds.add("draft", guess[0] == token)
-        if request.counted and request.uses_cache:
-            self._cache.tally.update(
-                guessed_tokens=len(guesses.tokens), accepted_tokens=len(given) - 1
-            )
-
-    def _looked_up(self, sequence: Sequence, limit: int) -> Iterator[tuple[int, int, float]]:
-        """Each token, the class of the agreement behind it, and its chance."""
-        request, (tokens, agreed) = sequence.request, look_up(sequence.tokens, limit)
-        if agreed < LONGEST and request.reads_cache:
-            cached = self._cache.index.following(request.namespace, sequence.tokens, limit)
-            tokens, agreed = (cached, LONGEST) if len(cached) else (tokens, agreed)
-        for length, token in enumerate(tokens.tolist(), agreed):
-            kind = int(np.searchsorted([1, 2, 3, 5, 9, LONGEST - 1], length))
-            yield token, kind, self._odds.of(kind, (0.1, 0.2, 0.35, 0.5, 0.7, 0.8, 0.95)[kind])
-
-    def _draft(
-        self, limits: Mapping[Sequence, int], made: Mapping[Sequence, Guesses], outlook: Outlook
+    def __init__(
+        self, cache: KVCacheManager, uses_ngrams: bool, draft_model: DraftProposer | None = None
     ) -> None:
-        assert self.drafter
-        usual, seconds = self._odds.of("draft", 0.7), self.drafter.seconds / len(limits)
-        self._rested += 1
-        if not outlook.pays(usual, seconds) and self._rested < RETRY_STEPS:
+        self._cache, self._uses_ngrams, self.draft_model = cache, uses_ngrams, draft_model
+        self.enabled = uses_ngrams or draft_model is not None
+        self.step_cost, self._rates = StepCost(), AcceptanceRates()
+        self._steps_without_model = 0
+
+    def propose(self, rows: Mapping[Sequence, int], budget: int) -> dict[Sequence, Draft]:
+        """Draft for the decoding sequences of a step, within what its `rows` leave of `budget`."""
+        if not self.enabled or not (line := self.step_cost.line()):
+            return {}
+        (fixed, per_row), total = line, sum(rows.values())
+        decoding = [sequence for sequence in rows if sequence.status is Status.DECODING]
+        estimate = StepEstimate(len(decoding), fixed + total * per_row, per_row)
+        drafts, for_model = {}, {}
+        for sequence in decoding:
+            if (limit := min((budget - total) // len(decoding), _draft_limit(sequence))) < 1:
+                continue
+            drafts[sequence] = draft = Draft()
+            ngrams = list(self._ngram_proposals(sequence, limit)) if self._uses_ngrams else []
+            if self.draft_model and not (ngrams and ngrams[0].chance > CONFIDENT):
+                for_model[sequence] = limit
+                draft.unverified = ngrams[0] if ngrams else None
+                continue
+            for proposal in ngrams:
+                if not draft.add_if_it_pays(proposal, estimate):
+                    break
+        if self.draft_model and for_model:
+            self._run_draft_model(self.draft_model, for_model, drafts, estimate)
+        return drafts
+
+    def record(self, draft: Draft, sampled: list[int]) -> None:
+        """Update the acceptance rates with the tokens that the step sampled."""
+        for proposal, token in zip([*draft.proposals, draft.unverified], sampled, strict=False):
+            if proposal:
+                self._rates.add(proposal.kind, proposal.token == token)
+                if isinstance(proposal.kind, tuple):
+                    self._rates.add(DRAFT_MODEL, proposal.token == token)
+
+    def reset(self) -> None:
+        if self.draft_model:
+            self.draft_model.reset()
+
+    def _ngram_proposals(self, sequence: Sequence, limit: int) -> Iterator[Proposal]:
+        """Propose from the sequence itself, or from cached text if that matches for longer."""
+        tokens, matched = propose_ngram(sequence.tokens, limit)
+        if matched < MAX_NGRAM and sequence.reads_cache:
+            cached = self._cache.index.following(sequence.lookup.namespace, sequence.tokens, limit)
+            tokens, matched = (cached, MAX_NGRAM) if len(cached) else (tokens, matched)
+        for length, token in enumerate(tokens.tolist(), matched):
+            kind = int(np.searchsorted(NGRAM_LENGTHS, length))
+            yield Proposal(token, kind, self._rates.of(kind, NGRAM_PRIORS[kind]))
+
+    def _run_draft_model(
+        self,
+        model: DraftProposer,
+        limits: Mapping[Sequence, int],
+        drafts: Mapping[Sequence, Draft],
+        estimate: StepEstimate,
+    ) -> None:
+        rate, seconds = self._rates.of(DRAFT_MODEL, 0.7), model.seconds_per_token / len(limits)
+        self._steps_without_model += 1
+        if not estimate.pays(rate, seconds) and self._steps_without_model < RETRY_STEPS:
             return
 
-        def heard(sequence: Sequence, token: int, probability: float) -> bool:
-            kind, guesses = ("draft", int(probability * 5)), made[sequence]
-            guesses.untried = None
-            outlook.seconds += seconds
-            chance = self._odds.of(kind, 0.25 + 0.7 * probability)
-            taken = _take(guesses, outlook, token, kind, chance)
-            return taken and outlook.pays(guesses.chance * usual, seconds)
+        def offer(sequence: Sequence, token: int, probability: float) -> bool:
+            kind, draft = (DRAFT_MODEL, int(probability * 5)), drafts[sequence]
+            draft.unverified = None
+            estimate.seconds += seconds
+            chance = self._rates.of(kind, 0.25 + 0.7 * probability)
+            added = draft.add_if_it_pays(Proposal(token, kind, chance), estimate)
+            return added and estimate.pays(draft.chance * rate, seconds)
 
-        self._rested = 0
+        self._steps_without_model = 0
         try:
-            self.drafter.draft(limits, heard)
-        except Exception as error:  # only an optimisation is lost
+            model.propose(limits, offer)
+        except Exception as error:  # decoding can go on without it
             log.warning("the draft model failed with %s, and is used no more", type(error).__name__)
-            self.drafter = None
+            self.draft_model = None
 
 
-def _take(guesses: Guesses, outlook: Outlook, token: int, kind: Hashable, chance: float) -> bool:
-    if not outlook.pays(guesses.chance * chance):
-        guesses.untried = token, kind
-        return False
-    guesses.tokens.append(token)
-    guesses.kinds.append(kind)
-    guesses.chance *= chance
-    outlook.add(guesses.chance)
-    return True
-
-
-def _room(sequence: Sequence) -> int:
-    """How many more rows the reply could use."""
-    request, reply = sequence.request, sequence.request.reply
-    if not reply or isinstance(reply, FedReply) or request.background:
+def _draft_limit(sequence: Sequence) -> int:
+    """Return the most draft tokens that a sequence could use, without crossing a RoPE switch."""
+    request = sequence.request
+    if request.task is not Task.GENERATE or request.background:
         return 0
-    room = min(MOST_GUESSES, reply.limit - len(reply.tokens) - 1)
-    return room if request.reach_at(len(sequence.tokens) + room) == request.rope_length else 0
+    limit = min(MAX_DRAFT_TOKENS, request.max_tokens - len(sequence.output.token_ids) - 1)
+    same_scaling = sequence.rope_length_at(len(sequence.tokens) + limit) == sequence.rope_length
+    return limit if same_scaling else 0

@@ -13,16 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost.arrays import Ints
-from kvboost.cache.pool import HostKV, KVPool
+from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
+from kvboost.cache.storage import HostKV
 from kvboost.errors import OptionError
 from kvboost.kernels import kernels_for
 from kvboost.model.loaders.pretrained import Name, gguf_path, load_config
 from kvboost.model.parallel.group import Group
 from kvboost.model.parallel.shard import check_heads
-from kvboost.model.runner.base import ModelRunner, Rows, RowsOutput
+from kvboost.model.runner.base import ModelRunner
 from kvboost.model.runner.kv_mover import KVMover
 from kvboost.options import Options
+from kvboost.step import Rows, RowsOutput
 
 
 class ShardedRunner(ModelRunner):
@@ -70,7 +72,7 @@ class ShardedRunner(ModelRunner):
         self, budget: int, on_device: int | None = None, spill_dir: str | None = None
     ) -> KVPool:
         pool = _Pool(self.cache_spec, budget, self._group)
-        self._group.all("open_pool", pool.slots.total)
+        self._group.all("open_pool", pool.num_slots)
         return pool
 
     def mover(self, pool: KVPool, rope_length: int) -> KVMover:
@@ -79,9 +81,9 @@ class ShardedRunner(ModelRunner):
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         outputs = []
         for rows, own in zip(batch, zip(*self._group.all("run", batch), strict=True), strict=True):
-            joined, evidence = None, [each.evidence for each in own if each.evidence is not None]
-            if evidence:
-                joined = torch.stack(evidence).sum(0) if rows.early_exit else torch.cat(evidence, 1)
+            joined, scores = None, [each.scores for each in own if each.scores is not None]
+            if scores:
+                joined = torch.stack(scores).sum(0) if rows.early_exit else torch.cat(scores, 1)
             outputs.append(RowsOutput(own[0].logits, joined))
         return outputs
 

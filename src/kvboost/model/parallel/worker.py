@@ -17,9 +17,9 @@ from kvboost.model.loaders.fingerprint import fingerprint
 from kvboost.model.loaders.pretrained import load_model
 from kvboost.model.parallel.group import Line
 from kvboost.model.parallel.shard import check_heads, shard
-from kvboost.model.runner.base import Rows, RowsOutput
 from kvboost.model.support import check_model
 from kvboost.options import Options
+from kvboost.step import Rows, RowsOutput
 
 PATIENCE = timedelta(minutes=10)  # for the other ranks, which may be slower to load
 
@@ -61,13 +61,8 @@ class Rank:
         self._pool = self._runner.open_pool(slots * self._runner.cache_spec.bytes_per_token)
 
     def run(self, batch: Sequence[Rows]) -> list[RowsOutput]:
-        return [
-            RowsOutput(
-                None if self._number else x.logits,
-                x.evidence if x.evidence is None else x.evidence.cpu(),
-            )
-            for x in self._runner.run(batch, self._pool)
-        ]
+        outputs = self._runner.run(batch, self._pool)
+        return [RowsOutput(None if self._number else x.logits, x.scores) for x in outputs]
 
     def frequencies(self, rope_length: int) -> Any:
         return self._runner.frequencies(rope_length)

@@ -20,11 +20,11 @@ from kvboost.model.probe.attention_trace import TRACING, Unsupported, trace_atte
 from kvboost.model.probe.dummy_weights import CPU, DummyWeights
 from kvboost.model.probe.module_trace import ModuleTrace
 from kvboost.model.probe.rope_layout import TracePair, find_rope_layouts
-from kvboost.model.runner.base import Rows
 from kvboost.model.runner.batched import BatchedRunner
 from kvboost.model.spec import ModelSpec
 from kvboost.model.support import context_of
 from kvboost.rope import RopeScaling
+from kvboost.step import Rows
 
 ROWS, SHIFT, FAR = 9, 300, 10_000
 TOLERANCE = 1e-3  # relative to the largest logit

@@ -1,8 +1,13 @@
-"""The one primitive: compute these rows, write their KV, and let each attend to its own past."""
+"""The model runner, which executes a `StepPlan`.
 
+The model does only one thing: compute a set of rows, write their KV into the pool, and let each
+row attend to the positions up to its own.
+"""
+
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,50 +15,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvboost.arrays import Ints
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
-from kvboost.kernels import ReferenceKernels, Segment
-from kvboost.kernels.devices import indices
-from kvboost.model.layers.lora import Adapter
+from kvboost.kernels import ReferenceKernels
 from kvboost.model.runner.kv_mover import KVMover
 from kvboost.model.support import WeightWatch
 from kvboost.reports import Support
 from kvboost.rope import RopeScaling
-
-
-@dataclass(eq=False)
-class Carry:
-    """What a sequence holds between steps, outside the pool: a stock cache of so many tokens."""
-
-    cache: Any = None
-    length: int = 0
-
-
-@dataclass(frozen=True)
-class Rows:
-    """What one sequence asks of a step."""
-
-    tokens: Ints
-    positions: Ints
-    segment: Segment
-    logit_rows: int  # how many of its last rows want logits
-    early_exit: bool = False  # go only as far as the KV of an early layer
-    adapter: Adapter | None = None
-    rope_length: int = 0  # see `RopeScaling.reach`
-    carry: Carry | None = None
-
-
-@dataclass(frozen=True)
-class RowsOutput:
-    logits: Tensor | None  # [logit rows, vocabulary], on the CPU
-    # Of watched rows, their squared attention summed over layers: [rows, kv heads, table]. Of
-    # shallow rows, the squared change in their values at the early layer: [rows].
-    evidence: Tensor | None = None
+from kvboost.step import CorrectDrift, KVEdit, MoveKV, Rows, RowsOutput, StepOutput, StepPlan, SumKV
 
 
 class ModelRunner(ABC):
-    """`BatchedRunner` serves the models that pass its probe, and `FallbackRunner` the others."""
+    """The base of `BatchedRunner`, of the Hugging Face fallback and of tensor parallelism."""
 
     config: Any
     device: torch.device
@@ -61,21 +34,30 @@ class ModelRunner(ABC):
     cache_spec: KVCacheSpec
     context_length: int
     vocab_size: int
-    linears: Mapping[str, tuple[int, int]]  # that an adapter may change, with outputs and inputs
-    cannot_move_reason: str | None  # why text cannot be moved, if it cannot
+    linears: Mapping[str, tuple[int, int]]  # the (outputs, inputs) of layers that LoRA may target
+    cannot_move_reason: str | None  # None if KV can be moved to other positions
     scaling = RopeScaling()
-    needs_snapshots = False  # it has state beside KV, so a prefix serves only up to a snapshot
+    needs_snapshots = False  # the model has recurrent state, so a prefix must end at a snapshot
     batches_sequences = True
-    prefills_in_one_step = False  # in one step, since each pass streams the weights
+    prefills_in_one_step = False  # weights are offloaded, so every extra pass is costly
     fused_layers = streamed_layers = 0
     weights: WeightWatch | None = None
 
+    def execute(self, plan: StepPlan, pool: KVPool) -> StepOutput:
+        """Run the plan's forward pass or its KV edit."""
+        if plan.kv_edit:
+            return StepOutput(kv_sums=self._edit(plan.kv_edit, pool))
+        start = time.perf_counter()
+        outputs = self.run([rows for scheduled in plan.batch for rows in scheduled.rows], pool)
+        ends = accumulate(len(scheduled.rows) for scheduled in plan.batch)
+        return StepOutput(tuple(outputs[end - 1] for end in ends), time.perf_counter() - start)
+
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
-        """A sequence's shallow rows see its others of the same batch, but not the reverse."""
+        """Compute rows. Those that exit early run last, so they can attend to the others."""
         if self.weights:
             self.weights.check()
-        with torch.autocast(self.device.type, enabled=False):  # not the caller's
+        with torch.autocast(self.device.type, enabled=False):  # the caller may have enabled it
             return self.compute(batch, pool)
 
     @abstractmethod
@@ -86,7 +68,7 @@ class ModelRunner(ABC):
         return True
 
     def close(self) -> None:  # noqa: B027
-        """End what it has outside this process."""
+        """Stop any worker processes."""
 
     def open_pool(
         self, budget: int, on_device: int | None = None, spill_dir: str | None = None
@@ -96,23 +78,15 @@ class ModelRunner(ABC):
     def mover(self, pool: KVPool, rope_length: int) -> KVMover:
         return KVMover(self.kernels, pool.kv, self.frequencies(rope_length), pool.pager)
 
-    def resume(self, pool: KVPool, slots: Ints) -> Carry | None:
-        """For a sequence that begins with these slots."""
-        return None
-
-    def snapshot(self, carry: Carry) -> tuple[object, Tensor]:
-        """Its state beside KV: an outline, and bytes."""
-        raise NotImplementedError
-
     def frequencies(self, rope_length: int = 0) -> NDArray[np.float32]:  # [layers, pairs]
-        """How far each pair of a key's channels turns from one position to the next."""
+        """Return the RoPE frequency of each pair of key channels, in radians per position."""
         return np.zeros((self.cache_spec.num_layers, 0), np.float32)
 
     def support(self) -> Support:
         return Support(
             family=self.config.model_type,
             moved_text=not self.cannot_move_reason,
-            reason=self.cannot_move_reason or "its keys turned as expected in the probe at load",
+            reason=self.cannot_move_reason or "its keys rotated as expected in the probe at load",
             exact_prefix="snapshots" if self.needs_snapshots else "any token",
             shared_passes=self.batches_sequences,
             kernels=self.kernels.name,
@@ -123,5 +97,22 @@ class ModelRunner(ABC):
             bytes_per_token=self.cache_spec.bytes_per_token,
         )
 
-    def _tensor(self, values: Ints | list[int]) -> Tensor:
-        return indices(values, self.device)
+    def _edit(self, edit: KVEdit, pool: KVPool) -> Tensor | None:
+        mover = self.mover(pool, edit.rope_length)
+        match edit.operation:
+            case MoveKV(sources, targets, old_positions, new_positions):
+                mover.move(sources, targets, old_positions, new_positions)
+            case SumKV(samples, num_groups):
+                return mover.sum_groups(*samples, num_groups)
+            case CorrectDrift(samples, baseline, weights, receivers):
+                sums = mover.sum_groups(*samples, len(weights))
+                mover.shift_groups(
+                    *receivers, (sums - baseline) * sums.new_tensor(weights)[:, None]
+                )
+        return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch's CPU allocator raises a plain `RuntimeError`.
+    from_cpu = isinstance(error, RuntimeError) and "allocate memory" in str(error)
+    return from_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -32,9 +32,10 @@ from kvboost.model.layers.rope import HostPositions, current_positions
 from kvboost.model.layers.weights import Packer
 from kvboost.model.offload.streaming import Streamer
 from kvboost.model.offload.tiling import TiledForward
-from kvboost.model.runner.base import ModelRunner, Rows, RowsOutput
+from kvboost.model.runner.base import ModelRunner
 from kvboost.model.runner.forward_batch import ForwardBatch
 from kvboost.model.spec import ModelSpec
+from kvboost.step import Rows, RowsOutput
 
 EARLY_EXIT_LAYER = 1  # the first layer whose KV depends on the context
 
@@ -131,7 +132,7 @@ class BatchedRunner(ModelRunner):
         return [
             RowsOutput(
                 logits[number] if rows.logit_rows else None,
-                inputs.layout.scores_of(number) if rows.segment.scored_queries else None,
+                inputs.layout.scores_of(number).cpu() if rows.segment.scored_queries else None,
             )
             for number, rows in enumerate(batch)
         ]

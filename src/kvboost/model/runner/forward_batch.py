@@ -10,7 +10,7 @@ from torch import Tensor
 from kvboost.arrays import Ints
 from kvboost.kernels import Layout
 from kvboost.kernels.devices import InputBuffers
-from kvboost.model.runner.base import Rows
+from kvboost.step import Rows
 
 
 @dataclass(frozen=True)

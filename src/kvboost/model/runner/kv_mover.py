@@ -1,4 +1,4 @@
-"""KV in the pool, as if it had been read at other positions."""
+"""Edits KV in the pool without a forward pass: RoPE rotation, and the drift correction."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,44 +17,47 @@ from kvboost.kernels import ReferenceKernels
 @dataclass(frozen=True)
 class KVMover:
     kernels: ReferenceKernels
-    kv: Tensor  # [layers, 2, kv heads, slots, width]
+    kv: Tensor  # [layers, 2, kv heads, slots, head_dim]
     frequencies: NDArray[np.float32]  # [layers, pairs]
     pager: Pager | None = None
 
     @torch.inference_mode()
     def move(self, source: Ints, target: Ints, old: Ints, new: Ints) -> None:
-        """Copy KV between slots, as if read at positions `new` instead of `old`."""
-        for layers, turn in self._turns(old, new):
-            self.kernels.move(self.kv[layers], source, target, *turn)
+        """Copy KV from `source` to `target` slots, rotating keys from positions `old` to `new`."""
+        for layers, rotation in self._rotations(old, new):
+            self.kernels.move(self.kv[layers], source, target, *rotation)
 
     @torch.inference_mode()
     def sum_groups(self, slots: Ints, positions: Ints, groups: Ints, count: int) -> Tensor:
-        """The KV of each of `count` groups, summed with its keys unrotated."""
+        """Sum the KV of each of `count` groups, with the keys' RoPE rotation undone."""
         sums = self.kv.new_zeros((*self.kv.shape[:3], count, self.kv.shape[4]), dtype=torch.float32)
-        for layers, turn in self._turns(np.zeros_like(positions), positions):
-            self.kernels.sum_groups(self.kv[layers], slots, groups, *turn, sums[layers])
-        return sums  # [layers, 2, kv heads, groups, width]
+        for layers, rotation in self._rotations(np.zeros_like(positions), positions):
+            self.kernels.sum_groups(self.kv[layers], slots, groups, *rotation, sums[layers])
+        return sums  # [layers, 2, kv heads, groups, head_dim]
 
     @torch.inference_mode()
     def shift_groups(self, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor) -> None:
-        """Add to each slot its group's shift, which is laid out as a sum is."""
+        """Add its group's shift to each slot. `shifts` has the shape that `sum_groups` returns."""
         if self.pager:
             self.pager.forget(slots)
-        for layers, turn in self._turns(np.zeros_like(positions), positions):
-            self.kernels.shift_groups(self.kv[layers], slots, groups, *turn, shifts[layers])
+        for layers, rotation in self._rotations(np.zeros_like(positions), positions):
+            self.kernels.shift_groups(self.kv[layers], slots, groups, *rotation, shifts[layers])
 
-    def _turns(self, old: Ints, new: Ints) -> Iterator[tuple[slice, tuple[Tensor, Tensor]]]:
-        """Each run of layers that turn alike, with its cos and sin: [tokens, pairs].
+    def _rotations(self, old: Ints, new: Ints) -> Iterator[tuple[slice, tuple[Tensor, Tensor]]]:
+        """Yield each run of layers with equal frequencies, and its cos and sin: [tokens, pairs].
 
-        Each angle is rounded as the model rounds it, and only then are the two subtracted.
+        Both angles are rounded to float32 as the model rounds them, and subtracted in float64. An
+        offloaded pool is visited one layer at a time, so that only one is in memory.
         """
-        known, rows = {}, [row.tobytes() for row in self.frequencies]
-        for (row, _), run in groupby(range(len(rows)), lambda n: (rows[n], self.pager and n)):
+        rotations, keys = {}, [row.tobytes() for row in self.frequencies]
+        for (key, _), run in groupby(range(len(keys)), lambda n: (keys[n], self.pager and n)):
             layers = list(run)
-            if row not in known:
-                own = torch.tensor(self.frequencies[layers[0]])
-                a, b = ((torch.tensor(x)[:, None].float() * own).double() for x in (old, new))
-                known[row] = (b - a).cos().float(), (b - a).sin().float()
-            yield slice(layers[0], layers[-1] + 1), known[row]
+            if key not in rotations:
+                frequencies = torch.tensor(self.frequencies[layers[0]])
+                a, b = (
+                    (torch.tensor(x)[:, None].float() * frequencies).double() for x in (old, new)
+                )
+                rotations[key] = (b - a).cos().float(), (b - a).sin().float()
+            yield slice(layers[0], layers[-1] + 1), rotations[key]
             if self.pager:
                 self.pager.release(layers[0])

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from kvboost.api import TokenDelta
 from kvboost.checks import shown
-from kvboost.engine.outputs import TokenDelta
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes import openai
 from kvboost.server.routes.common import Asker, Body, Content, Served, message, tool_call_entry

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Response
 from pydantic import StrictInt
 
-from kvboost.engine.outputs import TokenDelta
+from kvboost.api import TokenDelta
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
@@ -96,13 +96,13 @@ class ChoiceWriter:
         self, choice: Choice, scored: list[tuple[int, Logprob | None]], text: str
     ) -> Json:
         def name(token: int) -> str:
-            return token_text(self._service.spelling(token))
+            return token_text(self._service.token_bytes(token))
 
         offsets = []
         for token, _ in scored:
             offsets.append(offset := self._offsets.get(choice.index, 0))
             # Every byte except a UTF-8 continuation byte starts a character.
-            characters = sum(byte & 0xC0 != 0x80 for byte in self._service.spelling(token))
+            characters = sum(byte & 0xC0 != 0x80 for byte in self._service.token_bytes(token))
             is_skipped = token in self._service.special and name(token) not in text
             self._offsets[choice.index] = offset + (0 if is_skipped else characters)
         return {

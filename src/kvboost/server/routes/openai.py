@@ -110,7 +110,7 @@ def token_logprob(service: Service, scored: Logprob) -> Json:
     """Return a token's logprob and top alternatives in OpenAI's format."""
 
     def entry(token: int, logprob: float) -> Json:
-        data = service.spelling(token)
+        data = service.token_bytes(token)
         return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
 
     return entry(scored.token, scored.logprob) | {

@@ -1,4 +1,4 @@
-"""The routes of whoever runs the server."""
+"""The routes for operators: health, metrics, statistics, warming and explaining."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
-from kvboost.cache.retention import Retention
 from kvboost.server.job import Job
 from kvboost.server.routes.chat import Message, Named
 from kvboost.server.routes.common import Asker, Cached, Served
@@ -38,7 +37,7 @@ class Warm(Text):
 @router.get("/health")
 async def health(service: Served) -> Response:
     if not service.is_alive:
-        raise Refusal("the inference thread or a rank has died", 503)
+        raise Refusal("the engine thread or a tensor-parallel worker has died", 503)
     return answer({"status": "ok"})
 
 
@@ -66,8 +65,8 @@ async def clear(caller: Asker, service: Served) -> Response:
 @router.post("/v1/warm")
 async def warm(body: Warm, caller: Asker, service: Served) -> Response:
     if body.pin:
-        caller.require_admin("pinning, which takes room from others,")
-    chunks = await service.warm(body.job(), Retention.checked(body.pin, body.ttl), caller)
+        caller.require_admin("pinning, which takes cache space from other clients,")
+    chunks = await service.warm(body.job(), body.pin, body.ttl, caller)
     return answer({"new_chunks": chunks})
 
 

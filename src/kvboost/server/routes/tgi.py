@@ -170,5 +170,5 @@ def _top(service: Service, entry: Logprob) -> list[Json]:
 
 
 def _token(service: Service, token: int, logprob: float | None) -> Json:
-    text = service.spelling(token).decode(errors="replace")
+    text = service.token_bytes(token).decode(errors="replace")
     return {"id": token, "text": text, "logprob": logprob, "special": token in service.special}

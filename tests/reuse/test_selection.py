@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-import torch
 
 from kvboost.cache.index import Match
 from kvboost.options import Options
-from kvboost.reuse import Repair, plan_moves
+from kvboost.reuse import Selection, plan_moves
 
 
 def spelling(token):
@@ -29,12 +28,12 @@ def test_text_is_not_moved_to_save_little():
 
 
 def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
-    repair = Repair(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), spelling)
+    selection = Selection(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), spelling)
     wanted = list(range(150, 170))
-    mass = torch.zeros(2, 3, len(repair.scorer.trial.visible))
-    mass[1, 2, np.searchsorted(repair.scorer.trial.visible, wanted)] = 1
-    repair.scorer.observe(np.array([238, 239]), mass)
-    assert repair.chosen().tolist() == [*range(10, 15), *range(120, 125), *wanted]
+    mass = np.zeros((2, 3, len(selection.scorer.scoring_pass.visible)))
+    mass[1, 2, np.searchsorted(selection.scorer.scoring_pass.visible, wanted)] = 1
+    selection.scorer.observe(np.array([238, 239]), mass)
+    assert selection.chosen().tolist() == [*range(10, 15), *range(120, 125), *wanted]
 
 
 @pytest.mark.parametrize(
@@ -45,9 +44,9 @@ def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
         ({"recompute_strategy": "none"}, 0),
     ],
 )
-def test_no_trial_is_run_when_there_is_no_choice(options, count):
-    repair = Repair(plan([(10, 210)], 240), np.arange(240), Options(**options), spelling)
-    assert (repair.scorer, len(repair.chosen())) == (None, count)
+def test_no_scoring_pass_is_run_when_there_is_no_choice(options, count):
+    selection = Selection(plan([(10, 210)], 240), np.arange(240), Options(**options), spelling)
+    assert (selection.scorer, len(selection.chosen())) == (None, count)
 
 
 def records(question, opening=(7, 8, 9)):
@@ -73,24 +72,24 @@ def records(question, opening=(7, 8, 9)):
 )
 def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, options, extra):
     made = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
-    repair = Repair(made, tokens, Options(**options), spelling)
+    selection = Selection(made, tokens, Options(**options), spelling)
     around = {start + offset for start in (51, 151, 251, 351) for offset in range(-8, 9)}
-    assert (around <= set(repair.certain())) == extra
-    assert len(repair.chosen()) == 60 + extra * len(around)
+    assert (around <= set(selection.certain())) == extra
+    assert len(selection.chosen()) == 60 + extra * len(around)
 
 
 @pytest.mark.parametrize("line_break", [True, False])
 def test_records_that_moved_together_count_if_they_stand_on_separate_lines(line_break):
     tokens = records(8)
     tokens[100] = 10 if line_break else 11
-    repair = Repair(plan([(0, 200), (200, 400)], 420), tokens, Options(), spelling)
-    assert ({51, 151, 251, 351} <= set(repair.certain())) == line_break
+    selection = Selection(plan([(0, 200), (200, 400)], 420), tokens, Options(), spelling)
+    assert ({51, 151, 251, 351} <= set(selection.certain())) == line_break
 
 
 def test_a_question_before_the_text_marks_records_too():
     tokens = records(5)
     tokens[2] = 8
-    repair = Repair(
+    selection = Selection(
         plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), spelling
     )
-    assert {51, 151, 251, 351} <= set(repair.certain())
+    assert {51, 151, 251, 351} <= set(selection.certain())
