@@ -15,7 +15,7 @@ def test_the_cost_of_a_row_comes_from_narrow_and_wide_passes():
 
 
 def test_a_row_pays_if_it_raises_the_rate():
-    outlook = StepEstimate(tokens=1, seconds=10, row=2)
-    assert (outlook.pays(0.3), outlook.pays(0.2), outlook.pays(0.3, more=1)) == (True, False, False)
-    outlook.add(0.9)
-    assert not outlook.pays(0.3)
+    estimate = StepEstimate(tokens=1, seconds=10, seconds_per_row=2)
+    assert (estimate.pays(0.3), estimate.pays(0.2), estimate.pays(0.3, 1)) == (True, False, False)
+    estimate.add(0.9)
+    assert not estimate.pays(0.3)

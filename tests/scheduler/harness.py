@@ -1,0 +1,110 @@
+"""A real scheduler and cache manager around a make-believe model that needs no tensors."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from kvboost.cache.index import Chunker
+from kvboost.cache.manager import KVCacheManager
+from kvboost.cache.spec import KVCacheSpec
+from kvboost.cache.storage import NullStorage
+from kvboost.engine.outputs import OutputState
+from kvboost.engine.request import Request, Task
+from kvboost.engine.scheduler import Scheduler, SchedulerConfig
+from kvboost.engine.sequence import Sequence
+from kvboost.engine.speculation.speculator import Speculator
+from kvboost.options import Generation, GenerationMode, Options
+from kvboost.rope import RopeScaling
+from kvboost.step import MoveKV, RowsOutput, SampledToken, SamplerOutput, StepOutput
+
+TOKENIZER = SimpleNamespace(decode=lambda tokens, **_: "." * len(tokens))
+
+
+def text(seed, length):
+    return np.random.default_rng(seed).integers(100, 10_000, length).tolist()
+
+
+def next_token(tokens):
+    """The make-believe model's choice, which loops so that n-gram drafts are often right."""
+    return (tokens[-1] + 1 + (len(tokens) % 13 == 0)) % 7
+
+
+def expected_output(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class Harness:
+    """Each slot's "KV" is the token written there, so a wrong or reused slot shows."""
+
+    def __init__(self, slots=1000, drafts=False, **options):
+        options = Options(**{"chunk_size": 16} | options)
+        storage = NullStorage(KVCacheSpec.uniform(1, 1, 1, np.dtype("f2")), slots)
+        self.cache = KVCacheManager(storage, Chunker(options.chunk_size), options)
+        speculator = Speculator(self.cache, uses_ngrams=drafts)
+        speculator.step_cost = SimpleNamespace(line=lambda: (100, 1), add=lambda *_: None)
+        config = SchedulerConfig(options, options.max_step_tokens)
+        self.scheduler = Scheduler(config, self.cache, speculator)
+        self.memory, self.plans = np.full(slots, -1), []
+
+    def add(self, prompt, max_tokens=1, task=Task.GENERATE, mode="chunk_kv_reuse", **fields):
+        prompt, mode = np.array(prompt, np.int32), GenerationMode(mode)
+        request = Request(prompt, task, Generation(), mode, max_tokens=max_tokens, **fields)
+        sequence = Sequence(request, OutputState(request, TOKENIZER), RopeScaling())
+        self.scheduler.add([sequence])
+        return sequence
+
+    def warm(self, prompt, **fields):
+        self.add(prompt, 0, Task.PREFILL_ONLY, "prefix_cache", **fields)
+        self.run()
+        self.plans.clear()
+
+    def step(self):
+        self.plans.append(plan := self.scheduler.schedule())
+        self.execute(plan)
+        return plan
+
+    def execute(self, plan):
+        if plan.kv_edit and isinstance(move := plan.kv_edit.operation, MoveKV):
+            self.memory[move.targets] = self.memory[move.sources]
+        outputs = tuple(self._compute(scheduled) for scheduled in plan.batch)
+        sampled = [self._sample(scheduled.sampling) for scheduled in plan.batch]
+        self.scheduler.update(plan, StepOutput(outputs), sampled)
+
+    def run(self):
+        scheduler = self.scheduler
+        for _ in range(10_000):
+            if not (scheduler.arrivals or scheduler.waiting or scheduler.running):
+                stats = scheduler.stats()
+                assert stats["free_slots"] + stats["cached_slots"] == stats["total_slots"]
+                return stats
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def rows(self):
+        """Return, for each forward pass so far, every sequence's number of rows."""
+        return [[each.num_rows for each in plan.batch] for plan in self.plans if plan.batch]
+
+    def _compute(self, scheduled):
+        for rows in scheduled.rows:
+            self.memory[rows.segment.table[rows.segment.index]] = rows.tokens
+        segment = rows.segment
+        if task := scheduled.sampling:
+            assert self.memory[segment.visible].tolist() == [*task.history, *task.draft_tokens]
+        if rows.early_exit:
+            return RowsOutput(None, np.ones(len(rows.tokens)))
+        shape = segment.scored_queries, 1, len(segment.table)
+        return RowsOutput(None, np.ones(shape) if segment.scored_queries else None)
+
+    def _sample(self, task):
+        if not task or not task.samples:
+            return SamplerOutput(logits=task and "logits")
+        tokens, sampled = task.history.tolist(), []
+        for draft in [*task.draft_tokens, None]:
+            tokens.append(next_token(tokens))
+            sampled.append(SampledToken(tokens[-1]))
+            if tokens[-1] != draft:
+                break
+        return SamplerOutput(tuple(sampled), logits="logits")

@@ -1,0 +1,16 @@
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+import sys, pytest
+sys.modules["torch"] = sys.modules["transformers"] = None  # so that importing them fails
+sys.exit(pytest.main(["-q", "--noconftest", "--hypothesis-seed=0", "tests/scheduler"]))
+"""
+
+
+def test_the_schedulers_tests_pass_where_torch_cannot_be_imported():
+    root = Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout
