@@ -47,7 +47,7 @@ def shown(value: Any) -> str:
         return "a huge number"
 
 
-def whole(least: int, most: int | None = None) -> Check:
+def integer(least: int, most: int | None = None) -> Check:
     """Return a validator for integers from `least` to `most`, inclusive."""
 
     def check(value: Any) -> int:
@@ -72,7 +72,7 @@ def number(limits: str, holds: Callable[[float], bool]) -> Check:
     return check
 
 
-share = number("from 0 to 1", lambda x: 0 <= x <= 1)
+fraction = number("from 0 to 1", lambda x: 0 <= x <= 1)
 seconds = number("of seconds, above 0 and up to 1e9", lambda x: 0 < x <= 1e9)
 
 

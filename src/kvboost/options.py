@@ -127,11 +127,11 @@ def _logprob_count(value: Any) -> int | None:
     """Return how many top logprobs to report. True means 0: the chosen token's logprob only."""
     if isinstance(value, bool):
         return 0 if value else None
-    return int(checks.whole(0, MAX_LOGPROBS)(value))
+    return int(checks.integer(0, MAX_LOGPROBS)(value))
 
 
 def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
-    token, amount = checks.whole(0), checks.number("", lambda x: abs(x) <= 100)
+    token, amount = checks.integer(0), checks.number("", lambda x: abs(x) <= 100)
     with suppress(Must, TypeError, ValueError, RecursionError):
         pairs = dict(json.loads(value) if isinstance(value, str) else value).items()
         return tuple((token(int(k) if isinstance(k, str) else k), amount(v)) for k, v in pairs)
@@ -189,7 +189,7 @@ class Options(_ValidatedOptions):
     chunk_size: int = _option(
         128,
         int,
-        checks.whole(1, 1 << 20),
+        checks.integer(1, 1 << 20),
         "Tokens per chunk, the unit in which the KV cache is stored and evicted.",
     )
     chunk_strategy: ChunkStrategy = _option(  # noqa: RUF009
@@ -207,7 +207,7 @@ class Options(_ValidatedOptions):
         "4GiB. Default: a quarter of free memory.",
     )
     max_chunks: int | None = _option(
-        None, int, checks.whole(1), "Maximum number of cached chunks. Default: no limit."
+        None, int, checks.integer(1), "Maximum number of cached chunks. Default: no limit."
     )
     eviction: Eviction = _option(  # noqa: RUF009
         Eviction.AUTO,
@@ -285,13 +285,13 @@ class Options(_ValidatedOptions):
     tensor_parallel: int = _option(
         1,
         int,
-        checks.whole(1, 64),
+        checks.integer(1, 64),
         "Number of devices to shard the model across with tensor parallelism.",
     )
     max_step_tokens: int = _option(
         512,
         int,
-        checks.whole(1),
+        checks.integer(1),
         "Maximum number of tokens in one forward pass. Longer prompts are prefilled over several "
         "steps.",
     )
@@ -312,13 +312,13 @@ class Options(_ValidatedOptions):
     recompute_overlap: int = _option(
         16,
         int,
-        checks.whole(0),
+        checks.integer(0),
         "Maximum number of tokens recomputed at each seam, the start of a span of moved tokens.",
     )
     recompute_ratio: float = _option(
         0.15,
         float,
-        checks.share,
+        checks.fraction,
         "Fraction of moved tokens to recompute, including those at seams.",
     )
     heal: bool = _option(
@@ -331,7 +331,7 @@ class Options(_ValidatedOptions):
     audit_rate: float = _option(
         0.0,
         float,
-        checks.share,
+        checks.fraction,
         "Fraction of approximate outputs to compare with a full prefill while idle.",
     )
     revision: str | None = _option(
@@ -380,7 +380,9 @@ class Options(_ValidatedOptions):
 class Generation(_ValidatedOptions):
     """Per-request options: sampling parameters, stop conditions and cache use."""
 
-    max_new_tokens: int = _option(64, int, checks.whole(1), "Maximum number of tokens to generate.")
+    max_new_tokens: int = _option(
+        64, int, checks.integer(1), "Maximum number of tokens to generate."
+    )
     mode: GenerationMode = _option(  # noqa: RUF009
         GenerationMode.CHUNK_KV_REUSE,
         str,
@@ -400,16 +402,16 @@ class Generation(_ValidatedOptions):
     top_p: float = _option(
         1.0,
         float,
-        checks.share,
+        checks.fraction,
         "Sample from the most likely tokens whose probabilities add up to this value.",
     )
     top_k: int = _option(
-        0, int, checks.whole(0), "Sample from this many most likely tokens. 0 means all tokens."
+        0, int, checks.integer(0), "Sample from this many most likely tokens. 0 means all tokens."
     )
     min_p: float = _option(
         0.0,
         float,
-        checks.share,
+        checks.fraction,
         "Exclude tokens whose probability is below this fraction of the top token's.",
     )
     repetition_penalty: float = _option(
@@ -456,14 +458,14 @@ class Generation(_ValidatedOptions):
     keep_tokens: int = _option(
         0,
         int,
-        checks.whole(0),
+        checks.integer(0),
         "Number of leading prompt tokens whose KV is evicted last, for --keep-seconds.",
     )
     keep_seconds: float = _option(
         300.0, float, checks.seconds, "Seconds for which the kept prompt tokens are evicted last."
     )
     seed: int | None = _option(
-        None, int, checks.whole(0, 2**64 - 1), "Random seed that makes sampling reproducible."
+        None, int, checks.integer(0, 2**64 - 1), "Random seed that makes sampling reproducible."
     )
     stop: tuple[str, ...] = _option(
         (),

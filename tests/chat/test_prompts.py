@@ -27,7 +27,7 @@ def test_the_bos_token_appears_once(encode, tokenizer):
 
 
 def test_text_to_warm_gets_no_generation_prompt(encode):
-    assert encode(CHAT, for_reply=False) == encode("[user]Hi\n")
+    assert encode(CHAT, for_generation=False) == encode("[user]Hi\n")
 
 
 def test_content_in_parts_is_joined(encode):

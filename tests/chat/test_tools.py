@@ -1,7 +1,7 @@
 import pytest
 
 from kvboost.chat.prompts import PromptEncoder
-from kvboost.chat.tools import Call, CallReader
+from kvboost.chat.tools import Call, ToolCallParser
 from tests.models import byte_tokenizer
 
 CALL, ONE = '{"name": "f", "arguments": {"a": "</tool_call>"}}', [Call("f", {"a": "</tool_call>"})]
@@ -29,7 +29,7 @@ CALL, ONE = '{"name": "f", "arguments": {"a": "</tool_call>"}}', [Call("f", {"a"
 def test_calls_are_parsed_however_the_stream_is_split_and_the_rest_stays_text(
     written, text, calls, size
 ):
-    reader = CallReader({"f": lambda _: True})
+    reader = ToolCallParser({"f": lambda _: True})
     given = "".join(reader.add(written[at : at + size]) for at in range(0, len(written), size))
     rest, found = reader.finish()
     assert (given + rest, found) == (written if text is None else text, calls)

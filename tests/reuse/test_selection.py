@@ -6,7 +6,7 @@ from kvboost.options import Options
 from kvboost.reuse import Selection, plan_moves
 
 
-def spelling(token):
+def token_text(token):
     return {9: ",", 10: "\n"}.get(token, "word")
 
 
@@ -28,7 +28,7 @@ def test_text_is_not_moved_to_save_little():
 
 
 def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
-    selection = Selection(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), spelling)
+    selection = Selection(plan([(10, 110), (120, 220)], 240), np.arange(240), Options(), token_text)
     wanted = list(range(150, 170))
     mass = np.zeros((2, 3, len(selection.scorer.scoring_pass.visible)))
     mass[1, 2, np.searchsorted(selection.scorer.scoring_pass.visible, wanted)] = 1
@@ -45,7 +45,7 @@ def test_seams_take_the_smaller_part_and_the_question_chooses_the_rest():
     ],
 )
 def test_no_scoring_pass_is_run_when_there_is_no_choice(options, count):
-    selection = Selection(plan([(10, 210)], 240), np.arange(240), Options(**options), spelling)
+    selection = Selection(plan([(10, 210)], 240), np.arange(240), Options(**options), token_text)
     assert (selection.scorer, len(selection.chosen())) == (None, count)
 
 
@@ -72,7 +72,7 @@ def records(question, opening=(7, 8, 9)):
 )
 def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, options, extra):
     made = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
-    selection = Selection(made, tokens, Options(**options), spelling)
+    selection = Selection(made, tokens, Options(**options), token_text)
     around = {start + offset for start in (51, 151, 251, 351) for offset in range(-8, 9)}
     assert (around <= set(selection.certain())) == extra
     assert len(selection.chosen()) == 60 + extra * len(around)
@@ -82,7 +82,7 @@ def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, option
 def test_records_that_moved_together_count_if_they_stand_on_separate_lines(line_break):
     tokens = records(8)
     tokens[100] = 10 if line_break else 11
-    selection = Selection(plan([(0, 200), (200, 400)], 420), tokens, Options(), spelling)
+    selection = Selection(plan([(0, 200), (200, 400)], 420), tokens, Options(), token_text)
     assert ({51, 151, 251, 351} <= set(selection.certain())) == line_break
 
 
@@ -90,6 +90,6 @@ def test_a_question_before_the_text_marks_records_too():
     tokens = records(5)
     tokens[2] = 8
     selection = Selection(
-        plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), spelling
+        plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), token_text
     )
     assert {51, 151, 251, 351} <= set(selection.certain())

@@ -98,7 +98,7 @@ class KVBoost:
         and can be reused only as moved text. `pin` protects it from eviction. After `ttl` seconds
         it is dropped from every tier.
         """
-        offset = checks.checked("position_offset", position_offset, checks.whole(0))
+        offset = checks.checked("position_offset", position_offset, checks.integer(0))
         retention = Retention.checked(pin, ttl)
         sequence = self._client.inputs.for_prefill(text, offset, retention, cache_salt, adapter)
         self._client.run([sequence])
@@ -220,7 +220,7 @@ class KVBoost:
         A setting passes if the first tokens' KL divergence is small, and at most `tolerance` of the
         outputs that used moved text change. The replays share the pool, and may evict other text.
         """
-        tolerance = checks.checked("tolerance", tolerance, checks.share)
+        tolerance = checks.checked("tolerance", tolerance, checks.fraction)
         generation = Generation.named(
             {"max_new_tokens": max_new_tokens, "mode": mode, "stop": stop}
         )

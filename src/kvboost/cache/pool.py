@@ -11,7 +11,7 @@ from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.storage import HostKV
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
-from kvboost.kernels.devices import indices, transferring
+from kvboost.kernels.devices import indices, transfer_stream
 from kvboost.kernels.spill import SpillFile
 
 
@@ -57,7 +57,7 @@ class KVPool:
             kv = np.take(self._as_numpy(self.kv), slots, 3)
             self._page_out()
             return kv
-        with transferring(self.kv.device, after_work=True):
+        with transfer_stream(self.kv.device, after_work=True):
             return self._as_numpy(self.kv[:, :, :, indices(slots, self.kv.device)].cpu())
 
     def write(self, slots: Ints, kv: HostKV | Tensor) -> None:

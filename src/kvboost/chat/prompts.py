@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
 
 # A tokenizer may drop characters, so a token limit alone does not bound the size of a prompt.
-MOST_CHARACTERS_PER_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 SLICE_CHARACTERS = 100_000  # a huge text's tokens are counted in slices of this size
 MAX_TOKENS_PER_CUT = 64  # upper bound on the tokens that splitting a text in two can add
 
@@ -37,13 +37,13 @@ class PromptEncoder:
         self,
         prompt: Prompt,
         *,
-        for_reply: bool = True,
+        for_generation: bool = True,
         tools: Sequence[Any] = (),
         continues: bool = False,
     ) -> Ints:
         """Return the token ids of a prompt, or raise `PromptError`.
 
-        For chat messages, `for_reply` adds the generation prompt, and `continues` instead leaves
+        For chat messages, `for_generation` adds the generation prompt, and `continues` leaves
         the final message open for the model to continue.
         """
         value: Any = prompt
@@ -60,7 +60,7 @@ class PromptEncoder:
             value = self._tokenize(value, add_special_tokens=self._needs_bos(value))
         elif isinstance(value[0], Mapping):
             value = self._tokenize(
-                self._render(value, for_reply, tools, continues), add_special_tokens=False
+                self._render(value, for_generation, tools, continues), add_special_tokens=False
             )
         return self._check(value)
 
@@ -72,7 +72,7 @@ class PromptEncoder:
             for at in range(0, len(text), SLICE_CHARACTERS)
         )
 
-    def whole(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         """Tokenize a text of any length, without checking it against the context length."""
         return self._ids(text, self._needs_bos(text))
 
@@ -99,7 +99,7 @@ class PromptEncoder:
         return np.array(ids, np.int32)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > MOST_CHARACTERS_PER_TOKEN * max(self._context, 2**14):
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * max(self._context, 2**14):
             raise self._too_long(f"{len(text):,} characters")
         if len(text) > max(2 * SLICE_CHARACTERS, 8 * self._context):
             # Probably too long, and tokenizing all of it to find out could take minutes.
@@ -121,7 +121,7 @@ class PromptEncoder:
             )
 
     def _render(
-        self, messages: Sequence[Any], for_reply: bool, tools: Sequence[Any], continues: bool
+        self, messages: Sequence[Any], for_generation: bool, tools: Sequence[Any], continues: bool
     ) -> str:
         """Apply the chat template, writing tools and calls as text if it does not handle them."""
         if len(messages) > self._context:
@@ -139,7 +139,7 @@ class PromptEncoder:
                 plain,
                 tools=list(tools) or None,
                 tokenize=False,
-                add_generation_prompt=for_reply and not continues,
+                add_generation_prompt=for_generation and not continues,
                 continue_final_message=continues,
             )
         except Exception as error:  # a template is the model's own program, and may raise anything

@@ -48,7 +48,7 @@ def with_calls_as_text(message: Message) -> Message:
     return message
 
 
-class CallReader:
+class ToolCallParser:
     """Streaming tool call parser.
 
     It passes text through, but holds back possible calls until the output ends.

@@ -11,7 +11,7 @@ from rich.text import Text
 from kvboost import checks
 from kvboost.cli.engines import load_engine
 from kvboost.cli.files import locate_errors, read_prompts
-from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import out, print_json, print_table, printable, progress
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Audit, Replay
@@ -21,7 +21,7 @@ _SUMMARY = "speedup", "approximate", "changed", "divergence"
 
 @with_flags(options=Options)
 def audit(
-    options: Given,
+    options: FlagValues,
     file: Annotated[
         Path,
         typer.Argument(help="JSON Lines file of prompts, in the order in which they are sent."),
@@ -49,7 +49,7 @@ def audit(
     status 1 if the current setting does not pass.
     """
     Generation.named({"mode": mode, "max_new_tokens": max_new_tokens, "stop": stop})
-    checks.checked("tolerance", tolerance, checks.share)
+    checks.checked("tolerance", tolerance, checks.fraction)
     locations, prompts = zip(*read_prompts(file), strict=True)
     with load_engine(model, options) as engine, progress() as report:
         for location, prompt in zip(locations, prompts, strict=True):

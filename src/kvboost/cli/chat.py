@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvboost.cli.engines import load_engine
-from kvboost.cli.flags import Given, Model, with_flags
+from kvboost.cli.flags import FlagValues, Model, with_flags
 from kvboost.cli.kinds import bar, count_kinds
 from kvboost.cli.terminal import duration, err, printable
 from kvboost.errors import BudgetError, PromptError
@@ -21,8 +21,8 @@ MAX_NEW_TOKENS = 512
 
 @with_flags(generation=Generation, options=Options)
 def chat(
-    generation: Given,
-    options: Given,
+    generation: FlagValues,
+    options: FlagValues,
     model: Model = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(help="System prompt for the conversation.")] = None,
 ) -> None:

@@ -6,7 +6,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
-from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
 from kvboost.cli.generate import result_to_dict
 from kvboost.cli.kinds import bar, count_kinds
 from kvboost.cli.terminal import duration, out, print_json, printable
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @with_flags(options=Options)
-def demo(options: Given, model: Model = SMALL_MODEL, as_json: Json = False) -> None:
+def demo(options: FlagValues, model: Model = SMALL_MODEL, as_json: Json = False) -> None:
     """Show the speed-up from KV reuse on sample prompts.
 
     Questions about the Python manual are answered with and without the cache.

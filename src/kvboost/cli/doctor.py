@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kvboost.cli.engines import load_engine
-from kvboost.cli.flags import Given, Json, with_flags
+from kvboost.cli.flags import FlagValues, Json, with_flags
 from kvboost.cli.terminal import out, print_json, printable
 from kvboost.options import Options
 
@@ -28,7 +28,7 @@ PACKAGES = (
 
 @with_flags(options=Options)
 def doctor(
-    options: Given,
+    options: FlagValues,
     model: Annotated[
         str | None,
         typer.Option(

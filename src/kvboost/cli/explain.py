@@ -9,7 +9,7 @@ from rich.text import Text
 
 from kvboost.cli.engines import load_engine
 from kvboost.cli.files import locate_errors, read_prompt, read_prompts, read_text
-from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, with_flags
 from kvboost.cli.kinds import KIND_STYLES, bar, count_kinds
 from kvboost.cli.terminal import out, print_json, printable, progress
 from kvboost.errors import PromptError
@@ -22,7 +22,7 @@ MAX_QUOTE_CHARACTERS = 200
 
 @with_flags(options=Options)
 def explain(
-    options: Given,
+    options: FlagValues,
     prompt: Annotated[
         str | None,
         typer.Argument(

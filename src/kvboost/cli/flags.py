@@ -17,7 +17,7 @@ Model = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Given = dict[str, Any]  # the options set on the command line, by field name
+FlagValues = dict[str, Any]  # the options set on the command line, by field name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

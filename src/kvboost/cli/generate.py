@@ -9,7 +9,7 @@ import typer
 
 from kvboost.cli.engines import load_engine
 from kvboost.cli.files import read_prompt
-from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import print_json, printable
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.results import GenerationResult
@@ -17,8 +17,8 @@ from kvboost.results import GenerationResult
 
 @with_flags(generation=Generation, options=Options)
 def generate(
-    generation: Given,
-    options: Given,
+    generation: FlagValues,
+    options: FlagValues,
     prompt: Annotated[
         str | None, typer.Argument(help="Prompt to complete. Default: standard input.")
     ] = None,

@@ -11,7 +11,7 @@ import typer
 
 from kvboost import checks
 from kvboost.cli.engines import load_engine
-from kvboost.cli.flags import Given, Model, with_flags
+from kvboost.cli.flags import FlagValues, Model, with_flags
 from kvboost.cli.terminal import err, printable
 from kvboost.errors import OptionError
 from kvboost.extras import require_extra
@@ -23,7 +23,7 @@ Repeated = list[str] | None
 
 @with_flags(options=Options)
 def serve(
-    options: Given,
+    options: FlagValues,
     model: Model = DEFAULT_MODEL,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="Port to listen on. 0 picks a free port.")

@@ -13,7 +13,7 @@ import typer
 from kvboost import checks
 from kvboost.cli.engines import load_engine
 from kvboost.cli.files import read_text
-from kvboost.cli.flags import Given, Json, Model, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import err, out, print_json, printable, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import DEFAULT_MODEL, Options
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @with_flags(options=Options)
 def warm(
-    options: Given,
+    options: FlagValues,
     paths: Annotated[list[Path], typer.Argument(help="Text files, and folders of them.")],
     pattern: Annotated[str, typer.Option(help="Of the files' names in a folder.")] = "*",
     ttl: Annotated[float | None, typer.Option(help="Drop the text after so many seconds.")] = None,
@@ -123,6 +123,6 @@ def _parts(engine: "KVBoost", text: str) -> list[list[int]]:
     """A text too long for the model or the pool is read in parts, which serve as moved text."""
     from kvboost.api import client_of
 
-    tokens = client_of(engine).inputs.encoder.whole(text)
+    tokens = client_of(engine).inputs.encoder.tokenize(text)
     room = min(engine.context_length, engine.cache_stats()["total_slots"])
     return [tokens[start : start + room] for start in range(0, len(tokens), room)]

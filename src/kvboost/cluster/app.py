@@ -36,9 +36,9 @@ def application(arguments: Mapping[str, Any]) -> Any:
     """
     values = {name: _parse_argument(value) for name, value in arguments.items()}
     model = str(values.pop("model", DEFAULT_MODEL))
-    min_replicas = checks.checked("replicas", values.pop("replicas", 1), checks.whole(1))
+    min_replicas = checks.checked("replicas", values.pop("replicas", 1), checks.integer(1))
     max_replicas = checks.checked(
-        "max_replicas", values.pop("max_replicas", min_replicas), checks.whole(min_replicas)
+        "max_replicas", values.pop("max_replicas", min_replicas), checks.integer(min_replicas)
     )
     resources: Any = {name: values.pop(name) for name in ("num_cpus", "num_gpus") if name in values}
     server_values = {

@@ -16,7 +16,7 @@ from kvboost.cluster.replica import Forwarded
 from kvboost.routing import marks_of
 from kvboost.server.guard import guarded
 from kvboost.server.settings import Settings
-from kvboost.server.wire import Refusal, failure_event
+from kvboost.server.wire import APIError, failure_event
 
 BROADCAST_PATHS = "/v1/cache", "/v1/adapters/", "/v1/stats", "/metrics"
 FORWARDED_SCOPE = "type", "http_version", "method", "scheme", "path", "query_string", "headers"
@@ -44,7 +44,7 @@ class Gateway:
             else:
                 await self._relay(request, send)
         except RayError:
-            raise Refusal(REPLICA_LOST, 503) from None
+            raise APIError(REPLICA_LOST, 503) from None
 
     async def _relay(self, request: Forwarded, send: Send) -> None:
         """Stream one replica's response. If the replica dies midway, end with an error event."""
@@ -59,7 +59,7 @@ class Gateway:
         except RayError:
             if not response_started:
                 raise
-            event = failure_event(Refusal(REPLICA_LOST, 503), request.scope["path"]).encode()
+            event = failure_event(APIError(REPLICA_LOST, 503), request.scope["path"]).encode()
             await send({"type": "http.response.body", "body": event})
         finally:
             messages.cancel()

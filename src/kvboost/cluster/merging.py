@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import Response
 from starlette.types import Message
 
-from kvboost.server.wire import answer
+from kvboost.server.wire import json_response
 
 AVERAGED_SUFFIXES = "_rate", "_per_token", "audit_agreement", "audit_divergence"
 
@@ -24,7 +24,7 @@ def merged(answers: Sequence[tuple[Message, bytes]]) -> Response:
     if "json" not in kind:
         return Response(_label_by_replica(bodies), media_type=kind)
     parsed = [json.loads(item) for item in bodies]
-    return answer(_aggregate("", parsed) | {"replicas": parsed})
+    return json_response(_aggregate("", parsed) | {"replicas": parsed})
 
 
 def _aggregate(name: str, values: Sequence[Any]) -> Any:

@@ -48,4 +48,4 @@ def _total_budget(runner: ModelRunner, options: Options) -> int:
     if runner.device.type != "cpu":
         return in_host_memory
     whole_context = runner.context_length * runner.cache_spec.bytes_per_token
-    return min(max(in_host_memory, whole_context), SpillFile(options.spill_dir).room // 4)
+    return min(max(in_host_memory, whole_context), SpillFile(options.spill_dir).free_bytes // 4)

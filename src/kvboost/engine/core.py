@@ -2,7 +2,7 @@
 
 from kvboost.cache.pool import KVPool
 from kvboost.engine.scheduler import Scheduler
-from kvboost.kernels.devices import computing
+from kvboost.kernels.devices import compute_stream
 from kvboost.model import ModelRunner, is_out_of_memory
 from kvboost.sampling.sampler import sample_batch
 
@@ -17,7 +17,7 @@ class EngineCore:
     def step(self) -> None:
         """Run one forward pass for all the running sequences, or one edit of moved KV."""
         try:
-            with computing(self.runner.device):
+            with compute_stream(self.runner.device):
                 self._step()
         except BaseException as error:
             # Neither the model nor a request failed, so the reference counts may be half updated.

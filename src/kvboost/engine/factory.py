@@ -30,7 +30,7 @@ from kvboost.kernels.devices import best_device
 from kvboost.model import ModelRunner, check_model, fingerprint, make_runner
 from kvboost.model.parallel import ShardedRunner
 from kvboost.options import Options, Speculation
-from kvboost.text.sentences import ends_sentence, spelling
+from kvboost.text.sentences import ends_sentence, token_text
 
 if TYPE_CHECKING:
     from kvboost.kernels.gpu import TritonKernels
@@ -73,7 +73,7 @@ def _build_runner(
     if options.tensor_parallel > 1:
         raise OptionError("with tensor_parallel each rank loads its own part; use from_pretrained")
     persists = options.disk_cache_dir or options.remote_cache
-    weights = fingerprint(model, lets_go=bool(options.weight_budget)) if persists else b""
+    weights = fingerprint(model, page_out=bool(options.weight_budget)) if persists else b""
     return make_runner(model, device, options, consume), weights
 
 
@@ -106,7 +106,7 @@ def _build_core(
         options,
         token_budget=max(options.max_step_tokens, runner.context_length if one_step else 0),
         corrects_drift=not one_step,
-        token_text=cache(partial(spelling, tokenizer)),
+        token_text=cache(partial(token_text, tokenizer)),
         end_tokens=end_tokens,
     )
     uses_ngrams = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)

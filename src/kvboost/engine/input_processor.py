@@ -89,7 +89,7 @@ class InputProcessor:
             raise OptionError(
                 f"position_offset must be 0: text cannot be moved, as {self._cannot_move_reason}"
             )
-        tokens = self.encoder.encode(text, for_reply=False)
+        tokens = self.encoder.encode(text, for_generation=False)
         if offset + len(tokens) > self._context_length:
             raise ContextLengthError(
                 f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "

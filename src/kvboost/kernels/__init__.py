@@ -10,7 +10,7 @@ import torch
 
 from kvboost.errors import OptionError
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.pages import aligned_size, discard, free_pages, give_up, place_contiguously
+from kvboost.kernels.pages import aligned_size, discard, free_pages, free_weight, place_contiguously
 from kvboost.kernels.quantized import QuantFormat, Quantized
 from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
 from kvboost.step import Segment
@@ -29,7 +29,7 @@ __all__ = [
     "cpu_kernels",
     "discard",
     "free_pages",
-    "give_up",
+    "free_weight",
     "kernels_for",
     "place_contiguously",
 ]

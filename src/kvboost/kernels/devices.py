@@ -87,7 +87,7 @@ class InputBuffers:
             return torch.empty_like(torch.from_numpy(array), device=self.device)
 
 
-def computing(device: torch.device) -> AbstractContextManager[Any]:
+def compute_stream(device: torch.device) -> AbstractContextManager[Any]:
     """Return a context that runs on the default CUDA stream, whichever the caller is on.
 
     That is the stream that KV transfers wait for.
@@ -96,7 +96,7 @@ def computing(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.stream(torch.cuda.default_stream(device)) if is_cuda else nullcontext()
 
 
-def transferring(device: torch.device, *, after_work: bool) -> AbstractContextManager[Any]:
+def transfer_stream(device: torch.device, *, after_work: bool) -> AbstractContextManager[Any]:
     """Return a context that runs on the CUDA stream for KV transfers between tiers.
 
     With `after_work`, that stream first waits for the work queued on the default stream.

@@ -47,7 +47,7 @@ def aligned_size(matrices: Sequence[Matrix]) -> int:
     return sum(matrix.weight.nbytes + -matrix.weight.nbytes % ALIGNMENT for matrix in matrices)
 
 
-def give_up(weight: Tensor) -> None:
+def free_weight(weight: Tensor) -> None:
     """Empty a weight, and free its pages even if they belong to a larger file mapping."""
     discard(weight)
     weight.data = weight.new_empty(0)

@@ -35,7 +35,7 @@ class SpillFile:
         self._size = 0
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         """The free bytes on the file's disk."""
         return shutil.disk_usage(self._folder).free
 
@@ -59,7 +59,7 @@ class SpillFile:
         """
         start = self._size + -self._size % HUGE_PAGE
         try:
-            if count > self.room:  # rather than fill the disk to find out
+            if count > self.free_bytes:  # rather than fill the disk to find out
                 raise OSError(errno.ENOSPC, f"it has no room for {count:,} more bytes")
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self.file.fileno(), start, count)

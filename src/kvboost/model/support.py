@@ -57,7 +57,7 @@ def check_model(model: Any) -> None:
             raise ModelError(f"the weights of {name} are not loaded")
 
 
-def context_of(config: Any) -> int:
+def context_length_of(config: Any) -> int:
     """Return the context length that a config states."""
     for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
         if (getattr(config, name, None) or 0) > 0:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from kvboost.server.settings import Settings, salt_within, tenant_of
-from kvboost.server.wire import Refusal
+from kvboost.server.wire import APIError
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Caller:
     tenant: str | None  # a hash of the API key; None without a key
     is_admin: bool
     entered: float = field(default_factory=perf_counter)  # arrival time, from which TTFT runs
-    on_leaving: ExitStack = field(default_factory=ExitStack)  # cleanup when the request ends
+    cleanup: ExitStack = field(default_factory=ExitStack)  # cleanup when the request ends
 
     def salt(self, cache_salt: str | None) -> str | None:
         """Return the request's cache salt, scoped to this caller's API key."""
@@ -28,11 +28,11 @@ class Caller:
 
     def require_admin(self, what: str) -> None:
         if not self.is_admin:
-            raise Refusal(f"{what} needs an admin key, which `--admin-key` sets", 403)
+            raise APIError(f"{what} needs an admin key, which `--admin-key` sets", 403)
 
 
 def identify(headers: Headers, settings: Settings, *, needs_key: bool) -> Caller:
-    """Return the caller that the headers authenticate, or raise a 401 or 403 `Refusal`."""
+    """Return the caller that the headers authenticate, or raise a 401 or 403 `APIError`."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     presented = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     for key in settings.admin_keys + settings.api_keys:
@@ -41,7 +41,7 @@ def identify(headers: Headers, settings: Settings, *, needs_key: bool) -> Caller
     if not settings.api_keys:
         _check_host_and_origin(headers, settings)
     elif needs_key:
-        raise Refusal("the API key is missing or wrong", 401, "invalid_api_key")
+        raise APIError("the API key is missing or wrong", 401, "invalid_api_key")
     return Caller(None, settings.all_are_admins)
 
 
@@ -49,10 +49,10 @@ def _check_host_and_origin(headers: Headers, settings: Settings) -> None:
     """Stop web pages from reaching a keyless server, by cross-site request or DNS rebinding."""
     host, origin = headers.get("host", ""), headers.get("origin")
     if not _is_allowed_host(host, settings):
-        raise Refusal("the Host header is not allowed; add it with --allowed-host", 403)
+        raise APIError("the Host header is not allowed; add it with --allowed-host", 403)
     allowed = {None, f"http://{host}", f"https://{host}", *settings.cors_origins}
     if origin not in allowed and "*" not in allowed:
-        raise Refusal("the request's origin is not allowed; add it with --cors-origin", 403)
+        raise APIError("the request's origin is not allowed; add it with --cors-origin", 403)
 
 
 def _is_allowed_host(host: str, settings: Settings) -> bool:

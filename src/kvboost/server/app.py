@@ -27,7 +27,7 @@ from kvboost.server.routes import (
 )
 from kvboost.server.service import Service
 from kvboost.server.settings import Settings
-from kvboost.server.wire import Refusal
+from kvboost.server.wire import APIError
 
 PROTOCOLS = chat, completions, responses, anthropic, openai, tgi
 
@@ -85,11 +85,11 @@ async def _validation_error(request: Request, error: Any) -> Response:
     else:
         steps = [str(step)[:40] for step in deepest["loc"][1:] if "[" not in str(step)]
         message = f"{'.'.join(steps) or 'the body'}: {deepest['msg']}"
-    return Refusal(message).response(request.scope["path"])
+    return APIError(message).response(request.scope["path"])
 
 
 async def _http_error(request: Request, error: Any) -> Response:
     """Return a routing error, such as a 404 or 405, in the error format of the path's protocol."""
-    response = Refusal(str(error.detail), error.status_code).response(request.scope["path"])
+    response = APIError(str(error.detail), error.status_code).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response

@@ -10,7 +10,7 @@ from kvboost.checks import MAX_JSON_DEPTH, nests_too_deeply
 from kvboost.server.access import identify
 from kvboost.server.routes.dashboard import PAGES
 from kvboost.server.settings import Settings
-from kvboost.server.wire import Refusal
+from kvboost.server.wire import APIError
 
 PUBLIC_PATHS = (*PAGES, "/health", "/openapi.json")  # GET needs no key
 
@@ -42,7 +42,7 @@ class Guard:
         try:
             await self._serve(scope, receive, tracking_send)
         except Exception as error:
-            refusal = Refusal.of(error)
+            refusal = APIError.of(error)
             if not response_started:
                 await refusal.response(scope["path"])(scope, receive, send)
         return None
@@ -60,7 +60,7 @@ class Guard:
         )
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
-        with caller.on_leaving:
+        with caller.cleanup:
             work = asyncio.ensure_future(self._app(scope, inbox.get, send))
             disconnect = asyncio.ensure_future(receive())  # the only event after the body
             try:
@@ -83,9 +83,9 @@ class Guard:
             body += message.get("body", b"")
             more = message.get("more_body", False)
         if max(declared, len(body)) > limit:
-            raise Refusal(f"the body is larger than the limit of {limit:,} bytes", 413)
+            raise APIError(f"the body is larger than the limit of {limit:,} bytes", 413)
         if b"\0" in body:  # UTF-16 has NUL bytes, and would evade the nesting check
-            raise Refusal("the body must be JSON in UTF-8")
+            raise APIError("the body must be JSON in UTF-8")
         if nests_too_deeply(bytes(body)):
-            raise Refusal(f"the body nests more than {MAX_JSON_DEPTH} deep")
+            raise APIError(f"the body nests more than {MAX_JSON_DEPTH} deep")
         return bytes(body)

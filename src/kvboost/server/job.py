@@ -13,7 +13,7 @@ from kvboost.server.settings import (
     MAX_STOPS,
     MAX_TOOLS,
 )
-from kvboost.server.wire import Json, Refusal
+from kvboost.server.wire import APIError, Json
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tool:
     parameters: Json
     strict: bool  # a call counts only if its arguments match `parameters`
 
-    def described(self) -> Json:
+    def to_template(self) -> Json:
         """Return the tool in the format that chat templates expect."""
         function = {
             "name": self.name,
@@ -50,24 +50,24 @@ class Job:
     continues: bool = False  # the model continues the final message instead of answering it
     last_tokens: int | None = None  # truncate the prompt to this many final tokens
     kept: Sequence[Json] = ()  # the leading messages whose KV is evicted last
-    mute: bool = False  # prefill only; the output is empty
+    prefill_only: bool = False  # prefill only; the output is empty
 
     def __post_init__(self) -> None:
         stop = self.generation.get("stop") or ()
         stops = [stop] if isinstance(stop, str) else stop
         if not 0 < len(self.prompts) * self.n <= MAX_CHOICES:
-            raise Refusal(f"prompts times n must be from 1 to {MAX_CHOICES}")
+            raise APIError(f"prompts times n must be from 1 to {MAX_CHOICES}")
         if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stops):
-            raise Refusal(
+            raise APIError(
                 f"give at most {MAX_STOPS} stop strings, of up to {MAX_STOP_LENGTH} characters each"
             )
         if len(self.tools) > MAX_TOOLS:
-            raise Refusal(f"give at most {MAX_TOOLS} tools, not {len(self.tools)}")
+            raise APIError(f"give at most {MAX_TOOLS} tools, not {len(self.tools)}")
         for tool in self.tools:
             if tool.strict:
                 _check_length(tool.parameters, "a tool's schema")
         if self.choice == "required" and not self.callable:
-            raise Refusal("tool_choice asks for a tool that is not among the tools")
+            raise APIError("tool_choice asks for a tool that is not among the tools")
 
     @property
     def callable(self) -> list[Tool]:
@@ -94,7 +94,7 @@ class Job:
 
 def _check_length(schema: Any, name: str) -> None:
     if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
-        raise Refusal(f"{name} is longer than {MAX_SCHEMA_LENGTH:,} characters")
+        raise APIError(f"{name} is longer than {MAX_SCHEMA_LENGTH:,} characters")
 
 
 def _call_schema(tool: Tool, name: str) -> Json:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvboost.api import TokenDelta
 from kvboost.api.serving import ServedStream
-from kvboost.chat.tools import Call, CallReader
+from kvboost.chat.tools import Call, ToolCallParser
 from kvboost.results import GenerationResult, Logprob
 
 
@@ -27,12 +27,12 @@ class Choice:
         self,
         index: int,
         stream: ServedStream,
-        reader: CallReader,
+        reader: ToolCallParser,
         most_calls: int | None,
-        mute: bool,
+        prefill_only: bool,
     ) -> None:
         self.index, self.stream, self.text = index, stream, ""
-        self._mute = mute
+        self._prefill_only = prefill_only
         self.calls: list[Call] = []
         self.pieces: list[TokenDelta] = []
         self._reader, self._most_calls = reader, most_calls
@@ -51,7 +51,7 @@ class Choice:
 
     async def advance(self) -> "Step":
         piece = await self.stream.next_piece()
-        if self._mute:
+        if self._prefill_only:
             return Step(self, await self.stream.next_piece(), "")
         if piece:
             self.pieces.append(piece)

@@ -8,8 +8,8 @@ from functools import partial
 from kvboost.api import KVBoost
 from kvboost.api.serving import ServedStream, ServingEngine
 from kvboost.arrays import Ints, common_prefix
-from kvboost.chat.prompts import MOST_CHARACTERS_PER_TOKEN
-from kvboost.chat.tools import CallReader
+from kvboost.chat.prompts import MAX_CHARACTERS_PER_TOKEN
+from kvboost.chat.tools import ToolCallParser
 from kvboost.errors import ModelError, PromptError
 from kvboost.options import Generation
 from kvboost.reports import Explanation
@@ -19,7 +19,7 @@ from kvboost.server.job import Job, Tool
 from kvboost.server.metrics import Metrics
 from kvboost.server.run import Choice, Run
 from kvboost.server.settings import Settings
-from kvboost.server.wire import Json, Refusal, log
+from kvboost.server.wire import APIError, Json, log
 
 
 class Service:
@@ -42,7 +42,7 @@ class Service:
         self._enqueue(len(job.prompts) * job.n, caller)
         choices = await asyncio.to_thread(self._choices, job, caller)
         for choice in choices:
-            caller.on_leaving.callback(choice.stream.close)
+            caller.cleanup.callback(choice.stream.close)
         model = choices[0].stream.prompt.adapter or self.settings.model
         await (run := Run(choices, job.n, self._record, model)).begin()
         return run
@@ -50,15 +50,15 @@ class Service:
     def _enqueue(self, count: int, caller: Caller) -> None:
         """Hold `count` places in the queue until the caller's request ends."""
         if count > (most := self.settings.max_queue):
-            raise Refusal(f"the request asks for {count} completions, but the queue holds {most}")
+            raise APIError(f"the request asks for {count} completions, but the queue holds {most}")
         if self.queued + count > most:
-            raise Refusal(f"the queue of {most} completions is full; try again", 429, "queue_full")
+            raise APIError(f"the queue of {most} completions is full; try again", 429, "queue_full")
         self.queued += count
-        caller.on_leaving.callback(self._dequeue, count)
+        caller.cleanup.callback(self._dequeue, count)
 
     async def warm(self, job: Job, pin: bool, ttl: float | None, caller: Caller) -> int:
         self._enqueue(1, caller)
-        (tokens,) = await asyncio.to_thread(self.tokens, job, for_reply=False)
+        (tokens,) = await asyncio.to_thread(self.tokens, job, for_generation=False)
         return await self._serving.warm(
             tokens, Generation.named(self._keywords(job, caller)), pin, ttl
         )
@@ -73,15 +73,15 @@ class Service:
         return await asyncio.to_thread(self.engine.cache_stats)
 
     async def count(self, job: Job) -> int:
-        tools, (prompt,) = [tool.described() for tool in job.tools], job.prompts
+        tools, (prompt,) = [tool.to_template() for tool in job.tools], job.prompts
         return await asyncio.to_thread(self._serving.encoder.count, prompt, tools, job.continues)
 
-    def tokens(self, job: Job, *, for_reply: bool = True) -> list[Ints]:
-        tools = [tool.described() for tool in job.tools]
-        encode = partial(self._serving.encoder.encode, for_reply=for_reply, tools=tools)
+    def tokens(self, job: Job, *, for_generation: bool = True) -> list[Ints]:
+        tools = [tool.to_template() for tool in job.tools]
+        encode = partial(self._serving.encoder.encode, for_generation=for_generation, tools=tools)
         if job.last_tokens:
-            most = MOST_CHARACTERS_PER_TOKEN * min(job.last_tokens, self.engine.context_length + 1)
-            whole = (self._serving.encoder.whole(str(prompt)[-most:]) for prompt in job.prompts)
+            most = MAX_CHARACTERS_PER_TOKEN * min(job.last_tokens, self.engine.context_length + 1)
+            whole = (self._serving.encoder.tokenize(str(prompt)[-most:]) for prompt in job.prompts)
             return [encode(each[-job.last_tokens :]) for each in whole]
         return [encode(prompt, continues=job.continues) for prompt in job.prompts]
 
@@ -92,7 +92,8 @@ class Service:
         tools = {tool.name: self._validator(tool, job) for tool in job.callable}
         streams, most = enumerate(self._streams(job, caller)), 1 if job.one_call else None
         return [
-            Choice(index, stream, CallReader(tools), most, job.mute) for index, stream in streams
+            Choice(index, stream, ToolCallParser(tools), most, job.prefill_only)
+            for index, stream in streams
         ]
 
     def _validator(self, tool: Tool, job: Job) -> Callable[[Json], bool]:
@@ -107,14 +108,14 @@ class Service:
         if (name := keywords.pop("model", None)) in self.engine.adapters:
             return keywords | {"adapter": name}
         if name in self.unloaded or (name and self.settings.adapter_path(name)):
-            raise Refusal("that adapter is not loaded", 404, "model_not_found")
+            raise APIError("that adapter is not loaded", 404, "model_not_found")
         return keywords
 
     def _streams(self, job: Job, caller: Caller) -> list[ServedStream]:
         keywords: Json = self._keywords(job, caller) | {"json_schema": job.schema()}
         if keywords.get("max_new_tokens") is None:
             keywords["max_new_tokens"] = self.engine.context_length
-        if job.mute:
+        if job.prefill_only:
             keywords |= {"max_new_tokens": 1, "ignore_eos": True}
         streams, seed = [], keywords.get("seed")
         for prompt in self.tokens(job):
@@ -131,7 +132,7 @@ class Service:
         for more in ([], [{"role": "user", "content": ""}]) if job.kept else ():
             with suppress(PromptError):
                 beginning = Job([[*job.kept, *more]], {}, tools=job.tools)
-                return common_prefix(self.tokens(beginning, for_reply=False)[0], prompt)
+                return common_prefix(self.tokens(beginning, for_generation=False)[0], prompt)
         return 0
 
     def _record(self, result: GenerationResult) -> None:

@@ -60,7 +60,7 @@ class Settings:
             "adapter_dir": lambda value: Path(checks.text(value)),
         }
         validators |= dict.fromkeys(("model", "host"), checks.text)
-        validators |= dict.fromkeys(("max_queue", "drain_seconds"), checks.whole(1))
+        validators |= dict.fromkeys(("max_queue", "drain_seconds"), checks.integer(1))
         return cls(
             **{
                 k: checks.checked(k, x, validators.get(k, words), secret=True)

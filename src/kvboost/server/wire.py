@@ -29,16 +29,16 @@ ERROR_TYPES = {
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """An error to return to the client, with its HTTP status and optional error code."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         self.message, self.status, self.code = message, status, code
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        """Convert any exception to a `Refusal`. An unexpected one is logged and becomes a 500."""
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "APIError":
+        """Convert any exception to a `APIError`. An unexpected one is logged and becomes a 500."""
+        if isinstance(error, APIError):
             return error
         if isinstance(error, ContextLengthError):
             return cls(str(error), code="context_length_exceeded")
@@ -60,20 +60,20 @@ class Refusal(Exception):
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
     def response(self, path: str) -> Response:
-        response = answer(self.body(path), self.status)
+        response = json_response(self.body(path), self.status)
         response.headers.update(ERROR_HEADERS.get(self.status, {}))
         return response
 
 
-def unsupported(what: str) -> Refusal:
-    return Refusal(f"{what} is not supported by this server", code="unsupported_parameter")
+def unsupported(what: str) -> APIError:
+    return APIError(f"{what} is not supported by this server", code="unsupported_parameter")
 
 
 def new_id(prefix: str) -> str:
     return prefix + uuid4().hex
 
 
-def answer(value: Any, status: int = 200) -> Response:
+def json_response(value: Any, status: int = 200) -> Response:
     """Return a JSON response. It is escaped to ASCII, so encoding cannot fail on any text."""
     return Response(json.dumps(value), status, media_type="application/json")
 
@@ -95,13 +95,13 @@ def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False)
             async for data in source:
                 yield _event(data, named)
         except Exception as error:
-            yield failure_event(Refusal.of(error), path)
+            yield failure_event(APIError.of(error), path)
 
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return _EventStream(encoded(), headers=unbuffered, media_type="text/event-stream")
 
 
-def failure_event(refusal: Refusal, path: str) -> str:
+def failure_event(refusal: APIError, path: str) -> str:
     named = path.startswith(("/v1/messages", "/v1/responses"))
     return _event(({"type": "error"} if named else {}) | refusal.body(path), named)
 

@@ -15,7 +15,7 @@ _LIKELY_END = re.compile(f"[.!?][{_CLOSERS}]*\\Z")
 _CONTEXT = 6  # tokens; one character may take three
 
 
-def spelling(tokenizer: "PreTrainedTokenizerBase", token: int) -> str:
+def token_text(tokenizer: "PreTrainedTokenizerBase", token: int) -> str:
     """Return the text of one token, or an empty string for a special token."""
     return str(tokenizer.decode([token], skip_special_tokens=True))
 

@@ -7,7 +7,7 @@ import torch
 
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.store.codec import GROUPS, Codec, Floats
-from kvboost.kernels.devices import transferring, upload
+from kvboost.kernels.devices import transfer_stream, upload
 
 if TYPE_CHECKING:
     from kvboost.kernels.gpu import TritonKernels
@@ -29,7 +29,7 @@ class DeviceCodec(Codec):
         """A tensor, which is complete by the time that it is returned."""
         spec, device = self.spec, self._device
         size = spec.num_layers, 2, spec.kv_heads, tokens, spec.head_dim
-        with transferring(device, after_work=False):
+        with transfer_stream(device, after_work=False):
             given = upload(np.frombuffer(data, np.uint8), device)
             if self.lossy:
                 kv = torch.empty(size, dtype=spec.dtype, device=device)

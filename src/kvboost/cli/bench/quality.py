@@ -13,7 +13,7 @@ from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, c
 from kvboost.bench.questions import parse_passages
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
 from kvboost.cli.files import check_plot, read_text
-from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import format_setting, print_json, print_table, progress
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
@@ -26,7 +26,7 @@ NOTEBOOK = Path("~/.cache/kvboost/quality.sqlite")
 
 @with_flags(options=Options)
 def quality(
-    options: Given,
+    options: FlagValues,
     file: Annotated[
         Path | None,
         typer.Argument(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import duration, print_json, print_table, progress
 from kvboost.errors import OptionError
 from kvboost.options import Options
@@ -13,7 +13,7 @@ from kvboost.options import Options
 
 @with_flags(options=Options)
 def restart(
-    options: Given,
+    options: FlagValues,
     model: Model = SMALL_MODEL,
     rounds: Annotated[
         int, typer.Option(min=1, help="Number of new processes to time for each result.")

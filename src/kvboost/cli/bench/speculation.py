@@ -7,14 +7,14 @@ import typer
 from kvboost import checks
 from kvboost.cli.bench.streaming import TASKS, NewTokens, Repeated, Tokens
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
-from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import print_json, print_table, progress
 from kvboost.options import Options
 
 
 @with_flags(options=Options)
 def speculation(
-    options: Given,
+    options: FlagValues,
     model: Model = SMALL_MODEL,
     task: Annotated[
         Repeated, typer.Option(help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: all.")

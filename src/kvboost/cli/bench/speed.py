@@ -13,7 +13,7 @@ from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli.bench import speed_tables
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
 from kvboost.cli.files import check_plot
-from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import err, print_json, progress_bar
 from kvboost.errors import OptionError
 from kvboost.options import Options
@@ -23,7 +23,7 @@ Names = list[str] | None
 
 @with_flags(options=Options)
 def speed(
-    options: Given,
+    options: FlagValues,
     context: typer.Context,
     model: Model = SMALL_MODEL,
     quick: Annotated[

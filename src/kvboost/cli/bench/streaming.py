@@ -7,7 +7,7 @@ import typer
 
 from kvboost import checks
 from kvboost.cli.engines import reject_persistent_tiers
-from kvboost.cli.flags import SMALL_MODEL, Given, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
 from kvboost.cli.terminal import duration, print_json, print_table, progress
 from kvboost.errors import OptionError
 from kvboost.options import Options
@@ -24,7 +24,7 @@ NewTokens = Annotated[int, typer.Option(min=2, help="Number of output tokens.")]
 
 @with_flags(options=Options)
 def streaming(
-    options: Given,
+    options: FlagValues,
     model: Model = SMALL_MODEL,
     task: Annotated[str, typer.Option(help=f"Task to run: {', '.join(TASKS)}.")] = "explain",
     tokens: Tokens = 500,

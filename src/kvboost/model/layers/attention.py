@@ -60,7 +60,7 @@ current_forward: ContextVar[ForwardContext] = ContextVar("current_forward")
 
 
 @contextmanager
-def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def set_context(variable: ContextVar[Any], value: object) -> Iterator[None]:
     """Set a context variable for the duration of a block."""
     token = variable.set(value)
     try:

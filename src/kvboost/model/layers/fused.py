@@ -13,7 +13,7 @@ from kvboost.cache.spec import KVCacheSpec
 from kvboost.kernels import AttentionParams, Layout, Segment
 from kvboost.kernels.dense import DenseLayer, DenseWeights, run_layers
 from kvboost.kernels.native import NativeKernels
-from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, holding
+from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, set_context
 from kvboost.model.layers.lora import current_adapters
 from kvboost.model.spec import ModelSpec
 
@@ -58,7 +58,7 @@ def fuse_layers(
                 1, PROBE_ROWS, dense.sizes.hidden, generator=generator, dtype=torch.float32
             )
             context = ForwardContext(native, kv, layout, spec.attention_layers, layer=index)
-            with holding(current_forward, context):
+            with set_context(current_forward, context):
                 expected = layer(x, position_embeddings=rotation, position_ids=positions)
             actual = run_layers(native, [dense], x, *rotation, kv[index, None], layout)
             return dense if torch.equal(actual, expected) else None

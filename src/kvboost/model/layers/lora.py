@@ -44,7 +44,7 @@ AdapterRows = tuple[Adapter, Tensor | None]  # an adapter and its rows of a pass
 current_adapters: ContextVar[Sequence[AdapterRows]] = ContextVar("current_adapters", default=())
 
 
-def shares_of(
+def adapter_rows_of(
     sequences: Sequence[tuple[Adapter | None, int]], device: torch.device
 ) -> list[AdapterRows]:
     """Return the rows that each adapter applies to, from each sequence's adapter and row count."""
@@ -61,7 +61,7 @@ def shares_of(
     return [(adapter, rows(adapter)) for adapter in adapters if adapter]
 
 
-def adapted(name: str, x: Tensor, out: Tensor) -> Tensor:
+def apply_adapters(name: str, x: Tensor, out: Tensor) -> Tensor:
     """Return `out`, the output of the linear layer `name` for `x`, plus the adapters' deltas."""
     for adapter, rows in current_adapters.get():
         if delta := adapter.deltas.get(name):

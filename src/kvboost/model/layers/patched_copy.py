@@ -19,7 +19,7 @@ class ModelPatcher:
     _configs: dict[int, Any] = field(default_factory=dict)
     _converted: dict[int, Tensor] = field(default_factory=dict)
 
-    def shadow_of(self, module: nn.Module, name: str = "") -> Any:
+    def copy_of(self, module: nn.Module, name: str = "") -> Any:
         """Return the patched copy of `module`. Children are patched before their parents."""
         patched = copy.copy(module)
         state = vars(patched)
@@ -32,7 +32,7 @@ class ModelPatcher:
             if getattr(hook, "__module__", "").startswith("transformers."):
                 del patched._forward_hooks[key]
         state["_modules"] = {
-            key: child if child is None else self.shadow_of(child, f"{name}.{key}".lstrip("."))
+            key: child if child is None else self.copy_of(child, f"{name}.{key}".lstrip("."))
             for key, child in state["_modules"].items()
         }
         self.patch(name, module, patched)

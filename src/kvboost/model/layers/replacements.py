@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from kvboost.kernels import Matrix, ReferenceKernels
-from kvboost.model.layers.lora import adapted
+from kvboost.model.layers.lora import apply_adapters
 from kvboost.model.layers.patched_copy import ModelPatcher
 from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, plain_source, source_of
 
@@ -27,7 +27,7 @@ class Linear:
     matrix: Matrix
 
     def __call__(self, x: Tensor) -> Tensor:
-        return adapted(self.name, x, self.kernels.linear(x, self.matrix))
+        return apply_adapters(self.name, x, self.kernels.linear(x, self.matrix))
 
 
 class KernelEmbedding(nn.Embedding):
@@ -106,7 +106,7 @@ def patched_copy(
     def convert(x: Tensor) -> Tensor:
         return x.to(packer.device, torch.float32 if x.is_floating_point() else x.dtype)
 
-    return ModelPatcher(attention, patch, convert).shadow_of(model), replacer.shapes
+    return ModelPatcher(attention, patch, convert).copy_of(model), replacer.shapes
 
 
 class _Replacer:

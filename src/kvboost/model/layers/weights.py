@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from kvboost.kernels import Matrix, QuantFormat, Quantized, ReferenceKernels, discard, give_up
+from kvboost.kernels import Matrix, QuantFormat, Quantized, ReferenceKernels, discard, free_weight
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.quantized import GROUP
 
@@ -178,7 +178,7 @@ class Packer:
         """Free the original weights if `consume` is set, unless `packed` shares their memory."""
         for stored in weights if self.consume else ():
             if stored.untyped_storage().data_ptr() != packed.weight.untyped_storage().data_ptr():
-                give_up(stored)
+                free_weight(stored)
 
     def _converted(self, weight: Tensor) -> Tensor:
         weight = weight.to(self.device, self.dtype)

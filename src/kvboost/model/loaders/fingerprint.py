@@ -16,11 +16,11 @@ PAGE_OUT = 21  # Linux's MADV_PAGEOUT, which preserves the content of any kind o
 IGNORED_SETTINGS = {"architectures", "dtype", "transformers_version", "use_cache", "return_dict"}
 
 
-def fingerprint(model: Any, *, lets_go: bool = False) -> bytes:
+def fingerprint(model: Any, *, page_out: bool = False) -> bytes:
     """Return the SHA-256 of a model's config, parameters and buffers.
 
     Settings at their defaults are left out, so that a setting that `transformers` adds later does
-    not invalidate stored KV. With `lets_go`, weights that are mapped from a file are paged out
+    not invalidate stored KV. With `page_out`, weights that are mapped from a file are paged out
     again once they are hashed.
     """
     defaults = {}
@@ -44,6 +44,6 @@ def fingerprint(model: Any, *, lets_go: bool = False) -> bytes:
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
         for part in data.split(1 << 26):
             digest.update(part.numpy().data)
-            if lets_go and sys.platform == "linux":
+            if page_out and sys.platform == "linux":
                 advise(part.data_ptr(), part.nbytes, PAGE_OUT)
     return digest.digest()

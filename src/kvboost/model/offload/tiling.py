@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvboost.model.layers.attention import EarlyExit, current_forward, holding
+from kvboost.model.layers.attention import EarlyExit, current_forward, set_context
 from kvboost.model.layers.lora import AdapterRows, current_adapters
 
 
@@ -29,7 +29,10 @@ class TiledForward:
             tile_context = replace(context, layout=layout, tiles=())
             tile_args, tile_kwargs = _slice_rows((args, kwargs), rows, context.layout.rows)
             adapters = _slice_adapters(current_adapters.get(), rows)
-            with holding(current_forward, tile_context), holding(current_adapters, adapters):
+            with (
+                set_context(current_forward, tile_context),
+                set_context(current_adapters, adapters),
+            ):
                 try:
                     outputs.append(self._forward(*tile_args, **tile_kwargs))
                 except EarlyExit:

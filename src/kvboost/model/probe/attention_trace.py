@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvboost.kernels import AttentionParams, Layout, ReferenceKernels, Segment
-from kvboost.model.layers.attention import holding
+from kvboost.model.layers.attention import set_context
 from kvboost.model.layers.rope import HostPositions, current_positions
 
 TRACING = "kvboost_tracing"
@@ -61,8 +61,8 @@ def trace_attention(
         positions[0].numpy(), np.full(tokens.shape[1], length) if length else None
     )
     with (
-        holding(_current_trace, trace := AttentionTrace()),
-        holding(current_positions, host_positions),
+        set_context(_current_trace, trace := AttentionTrace()),
+        set_context(current_positions, host_positions),
     ):
         trace.logits = patched(input_ids=tokens, position_ids=positions, use_cache=False).logits
     return trace

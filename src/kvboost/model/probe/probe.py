@@ -22,7 +22,7 @@ from kvboost.model.probe.module_trace import ModuleTrace
 from kvboost.model.probe.rope_layout import TracePair, find_rope_layouts
 from kvboost.model.runner.batched import BatchedRunner
 from kvboost.model.spec import ModelSpec
-from kvboost.model.support import context_of
+from kvboost.model.support import context_length_of
 from kvboost.rope import RopeScaling
 from kvboost.step import Rows
 
@@ -53,7 +53,7 @@ def _trace_spec(model: Any) -> ModelSpec:
     """Build the spec from traces of a patched copy with dummy weights."""
     config = model.config.get_text_config(decoder=True)
     scaling = RopeScaling.of(config)
-    context = int(context_of(config) * scaling.factor)
+    context = int(context_length_of(config) * scaling.factor)
     modules = model.named_modules()
     rotaries = {
         name: BatchedRotary(module, scaling.threshold)

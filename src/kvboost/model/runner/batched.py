@@ -24,9 +24,9 @@ from kvboost.model.layers.attention import (
     ForwardContext,
     LogitRows,
     current_forward,
-    holding,
+    set_context,
 )
-from kvboost.model.layers.lora import Adapter, current_adapters, shares_of
+from kvboost.model.layers.lora import Adapter, adapter_rows_of, current_adapters
 from kvboost.model.layers.replacements import linears_of, patched_copy
 from kvboost.model.layers.rope import HostPositions, current_positions
 from kvboost.model.layers.weights import Packer
@@ -190,12 +190,14 @@ class BatchedRunner(ModelRunner):
             lengths = np.concatenate(
                 [self.scaling.lengths(r.rope_length, r.positions) for r in batch]
             )
-        adapters = shares_of([(rows.adapter, len(rows.tokens)) for rows in batch], self.device)
+        adapters = adapter_rows_of(
+            [(rows.adapter, len(rows.tokens)) for rows in batch], self.device
+        )
         kept = inputs.logit_indices
         with (
-            holding(current_forward, context),
-            holding(current_positions, HostPositions(positions, lengths)),
-            holding(current_adapters, adapters),
+            set_context(current_forward, context),
+            set_context(current_positions, HostPositions(positions, lengths)),
+            set_context(current_adapters, adapters),
         ):
             logits: Tensor = self._model(
                 input_ids=inputs.token_ids[None],

@@ -22,15 +22,15 @@ from kvboost.arrays import Ints
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.errors import ModelError
-from kvboost.kernels import ReferenceKernels, give_up
+from kvboost.kernels import ReferenceKernels, free_weight
 from kvboost.kernels.devices import indices
-from kvboost.model.layers.attention import holding
-from kvboost.model.layers.lora import adapted, current_adapters, shares_of
+from kvboost.model.layers.attention import set_context
+from kvboost.model.layers.lora import adapter_rows_of, apply_adapters, current_adapters
 from kvboost.model.layers.patched_copy import ModelPatcher
 from kvboost.model.layers.weights import is_embedding, source_of
 from kvboost.model.runner.base import ModelRunner
 from kvboost.model.runner.fallback_cache import as_bytes, by_token, kv_layers, outline_of
-from kvboost.model.support import context_of
+from kvboost.model.support import context_length_of
 from kvboost.rope import RopeScaling
 from kvboost.step import Rows, RowsOutput, Segment, Snapshot
 
@@ -78,7 +78,9 @@ class FallbackRunner(ModelRunner):
         self.config = model.config.get_text_config(decoder=True)
         self.device, self.kernels = device, ReferenceKernels()
         self.cannot_move_reason = cannot_move_reason
-        self.context_length = min(context_of(self.config), RopeScaling.of(self.config).threshold)
+        self.context_length = min(
+            context_length_of(self.config), RopeScaling.of(self.config).threshold
+        )
         self.vocab_size = model.get_input_embeddings().num_embeddings
         parameters = inspect.signature(model.forward).parameters
         self._keeps_logits = "logits_to_keep" in parameters
@@ -97,11 +99,11 @@ class FallbackRunner(ModelRunner):
             converts = x.is_floating_point() and (self._dtype != model_dtype or dtype == "float32")
             placed = x.to(device, self._dtype if converts else x.dtype)
             if consume and placed.data_ptr() != x.data_ptr():
-                give_up(x)
+                free_weight(x)
             return placed
 
         model_dtype = model.dtype
-        self._model = ModelPatcher(None, add_lora, place).shadow_of(model)
+        self._model = ModelPatcher(None, add_lora, place).copy_of(model)
         self._choose_resume_method(type(model).__module__.startswith("transformers."))
 
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
@@ -115,7 +117,7 @@ class FallbackRunner(ModelRunner):
         state.length = -1
         logits: list[Tensor] = []
         parts = count if start and self._method.one_token_at_a_time else 1
-        with holding(current_adapters, shares_of([(rows.adapter, count)], self.device)):
+        with set_context(current_adapters, adapter_rows_of([(rows.adapter, count)], self.device)):
             for number, tokens in enumerate(np.split(rows.tokens, parts)):
                 part, state.cache = self._forward(
                     tokens, state.cache, rows.logit_rows, start + number
@@ -236,4 +238,4 @@ class FallbackRunner(ModelRunner):
 
 
 def _with_adapters(name: str, forward: Any, x: Tensor) -> Tensor:
-    return adapted(name, x, forward(x))
+    return apply_adapters(name, x, forward(x))

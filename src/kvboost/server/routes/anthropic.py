@@ -10,18 +10,18 @@ from pydantic import Field
 from kvboost.checks import shown
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes.common import (
-    Asker,
     Body,
+    CallerDep,
     Part,
     SamplingBody,
-    Served,
+    ServiceDep,
     message,
     text_of,
     tool_call_entry,
 )
 from kvboost.server.routes.openai import Format
 from kvboost.server.run import Choice, Run
-from kvboost.server.wire import Json, answer, events, new_id, unsupported
+from kvboost.server.wire import Json, events, json_response, new_id, unsupported
 
 router, PATH = APIRouter(), "/v1/messages"
 
@@ -127,7 +127,7 @@ class MessagesRequest(SamplingBody):
             one_call=choice.disable_parallel_tool_use,
             continues=any(last["role"] == "assistant" and last["content"] for last in chat[-1:]),
             kept=(_messages(blocks[: max(ends)]) or [message("system", "")]) if ends else (),
-            mute=self.max_tokens == 0,
+            prefill_only=self.max_tokens == 0,
         )
 
 
@@ -157,12 +157,12 @@ def _messages(blocks: Sequence[tuple[str, Block]]) -> list[Json]:
 
 
 @router.post(f"{PATH}/count_tokens")
-async def count_tokens(body: MessagesRequest, service: Served) -> Response:
-    return answer({"input_tokens": await service.count(body.job())})
+async def count_tokens(body: MessagesRequest, service: ServiceDep) -> Response:
+    return json_response({"input_tokens": await service.count(body.job())})
 
 
 @router.post(PATH)
-async def create(body: MessagesRequest, caller: Asker, service: Served) -> Response:
+async def create(body: MessagesRequest, caller: CallerDep, service: ServiceDep) -> Response:
     run = await service.start(body.job(), caller)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
     head |= {"model": run.model}
@@ -171,7 +171,7 @@ async def create(body: MessagesRequest, caller: Asker, service: Served) -> Respo
     await run.finish()
     (choice,) = run.choices
     content = [{"type": "text", "text": choice.text}] if choice.text else []
-    return answer(
+    return json_response(
         head
         | {"content": content + _tool_uses(choice), "usage": _usage(run)}
         | _stop_reason(choice)

@@ -12,10 +12,17 @@ from kvboost.api import TokenDelta
 from kvboost.checks import shown
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import Asker, Body, Content, Served, message, tool_call_entry
+from kvboost.server.routes.common import (
+    Body,
+    CallerDep,
+    Content,
+    ServiceDep,
+    message,
+    tool_call_entry,
+)
 from kvboost.server.run import Choice, Step
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, answer, events, new_id, unsupported
+from kvboost.server.wire import Json, events, json_response, new_id, unsupported
 
 router, PATH = APIRouter(), "/v1/chat/completions"
 
@@ -28,7 +35,7 @@ class Function(Body):
     arguments: str | Json = ""  # set only in a tool call
 
 
-class Named(Body):
+class ToolObject(Body):
     """A tool definition, a tool call or a tool choice, which all have this shape."""
 
     type: str = "function"
@@ -52,7 +59,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
-    tool_calls: Sequence[Named] = ()
+    tool_calls: Sequence[ToolObject] = ()
     tool_call_id: str | None = None
 
     def plain(self) -> Json:
@@ -85,8 +92,8 @@ class ChatRequest(openai.Completion):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Sequence[Named] = ()
-    tool_choice: Literal["auto", "none", "required"] | Named = "auto"
+    tools: Sequence[ToolObject] = ()
+    tool_choice: Literal["auto", "none", "required"] | ToolObject = "auto"
     parallel_tool_calls: bool = True
 
     def job(self) -> Job:
@@ -107,7 +114,7 @@ class ChatRequest(openai.Completion):
 
 
 @router.post(PATH)
-async def chat(body: ChatRequest, caller: Asker, service: Served) -> Response:
+async def chat(body: ChatRequest, caller: CallerDep, service: ServiceDep) -> Response:
     run = await service.start(body.job(), caller)
     if body.stream:
         head = openai.response_header(run, "chatcmpl-", "chat.completion.chunk")
@@ -117,7 +124,7 @@ async def chat(body: ChatRequest, caller: Asker, service: Served) -> Response:
     await run.finish()
     choices = [_full_choice(service, choice) for choice in run.choices]
     head = openai.response_header(run, "chatcmpl-", "chat.completion")
-    return answer(head | {"choices": choices, "usage": openai.usage_json(run)})
+    return json_response(head | {"choices": choices, "usage": openai.usage_json(run)})
 
 
 def _full_choice(service: Service, choice: Choice) -> Json:

@@ -11,7 +11,7 @@ from kvboost.checks import nests_too_deeply, shown
 from kvboost.options import GenerationMode
 from kvboost.server.access import Caller
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, Refusal, unsupported
+from kvboost.server.wire import APIError, Json, unsupported
 
 TEXT_TYPES = ("text", "input_text", "output_text")
 
@@ -25,8 +25,8 @@ async def _service(request: Request) -> Any:
 
 
 # FastAPI dependencies that inject the authenticated caller and the service into a route.
-Asker = Annotated[Caller, Depends(_caller)]
-Served = Annotated[Service, Depends(_service)]
+CallerDep = Annotated[Caller, Depends(_caller)]
+ServiceDep = Annotated[Service, Depends(_service)]
 
 
 class Body(BaseModel):
@@ -46,7 +46,7 @@ class Body(BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
 
-class Cached(Body):
+class CacheBody(Body):
     """The fields that select a request's model or adapter, cache namespace and cache mode."""
 
     model: str | None = None  # an adapter's name; any other name selects the base model
@@ -57,7 +57,7 @@ class Cached(Body):
         return {"cache_salt": self.cache_salt, "mode": self.cache_mode, "model": self.model}
 
 
-class SamplingBody(Cached):
+class SamplingBody(CacheBody):
     """The shared sampling fields. Requests sample unless the temperature is 0, as OpenAI's do."""
 
     stream: bool = False
@@ -94,7 +94,7 @@ def text_of(content: str | Sequence[Part]) -> str:
         if part.type not in TEXT_TYPES:
             raise unsupported(f"content of type {shown(part.type)}")
         if part.text is None:
-            raise Refusal('a part of type "text" needs its "text"')
+            raise APIError('a part of type "text" needs its "text"')
     return "\n".join(str(part.text) for part in content)
 
 
@@ -111,7 +111,7 @@ def tool_call_entry(call_id: str, name: str, arguments: str | Json) -> Json:
                 raise ValueError
             arguments = json.loads(arguments or "{}")
         except ValueError:
-            raise Refusal(f"the arguments of the call {shown(call_id)} are not JSON") from None
+            raise APIError(f"the arguments of the call {shown(call_id)} are not JSON") from None
     return {"type": "function", "id": call_id, "function": {"name": name, "arguments": arguments}}
 
 

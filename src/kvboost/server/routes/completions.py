@@ -10,10 +10,10 @@ from kvboost.api import TokenDelta
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import Asker, Served, token_text
+from kvboost.server.routes.common import CallerDep, ServiceDep, token_text
 from kvboost.server.run import Choice, Step
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, answer, events
+from kvboost.server.wire import Json, events, json_response
 
 router, PATH = APIRouter(), "/v1/completions"
 
@@ -43,12 +43,15 @@ class CompletionRequest(openai.Completion):
             "prompt_logprobs": self.logprobs if self.echo else None,
         }
         return Job(
-            self.prompts, self.sampling() | options, self.n, mute=self.echo and not self.max_tokens
+            self.prompts,
+            self.sampling() | options,
+            self.n,
+            prefill_only=self.echo and not self.max_tokens,
         )
 
 
 @router.post(PATH)
-async def complete(body: CompletionRequest, caller: Asker, service: Served) -> Response:
+async def complete(body: CompletionRequest, caller: CallerDep, service: ServiceDep) -> Response:
     run = await service.start(body.job(), caller)
     head, writer = (
         openai.response_header(run, "cmpl-", "text_completion"),
@@ -58,7 +61,7 @@ async def complete(body: CompletionRequest, caller: Asker, service: Served) -> R
         return events(openai.chunks(run, head, body.stream_options, writer.deltas), PATH)
     await run.finish()
     choices = [{"index": choice.index} | writer.full(choice) for choice in run.choices]
-    return answer(head | {"choices": choices, "usage": openai.usage_json(run)})
+    return json_response(head | {"choices": choices, "usage": openai.usage_json(run)})
 
 
 class ChoiceWriter:

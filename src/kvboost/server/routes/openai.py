@@ -8,10 +8,10 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from kvboost.results import Logprob
-from kvboost.server.routes.common import Body, SamplingBody, Served, token_text
+from kvboost.server.routes.common import Body, SamplingBody, ServiceDep, token_text
 from kvboost.server.run import Choice, Run, Step, Usage
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, Refusal, answer, new_id
+from kvboost.server.wire import APIError, Json, json_response, new_id
 
 router = APIRouter()
 STARTED = int(time.time())
@@ -32,7 +32,7 @@ class Format(Schema):
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if (schema := (self.json_schema or self).body) is None:
-            raise Refusal('the format "json_schema" needs its "schema"')
+            raise APIError('the format "json_schema" needs its "schema"')
         return schema
 
 
@@ -62,20 +62,20 @@ class Completion(SamplingBody):
 
 
 @router.get("/v1/models")
-async def models(service: Served) -> Response:
+async def models(service: ServiceDep) -> Response:
     names = service.settings.model, *service.engine.adapters
-    return answer({"object": "list", "data": [_model(service, name) for name in names]})
+    return json_response({"object": "list", "data": [_model(service, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, service: Served) -> Response:
+async def model(name: str, service: ServiceDep) -> Response:
     if name not in (service.settings.model, *service.engine.adapters):
-        raise Refusal(
+        raise APIError(
             f"no model has that name; this server serves {service.settings.model}",
             404,
             "model_not_found",
         )
-    return answer(_model(service, name))
+    return json_response(_model(service, name))
 
 
 def _model(service: Service, name: str) -> Json:

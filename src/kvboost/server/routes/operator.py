@@ -10,21 +10,21 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
 from kvboost.server.job import Job
-from kvboost.server.routes.chat import Message, Named
-from kvboost.server.routes.common import Asker, Cached, Served
-from kvboost.server.wire import Refusal, answer
+from kvboost.server.routes.chat import Message, ToolObject
+from kvboost.server.routes.common import CacheBody, CallerDep, ServiceDep
+from kvboost.server.wire import APIError, json_response
 
 router = APIRouter()
 
 
-class Text(Cached):
+class Text(CacheBody):
     prompt: str | list[StrictInt] | None = None
     messages: list[Message] | None = None
-    tools: Sequence[Named] = ()
+    tools: Sequence[ToolObject] = ()
 
     def job(self) -> Job:
         if (self.prompt is None) == (self.messages is None):
-            raise Refusal('give either "prompt" or "messages"')
+            raise APIError('give either "prompt" or "messages"')
         prompt: Any = self.prompt or [each.plain() for each in self.messages or ()]
         return Job([prompt], self.caching(), tools=[each.tool() for each in self.tools])
 
@@ -35,41 +35,41 @@ class Warm(Text):
 
 
 @router.get("/health")
-async def health(service: Served) -> Response:
+async def health(service: ServiceDep) -> Response:
     if not service.is_alive:
-        raise Refusal("the engine thread or a tensor-parallel worker has died", 503)
-    return answer({"status": "ok"})
+        raise APIError("the engine thread or a tensor-parallel worker has died", 503)
+    return json_response({"status": "ok"})
 
 
 @router.get("/metrics")
-async def metrics(caller: Asker, service: Served) -> Response:
+async def metrics(caller: CallerDep, service: ServiceDep) -> Response:
     caller.require_admin("/metrics")
     exposition = service.metrics.exposition(await service.stats())
     return Response(exposition, media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/stats")
-async def stats(caller: Asker, service: Served) -> Response:
+async def stats(caller: CallerDep, service: ServiceDep) -> Response:
     caller.require_admin("/v1/stats")
     seen = {"saved_seconds": service.metrics.saved_seconds, "recent": list(service.metrics.recent)}
-    return answer({"model": service.settings.model} | await service.stats() | seen)
+    return json_response({"model": service.settings.model} | await service.stats() | seen)
 
 
 @router.delete("/v1/cache")
-async def clear(caller: Asker, service: Served) -> Response:
+async def clear(caller: CallerDep, service: ServiceDep) -> Response:
     caller.require_admin("clearing the cache")
     await asyncio.to_thread(service.engine.reset_cache)
-    return answer(await service.stats())
+    return json_response(await service.stats())
 
 
 @router.post("/v1/warm")
-async def warm(body: Warm, caller: Asker, service: Served) -> Response:
+async def warm(body: Warm, caller: CallerDep, service: ServiceDep) -> Response:
     if body.pin:
         caller.require_admin("pinning, which takes cache space from other clients,")
     chunks = await service.warm(body.job(), body.pin, body.ttl, caller)
-    return answer({"new_chunks": chunks})
+    return json_response({"new_chunks": chunks})
 
 
 @router.post("/v1/explain")
-async def explain(body: Text, caller: Asker, service: Served) -> Response:
-    return answer(asdict(await service.explain(body.job(), caller)))
+async def explain(body: Text, caller: CallerDep, service: ServiceDep) -> Response:
+    return json_response(asdict(await service.explain(body.job(), caller)))

@@ -14,17 +14,17 @@ from kvboost.checks import shown
 from kvboost.server.job import Job, Tool
 from kvboost.server.routes import openai
 from kvboost.server.routes.common import (
-    Asker,
     Body,
+    CallerDep,
     Content,
     SamplingBody,
-    Served,
+    ServiceDep,
     message,
     tool_call_entry,
 )
 from kvboost.server.run import Run
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, answer, events, new_id, unsupported
+from kvboost.server.wire import Json, events, json_response, new_id, unsupported
 
 router, PATH = APIRouter(), "/v1/responses"
 
@@ -122,13 +122,13 @@ class ResponsesRequest(SamplingBody):
 
 
 @router.post(PATH)
-async def respond(body: ResponsesRequest, caller: Asker, service: Served) -> Response:
+async def respond(body: ResponsesRequest, caller: CallerDep, service: ServiceDep) -> Response:
     writer = EventWriter(body, service, await service.start(body.job(), caller))
     if body.stream:
         numbers = count()
         numbered = (each | {"sequence_number": next(numbers)} async for each in writer.events())
         return events(numbered, PATH, named=True)
-    return answer([each async for each in writer.events()][-1]["response"])
+    return json_response([each async for each in writer.events()][-1]["response"])
 
 
 class EventWriter:

@@ -11,11 +11,11 @@ from kvboost.checks import shown
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import Asker, Body, Cached, Served
+from kvboost.server.routes.common import Body, CacheBody, CallerDep, ServiceDep
 from kvboost.server.run import Run
 from kvboost.server.service import Service
 from kvboost.server.settings import MAX_STOPS
-from kvboost.server.wire import Json, answer, events, unsupported
+from kvboost.server.wire import Json, events, json_response, unsupported
 
 router = APIRouter()
 
@@ -57,7 +57,7 @@ class Parameters(Body):
     top_n_tokens: int = 0
 
 
-class GenerateRequest(Cached):
+class GenerateRequest(CacheBody):
     inputs: str
     parameters: Parameters = Parameters()
     stream: bool = False
@@ -80,28 +80,30 @@ class GenerateRequest(Cached):
 
 
 @router.post("/")
-async def either(body: GenerateRequest, caller: Asker, service: Served) -> Response:
+async def either(body: GenerateRequest, caller: CallerDep, service: ServiceDep) -> Response:
     """Generate, streamed or not. This is the route that `InferenceClient` posts to."""
     if body.stream:
         return await generate_stream(body, caller, service)
-    return answer([await _generated(body, caller, service)])
+    return json_response([await _generated(body, caller, service)])
 
 
 @router.post("/generate")
-async def generate(body: GenerateRequest, caller: Asker, service: Served) -> Response:
-    return answer(await _generated(body, caller, service))
+async def generate(body: GenerateRequest, caller: CallerDep, service: ServiceDep) -> Response:
+    return json_response(await _generated(body, caller, service))
 
 
 @router.post("/generate_stream")
-async def generate_stream(body: GenerateRequest, caller: Asker, service: Served) -> Response:
+async def generate_stream(
+    body: GenerateRequest, caller: CallerDep, service: ServiceDep
+) -> Response:
     run = await service.start(body.job(scored=True), caller)
     return events(_events(body, service, run), "/generate_stream")
 
 
 @router.get("/info")
-async def info(service: Served) -> Response:
+async def info(service: ServiceDep) -> Response:
     context = service.engine.context_length
-    return answer(
+    return json_response(
         {
             "model_id": service.settings.model,
             "model_pipeline_tag": "text-generation",
@@ -116,7 +118,7 @@ async def info(service: Served) -> Response:
     )
 
 
-async def _generated(body: GenerateRequest, caller: Asker, service: Service) -> Json:
+async def _generated(body: GenerateRequest, caller: CallerDep, service: Service) -> Json:
     detailed = body.parameters.details or body.parameters.decoder_input_details
     run = await service.start(body.job(scored=detailed), caller)
     await run.finish()
