@@ -14,7 +14,7 @@ from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.disk import Disk
 from kvboost.cache.store.host import Host, PoolMemory
 from kvboost.cache.store.host_memory import HostMemory
-from kvboost.cache.store.tier import Lasting
+from kvboost.cache.store.tier import PersistentTier
 from kvboost.cache.store.tier_client import TierClient
 from kvboost.cache.store.tiered import TieredStore
 from kvboost.errors import KVBoostError, OptionError, StorageError
@@ -73,7 +73,7 @@ def _host(
     return Host(PoolMemory(manager)) if codec.lossy else None
 
 
-def open_remote(url: str, space: bytes, lifetime: float) -> Lasting:
+def open_remote(url: str, space: bytes, lifetime: float) -> PersistentTier:
     try:
         if urlsplit(url).scheme == "s3":
             from kvboost.cache.store.s3 import S3Tier

@@ -9,7 +9,7 @@ from kvboost.cache.store.disk import Disk
 from kvboost.cache.store.factory import folder_named, open_remote, secrets_of
 from kvboost.cache.store.folder import Folder
 from kvboost.cache.store.record import Damaged, read_label, read_record, record_size
-from kvboost.cache.store.tier import Address, Lasting
+from kvboost.cache.store.tier import Address, PersistentTier
 from kvboost.errors import KVBoostError, StorageError
 from kvboost.options import Options
 
@@ -28,7 +28,7 @@ def survey(
     options: Options, *, thorough: bool = False, deletes: Callable[[bool], bool] = lambda _: False
 ) -> Iterator[Survey]:
     """`thorough` reads the KV too. `deletes` is asked of each record, and told if it is damaged."""
-    openers: dict[str, Callable[[bytes], Lasting]] = {}
+    openers: dict[str, Callable[[bytes], PersistentTier]] = {}
     if folder := options.disk_cache_dir:
         if not (top := folder_named(folder)).is_dir():
             raise StorageError(f"there is no folder {folder}")
@@ -50,7 +50,7 @@ def survey(
         yield found
 
 
-def _survey(tier: Lasting, found: Survey, thorough: bool, deletes: Callable[[bool], bool]) -> None:
+def _survey(tier: PersistentTier, found: Survey, thorough: bool, deletes: Callable[[bool], bool]) -> None:
     heads = {address: head for address, head in tier.inventory() if head is not None}
     found.spaces += bool(heads)
     for address, head in heads.items():

@@ -36,7 +36,7 @@ class Tier(Protocol):
     def delete(self, addresses: Sequence[Address]) -> None: ...
 
 
-class Lasting(Tier, Protocol):
+class PersistentTier(Tier, Protocol):
     """A tier that outlives the process."""
 
     def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
