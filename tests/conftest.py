@@ -71,7 +71,7 @@ def serve_real(serve):
 
 @pytest.fixture(autouse=True)
 def costs(monkeypatch):
-    """Of a pass and of a row, so that no guess depends on the clock. Empty makes no guesses."""
+    """Fixes a pass's and a row's cost, so that drafting ignores the clock. Empty turns it off."""
     line = [10, 1]
 
     class Fixed(StepCost):
@@ -84,7 +84,7 @@ def costs(monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch, costs):
-    """For each forward pass, how many rows each sequence had in it. Nothing is guessed."""
+    """For each forward pass, how many rows each sequence had in it. Nothing is drafted."""
     costs.clear()
     seen, run = [], ModelRunner.run
 

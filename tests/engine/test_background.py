@@ -26,7 +26,7 @@ def idle_threads():
 
 
 @pytest.mark.parametrize("heal", [True, False])
-def test_after_healing_a_follow_up_is_exact_and_equals_a_full_read(serve, model, heal):
+def test_after_healing_a_follow_up_is_exact_and_equals_a_full_prefill(serve, model, heal):
     engine = serve(heal=heal)
     engine.warm(A + B)
     first = engine.generate(PROMPT, 6, ignore_eos=True)
@@ -98,7 +98,7 @@ def test_healing_stays_in_the_requests_namespace(serve):
     assert engine.generate(PROMPT, 1).cached_tokens == 0
 
 
-def test_live_audit_compares_approximate_replies_with_full_reads(serve):
+def test_live_audit_compares_approximate_outputs_with_full_prefills(serve):
     engine, pairs = serve(audit_rate=1, recompute_strategy="none"), []
     assert engine.cache_stats()["audit_agreement"] is None
     for salt in "abcdef":

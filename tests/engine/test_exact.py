@@ -35,7 +35,7 @@ def test_an_exact_hit_copies_nothing(serve):
     assert engine._client.core.cache._allocator.touched == 300 + 2 * 3
 
 
-def test_replies_are_cached_without_being_read_again(serve, model, steps):
+def test_outputs_are_cached_without_another_prefill(serve, model, steps):
     engine = serve()
     first = engine.generate(text(0, 50), 30, ignore_eos=True)
     prompt = text(0, 50) + first.token_ids + text(1, 5)

@@ -42,7 +42,7 @@ def test_greedy_decoding_equals_stock_generate(serve, model, settings):
     assert result.token_ids == seen == stock[0, 30:].tolist()
 
 
-def test_any_of_the_models_end_tokens_ends_the_reply(serve):
+def test_any_of_the_models_end_tokens_ends_the_output(serve):
     model = tiny_model()
     free = serve(model).generate(text(0, 30), 8, ignore_eos=True)
     model.generation_config.eos_token_id = [0, free.token_ids[0]]
@@ -52,7 +52,7 @@ def test_any_of_the_models_end_tokens_ends_the_reply(serve):
     assert engine.generate(text(0, 30), 8, ignore_eos=True).token_ids == free.token_ids
 
 
-def test_a_seed_gives_one_reply_alone_and_in_a_batch(serve):
+def test_a_seed_gives_one_output_alone_and_in_a_batch(serve):
     engine, sampled = serve(dtype=None), {"do_sample": True, "ignore_eos": True}
     alone = engine.generate(text(0, 30), 20, seed=1, **sampled).token_ids
     assert (
@@ -63,7 +63,7 @@ def test_a_seed_gives_one_reply_alone_and_in_a_batch(serve):
     assert engine.generate(text(0, 30), 20, **sampled).token_ids != alone
 
 
-def test_a_reply_ends_where_the_context_does(serve):
+def test_an_output_ends_where_the_context_does(serve):
     engine = serve(tiny_model(max_position_embeddings=50))
     result = engine.generate(text(0, 45), 10**12, ignore_eos=True)
     assert (result.generated_tokens, result.finish_reason) == (6, "length")

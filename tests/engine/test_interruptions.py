@@ -99,7 +99,7 @@ def test_on_token_may_call_the_engine(serve, model):
     assert_as_stock(model, outer.token_ids[:1], inner[0])
 
 
-def test_leaving_a_stream_stops_its_work_and_keeps_what_was_read(serve, steps):
+def test_leaving_a_stream_stops_its_work_and_keeps_what_was_prefilled(serve, steps):
     engine = serve()
     engine.stream(STORED)  # never started
     stream = engine.stream(PROMPT, 500, ignore_eos=True)

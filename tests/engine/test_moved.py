@@ -27,7 +27,7 @@ def positions(result, *kinds):
 
 @pytest.mark.parametrize("step", [512, 9])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_repairing_everything_gives_the_full_read(serve, family, step):
+def test_repairing_everything_gives_the_full_prefill(serve, family, step):
     model, prompt = tiny_model(family), [*HEADER, *C, 6, 7, *A, *QUESTION]
     engine = serve(model, recompute_ratio=1, max_step_tokens=step)
     engine.warm(A + B + C)
@@ -36,7 +36,7 @@ def test_repairing_everything_gives_the_full_read(serve, family, step):
     assert_as_stock(model, prompt, result)
 
 
-def test_repairing_everything_gives_the_full_read_on_a_real_model(serve_real):
+def test_repairing_everything_gives_the_full_prefill_on_a_real_model(serve_real):
     engine, (a, b) = serve_real(recompute_ratio=1), passages(real_tokenizer(), 2)
     engine.warm(f"{a}\n{b}")
     prompt = real_tokenizer().encode(f"Notes: {b}\n{a}\nIn short,")
@@ -67,7 +67,7 @@ def test_moved_kv_is_right_where_context_cannot_change_it(serve, prompt, strateg
     assert_as_stock(model, prompt, result)
 
 
-def test_the_trial_picks_what_the_stock_model_attends_to(serve):
+def test_the_scoring_pass_picks_what_the_stock_model_attends_to(serve):
     model, prompt = tiny_model(num_hidden_layers=1), [*HEADER, *B, *A, *QUESTION]
     engine = serve(model, recompute_overlap=0, max_step_tokens=16)
     engine.warm(A + B)
@@ -134,7 +134,7 @@ def test_text_warmed_at_an_offset_serves_only_as_moved(serve):
     assert result.moved_tokens > 170
 
 
-def test_a_reply_that_comes_back_changed_is_exact_then_moved(serve):
+def test_an_output_that_comes_back_changed_is_exact_then_moved(serve):
     engine = serve()
     reply = engine.generate(
         A, 150, do_sample=True, temperature=3, seed=0, ignore_eos=True
@@ -144,7 +144,7 @@ def test_a_reply_that_comes_back_changed_is_exact_then_moved(serve):
     assert positions(result, TokenKind.MOVED, TokenKind.REPAIRED) >= set(range(111, 230))
 
 
-def test_a_pool_too_small_for_originals_and_copies_reads_exactly(serve, model):
+def test_a_pool_too_small_for_originals_and_copies_prefills_exactly(serve, model):
     engine, prompt = serve(max_cache_bytes=300 * 768), [*HEADER, *B, *A, *QUESTION]
     engine.warm(A + B)
     assert_as_stock(model, prompt, engine.generate(prompt, 4))

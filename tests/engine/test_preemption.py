@@ -12,7 +12,7 @@ TOKEN_BYTES = 768
 
 
 @pytest.mark.parametrize("mode", ["baseline", "prefix_cache", "chunk_kv_reuse"])
-def test_a_reply_pauses_for_room_and_goes_on_as_if_it_had_not(serve, model, steps, mode):
+def test_a_preempted_sequence_resumes_as_if_it_had_not_been(serve, model, steps, mode):
     engine = serve(max_cache_bytes=400 * TOKEN_BYTES)
     prompts = [text(seed, 50) for seed in range(3)]
     results = engine.generate_batch(prompts, 200, mode, ignore_eos=True, prompt_logprobs=0)
@@ -24,7 +24,7 @@ def test_a_reply_pauses_for_room_and_goes_on_as_if_it_had_not(serve, model, step
         assert (result.spans[-1].end, len(result.prompt_logprobs)) == (50, 49)
 
 
-def test_a_paused_exact_reply_takes_no_moved_text_and_keeps_its_seed(serve):
+def test_a_preempted_exact_sequence_takes_no_moved_text_and_keeps_its_seed(serve):
     engine = serve(dtype=None, max_cache_bytes=700 * 384, chunk_size=32)
     prompts, how = (
         [text(seed, 100) for seed in range(3)],

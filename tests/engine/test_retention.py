@@ -70,7 +70,7 @@ def test_a_ttl_is_renewed_but_never_cuts_a_pin_short(serve, skip_ahead):
 
 
 @pytest.mark.parametrize("bad", [{"ttl": 0}, {"ttl": "1"}, {"ttl": float("nan")}, {"pin": 1}])
-def test_bad_terms_are_refused(serve, bad):
+def test_a_bad_retention_policy_is_refused(serve, bad):
     with pytest.raises(OptionError, match=next(iter(bad))):
         serve().warm(text(0, 9), **bad)
 

@@ -62,7 +62,7 @@ def test_a_pin_holds_its_snapshots(serve, hybrid):
     assert engine.generate(text(0, 101), 1).cached_tokens == 100
 
 
-def test_a_paused_reply_goes_on_from_its_snapshot(serve, hybrid, steps):
+def test_a_preempted_sequence_resumes_from_its_snapshot(serve, hybrid, steps):
     engine = serve(hybrid, strict=False)
     next(stream := engine.stream(text(0, 20), 30, ignore_eos=True))
     with engine._client.between_steps() as core:

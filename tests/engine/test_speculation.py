@@ -36,7 +36,7 @@ def draft(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(params=["lookup", "draft", "auto"])
-def guessing(request, draft):
+def drafting(request, draft):
     return {
         "speculation": request.param,
         "draft_model": None if request.param == "lookup" else draft,
@@ -56,9 +56,9 @@ def counts(engine):
         {"json_schema": {"type": "array", "items": {"enum": ["abc", "abd"]}, "minItems": 5}},
     ],
 )
-def test_a_batch_gets_the_replies_that_it_would_without(serve, guessing, keywords):
+def test_a_batch_gets_the_outputs_that_it_would_without(serve, drafting, keywords):
     prompts = [text(seed, 30) for seed in range(4)]
-    plain, engine = serve(dtype=None, speculation="off"), serve(dtype=None, **guessing)
+    plain, engine = serve(dtype=None, speculation="off"), serve(dtype=None, **drafting)
     expected = plain.generate_batch(prompts, 70, **keywords)
     for own, result in zip(expected, engine.generate_batch(prompts, 70, **keywords), strict=True):
         assert (own.token_ids, own.logprobs, own.finish_reason) == (
@@ -77,7 +77,7 @@ def test_a_batch_gets_the_replies_that_it_would_without(serve, guessing, keyword
     assert torch.equal(ours.first_token_logits, theirs.first_token_logits)
 
 
-def test_a_reply_ends_among_its_guesses(serve, model, steps):
+def test_an_output_ends_among_its_draft_tokens(serve, model, steps):
     engine, prompt = serve(), text(2, 40)
     whole = engine.generate(prompt, 60, ignore_eos=True)
     assert_as_stock(model, prompt, whole)
@@ -128,9 +128,9 @@ def top_three(model, ids):
     return zip(best.indices.tolist(), best.values.softmax(0).tolist(), strict=True)
 
 
-def test_guessing_adapts_to_what_is_accepted_and_what_a_row_costs(serve, guessing, line):
+def test_drafting_adapts_to_what_is_accepted_and_what_a_row_costs(serve, drafting, line):
     def guessed(row, **keywords):
-        line[1], engine = row, serve(**guessing)
+        line[1], engine = row, serve(**drafting)
         engine.generate(text(2, 40), 200, ignore_eos=True, **keywords)
         return counts(engine)[1]
 
@@ -139,8 +139,8 @@ def test_guessing_adapts_to_what_is_accepted_and_what_a_row_costs(serve, guessin
     assert guessed(400, do_sample=True, temperature=100, seed=0) < 20
 
 
-def test_guesses_give_way_in_a_tight_pool(serve, model, guessing):
-    engine = serve(max_cache_bytes=768 * 80 * (2 if guessing["draft_model"] else 1), **guessing)
+def test_draft_tokens_give_way_in_a_tight_pool(serve, model, drafting):
+    engine = serve(max_cache_bytes=768 * 80 * (2 if drafting["draft_model"] else 1), **drafting)
     prompts = [text(seed, 10) for seed in range(3)]
     for prompt, result in zip(
         prompts, engine.generate_batch(prompts, 71, ignore_eos=True), strict=True
@@ -177,7 +177,7 @@ def test_the_least_kv_budget_that_is_named_serves_both_models(serve, draft):
     assert serve(kv_budget=least_budget(serve, **options), **options).verify_correctness(4)
 
 
-def test_no_guess_crosses_a_scaling_switch(serve, monkeypatch):
+def test_no_draft_token_crosses_a_rope_scaling_switch(serve, monkeypatch):
     model, asked = phi3(60), {"ignore_eos": True, "logprobs": 0}
     expected = serve(model, speculation="off").generate(text(0, 50), 20, **asked)
     whole = np.array(text(0, 50) + expected.token_ids)
@@ -206,6 +206,6 @@ def test_a_draft_with_another_vocabulary_is_refused(serve, draft):
         ([7, 8, 7, 8], [7, 8, 7], 2),
     ],
 )
-def test_lookup_follows_the_longest_agreement(tokens, following, agreed):
+def test_the_ngram_proposer_follows_the_longest_match(tokens, following, agreed):
     found = propose_ngram(np.array(tokens), 3)
     assert (found[0].tolist(), found[1]) == (following, agreed)

@@ -34,7 +34,7 @@ def test_the_values_that_deviate_most_are_repaired(serve, model, strategy, seams
     assert len(repaired - expected) <= slack
 
 
-def test_cacheblend_leaves_the_first_two_layers_as_a_full_read_has_them(serve):
+def test_cacheblend_leaves_the_first_two_layers_as_a_full_prefill_has_them(serve):
     model = tiny_model(num_hidden_layers=2)
     engine = serve(model, recompute_strategy="cacheblend")
     engine.warm(A + B)
@@ -58,7 +58,7 @@ def test_no_strategy_makes_a_hidden_full_pass(serve, monkeypatch, strategy):
 
 
 def test_unrepaired_kv_gains_the_mean_drift_of_its_spans_repaired_rows(serve, model):
-    """The second layer's repaired KV is a full read's, so the stock model gives the drift."""
+    """The second layer's repaired KV is a full prefill's, so the stock model gives the drift."""
     engine = serve(max_step_tokens=13)
     engine.warm(A + B)
     result = engine.generate(PROMPT, 1)

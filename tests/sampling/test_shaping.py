@@ -24,7 +24,7 @@ def test_biases_and_penalties_are_those_of_openais_formula(serve, model):
 
 
 @pytest.mark.parametrize("dtype", ["float32", None])
-def test_logprobs_of_a_cached_prompt_and_its_reply_are_the_stock_models(serve, model, dtype):
+def test_logprobs_of_a_cached_prompt_and_its_output_are_the_stock_models(serve, model, dtype):
     engine, prompt = serve(dtype=dtype, max_step_tokens=100), text(0, 300)
     engine.warm(prompt)
     how = {"logprobs": 3, "prompt_logprobs": 3, "do_sample": True, "temperature": 2, "seed": 0}

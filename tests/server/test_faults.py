@@ -36,7 +36,7 @@ def passes(monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("steps", [1, 9], ids=["reading", "replying"])
+@pytest.mark.parametrize("steps", [1, 9], ids=["prefill", "decode"])
 def test_work_stops_within_a_step_when_its_client_leaves(host, passes, steps, stream):
     engine, url = host({"max_step_tokens": 20})
     scheduler = engine._client.core.scheduler
@@ -68,7 +68,7 @@ def test_warming_and_explaining_stop_too(host, passes, path):
     assert passes.begun == 26
 
 
-def test_a_reply_ends_where_pins_leave_no_more_room(host, passes):
+def test_an_output_ends_where_pins_leave_no_more_room(host, passes):
     engine, url = host({"max_cache_bytes": 384 * 300})
     with ThreadPoolExecutor() as threads:
         running = threads.submit(post, url, prompt=text(1, 100), **LONG)
@@ -124,9 +124,7 @@ def test_a_failure_is_that_requests_alone_and_keeps_its_prompt_out_of_the_log(
     assert prompt not in caplog.text
 
 
-def test_when_the_inference_thread_dies_health_fails_and_no_request_hangs(
-    host, passes, monkeypatch
-):
+def test_when_the_engine_thread_dies_health_fails_and_no_request_hangs(host, passes, monkeypatch):
     def die(*_):
         raise SystemExit
 
