@@ -50,7 +50,9 @@ def survey(
         yield found
 
 
-def _survey(tier: PersistentTier, found: Survey, thorough: bool, deletes: Callable[[bool], bool]) -> None:
+def _survey(
+    tier: PersistentTier, found: Survey, thorough: bool, deletes: Callable[[bool], bool]
+) -> None:
     heads = {address: head for address, head in tier.inventory() if head is not None}
     found.spaces += bool(heads)
     for address, head in heads.items():
