@@ -10,8 +10,8 @@ COUNTS = "prompt_tokens cached_tokens kv_reuse_ratio moved_tokens repaired_token
 
 
 def state(engine):
-    order = engine._client.core.cache.index._order
-    return engine.cache_stats(), dict(order._places)
+    order = engine._client.core.cache.index._eviction_queue
+    return engine.cache_stats(), dict(order._entries)
 
 
 @pytest.mark.parametrize("slots", [620, 100_000])

@@ -23,7 +23,7 @@ def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, mon
     from kvboost.kernels import gpu
 
     monkeypatch.setattr(
-        "kvboost.cache.store.fetch.PATIENCE", 600
+        "kvboost.cache.store.fetch.STALL_TIMEOUT", 600
     )  # for the interpreter, or a compiler
     launched, launch = set(), gpu._launch
     monkeypatch.setattr(gpu, "_launch", lambda *x: launched.add(x[0].__name__) or launch(*x))

@@ -62,8 +62,8 @@ def _fork(index: Index, dry_run: Sequence, tokenizer: Any) -> Fork | None:
     if at == len(prompt):
         return None
     before = decode(prompt[max(0, at - SHOWN) : at])
-    for match in index.moved(namespace, prompt, at)[:1]:
-        cached = index.text_around(match.pieces[-1][0])
+    for match in index.moved_matches(namespace, prompt, at)[:1]:
+        cached = index.text_around(match.chunk_ranges[-1][0])
         if cached is not None and _rejoins(prompt, cached, at, match):
             ours, theirs = prompt[at : match.start], cached[at : match.origin]
             fork = Fork(at, before, decode(ours), decode(theirs))

@@ -104,7 +104,7 @@ class KVCacheManager:
         """Find cached text at any offset of the tokens from `start` on."""
         if not lookup.allows_moved:
             return []
-        return self.index.moved(lookup.namespace, lookup.tokens, start)
+        return self.index.moved_matches(lookup.namespace, lookup.tokens, start)
 
     # The slots of running sequences.
 

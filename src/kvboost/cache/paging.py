@@ -20,7 +20,7 @@ PAGE_SHARE = 16  # a page takes one such part of the budget where it lies, and o
 LONGEST_PART = 16 * BLOCK  # places, since the twins hold all of a part's scores at once
 
 
-def least_kv_budget(token_bytes: int, layers: int) -> int:
+def min_kv_budget(token_bytes: int, layers: int) -> int:
     """For one hot block and a page."""
     page = BLOCK * token_bytes // layers
     return max(
@@ -40,12 +40,12 @@ class Pager:
         self._place = np.full(kv.shape[3], -1, np.int32)  # of each slot's copy
         self._owner = np.full(count, -1, np.int32)
 
-    def forget(self, slots: Ints) -> None:
+    def invalidate(self, slots: Ints) -> None:
         """Their KV changes by some other way than a step."""
         places = self._place[slots]
         self._owner[places[places >= 0]] = self._place[slots] = -1
 
-    def release(self, layer: int | None = None) -> None:
+    def release_pages(self, layer: int | None = None) -> None:
         if self._is_file:
             page_out(self._kv if layer is None else self._kv[layer])
 
@@ -67,14 +67,14 @@ class Pager:
         spare = np.flatnonzero(~needed)
         places = np.sort(spare[np.argsort(self._owner[spare] >= 0, kind="stable")[: len(missing)]])
         old = self._owner[places]
-        self.forget(old[old >= 0])
+        self.invalidate(old[old >= 0])
         for start in range(0, len(missing), self.page):
             some, where = (
                 torch.tensor(x[start : start + self.page]).long() for x in (missing, places)
             )
             for layer, hot in enumerate(self.hot):
                 hot[:, :, where] = self._kv[layer][:, :, some].to(hot.device)
-                self.release(layer)
+                self.release_pages(layer)
         self._place[missing], self._owner[places] = places, missing
 
 
@@ -101,7 +101,7 @@ class Paging:
         self.kv[layer][:, :, torch.tensor(slots).long()] = rows.cpu()
         hot = np.flatnonzero(self.place[slots] >= 0)
         self.pager.hot[layer][:, :, torch.tensor(self.place[slots[hot]]).long()] = rows[:, :, hot]
-        self.pager.release(layer)
+        self.pager.release_pages(layer)
 
     def parts(self, layer: int, layout: Layout) -> Iterator[Part]:
         if layout not in self._pages:
@@ -112,7 +112,7 @@ class Paging:
                 continue
             whole = self.kv[layer].view(torch.uint8).numpy()  # NumPy gathers several times faster
             page = torch.from_numpy(whole.take(slots, 2)).view(self.kv.dtype)
-            self.pager.release(layer)
+            self.pager.release_pages(layer)
             yield Part(page.to(self.pager.hot.device), own, places)
 
     def _cut(self, layout: Layout) -> Iterator[tuple[Layout, range, Ints]]:

@@ -86,7 +86,7 @@ class KVPool:
 
     def invalidate(self, slots: Ints) -> None:
         if self.pager:
-            self.pager.forget(slots)
+            self.pager.invalidate(slots)
 
     def free_host_memory(self) -> int | None:
         return free_host_memory() if self.kv.is_cpu else None
@@ -101,7 +101,7 @@ class KVPool:
     def _page_out(self) -> None:
         """If the pool is a file, drop the pages that were just touched from memory."""
         if self.pager:
-            self.pager.release()
+            self.pager.release_pages()
 
     def _as_numpy(self, kv: Tensor) -> HostKV:
         return kv.view(torch.uint8).numpy().view(self.spec.numpy_dtype)

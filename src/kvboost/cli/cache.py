@@ -10,7 +10,7 @@ from kvboost.errors import OptionError
 from kvboost.options import Options
 
 if TYPE_CHECKING:
-    from kvboost.cache.store.maintenance import Survey
+    from kvboost.cache.store.maintenance import TierSummary
 
 app = typer.Typer(
     help="Inspect, verify or clear the disk or remote KV cache.",
@@ -27,7 +27,7 @@ Remote = Annotated[str | None, typer.Option("--remote-cache", help="URL of the r
 @app.command()
 def info(folder: Folder = None, remote: Remote = None, as_json: Json = False) -> None:
     """Show how much is stored, across all models."""
-    _show("Stored", _survey_tiers(_tier_options(folder, remote)), as_json)
+    _show("Stored", _scan(_tier_options(folder, remote)), as_json)
 
 
 @app.command()
@@ -41,11 +41,11 @@ def verify(
 
     Exits with status 1 if a damaged chunk remains.
     """
-    surveys = _survey_tiers(
-        _tier_options(folder, remote), thorough=True, deletes=lambda bad: bad and repair
+    summaries = _scan(
+        _tier_options(folder, remote), verify_kv=True, should_delete=lambda bad: bad and repair
     )
-    _show(CHECKED, surveys, as_json)
-    damaged = [address for tier in surveys for address in tier.damaged]
+    _show(CHECKED, summaries, as_json)
+    damaged = [address for tier in summaries for address in tier.damaged]
     for address in () if as_json else damaged:
         out.print(f"{'Deleted' if repair else 'Damaged'}: {printable(address)}", soft_wrap=True)
     if damaged and not repair:
@@ -63,7 +63,7 @@ def clear(folder: Folder = None, remote: Remote = None, as_json: Json = False) -
     if not disk_dir and not remote:
         raise OptionError("others may share a remote cache, so name it with --remote-cache")
     options = Options(disk_cache_dir=disk_dir, remote_cache=remote)
-    _show("Deleted", _survey_tiers(options, deletes=lambda _: True), as_json)
+    _show("Deleted", _scan(options, should_delete=lambda _: True), as_json)
 
 
 def _tier_options(folder: str | None, remote: str | None) -> Options:
@@ -75,17 +75,17 @@ def _tier_options(folder: str | None, remote: str | None) -> Options:
     return options
 
 
-def _survey_tiers(options: Options, **survey_options: Any) -> list["Survey"]:
+def _scan(options: Options, **scan_options: Any) -> list["TierSummary"]:
     from kvboost.cache.store.factory import check_tiers
-    from kvboost.cache.store.maintenance import survey
+    from kvboost.cache.store.maintenance import scan_tiers
 
     check_tiers(options)
-    return list(survey(options, **survey_options))
+    return list(scan_tiers(options, **scan_options))
 
 
-def _show(title: str, surveys: list["Survey"], as_json: bool) -> None:
+def _show(title: str, summaries: list["TierSummary"], as_json: bool) -> None:
     if as_json:
-        print_json({tier.tier: tier for tier in surveys})
+        print_json({tier.tier: tier for tier in summaries})
         return
     columns = ["tier", "models", "chunks", "tokens", "MB", "damaged"]
     rows = [
@@ -94,11 +94,11 @@ def _show(title: str, surveys: list["Survey"], as_json: bool) -> None:
             *(f"{n:,}" for n in (tier.spaces, tier.chunks, tier.tokens)),
             *(f"{tier.bytes / 1e6:,.1f}", str(len(tier.damaged))),
         ]
-        for tier in surveys
+        for tier in summaries
     ]
     # Only `verify` reads the KV, so "0 damaged" from another command would be misleading.
-    shown = None if title == CHECKED or any(tier.damaged for tier in surveys) else -1
+    shown = None if title == CHECKED or any(tier.damaged for tier in summaries) else -1
     print_table(title, columns[:shown], [row[:shown] for row in rows])
-    for tier in surveys:
+    for tier in summaries:
         if not tier.chunks and not tier.damaged:
             out.print(f"The {tier.tier} cache has no chunks written by KVBoost.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kvboost.cache.memory import default_budget
-from kvboost.cache.paging import least_kv_budget
+from kvboost.cache.paging import min_kv_budget
 from kvboost.errors import OptionError
 from kvboost.kernels.spill import SpillFile
 from kvboost.model import ModelRunner
@@ -24,7 +24,7 @@ def split_kv_budget(runners: Sequence[ModelRunner], options: Options) -> list[KV
     specs, total = [runner.cache_spec for runner in runners], _total_budget(runners[0], options)
     token_bytes, on_device = sum(spec.bytes_per_token for spec in specs), options.kv_budget
     least = max(
-        -(-least_kv_budget(x.bytes_per_token, x.num_layers) * token_bytes // x.bytes_per_token)
+        -(-min_kv_budget(x.bytes_per_token, x.num_layers) * token_bytes // x.bytes_per_token)
         for x in specs
     )
     if on_device and on_device < least:

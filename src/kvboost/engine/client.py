@@ -151,7 +151,7 @@ class EngineClient:
 
     def prefill_seconds(self, tokens: int) -> float:
         """Estimate the time to prefill `tokens` tokens. It is 0 until a prefill has been timed."""
-        return self.core.cache.tiers.prefill_cost.of(tokens) or 0
+        return self.core.cache.tiers.prefill_cost.estimate(tokens) or 0
 
     def stats(self) -> dict[str, Any]:
         with self.between_steps() as core:

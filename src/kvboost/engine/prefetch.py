@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from kvboost.cache.manager import KVCacheManager, Lookup
 from kvboost.cache.promotion import promote, start_fetch
-from kvboost.cache.store.fetch import WORTH_A_LOAD, Fetch
+from kvboost.cache.store.fetch import MIN_LOAD_TOKENS, Fetch
 from kvboost.cache.store.tiered import PRIVATE
 from kvboost.engine.sequence import Sequence
 from kvboost.reuse import find_prefix
@@ -57,12 +57,12 @@ class Prefetcher:
             return FetchStatus.NOT_NEEDED
         active = self._active if self._active and self._active.lookup is lookup else None
         missing = len(lookup.tokens) - len(find_prefix(cache, lookup))
-        if missing < WORTH_A_LOAD or lookup.namespace.startswith(PRIVATE):
+        if missing < MIN_LOAD_TOKENS or lookup.namespace.startswith(PRIVATE):
             self._served.add(lookup)
             if active:
                 self._active = None
             return FetchStatus.NOT_NEEDED
-        return FetchStatus.ARRIVED if active and active.fetch.is_over else FetchStatus.PENDING
+        return FetchStatus.ARRIVED if active and active.fetch.is_finished else FetchStatus.PENDING
 
     def promote(self) -> None:
         """Put the KV that has arrived into the pool."""

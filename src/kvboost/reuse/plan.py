@@ -40,7 +40,7 @@ def find_prefix(cache: KVCacheManager, lookup: Lookup) -> Prefix:
     """
     prefix = cache.exact_prefix(lookup)
     if lookup.allows_moved:
-        longer = cache.index.continued(lookup.namespace, lookup.tokens, prefix)
+        longer = cache.index.extend_prefix(lookup.namespace, lookup.tokens, prefix)
         if _saves_enough(len(longer) - len(prefix), len(lookup.tokens) - len(prefix)):
             prefix = longer
     return cache.usable_part(prefix, lookup)
@@ -72,7 +72,7 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | 
         question=question,
         leading=np.arange(start, found[0]),
         found=found,
-        chunk_ranges=[part for match in matches for part in match.pieces],
+        chunk_ranges=[part for match in matches for part in match.chunk_ranges],
     )
 
 

@@ -35,7 +35,7 @@ def prefix(index, tokens, namespace=SPACE):
 
 
 def moved(index, tokens, namespace=SPACE):
-    return index.moved(namespace, np.array(tokens, np.int32), 0)
+    return index.moved_matches(namespace, np.array(tokens, np.int32), 0)
 
 
 def shared(a, b):
@@ -149,7 +149,7 @@ def test_approximate_kv_serves_only_as_its_origin_allows():
     store(index, tokens, exact=20, copied=range(20, 120), guide=150)
 
     def continued(prompt):
-        return len(index.continued(SPACE, np.array(prompt, np.int32), prefix(index, prompt)))
+        return len(index.extend_prefix(SPACE, np.array(prompt, np.int32), prefix(index, prompt)))
 
     assert len(prefix(index, tokens)) == 20
     assert continued([*tokens, 1, 2]) == 200
@@ -194,7 +194,7 @@ def test_a_lineage_with_a_hole_before_its_question_is_not_continued():
     index, tokens = Index(Chunker(16)), text(0, 200)
     added, _ = store(index, tokens, exact=0, copied=range(120), guide=150)
     index.remove(added[6])
-    assert len(index.continued(SPACE, np.array(tokens, np.int32), prefix(index, tokens))) == 0
+    assert len(index.extend_prefix(SPACE, np.array(tokens, np.int32), prefix(index, tokens))) == 0
 
 
 @pytest.mark.parametrize(
@@ -243,6 +243,6 @@ def test_text_is_found_while_any_of_its_many_copies_remains():
     for each in tokens:
         index.insert(ComputedKV(b"", each, np.arange(64), 64, np.zeros(64, np.bool_)))
     for chunk in list(index):
-        assert index.moved(b"", np.array(passage), 0)
+        assert index.moved_matches(b"", np.array(passage), 0)
         index.remove(chunk)
-    assert not index.moved(b"", np.array(passage), 0)
+    assert not index.moved_matches(b"", np.array(passage), 0)

@@ -4,7 +4,7 @@ import pytest
 
 from kvboost.cache.store import breaker, fetch
 from kvboost.cache.store import s3 as bucket
-from kvboost.cache.store.maintenance import survey
+from kvboost.cache.store.maintenance import scan_tiers
 from kvboost.options import Options
 from tests.models import assert_as_stock, text
 from tests.servers import PASSWORD, finish_fetching
@@ -14,7 +14,7 @@ from tests.servers import PASSWORD, finish_fetching
 def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
     serve, model, remote, fault, caplog, monkeypatch
 ):
-    monkeypatch.setattr(fetch, "PATIENCE", 1)
+    monkeypatch.setattr(fetch, "STALL_TIMEOUT", 1)
     monkeypatch.setattr(bucket, "WHOLE_CALL", "2s")
     engine = serve(remote_cache=remote.url)
     with getattr(remote, fault)():
@@ -27,7 +27,7 @@ def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
 
     clock = time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: clock() + breaker.LONGEST_PAUSE + 1)
-    monkeypatch.setattr(fetch, "PATIENCE", 10)
+    monkeypatch.setattr(fetch, "STALL_TIMEOUT", 10)
     with serve(remote_cache=remote.url) as other:
         other.warm(text(7, 100))
     assert engine.generate(text(7, 150), 1).cached_tokens == 100
@@ -89,5 +89,5 @@ def test_an_empty_object_costs_only_itself_and_upkeep_needs_no_news(serve, s3, v
     assert serve(remote_cache=s3.url).explain(text(0, 101)).cached_tokens == 100
     valkey.client().delete(*valkey.client().scan_iter("*:news"))
     for server in (s3, valkey):
-        (found,) = survey(Options(remote_cache=server.url), deletes=lambda _: True)
+        (found,) = scan_tiers(Options(remote_cache=server.url), should_delete=lambda _: True)
         assert (found.chunks, server.records()) == (1, 0)

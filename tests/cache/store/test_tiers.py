@@ -196,7 +196,7 @@ def test_a_stalled_disk_holds_up_neither_other_replies_nor_its_own_for_long(
     with serve(disk_cache_dir=tmp_path) as first:
         first.warm(DOCUMENT)
     engine = serve(disk_cache_dir=tmp_path)
-    monkeypatch.setattr(fetch, "PATIENCE", 1.5)
+    monkeypatch.setattr(fetch, "STALL_TIMEOUT", 1.5)
     gate("get")
     slow, quick = engine.generate_batch([ASKED, [1, 2, 3]], 2)
     assert quick.total_ms < slow.ttft_ms

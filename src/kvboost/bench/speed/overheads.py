@@ -85,8 +85,8 @@ def matching(cached_tokens: int) -> Matching:
         times = []
         for prompt in prompts:
             start = time.perf_counter()
-            prefix = index.continued(b"", prompt, index.exact_prefix(b"", prompt))
-            index.moved(b"", prompt, len(prefix))
+            prefix = index.extend_prefix(b"", prompt, index.exact_prefix(b"", prompt))
+            index.moved_matches(b"", prompt, len(prefix))
             times.append(1000 * (time.perf_counter() - start))
         return median(times)
 

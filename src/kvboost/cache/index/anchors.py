@@ -30,7 +30,7 @@ class Match:
     end: int
     slots: Ints
     origin: int  # the position at which the first of them was read
-    pieces: list[ChunkRange]
+    chunk_ranges: list[ChunkRange]
 
 
 def _cells(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -90,23 +90,23 @@ class Anchors:
             # A match that covers the one before replaces it, which saves a seam.
             floor = matches[-1].start if matches else start
             grown = [self._grow(*place, tokens, last, floor) for place in tried.items()]
-            first, searched, pieces = max(grown, key=lambda found: found[1] - found[0])
+            first, searched, chunk_ranges = max(grown, key=lambda found: found[1] - found[0])
             if matches and first == floor and searched > matches[-1].end:
                 matches.pop()
             begin = max(first, matches[-1].end) if matches else first
             if searched - begin >= SHORTEST_MATCH:
-                slots = np.concatenate([chunk.slots[low:high] for chunk, low, high in pieces])
-                origin = pieces[0][0].position + pieces[0][1] + begin - first
-                matches.append(Match(begin, searched, slots[begin - first :], origin, pieces))
+                slots = np.concatenate([chunk.slots[low:high] for chunk, low, high in chunk_ranges])
+                origin = chunk_ranges[0][0].position + chunk_ranges[0][1] + begin - first
+                matches.append(Match(begin, searched, slots[begin - first :], origin, chunk_ranges))
         return matches
 
-    def following(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
+    def continuation(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
         table, end = self._tables.get(namespace, {}), tokens[-(WINDOW + STRIDE - 1) :]
         for last, each in enumerate(window_hashes(end, WINDOW).tolist(), WINDOW - 1):
             for place in islice(reversed(table.get(each, {}).items()), 2 * COPIES_TRIED):
-                first, reached, pieces = self._grow(*place, end, last, 0)
+                first, reached, chunk_ranges = self._grow(*place, end, last, 0)
                 if reached == len(end) and reached - first >= WINDOW:
-                    chunk, _, high = pieces[-1]
+                    chunk, _, high = chunk_ranges[-1]
                     children = self._trie.children(chunk.key)[:1]
                     rest = np.concatenate([chunk.tokens[high:], *(x.tokens for x in children)])
                     if len(rest):
@@ -122,24 +122,24 @@ class Anchors:
         self, anchored: Chunk, offset: int, tokens: Ints, at: int, floor: int
     ) -> tuple[int, int, list[ChunkRange]]:
         """The longest agreement around `tokens[at]`, which is thought to be at `offset`."""
-        pieces: list[ChunkRange] = []
+        chunk_ranges: list[ChunkRange] = []
         chunk: Chunk | None = anchored
         first, high = at, offset
         while chunk:
             agreed = common_prefix(chunk.movable[:high][::-1], tokens[floor:first][::-1])
-            pieces.append((chunk, high - agreed, high))
+            chunk_ranges.append((chunk, high - agreed, high))
             first -= agreed
             chunk = self._trie.by_key.get(chunk.parent) if agreed == high else None
             high = len(chunk.tokens) if chunk else 0
-        pieces.reverse()
+        chunk_ranges.reverse()
 
         chunk, end, low = anchored, at, offset
         while chunk:
             agreed = common_prefix(chunk.movable[low:], tokens[end:])
-            pieces.append((chunk, low, low + agreed))
+            chunk_ranges.append((chunk, low, low + agreed))
             end += agreed
             if low + agreed < len(chunk.tokens):
                 break
             chunk, _ = self._trie.closest_child(chunk.key, tokens[end:])
             low = 0
-        return first, end, pieces
+        return first, end, chunk_ranges

@@ -43,7 +43,7 @@ class Order:
 
     def __init__(self, policy: Eviction) -> None:
         self._worth, self._keeps_parents = WORTH[policy], policy is Eviction.AUTO
-        self._places: dict[Chunk, Place] = {}
+        self._entries: dict[Chunk, Place] = {}
         self._heap: list[Place] = []  # may also hold places that were given up
         self._clock, self._turns = 0.0, count()
 
@@ -51,7 +51,7 @@ class Order:
         self._put(chunk, not spare, self._clock + self._worth(chunk))
 
     def remove(self, chunk: Chunk) -> None:
-        del self._places[chunk]
+        del self._entries[chunk]
 
     def renew(self, chunks: Sequence[Chunk], *, chain: bool) -> None:
         """A text's end is renewed first, so that among equals it goes first.
@@ -60,7 +60,7 @@ class Order:
         """
         least = 0.0
         for chunk in reversed(chunks):
-            if place := self._places.get(chunk):
+            if place := self._entries.get(chunk):
                 rank = max(least, self._clock + self._worth(chunk))
                 self._put(chunk, place[0] or (chain and not chunk.lineage), rank)
                 least = rank if chain and self._keeps_parents else 0
@@ -71,21 +71,21 @@ class Order:
         try:
             while self._heap:
                 kept, rank, _, chunk = place = heapq.heappop(self._heap)
-                if self._places.get(chunk) is not place:
+                if self._entries.get(chunk) is not place:
                     continue
                 passed.append(place)
                 try:
                     yield chunk
                 finally:
-                    if kept and chunk not in self._places:
+                    if kept and chunk not in self._entries:
                         self._clock = max(self._clock, rank)
         finally:
             for place in passed:
-                if self._places.get(place[-1]) is place:
+                if self._entries.get(place[-1]) is place:
                     heapq.heappush(self._heap, place)
 
     def _put(self, chunk: Chunk, kept: bool, rank: float) -> None:
-        self._places[chunk] = place = kept, rank, next(self._turns), chunk
+        self._entries[chunk] = place = kept, rank, next(self._turns), chunk
         heapq.heappush(self._heap, place)
-        if len(self._heap) > 4 * len(self._places):
-            self._heap = sorted(self._places.values())
+        if len(self._heap) > 4 * len(self._entries):
+            self._heap = sorted(self._entries.values())

@@ -52,7 +52,7 @@ class Index:
         self._trie = Trie()
         self._anchors = Anchors(self._trie)
         self._lineages = LineageIndex()
-        self._order = Order(eviction)
+        self._eviction_queue = Order(eviction)
 
     def __len__(self) -> int:
         return len(self._trie.by_key)
@@ -68,7 +68,7 @@ class Index:
         found = self._follow(root_key(namespace, offset), tokens, 0, Prefix())
         return replace(found, exact=len(found))
 
-    def continued(self, namespace: Namespace, tokens: Ints, exact: Prefix) -> Prefix:
+    def extend_prefix(self, namespace: Namespace, tokens: Ints, exact: Prefix) -> Prefix:
         """`exact`, followed by approximate KV that was made for a prompt which `tokens` extend."""
         for lineage in self._lineages.extended_by(namespace, tokens):
             if lineage.start <= len(exact):
@@ -77,12 +77,12 @@ class Index:
                     return replace(found, exact=len(exact), lineage=lineage)
         return exact
 
-    def moved(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
+    def moved_matches(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
         return self._anchors.find(namespace, tokens, start)
 
-    def following(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
+    def continuation(self, namespace: Namespace, tokens: Ints, count: int) -> Ints:
         """Up to `count` tokens with which some cached text goes on after the end of `tokens`."""
-        return self._anchors.following(namespace, tokens, count)
+        return self._anchors.continuation(namespace, tokens, count)
 
     def text_around(self, chunk: Chunk) -> Ints | None:
         """The tokens from a prompt's start to a little past `chunk`, if all are cached exactly."""
@@ -122,33 +122,33 @@ class Index:
             chunk.moves += (high - low) / len(chunk.tokens)
         for chunk in prefix:
             chunk.uses += 1
-        self._order.renew([chunk for chunk, _, _ in moved], chain=False)
+        self._eviction_queue.renew([chunk for chunk, _, _ in moved], chain=False)
         self.renew(prefix)
 
     def renew(self, path: Sequence[Chunk]) -> None:
         """Mark a text's chunks as recent, without counting a use."""
-        self._order.renew(path, chain=True)
+        self._eviction_queue.renew(path, chain=True)
 
     def pin(self, chunk: Chunk) -> None:
         if not chunk.pinned:
-            self._order.remove(chunk)
+            self._eviction_queue.remove(chunk)
         chunk.pinned = True
 
     def victims(self) -> Generator[Chunk, None, None]:
         """In the order of eviction, without the pinned. Close it before any other change."""
-        return self._order.victims()
+        return self._eviction_queue.victims()
 
     def remove(self, chunk: Chunk) -> None:
         self._trie.remove(chunk)
         self._anchors.remove(chunk)
         if not chunk.pinned:
-            self._order.remove(chunk)
+            self._eviction_queue.remove(chunk)
         if chunk.lineage and not self._trie.children(chunk.lineage.root):
             self._lineages.remove(chunk.lineage)
         # Without its parent a chunk serves only as moved text, and one with no anchor not at all.
         for child in self._trie.children(chunk.key):
             if child not in self._anchors and not child.pinned:
-                self._order.add(child, spare=True)
+                self._eviction_queue.add(child, spare=True)
 
     def _store(
         self, reading: ComputedKV, lineage: Lineage | None, tokens: Ints, change: Change
@@ -219,7 +219,7 @@ class Index:
         self._trie.add(chunk)
         self._anchors.add(chunk, movable, start)
         is_copy = chunk not in self._anchors and bool((chunk.movable == COPY).any())
-        self._order.add(chunk, spare=is_copy)
+        self._eviction_queue.add(chunk, spare=is_copy)
         change.added.append(chunk)
 
     def _discard(self, chunk: Chunk, change: Change) -> None:

@@ -13,11 +13,11 @@ class Cost:
         self._seconds = self._units = 0.0
 
     def add(self, seconds: float, units: int) -> None:
-        kept = 0.5 if self.of(1) else 0
+        kept = 0.5 if self.estimate(1) else 0
         self._seconds, self._units = kept * self._seconds + seconds, kept * self._units + units
         self._measured_at = time.monotonic()
 
-    def of(self, units: int) -> float | None:
+    def estimate(self, units: int) -> float | None:
         if not self._units or time.monotonic() - self._measured_at > self._lapse:
             return None
         return units * self._seconds / self._units

@@ -13,10 +13,10 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
 from kvboost.cache.store.catalog import Entry, Hit
 from kvboost.cache.store.costs import Cost, pays
-from kvboost.cache.store.tier_client import PATIENCE, Loaded, TierClient
+from kvboost.cache.store.tier_client import STALL_TIMEOUT, Loaded, TierClient
 
 BATCH, AHEAD = 8, 4  # records
-WORTH_A_LOAD = 8  # tokens
+MIN_LOAD_TOKENS = 8  # tokens
 NEWS_SHARE = 0.1  # of the time to compute what is missing, that asking a tier for news may take
 
 
@@ -42,8 +42,8 @@ class Fetch:
         self._done, self._progress = threading.Event(), time.monotonic()
 
     @property
-    def is_over(self) -> bool:
-        return self._done.is_set() or time.monotonic() - self._progress > PATIENCE
+    def is_finished(self) -> bool:
+        return self._done.is_set() or time.monotonic() - self._progress > STALL_TIMEOUT
 
     def wait(self, seconds: float) -> None:
         self._done.wait(seconds)
@@ -76,8 +76,8 @@ class Fetch:
         return len(self._need.tokens) - self._reached
 
     def _search(self, shelf: TierClient) -> None:
-        computing = self._computing.of(self._missing())
-        if pays(shelf.news_cost.of(1), computing and NEWS_SHARE * computing):
+        computing = self._computing.estimate(self._missing())
+        if pays(shelf.news_cost.estimate(1), computing and NEWS_SHARE * computing):
             shelf.catch_up()
         self._extend(shelf)
         self._add_moved(shelf)
@@ -86,7 +86,7 @@ class Fetch:
         need = self._need
         with shelf.catalogue() as catalogue:
             hits = catalogue.exact(need.namespace, need.tokens, need.offset, self._reached)
-        if not hits or (gained := hits[-1].end - self._reached) < WORTH_A_LOAD:
+        if not hits or (gained := hits[-1].end - self._reached) < MIN_LOAD_TOKENS:
             return
         self._load(shelf, hits, gained)
         for hit in hits:
@@ -116,7 +116,9 @@ class Fetch:
         entries = list(dict.fromkeys(hit.entry for hit in hits if not self._got(hit)))
         tokens = sum(len(entry.label.tokens) for entry in entries)
         for start in range(0, len(entries), BATCH):
-            if self.is_over or not pays(shelf.load_cost.of(tokens), self._computing.of(gained)):
+            if self.is_finished or not pays(
+                shelf.load_cost.estimate(tokens), self._computing.estimate(gained)
+            ):
                 return
             for entry, loaded in shelf.load(entries[start : start + BATCH]).items():
                 self._loaded[entry.label.key], self._last[shelf] = loaded, entry

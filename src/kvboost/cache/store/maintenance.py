@@ -15,7 +15,7 @@ from kvboost.options import Options
 
 
 @dataclass
-class Survey:
+class TierSummary:
     tier: str
     spaces: int = 0  # models, and ways of storing their KV
     chunks: int = 0
@@ -24,10 +24,17 @@ class Survey:
     damaged: list[Address] = field(default_factory=list)
 
 
-def survey(
-    options: Options, *, thorough: bool = False, deletes: Callable[[bool], bool] = lambda _: False
-) -> Iterator[Survey]:
-    """`thorough` reads the KV too. `deletes` is asked of each record, and told if it is damaged."""
+def scan_tiers(
+    options: Options,
+    *,
+    verify_kv: bool = False,
+    should_delete: Callable[[bool], bool] = lambda _: False,
+) -> Iterator[TierSummary]:
+    """Yield a summary of each persistent tier that the options name.
+
+    `verify_kv` also reads the KV and checks its checksum. `should_delete` is called for each
+    record, with whether that record is damaged.
+    """
     openers: dict[str, Callable[[bytes], PersistentTier]] = {}
     if folder := options.disk_cache_dir:
         if not (top := folder_named(folder)).is_dir():
@@ -36,11 +43,11 @@ def survey(
     if url := options.remote_cache:
         openers["remote"] = lambda space: open_remote(url, space, math.inf)
     for name, opener in openers.items():
-        found = Survey(name)
+        found = TierSummary(name)
         try:
             for space in opener(bytes(16)).spaces():
-                _survey(opener(space), found, thorough, deletes)
-            if name == "disk" and deletes(True):
+                _survey(opener(space), found, verify_kv, should_delete)
+            if name == "disk" and should_delete(True):
                 Folder(top).discard_unfinished()
         except KVBoostError:
             raise
@@ -51,7 +58,7 @@ def survey(
 
 
 def _survey(
-    tier: PersistentTier, found: Survey, thorough: bool, deletes: Callable[[bool], bool]
+    tier: PersistentTier, found: TierSummary, verify_kv: bool, should_delete: Callable[[bool], bool]
 ) -> None:
     heads = {address: head for address, head in tier.inventory() if head is not None}
     found.spaces += bool(heads)
@@ -59,7 +66,7 @@ def _survey(
         damaged = False
         try:
             label = read_label(head)
-            if thorough and (record := tier.get([address])[0]) is not None:
+            if verify_kv and (record := tier.get([address])[0]) is not None:
                 read_record(record)
             found.chunks += 1
             found.tokens += len(label.tokens)
@@ -67,5 +74,5 @@ def _survey(
         except Damaged:
             found.damaged.append(address)
             damaged = True
-        if deletes(damaged):
+        if should_delete(damaged):
             tier.delete([address])

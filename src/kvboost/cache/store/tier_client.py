@@ -25,7 +25,7 @@ from kvboost.cache.store.record import (
 )
 from kvboost.cache.store.tier import MOST_REMOTE_RECORDS, Address, Tier
 
-PATIENCE = 3.0  # seconds for which anyone waits on a tier that makes no progress
+STALL_TIMEOUT = 3.0  # seconds for which anyone waits on a tier that makes no progress
 RETRY_SECONDS = 30  # after which a tier that was too slow is measured again
 LEAST_OVERLAP = 8  # tokens, for a record to count as holding some of a text
 
@@ -78,7 +78,7 @@ class TierClient:
 
     def visit(self, read: Callable[[], object]) -> None:
         """Calls `read` as the tier's only reader, unless the tier is failing or stalled."""
-        left = max(0, self._reader_came + PATIENCE - time.monotonic())
+        left = max(0, self._reader_came + STALL_TIMEOUT - time.monotonic())
         if self.reading.allows and self._reader.acquire(timeout=left):
             self._reader_came = time.monotonic()
             try:

@@ -16,7 +16,7 @@ from kvboost.cache.store.costs import Cost
 from kvboost.cache.store.fetch import Fetch, FetchRequest
 from kvboost.cache.store.host import Host, PoolMemory
 from kvboost.cache.store.record import Bytes, RecordHeader, write_record
-from kvboost.cache.store.tier_client import PATIENCE, Loaded, TierClient
+from kvboost.cache.store.tier_client import STALL_TIMEOUT, Loaded, TierClient
 from kvboost.cache.store.writer import Job, Writer
 
 PRIVATE = b"private:"  # KV of a namespace that starts with this never leaves the pool
@@ -168,7 +168,7 @@ class TieredStore:
                 None, client.visit, "kvboost-change-feed", [client.catch_up], daemon=True
             )
             thread.start()
-            thread.join(PATIENCE)
+            thread.join(STALL_TIMEOUT)
 
 
 def _record_of(codec: Codec, header: RecordHeader, kv: HostKV) -> Bytes:

@@ -121,7 +121,9 @@ class Speculator:
         """Propose from the sequence itself, or from cached text if that matches for longer."""
         tokens, matched = propose_ngram(sequence.tokens, limit)
         if matched < MAX_NGRAM and sequence.reads_cache:
-            cached = self._cache.index.following(sequence.lookup.namespace, sequence.tokens, limit)
+            cached = self._cache.index.continuation(
+                sequence.lookup.namespace, sequence.tokens, limit
+            )
             tokens, matched = (cached, MAX_NGRAM) if len(cached) else (tokens, matched)
         for length, token in enumerate(tokens.tolist(), matched):
             kind = int(np.searchsorted(NGRAM_LENGTHS, length))

@@ -39,7 +39,7 @@ class KVMover:
     def shift_groups(self, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor) -> None:
         """Add its group's shift to each slot. `shifts` has the shape that `sum_groups` returns."""
         if self.pager:
-            self.pager.forget(slots)
+            self.pager.invalidate(slots)
         for layers, rotation in self._rotations(np.zeros_like(positions), positions):
             self.kernels.shift_groups(self.kv[layers], slots, groups, *rotation, shifts[layers])
 
@@ -60,4 +60,4 @@ class KVMover:
                 rotations[key] = (b - a).cos().float(), (b - a).sin().float()
             yield slice(layers[0], layers[-1] + 1), rotations[key]
             if self.pager:
-                self.pager.release(layers[0])
+                self.pager.release_pages(layers[0])
