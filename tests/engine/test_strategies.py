@@ -64,7 +64,7 @@ def test_unrepaired_kv_gains_the_mean_drift_of_its_spans_repaired_rows(serve, mo
     result = engine.generate(PROMPT, 1)
     cache, prompt = engine._client.core.cache, np.array(PROMPT, np.int32)
     slots = cache.index.extend_prefix(b"", prompt, cache.index.exact_prefix(b"", prompt)).slots
-    held = cache.pool.kv[1][:, :, slots]
+    held = cache.storage.kv[1][:, :, slots]
 
     def read(tokens, first_position):
         places = torch.arange(len(tokens))[None] + first_position
