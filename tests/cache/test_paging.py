@@ -34,19 +34,19 @@ def test_spilling_changes_no_bit(serve, monkeypatch, family, strategy):
     for whole, paged in zip(*results, strict=True):
         assert torch.equal(whole.first_token_logits, paged.first_token_logits)
         assert (whole.logprobs, whole.spans) == (paged.logprobs, paged.spans)
-    assert any(each.moved_tokens for each in results[1])
+    assert any(item.moved_tokens for item in results[1])
     assert engine.cache_stats()["evictions"]
-    assert max(map(len, seen)) > 3  # the hot part, and pages
-    assert engine._client.core.pool.pager.hot.nbytes < budget
+    assert max(map(len, seen)) > 3  # the resident part, and pages
+    assert engine._client.core.pool.pager.resident.nbytes < budget
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_the_twins_merge_parts_as_the_stock_model_attends(serve, family):
+def test_the_reference_kernels_merge_parts_to_match_transformers(serve, family):
     model = small_model(family)
     check_family(model, serve(model, kv_budget=least_budget(serve, model), max_cache_bytes="9MB"))
 
 
-def test_a_slot_that_was_hot_does_not_keep_its_old_copy(serve):
+def test_a_slot_that_was_resident_does_not_keep_its_old_copy(serve):
     logits = []
     for paged in ({}, {"kv_budget": "1MB"}):
         engine = serve(dtype=None, max_cache_bytes=500 * 384, recompute_strategy="none", **paged)
@@ -63,7 +63,7 @@ def test_a_batchs_pages_stay_in_the_budget(serve, monkeypatch):
     )
     engine = serve(dtype=None, kv_budget=budget, max_cache_bytes="2MB")
     engine.generate_batch([text(n, 140) for n in range(9)], 3)
-    assert engine._client.core.pool.pager.hot.nbytes + 2 * max(sizes) <= budget
+    assert engine._client.core.pool.pager.resident.nbytes + 2 * max(sizes) <= budget
 
 
 def test_what_has_spilled_is_not_resident(serve, tmp_path):
@@ -72,7 +72,7 @@ def test_what_has_spilled_is_not_resident(serve, tmp_path):
     engine = serve(model, dtype=None, spill_dir=tmp_path, **options)
     engine.generate(text(0, 1000), 2)  # 6 MB of KV, and over 4 MB of layers
     spilled = [x for x in psutil.Process().memory_maps() if x.path.startswith(str(tmp_path))]
-    assert 0 < sum(each.rss for each in spilled) < 2.5e6
+    assert 0 < sum(item.rss for item in spilled) < 2.5e6
 
 
 def test_a_full_disk_is_refused_at_load(serve, tmp_path):

@@ -16,9 +16,9 @@ def plan(spans, length, start=0):
 
 @pytest.mark.parametrize(("end", "question"), [(500, 484), (470, 470), (300, 436)])
 def test_the_question_is_the_last_16_to_64_rows(end, question):
-    made = plan([(10, end)], 500)
-    assert made.question.tolist() == list(range(question, 500))
-    assert made.targets.tolist() == list(range(10, min(end, 484)))
+    move_plan = plan([(10, end)], 500)
+    assert move_plan.question.tolist() == list(range(question, 500))
+    assert move_plan.targets.tolist() == list(range(10, min(end, 484)))
 
 
 def test_text_is_not_moved_to_save_little():
@@ -71,8 +71,8 @@ def records(question, opening=(7, 8, 9)):
     ],
 )
 def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, options, extra):
-    made = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
-    selection = Selection(made, tokens, Options(**options), token_text)
+    move_plan = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
+    selection = Selection(move_plan, tokens, Options(**options), token_text)
     around = {start + offset for start in (51, 151, 251, 351) for offset in range(-8, 9)}
     assert (around <= set(selection.certain())) == extra
     assert len(selection.chosen()) == 60 + extra * len(around)

@@ -1,15 +1,16 @@
-"""How much memory the pool may take when the user did not say."""
+"""Measures free memory, from which the cache's default budget is derived."""
 
 import psutil
 import torch
 
 from kvboost.containers import memory_left
 
-SHARE_OF_FREE = 0.25
+FREE_MEMORY_SHARE = 0.25
 
 
 def default_budget(device: torch.device) -> int:
-    return int(free_memory(device) * SHARE_OF_FREE)
+    """Return the bytes that the cache may take on `device` if the user sets no budget."""
+    return int(free_memory(device) * FREE_MEMORY_SHARE)
 
 
 def free_memory(device: torch.device) -> int:
@@ -17,4 +18,5 @@ def free_memory(device: torch.device) -> int:
 
 
 def free_host_memory() -> int:
+    """Return the host's available bytes, or what a container's limit leaves if that is less."""
     return min([psutil.virtual_memory().available, *memory_left()])

@@ -10,7 +10,7 @@ from kvboost.cache.index import Chunk, ComputedKV
 from kvboost.cache.manager import KVCacheManager, Lookup
 from kvboost.cache.storage import HostKV
 from kvboost.cache.store.fetch import Fetch, FetchRequest
-from kvboost.cache.store.tier_client import Loaded
+from kvboost.cache.store.tier_client import LoadedRecord
 
 
 def start_fetch(cache: KVCacheManager, lookup: Lookup) -> Fetch:
@@ -42,20 +42,20 @@ def promote(cache: KVCacheManager, lookup: Lookup, fetch: Fetch) -> None:
     for loaded in moved:
         if loaded.kv.shape[3] <= cache.num_free:
             with cache.holding_loaded([loaded.kv]) as fresh:
-                chunk = loaded.label.chunk(lookup.namespace, fresh)
-                _mark_loaded(cache, chunk, loaded.label.expires)
+                chunk = loaded.header.chunk(lookup.namespace, fresh)
+                _mark_loaded(cache, chunk, loaded.header.expires)
                 cache.count_references(cache.index.adopt(chunk))
     cache.enforce_max_chunks()
 
 
 def _continuation(
-    ranges: list[tuple[int, int, Loaded]], start: int, limit: int
+    ranges: list[tuple[int, int, LoadedRecord]], start: int, limit: int
 ) -> list[tuple[HostKV, float]]:
     """Return the loaded KV that runs without a gap from `start` toward `limit`, with expiries."""
     parts = []
     for first, end, loaded in ranges:
         if first <= start < (end := min(end, limit)):
-            parts.append((loaded.kv[:, :, :, start - first : end - first], loaded.label.expires))
+            parts.append((loaded.kv[:, :, :, start - first : end - first], loaded.header.expires))
             start = end
     return parts
 

@@ -7,10 +7,12 @@ from tests.models import text
 
 
 def store(index, tokens, copied=0):
-    tokens, places = np.array(tokens, np.int32), np.arange(len(tokens))
+    tokens, positions = np.array(tokens, np.int32), np.arange(len(tokens))
     lineage = Lineage.of(b"", tokens, 0) if copied else None
     exact = 0 if copied else len(tokens)
-    return index.insert(ComputedKV(b"", tokens, places, exact, places < copied, lineage)).added
+    return index.insert(
+        ComputedKV(b"", tokens, positions, exact, positions < copied, lineage)
+    ).added
 
 
 def evict(index):
@@ -33,7 +35,7 @@ def test_a_much_used_chunk_outlasts_newer_ones_but_not_for_ever(policy, stays):
     assert len(evicted) == stays + 1
 
 
-def test_auto_keeps_what_is_dear_to_recompute_once_it_has_been_used():
+def test_auto_keeps_what_is_expensive_to_recompute_once_it_has_been_used():
     index = Index(Chunker(64), Eviction.AUTO)
     *_, late = store(index, text(0, 640))
     (early,) = store(index, text(1, 64))
@@ -77,7 +79,7 @@ def test_an_orphan_stays_only_if_it_can_still_be_moved():
     assert [evict(index) for _ in range(3)] == [useless, older, movable]
 
 
-def test_chunks_that_are_passed_over_keep_their_places():
+def test_chunks_that_are_skipped_keep_their_priority():
     index = Index(Chunker(32), Eviction.LRU)
     chunks = [store(index, text(n, 32))[0] for n in range(4)]
     index.pin(chunks[1])

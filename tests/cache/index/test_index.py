@@ -1,4 +1,4 @@
-"""The index against brute force. A slot's number says which reading and position it holds."""
+"""The index against brute force. A slot's number says which text and position it holds."""
 
 from collections import Counter
 
@@ -9,32 +9,44 @@ from hypothesis import strategies as st
 
 from kvboost import ChunkStrategy
 from kvboost.cache.index import Chunker, ComputedKV, Index, Lineage
-from kvboost.cache.index.anchors import SHORTEST_MATCH, Anchors
+from kvboost.cache.index.anchors import MIN_MATCH_TOKENS, Anchors
 from tests.models import text
 
-SPACE = b""
+NAMESPACE = b""
 
 
-def store(index, tokens, number=0, *, namespace=SPACE, exact=None, copied=(), guide=0, offset=0):
-    places = np.arange(len(tokens))
-    reading = ComputedKV(
+def store(
+    index,
+    tokens,
+    number=0,
+    *,
+    namespace=NAMESPACE,
+    exact=None,
+    copied=(),
+    repaired_prompt=0,
+    offset=0,
+):
+    positions = np.arange(len(tokens))
+    kv = ComputedKV(
         namespace,
         np.array(tokens, np.int32),
-        100_000 * number + places,
+        100_000 * number + positions,
         len(tokens) if exact is None else exact,
-        np.isin(places, copied),
-        Lineage.of(namespace, np.array(tokens[:guide]), exact) if guide else None,
+        np.isin(positions, copied),
+        Lineage.of(namespace, np.array(tokens[:repaired_prompt]), exact)
+        if repaired_prompt
+        else None,
         offset,
     )
-    change = index.insert(reading)
+    change = index.insert(kv)
     return change.added, change.released
 
 
-def prefix(index, tokens, namespace=SPACE):
+def prefix(index, tokens, namespace=NAMESPACE):
     return index.exact_prefix(namespace, np.array(tokens, np.int32))
 
 
-def moved(index, tokens, namespace=SPACE):
+def moved(index, tokens, namespace=NAMESPACE):
     return index.moved_matches(namespace, np.array(tokens, np.int32), 0)
 
 
@@ -71,7 +83,7 @@ def test_a_split_replaces_every_orphan_of_an_earlier_one():
     index.remove(prefix(index, start).chunks[0])
     store(index, [*start, 1, 2], 3)
     store(index, [*start, 8], 4)
-    assert sorted(each.tokens.tolist() for each in index) == [[1, 2], [8], [9], start]
+    assert sorted(item.tokens.tolist() for item in index) == [[1, 2], [8], [9], start]
 
 
 cuts = st.tuples(st.integers(0, 2), st.integers(0, 150), st.integers(0, 120), st.integers(0, 9))
@@ -87,7 +99,7 @@ def test_moved_text_is_found_at_any_offset(size, strategy, pieces, offset):
         store(index, tokens, number, offset=offset)
     prompt, findable = [], set()
     for number, start, length, gap in pieces:
-        if length >= SHORTEST_MATCH + 4:  # a neighbour may agree by chance on its first tokens
+        if length >= MIN_MATCH_TOKENS + 4:  # a neighbour may agree by chance on its first tokens
             findable |= set(range(len(prompt), len(prompt) + length))
         prompt += stored[number][start : start + length] + [1] * gap
     found = []
@@ -112,7 +124,7 @@ def test_a_match_that_covers_the_one_before_saves_a_seam():
 
 @pytest.mark.parametrize("run", [20, 30, 1000])
 def test_matching_a_run_of_one_token_is_linear(run, monkeypatch):
-    index, work, grow = Index(Chunker(128)), [], Anchors._grow
+    index, work, grow = Index(Chunker(128)), [], Anchors._extend
     store(index, [5] + [7] * run)
 
     def counted(*arguments):
@@ -120,7 +132,7 @@ def test_matching_a_run_of_one_token_is_linear(run, monkeypatch):
         work.append(end - first + 1)
         return first, end, pieces
 
-    monkeypatch.setattr(Anchors, "_grow", counted)
+    monkeypatch.setattr(Anchors, "_extend", counted)
     found = sum(match.end - match.start for match in moved(index, [7] * 8000))
     assert 8000 <= sum(work) < 20 * 8000
     assert found > 7000 if run == 1000 else found <= 8000
@@ -146,10 +158,12 @@ def test_namespaces_share_nothing():
 
 def test_approximate_kv_serves_only_as_its_origin_allows():
     index, tokens = Index(Chunker(16)), text(0, 200)
-    store(index, tokens, exact=20, copied=range(20, 120), guide=150)
+    store(index, tokens, exact=20, copied=range(20, 120), repaired_prompt=150)
 
     def continued(prompt):
-        return len(index.extend_prefix(SPACE, np.array(prompt, np.int32), prefix(index, prompt)))
+        return len(
+            index.extend_prefix(NAMESPACE, np.array(prompt, np.int32), prefix(index, prompt))
+        )
 
     assert len(prefix(index, tokens)) == 20
     assert continued([*tokens, 1, 2]) == 200
@@ -158,7 +172,7 @@ def test_approximate_kv_serves_only_as_its_origin_allows():
     assert [(m.start, m.end) for m in moved(index, tokens)] == [(120, 200)]
 
 
-def test_a_longer_reading_replaces_the_partial_chunk_it_outgrew():
+def test_a_longer_text_supersedes_a_partial_chunk():
     index = Index(Chunker(16))
     (_, partial), _ = store(index, text(0, 20))
     added, (released,) = store(index, text(0, 40))
@@ -171,7 +185,7 @@ def test_copies_go_first_then_the_least_recent_text_from_its_end():
     used, _ = store(index, text(0, 32))
     old, _ = store(index, text(1, 32))
     index.touch(prefix(index, text(0, 32)).chunks)
-    copies, _ = store(index, text(2, 32), exact=0, copied=range(32), guide=32)
+    copies, _ = store(index, text(2, 32), exact=0, copied=range(32), repaired_prompt=32)
     for expected in [*copies[::-1], *old[::-1], *used[::-1]]:
         assert next(index.victims()) is expected
         index.remove(expected)
@@ -192,9 +206,11 @@ def test_a_chunk_without_its_parent_can_still_be_moved_and_is_relinked():
 
 def test_a_lineage_with_a_hole_before_its_question_is_not_continued():
     index, tokens = Index(Chunker(16)), text(0, 200)
-    added, _ = store(index, tokens, exact=0, copied=range(120), guide=150)
+    added, _ = store(index, tokens, exact=0, copied=range(120), repaired_prompt=150)
     index.remove(added[6])
-    assert len(index.extend_prefix(SPACE, np.array(tokens, np.int32), prefix(index, tokens))) == 0
+    assert (
+        len(index.extend_prefix(NAMESPACE, np.array(tokens, np.int32), prefix(index, tokens))) == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -240,8 +256,8 @@ def test_any_cutting_and_eviction_keeps_references_and_matches_right(strategy, s
 def test_text_is_found_while_any_of_its_many_copies_remains():
     index, passage = Index(Chunker(64)), text(0, 56)
     tokens = [np.array([*[n] * 8, *passage], np.int32) for n in range(300, 600)]
-    for each in tokens:
-        index.insert(ComputedKV(b"", each, np.arange(64), 64, np.zeros(64, np.bool_)))
+    for item in tokens:
+        index.insert(ComputedKV(b"", item, np.arange(64), 64, np.zeros(64, np.bool_)))
     for chunk in list(index):
         assert index.moved_matches(b"", np.array(passage), 0)
         index.remove(chunk)

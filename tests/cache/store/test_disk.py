@@ -80,7 +80,7 @@ def flip(path, at):
 
 
 @pytest.mark.parametrize(
-    "harm",
+    "damage",
     [
         Path.unlink,
         lambda path: path.write_bytes(b""),
@@ -90,14 +90,14 @@ def flip(path, at):
         lambda path: shutil.copy(files(path.parent)[-3], path),
     ],
 )
-def test_a_harmed_file_is_a_miss_and_one_warning_and_is_then_replaced(
-    serve, model, tmp_path, caplog, harm
+def test_a_damaged_file_is_a_miss_and_one_warning_and_is_then_replaced(
+    serve, model, tmp_path, caplog, damage
 ):
     with serve(disk_cache_dir=tmp_path, chunk_size=50) as first:
         first.warm(text(0, 200))
     engine = serve(disk_cache_dir=tmp_path, chunk_size=50)
     for path in files(tmp_path)[:2]:  # a text's end counts as the older part
-        harm(path)
+        damage(path)
     result = engine.generate(text(0, 200), 1)
     assert (result.cached_tokens, len(caplog.records)) == (100, 1)
     assert_as_stock(model, text(0, 200), result)

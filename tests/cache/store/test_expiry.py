@@ -1,4 +1,4 @@
-"""Times to live, in the tiers."""
+"""Tests of times to live in the tiers."""
 
 import pytest
 
@@ -29,12 +29,12 @@ def test_the_last_ttl_holds_across_restarts_and_cuts(
 def test_an_engine_heeds_a_ttl_that_another_gave_later(
     serve, tmp_path, skip_ahead, first, then, left
 ):
-    giver = serve(disk_cache_dir=tmp_path)
-    giver.warm(DOCUMENT, ttl=first)
-    giver.flush()
+    writer = serve(disk_cache_dir=tmp_path)
+    writer.warm(DOCUMENT, ttl=first)
+    writer.flush()
     other = serve(disk_cache_dir=tmp_path)
-    giver.warm(DOCUMENT, ttl=then)
-    giver.close()
+    writer.warm(DOCUMENT, ttl=then)
+    writer.close()
     skip_ahead(100)
     for _ in range(2):
         other.cache_stats()
@@ -61,7 +61,7 @@ def test_text_that_was_loaded_to_be_moved_still_expires(serve, tmp_path, skip_ah
 
 
 @pytest.mark.parametrize("pin", [False, True])
-def test_a_prompt_that_parts_from_the_text_does_not_keep_it(serve, tmp_path, skip_ahead, pin):
+def test_a_prompt_that_diverges_from_the_text_does_not_keep_it(serve, tmp_path, skip_ahead, pin):
     engine = serve(disk_cache_dir=tmp_path)
     engine.warm(DOCUMENT[:100], ttl=60, pin=pin)
     engine.generate(DOCUMENT[:95] + text(1, 20), 1)
@@ -80,7 +80,7 @@ def test_text_that_stays_in_use_is_shared_again_after_the_remote_ttl(serve, remo
         skip_ahead(501)
 
 
-def test_a_short_remote_ttl_does_not_cut_short_the_news_of_others(serve, valkey):
+def test_a_short_remote_ttl_does_not_cut_short_the_change_feed_of_others(serve, valkey):
     for seed, ttl in enumerate((5000, 100)):
         with serve(
             remote_cache=(valkey if seed else valkey.emptied()).url, remote_ttl=ttl

@@ -14,15 +14,15 @@ from unittest.mock import patch
 import torch
 
 from kvboost.cache.store import breaker
-from kvboost.cache.store.disk import Disk
-from kvboost.cache.store.record import Damaged, read_record
+from kvboost.cache.store.disk import DiskTier
+from kvboost.cache.store.record import DamagedRecordError, read_record
 from tests.models import assert_no_leak, text
 
 ROUNDS, QUOTA = int(os.environ.get("FAULT_ROUNDS", "27")), 400_000
 
 
 def write_for_ever(folder, records, begun):
-    disk = Disk(folder, bytes(16), QUOTA)
+    disk = DiskTier(folder, bytes(16), QUOTA)
     for record in cycle(records):
         disk.put(read_record(record)[0], record)
         begun.send(True)
@@ -31,11 +31,11 @@ def write_for_ever(folder, records, begun):
 class Faults:
     NAMES = "killed flipped cut deleted full read_only stalled restarted poisoned".split()  # noqa: SIM905
 
-    def __init__(self, folder, server, chance):
-        self.folder, self.server, self.chance = folder, server, chance
+    def __init__(self, folder, server, rng):
+        self.folder, self.server, self.rng = folder, server, rng
         self.stalled = server.stalled
         self._forks = multiprocessing.get_context("forkserver")
-        self._forks.set_forkserver_preload(["kvboost.store", "tests.cache.store.test_faults"])
+        self._forks.set_forkserver_preload(["kvboost.cache.store", "tests.cache.store.test_faults"])
 
     def killed(self):
         """Two processes write the same chunks, and die at any point of it."""
@@ -50,7 +50,7 @@ class Faults:
             writer.start()
             heard.recv()
         for writer in writers:
-            time.sleep(self.chance.random() / 100)
+            time.sleep(self.rng.random() / 100)
             writer.kill()
             writer.join()
         assert self._damaged() <= before
@@ -63,7 +63,7 @@ class Faults:
 
     def cut(self):
         for path in self._some_files():
-            os.truncate(path, self.chance.randint(0, path.stat().st_size))
+            os.truncate(path, self.rng.randint(0, path.stat().st_size))
         return nullcontext()
 
     def deleted(self):
@@ -93,17 +93,17 @@ class Faults:
     def poisoned(self):
         client = self.server.client()
         for key in sorted(client.keys()):
-            if not key.endswith(b":news") and self.chance.random() < 0.4:
+            if not key.endswith(b":news") and self.rng.random() < 0.4:
                 client.set(key, self._flip(client.get(key)))
         return nullcontext()
 
     def _some_files(self):
-        return [path for path in sorted(self.folder.rglob("*.kv")) if self.chance.random() < 0.4]
+        return [path for path in sorted(self.folder.rglob("*.kv")) if self.rng.random() < 0.4]
 
     def _flip(self, data):
         data = bytearray(data or b"\0")
-        data[self.chance.randrange(min(len(data), self.chance.choice([300, 10**9])))] ^= (
-            1 << self.chance.randrange(8)
+        data[self.rng.randrange(min(len(data), self.rng.choice([300, 10**9])))] ^= (
+            1 << self.rng.randrange(8)
         )
         return bytes(data)
 
@@ -113,14 +113,14 @@ class Faults:
     def _whole(self, path):
         try:
             read_record(record := path.read_bytes())
-        except Damaged:
+        except DamagedRecordError:
             return None
         return record
 
 
 def test_no_fault_gives_a_wrong_answer_a_crash_or_a_hang(serve, valkey, tmp_path, monkeypatch):
-    monkeypatch.setattr(breaker, "LONGEST_PAUSE", 0.05)
-    chance, totals = random.Random(0), Counter()
+    monkeypatch.setattr(breaker, "MAX_BACKOFF", 0.05)
+    rng, totals = random.Random(0), Counter()
     faults = Faults(tmp_path, valkey.emptied(), random.Random(1))
     tiers = {
         "disk_cache_dir": tmp_path,
@@ -131,8 +131,8 @@ def test_no_fault_gives_a_wrong_answer_a_crash_or_a_hang(serve, valkey, tmp_path
     for _, name in zip(range(ROUNDS), cycle(Faults.NAMES)):
         faulthandler.dump_traceback_later(300, exit=True)
         with getattr(faults, name)():
-            for engine in chance.choices(engines, k=8):
-                prompt = text(chance.randrange(8), chance.randrange(100, 200))
+            for engine in rng.choices(engines, k=8):
+                prompt = text(rng.randrange(8), rng.randrange(100, 200))
                 result = engine.generate(prompt, 2, "prefix_cache")
                 expected = engine.generate(prompt, 2, "baseline")
                 assert torch.equal(result.first_token_logits, expected.first_token_logits)

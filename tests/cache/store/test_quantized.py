@@ -50,7 +50,10 @@ def test_a_conversation_grows_in_the_tier_and_no_token_is_quantized_twice(
     )
     engine, prompt, found = serve(**options), [], []
     for turn in range(5):
-        prompt = [*prompt[:-3], *(token + turn for token in range(50))]  # it parts within a chunk
+        prompt = [
+            *prompt[:-3],
+            *(token + turn for token in range(50)),
+        ]  # it diverges within a chunk
         found.append(engine.generate(prompt, 1, "prefix_cache").cached_tokens)
         if tier == "disk":
             engine.close()
@@ -86,7 +89,7 @@ def test_a_few_shared_tokens_are_not_worth_a_load_nor_the_loss_of_exactness(serv
 def test_verify_correctness_goes_through_the_quantized_path(serve, serve_real, monkeypatch):
     assert serve_real(kv_cache_bits=8, dtype=None).verify_correctness(8)
     decode = Codec.decode
-    monkeypatch.setattr(Codec, "decode", lambda *given: -decode(*given))
+    monkeypatch.setattr(Codec, "decode", lambda *args: -decode(*args))
     assert [serve(kv_cache_bits=bits).verify_correctness() for bits in (16, 8)] == [True, False]
 
 

@@ -98,12 +98,12 @@ def test_any_history_keeps_the_reference_counts(model, tokenizer, valkey, tmp_pa
             ttl=st.sampled_from([None, 50]),
             offset=st.sampled_from([0, 0, 9]),
         )
-        def warm(self, pieces, salt, offset, **terms):
+        def warm(self, pieces, salt, offset, **retention):
             self.seen[salt].update(pieces)
             try:
-                self.engine.warm(tokens_of(pieces), offset, cache_salt=salt, **terms)
+                self.engine.warm(tokens_of(pieces), offset, cache_salt=salt, **retention)
             except BudgetError:
-                assert terms["pin"] or self.engine.cache_stats()["pinned_slots"]
+                assert retention["pin"] or self.engine.cache_stats()["pinned_slots"]
 
         @rule(what=st.sampled_from(["wait", "reset", "explain"]), pieces=prompts)
         def other(self, what, pieces):
@@ -126,9 +126,9 @@ def test_any_history_keeps_the_reference_counts(model, tokenizer, valkey, tmp_pa
                 references[chunk.slots] += 1
                 assert chunk.expires > began
             if host and isinstance(host.memory, HostMemory):
-                assert sum(map(len, host._placed.values())) <= self.options["max_host_bytes"]
+                assert sum(map(len, host._handles.values())) <= self.options["max_host_bytes"]
             elif host:
-                for slots, _ in host._placed.values():
+                for slots, _ in host._handles.values():
                     references[slots] += 1
             assert np.array_equal(references, cache._allocator._references)
             assert stats["free_slots"] + stats["cached_slots"] == SLOTS

@@ -15,7 +15,7 @@ def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
     serve, model, remote, fault, caplog, monkeypatch
 ):
     monkeypatch.setattr(fetch, "STALL_TIMEOUT", 1)
-    monkeypatch.setattr(bucket, "WHOLE_CALL", "2s")
+    monkeypatch.setattr(bucket, "REQUEST_TIMEOUT", "2s")
     engine = serve(remote_cache=remote.url)
     with getattr(remote, fault)():
         for seed in range(3):
@@ -26,7 +26,7 @@ def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
     assert PASSWORD not in caplog.text + repr(engine.options) + repr(engine.cache_stats())
 
     clock = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: clock() + breaker.LONGEST_PAUSE + 1)
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + breaker.MAX_BACKOFF + 1)
     monkeypatch.setattr(fetch, "STALL_TIMEOUT", 10)
     with serve(remote_cache=remote.url) as other:
         other.warm(text(7, 100))
@@ -35,14 +35,14 @@ def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
     assert serve(remote_cache=remote.url).generate(text(7, 150), 1).cached_tokens == 149
 
 
-def test_an_open_breaker_spares_the_store_and_pauses_longer_each_time(monkeypatch, caplog):
-    now, own = [0], breaker.Breaker("the work", ["hunter2"])
+def test_an_open_breaker_spares_the_store_and_backs_off_longer_each_time(monkeypatch, caplog):
+    now, circuit = [0], breaker.CircuitBreaker("the work", ["hunter2"])
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     tried = []
     for now[0] in range(100):
-        if own.allows:
+        if circuit.allows_calls:
             tried.append(now[0])
-            with own.guarding():
+            with circuit.guard():
                 raise OSError("no entry for hunter2\x1b[2J")
     assert tried == [0, 1, 3, 7, 15, 31, 61, 91]
     assert caplog.messages == [
@@ -74,13 +74,13 @@ def test_old_objects_are_ignored_and_then_swept(serve, s3, skip_ahead):
     assert s3.records() == 1
 
 
-def test_a_long_chunk_is_catalogued_too(serve, remote):
+def test_a_long_chunk_is_cataloged_too(serve, remote):
     with serve(remote_cache=remote.url, chunk_strategy="document") as first:
         first.warm(text(0, 1020))
     assert serve(remote_cache=remote.url).generate(text(0, 1021), 1).cached_tokens == 1020
 
 
-def test_an_empty_object_costs_only_itself_and_upkeep_needs_no_news(serve, s3, valkey):
+def test_an_empty_object_costs_only_itself_and_a_scan_needs_no_change_feed(serve, s3, valkey):
     for server in (s3, valkey):
         with serve(remote_cache=server.emptied().url) as first:
             first.warm(text(0, 100))

@@ -1,4 +1,4 @@
-"""What every tier must do."""
+"""Tests of the behaviour that all tiers share."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import torch
 
 from kvboost import OptionError
 from kvboost.cache.store import costs, fetch, writer
-from kvboost.cache.store.disk import Disk
+from kvboost.cache.store.disk import DiskTier
 from tests.models import assert_as_stock, text, tiny_model
 from tests.servers import finish_fetching
 
@@ -44,7 +44,7 @@ def test_a_running_engine_finds_shuffled_passages_that_another_stored(serve, las
     first, second, alone = (serve(chunk_size=32, **each) for each in (lasting, lasting, {}))
     for engine in (first, alone):
         engine.warm(joined(0, 1, 2))
-        engine.generate([1, *joined(1, 2, 4), 2], 1)  # the last is read after moved text
+        engine.generate([1, *joined(1, 2, 4), 2], 1)  # the last is prefilled after moved text
         engine.flush()
     prompt = [2, *joined(4, 0, 2), *text(9, 20)]
     result, expected = second.generate(prompt, 1), alone.generate(prompt, 1)
@@ -104,7 +104,7 @@ def test_kv_is_shared_only_where_all_that_shapes_it_is_equal(serve, tmp_path, ot
     assert serve(renamed, disk_cache_dir=tmp_path).explain(ASKED).cached_tokens == 290
 
 
-def test_evicted_chunks_sink_to_host_memory_and_come_back(serve, model):
+def test_evicted_chunks_are_demoted_to_host_memory_and_come_back(serve, model):
     engine = serve(
         max_cache_bytes=320 * TOKEN_BYTES, max_host_bytes=650 * TOKEN_BYTES, chunk_size=50
     )
@@ -131,7 +131,7 @@ def test_a_chunk_from_a_slow_tier_is_promoted_to_every_faster_one(serve, remote,
     assert serve(disk_cache_dir=tmp_path).generate(DOCUMENT, 1).cached_tokens == 299
 
 
-def test_a_conversation_leaves_no_outgrown_records(serve, lasting):
+def test_a_conversation_leaves_no_superseded_records(serve, lasting):
     engine = serve(**lasting)
     for length in (20, 60, 100, 150):
         engine.generate(text(0, length), 1)
@@ -159,12 +159,12 @@ def test_baseline_touches_no_tier(serve, tmp_path):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """Holds a method of the disk tier back until the event is set."""
+    """Return a function that blocks a method of the disk tier until the event is set."""
     opened = threading.Event()
 
     def hold(name):
-        method = getattr(Disk, name)
-        monkeypatch.setattr(Disk, name, lambda *given: opened.wait() and method(*given))
+        method = getattr(DiskTier, name)
+        monkeypatch.setattr(DiskTier, name, lambda *args: opened.wait() and method(*args))
         return opened
 
     yield hold
@@ -172,7 +172,7 @@ def gate(monkeypatch):
 
 
 def test_writes_wait_behind_requests_within_a_bound(serve, model, tmp_path, gate, monkeypatch):
-    monkeypatch.setattr(writer, "MOST_COPIED", 350 * TOKEN_BYTES)
+    monkeypatch.setattr(writer, "MAX_COPIED_BYTES", 350 * TOKEN_BYTES)
     engine = serve(disk_cache_dir=tmp_path, max_cache_bytes=100 * TOKEN_BYTES)
     opened = gate("put")
     for seed in range(10):
@@ -190,7 +190,7 @@ def test_writes_wait_behind_requests_within_a_bound(serve, model, tmp_path, gate
         assert_as_stock(model, text(seed, 100), result)
 
 
-def test_a_stalled_disk_holds_up_neither_other_replies_nor_its_own_for_long(
+def test_a_stalled_disk_holds_up_neither_other_requests_nor_its_own_for_long(
     serve, model, tmp_path, gate, monkeypatch
 ):
     with serve(disk_cache_dir=tmp_path) as first:
@@ -204,7 +204,7 @@ def test_a_stalled_disk_holds_up_neither_other_replies_nor_its_own_for_long(
     assert_as_stock(model, ASKED, slow)
 
 
-def test_a_tier_that_is_measured_slower_than_computing_is_passed_over(serve, tmp_path, monkeypatch):
+def test_a_tier_that_is_measured_slower_than_computing_is_skipped(serve, tmp_path, monkeypatch):
     with serve(disk_cache_dir=tmp_path) as first:
         for seed in range(3):
             first.warm(text(seed, 100))
@@ -221,9 +221,9 @@ def test_a_tier_that_is_measured_slower_than_computing_is_passed_over(serve, tmp
 def test_what_usually_follows_is_read_ahead(serve, tmp_path, monkeypatch):
     with serve(disk_cache_dir=tmp_path, chunk_size=50) as first:
         first.warm(DOCUMENT)
-    engine, batches, get = serve(disk_cache_dir=tmp_path), [], Disk.get
+    engine, batches, get = serve(disk_cache_dir=tmp_path), [], DiskTier.get
     monkeypatch.setattr(
-        Disk, "get", lambda own, names: batches.append(len(names)) or get(own, names)
+        DiskTier, "get", lambda tier, names: batches.append(len(names)) or get(tier, names)
     )
     engine.generate(DOCUMENT[:100], 1)
     finish_fetching()

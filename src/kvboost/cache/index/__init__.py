@@ -1,8 +1,16 @@
-"""What is cached: which tokens, after which others, in which slots. It holds no tensors."""
+"""The cache index, which maps tokens and their context to slots. It holds no tensors."""
 
 from kvboost.cache.index.anchors import Anchors, ChunkRange, Match
 from kvboost.cache.index.chunking import Chunker
-from kvboost.cache.index.chunks import COPY, Chunk, ComputedKV, Keys, Lineage, Namespace, root_key
+from kvboost.cache.index.chunks import (
+    COPY,
+    Chunk,
+    ComputedKV,
+    Lineage,
+    Namespace,
+    PrefixHasher,
+    root_key,
+)
 from kvboost.cache.index.index import Change, Index, Prefix
 from kvboost.cache.index.trie import Trie
 
@@ -15,11 +23,11 @@ __all__ = [
     "Chunker",
     "ComputedKV",
     "Index",
-    "Keys",
     "Lineage",
     "Match",
     "Namespace",
     "Prefix",
+    "PrefixHasher",
     "Trie",
     "root_key",
 ]

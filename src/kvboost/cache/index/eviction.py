@@ -1,7 +1,8 @@
-"""Which chunk goes next.
+"""Eviction policies, and the queue that orders chunks by them.
 
-Every policy is GreedyDual (Young, 1994): a chunk's rank is the clock at its last use plus its
-worth, and the clock is the rank of the last chunk evicted. So what was once worth much ages out.
+Every policy is GreedyDual (Young, 1994). A chunk's priority is its value plus the clock at its last
+use, and the clock is the priority of the last chunk evicted. So a chunk that was once valuable ages
+out.
 """
 
 import heapq
@@ -13,79 +14,87 @@ import numpy as np
 from kvboost.cache.index.chunks import COPY, Chunk
 from kvboost.options import Eviction
 
-DOUBLE_COST = 32_000  # the position at which attention doubles a token's cost, in an 8B model
+COST_DOUBLING_POSITION = 32_000  # where attention doubles a token's cost, in an 8B model
 
-# What a use adds, where being stored is worth 1. A passage that was retrieved twice will be again,
-# for a long time; a prefix is mostly a conversation, which ends.
-PREFIX_USE, MOVED_USE = 1, 16
-
-
-def _saving(chunk: Chunk) -> float:
-    """The work that a chunk is likely to save, for each slot that it takes."""
-    useful = np.count_nonzero(chunk.movable != COPY) / len(chunk.slots)
-    demand = PREFIX_USE * chunk.uses + MOVED_USE * chunk.moves
-    return useful * (1 + demand * (1 + chunk.position / DOUBLE_COST))
+# The value that one hit adds, where an unused chunk has a value of 1. A passage that was retrieved
+# twice stays popular for a long time, whereas a prefix is usually a conversation, which ends.
+PREFIX_USE_WEIGHT, MOVED_USE_WEIGHT = 1, 16
 
 
-WORTH: dict[Eviction, Callable[[Chunk], float]] = {
-    Eviction.AUTO: _saving,
+def _expected_saving(chunk: Chunk) -> float:
+    """Estimate the work that a chunk will save, for each slot that it takes."""
+    movable_share = np.count_nonzero(chunk.movable != COPY) / len(chunk.slots)
+    demand = PREFIX_USE_WEIGHT * chunk.uses + MOVED_USE_WEIGHT * chunk.moves
+    return movable_share * (1 + demand * (1 + chunk.position / COST_DOUBLING_POSITION))
+
+
+VALUE_FUNCTIONS: dict[Eviction, Callable[[Chunk], float]] = {
+    Eviction.AUTO: _expected_saving,
     Eviction.LRU: lambda chunk: 0,
     Eviction.FREQUENCY: lambda chunk: 1 + chunk.uses + chunk.moves,
     # Keys of a small norm draw the most attention (Devoto et al., arXiv 2406.11430).
     Eviction.IMPORTANCE: lambda chunk: 1 / (1 + chunk.key_norm),
 }
 
-Place = tuple[bool, float, int, Chunk]  # whether it is more than spare, its rank, and its turn
+# The flag is False for a chunk that is evicted first. The priority and a tie breaker follow it.
+HeapEntry = tuple[bool, float, int, Chunk]
 
 
-class Order:
-    """Spare chunks, such as copies that can be made again, go before all else."""
+class EvictionQueue:
+    """A priority queue of the chunks that may be evicted.
+
+    Chunks added with `evict_first`, such as copies that can be made again, go before all others.
+    """
 
     def __init__(self, policy: Eviction) -> None:
-        self._worth, self._keeps_parents = WORTH[policy], policy is Eviction.AUTO
-        self._entries: dict[Chunk, Place] = {}
-        self._heap: list[Place] = []  # may also hold places that were given up
-        self._clock, self._turns = 0.0, count()
+        self._value, self._keeps_parents = VALUE_FUNCTIONS[policy], policy is Eviction.AUTO
+        self._entries: dict[Chunk, HeapEntry] = {}
+        self._heap: list[HeapEntry] = []  # also holds outdated entries
+        self._clock, self._tie_breakers = 0.0, count()
 
-    def add(self, chunk: Chunk, *, spare: bool) -> None:
-        self._put(chunk, not spare, self._clock + self._worth(chunk))
+    def add(self, chunk: Chunk, *, evict_first: bool) -> None:
+        self._push(chunk, not evict_first, self._clock + self._value(chunk))
 
     def remove(self, chunk: Chunk) -> None:
         del self._entries[chunk]
 
     def renew(self, chunks: Sequence[Chunk], *, chain: bool) -> None:
-        """A text's end is renewed first, so that among equals it goes first.
+        """Recompute the priorities of a text's chunks from the current clock.
 
-        In a `chain`, each serves only after those before it, so `auto` lets none outlast them.
+        The last chunk is renewed first, so that among equal priorities it is evicted first. In a
+        `chain`, a chunk is usable only after those before it, so `auto` lets none outlast them.
         """
-        least = 0.0
+        floor = 0.0
         for chunk in reversed(chunks):
-            if place := self._entries.get(chunk):
-                rank = max(least, self._clock + self._worth(chunk))
-                self._put(chunk, place[0] or (chain and not chunk.lineage), rank)
-                least = rank if chain and self._keeps_parents else 0
+            if entry := self._entries.get(chunk):
+                priority = max(floor, self._clock + self._value(chunk))
+                self._push(chunk, entry[0] or (chain and not chunk.lineage), priority)
+                floor = priority if chain and self._keeps_parents else 0
 
     def victims(self) -> Generator[Chunk, None, None]:
-        """In order. Those that the caller does not remove keep their places, once it is closed."""
-        passed: list[Place] = []
+        """Yield chunks in eviction order.
+
+        Chunks that the caller does not remove return to the queue when the generator is closed.
+        """
+        popped: list[HeapEntry] = []
         try:
             while self._heap:
-                kept, rank, _, chunk = place = heapq.heappop(self._heap)
-                if self._entries.get(chunk) is not place:
+                regular, priority, _, chunk = entry = heapq.heappop(self._heap)
+                if self._entries.get(chunk) is not entry:
                     continue
-                passed.append(place)
+                popped.append(entry)
                 try:
                     yield chunk
                 finally:
-                    if kept and chunk not in self._entries:
-                        self._clock = max(self._clock, rank)
+                    if regular and chunk not in self._entries:
+                        self._clock = max(self._clock, priority)
         finally:
-            for place in passed:
-                if self._entries.get(place[-1]) is place:
-                    heapq.heappush(self._heap, place)
+            for entry in popped:
+                if self._entries.get(entry[-1]) is entry:
+                    heapq.heappush(self._heap, entry)
 
-    def _put(self, chunk: Chunk, kept: bool, rank: float) -> None:
-        self._entries[chunk] = place = kept, rank, next(self._turns), chunk
-        heapq.heappush(self._heap, place)
+    def _push(self, chunk: Chunk, regular: bool, priority: float) -> None:
+        self._entries[chunk] = entry = regular, priority, next(self._tie_breakers), chunk
+        heapq.heappush(self._heap, entry)
         if len(self._heap) > 4 * len(self._entries):
             self._heap = sorted(self._entries.values())

@@ -1,4 +1,4 @@
-"""Chunks by what precedes them."""
+"""The prefix tree of chunks."""
 
 from bisect import bisect_left, insort
 
@@ -9,10 +9,11 @@ from kvboost.cache.index.chunks import Chunk
 
 
 class Trie:
-    """Links go by key, so a chunk outlives its parent and is reached again if the parent returns.
+    """A prefix tree whose nodes are chunks.
 
-    Siblings are sorted, and none is a prefix of another: the one that shares most with any tokens
-    stands next to where those tokens would.
+    Chunks are linked by key, so a chunk outlives its parent and is reachable again if the parent
+    returns. Siblings are sorted, and none is a prefix of another, so a binary search for any tokens
+    ends next to the sibling that shares the most with them.
     """
 
     def __init__(self) -> None:
@@ -23,26 +24,26 @@ class Trie:
         return self._children.get(parent, [])
 
     def closest_child(self, parent: bytes, tokens: Ints) -> tuple[Chunk | None, int]:
-        """The child that shares most leading tokens with `tokens`, and how many."""
+        """Return the child that shares the most leading tokens with `tokens`, and their number."""
         siblings = self.children(parent)
-        at = bisect_left(siblings, tokens.astype(np.int32).tobytes(), key=_order)
-        closest, most = None, 0
+        at = bisect_left(siblings, tokens.astype(np.int32).tobytes(), key=_sort_key)
+        closest, most_shared = None, 0
         for chunk in siblings[max(0, at - 1) : at + 1]:
-            if (shared := common_prefix(chunk.tokens, tokens)) > most:
-                closest, most = chunk, shared
-        return closest, most
+            if (shared := common_prefix(chunk.tokens, tokens)) > most_shared:
+                closest, most_shared = chunk, shared
+        return closest, most_shared
 
     def add(self, chunk: Chunk) -> None:
         self.by_key[chunk.key] = chunk
-        insort(self._children.setdefault(chunk.parent, []), chunk, key=_order)
+        insort(self._children.setdefault(chunk.parent, []), chunk, key=_sort_key)
 
     def remove(self, chunk: Chunk) -> None:
         del self.by_key[chunk.key]
         siblings = self._children[chunk.parent]
-        del siblings[bisect_left(siblings, _order(chunk), key=_order)]
+        del siblings[bisect_left(siblings, _sort_key(chunk), key=_sort_key)]
         if not siblings:
             del self._children[chunk.parent]
 
 
-def _order(chunk: Chunk) -> bytes:
+def _sort_key(chunk: Chunk) -> bytes:
     return chunk.tokens.tobytes()

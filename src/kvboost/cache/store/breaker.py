@@ -1,4 +1,4 @@
-"""Keeps a failing tier out of the way, and says so once."""
+"""A circuit breaker, which stops calls to a failing tier and logs the failure once."""
 
 import logging
 import time
@@ -7,38 +7,39 @@ from contextlib import contextmanager
 
 log = logging.getLogger("kvboost")
 
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
+INITIAL_BACKOFF, MAX_BACKOFF = 1.0, 30.0  # seconds
 
 
-class Breaker:
-    """After a failure, the work is left alone for a pause that doubles until it succeeds."""
+class CircuitBreaker:
+    """Suspends an operation after it fails, with a backoff that doubles until it succeeds."""
 
-    def __init__(self, work: str, secrets: Sequence[str]) -> None:
-        self._work, self._secrets = work, secrets
-        self._pause = self._resumes = 0.0
+    def __init__(self, operation: str, secrets: Sequence[str]) -> None:
+        self._operation, self._secrets = operation, secrets
+        self._backoff = self._retry_at = 0.0
         self.failures = 0
 
     @property
-    def allows(self) -> bool:
-        return time.monotonic() >= self._resumes
+    def allows_calls(self) -> bool:
+        return time.monotonic() >= self._retry_at
 
     @contextmanager
-    def guarding(self) -> Iterator[None]:
-        """An error ends the block, and nothing more."""
+    def guard(self) -> Iterator[None]:
+        """Run the block, and record an error in it as a failure instead of raising it."""
         try:
             yield
-        except Exception as error:  # each client has its own, and the cache is only an optimisation
-            if not self._pause:
-                reason = scrubbed(error, self._secrets)
-                log.warning("%s failed, so requests go on without it: %a", self._work, reason)
+        except Exception as error:  # each library has its own errors, and a tier is optional
+            if not self._backoff:
+                reason = redact_error(error, self._secrets)
+                log.warning("%s failed, so requests go on without it: %a", self._operation, reason)
             self.failures += 1
-            self._pause = min(LONGEST_PAUSE, 2 * self._pause or FIRST_PAUSE)
-            self._resumes = time.monotonic() + self._pause
+            self._backoff = min(MAX_BACKOFF, 2 * self._backoff or INITIAL_BACKOFF)
+            self._retry_at = time.monotonic() + self._backoff
         else:
-            self._pause = 0
+            self._backoff = 0
 
 
-def scrubbed(error: Exception, secrets: Sequence[str]) -> str:
+def redact_error(error: Exception, secrets: Sequence[str]) -> str:
+    """Return the first line of an error, shortened and with `secrets` masked."""
     reason = f"{type(error).__name__}: {error}".partition("\n")[0]
     for secret in secrets:
         reason = reason.replace(secret, "***")

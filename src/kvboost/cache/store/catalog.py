@@ -1,4 +1,4 @@
-"""What one tier holds, by its labels, so that matching a prompt costs no trip to the tier."""
+"""An in-memory index of one tier's record headers, so that matching a prompt needs no I/O."""
 
 import math
 import time
@@ -10,22 +10,24 @@ from itertools import count
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import Anchors, Chunk, Keys, Namespace, Trie, root_key
-from kvboost.cache.store.record import RecordHeader, owner_of
+from kvboost.cache.index import Anchors, Chunk, Namespace, PrefixHasher, Trie, root_key
+from kvboost.cache.store.record import RecordHeader, hash_namespace
 from kvboost.cache.store.tier import Address
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One record in a tier, as the catalog knows it."""
+
     address: Address
-    label: RecordHeader
-    chunk: Chunk  # for the trie and the anchors; all its slots are the entry's number
-    entered: float = field(default_factory=lambda: time.time())
+    header: RecordHeader
+    chunk: Chunk  # stands in the trie and the anchors, with the entry's number in every slot
+    added_at: float = field(default_factory=lambda: time.time())
 
 
 @dataclass(frozen=True)
 class Hit:
-    """An entry has KV for the prompt's tokens from `start` up to `end`."""
+    """An entry that has KV for the prompt's tokens from `start` to `end`."""
 
     entry: Entry
     start: int
@@ -33,7 +35,10 @@ class Hit:
 
 
 class Catalog:
-    """Records may have been cut in any way, by any process."""
+    """Finds exact prefixes and moved text among a tier's records.
+
+    It assumes nothing about chunk boundaries, since any process may have written the records.
+    """
 
     def __init__(self) -> None:
         self.by_address: dict[Address, Entry] = {}
@@ -42,89 +47,100 @@ class Catalog:
         self._numbers = count()
         self._trie = Trie()
         self._anchors = Anchors(self._trie)
-        self._starts: Counter[int] = Counter()
-        self._soonest = math.inf
+        self._start_positions: Counter[int] = Counter()
+        self._next_expiry = math.inf
 
-    def holds(self, label: RecordHeader) -> bool:
-        """Whether storing it would add nothing."""
-        if chunk := self._trie.by_key.get(label.key):
-            if chunk.position != label.position:
-                return chunk.position < label.position
-            return chunk.expires == label.expires
-        return self._trie.closest_child(label.parent, label.tokens)[1] == len(label.tokens)
+    def contains(self, header: RecordHeader) -> bool:
+        """Return whether storing this record would add nothing to the tier."""
+        if chunk := self._trie.by_key.get(header.key):
+            if chunk.position != header.position:
+                return chunk.position < header.position
+            return chunk.expires == header.expires
+        return self._trie.closest_child(header.parent, header.tokens)[1] == len(header.tokens)
 
-    def add(self, address: Address, label: RecordHeader) -> list[Address]:
-        """Returns the records that it makes needless."""
-        if self.holds(label):
+    def add(self, address: Address, header: RecordHeader) -> list[Address]:
+        """Add a record, and return the addresses of the records that it supersedes."""
+        if self.contains(header):
             return []
         self.remove(address)
-        needless = []
-        if same := self._trie.by_key.get(label.key):
-            needless.append(self._remove(same))
-        sibling, shared = self._trie.closest_child(label.parent, label.tokens)
-        if sibling and shared in (len(sibling.tokens), len(label.tokens)):
-            needless.append(self._remove(sibling))
-        number, tokens = next(self._numbers), label.tokens
-        chunk = label.chunk(label.owner, np.broadcast_to(number, len(tokens)))
-        self._soonest = min(self._soonest, label.expires)
-        self.by_address[address] = self._by_number[number] = Entry(address, label, chunk)
+        superseded = []
+        if same_key := self._trie.by_key.get(header.key):
+            superseded.append(self._remove(same_key))
+        sibling, shared = self._trie.closest_child(header.parent, header.tokens)
+        if sibling and shared in (len(sibling.tokens), len(header.tokens)):
+            superseded.append(self._remove(sibling))
+        number, tokens = next(self._numbers), header.tokens
+        chunk = header.chunk(header.namespace_hash, np.broadcast_to(number, len(tokens)))
+        self._next_expiry = min(self._next_expiry, header.expires)
+        self.by_address[address] = self._by_number[number] = Entry(address, header, chunk)
         self._trie.add(chunk)
         self._anchors.add(chunk, tokens, 0)
-        self._starts[label.position] += 1
+        self._start_positions[header.position] += 1
         self.tokens += len(tokens)
-        return needless
+        return superseded
 
     def remove(self, address: Address) -> bool:
-        """Whether it was there."""
+        """Remove a record, and return whether it was in the catalog."""
         if entry := self.by_address.get(address):
             self._remove(entry.chunk)
         return entry is not None
 
-    def expire(self) -> list[Address]:
-        """Removes those whose time is up."""
-        if self._soonest > (now := time.time()):
+    def pop_expired(self) -> list[Address]:
+        """Remove the expired records, and return their addresses."""
+        if self._next_expiry > (now := time.time()):
             return []
         chunks = list(self._trie.by_key.values())
-        self._soonest = min([math.inf, *(each.expires for each in chunks if each.expires > now)])
-        return [self._remove(each) for each in chunks if each.expires <= now]
+        self._next_expiry = min(
+            [math.inf, *(chunk.expires for chunk in chunks if chunk.expires > now)]
+        )
+        return [self._remove(chunk) for chunk in chunks if chunk.expires <= now]
 
-    def exact(self, namespace: Namespace, tokens: Ints, offset: int, reached: int) -> list[Hit]:
-        """Those that carry on an exact prefix of `reached` tokens, in order."""
+    def exact_hits(
+        self, namespace: Namespace, tokens: Ints, offset: int, prefix_length: int
+    ) -> list[Hit]:
+        """Return, in order, the hits that extend an exact prefix of `prefix_length` tokens."""
         hits = []
-        for hit in self.along(namespace, tokens, offset):
-            if hit.start > reached:
+        for hit in self.hits_along(namespace, tokens, offset):
+            if hit.start > prefix_length:
                 break
-            if hit.end > reached:
-                reached = hit.end
+            if hit.end > prefix_length:
+                prefix_length = hit.end
                 hits.append(hit)
         return hits
 
-    def along(self, namespace: Namespace, tokens: Ints, offset: int) -> Iterator[Hit]:
-        """At each place where a record begins, the one that has most of the text from there."""
+    def hits_along(self, namespace: Namespace, tokens: Ints, offset: int) -> Iterator[Hit]:
+        """Yield the longest exact hit at each position where a record begins, even after a gap."""
         root = root_key(namespace, offset)
-        keys = Keys(root, tokens)
-        for start in sorted(at - offset for at in self._starts if 0 <= at - offset < len(tokens)):
-            parent = keys.through(start) if start else root
+        keys = PrefixHasher(root, tokens)
+        for start in sorted(
+            at - offset for at in self._start_positions if 0 <= at - offset < len(tokens)
+        ):
+            parent = keys.key_at(start) if start else root
             chunk, shared = self._trie.closest_child(parent, tokens[start:])
             if chunk and chunk.position == offset + start:
                 yield Hit(self._entry(chunk), start, start + shared)
 
     def addresses(self, keys: Iterable[bytes]) -> list[Address]:
-        return [self._entry(each).address for each in map(self._trie.by_key.get, keys) if each]
+        """Return the addresses of the records with these chunk keys, skipping unknown keys."""
+        return [self._entry(chunk).address for chunk in map(self._trie.by_key.get, keys) if chunk]
 
-    def moved(self, namespace: Namespace, tokens: Ints, start: int) -> list[Hit]:
+    def moved_hits(self, namespace: Namespace, tokens: Ints, start: int) -> list[Hit]:
+        """Return the records that hold text found at any offset of `tokens`, from `start` on."""
         hits = []
-        for match in self._anchors.find(owner_of(namespace), tokens, start):
+        for match in self._anchors.find(hash_namespace(namespace), tokens, start):
             found = np.unique(match.slots, return_index=True, return_counts=True)
-            for number, at, length in zip(*(each.tolist() for each in found), strict=True):
+            for number, at, length in zip(*(array.tolist() for array in found), strict=True):
                 first = match.start + at
                 hits.append(Hit(self._by_number[number], first, first + length))
         return hits
 
-    def following(self, entry: Entry, most: int) -> list[Entry]:
-        """Those that came next in the stored texts; at a fork, the one most often loaded."""
+    def successors(self, entry: Entry, limit: int) -> list[Entry]:
+        """Return up to `limit` entries that follow `entry` in the stored text.
+
+        Where stored texts diverge, it takes the branch that was loaded most often.
+        """
         chunks = [entry.chunk]
-        while len(chunks) <= most and (children := self._trie.children(chunks[-1].key)):
+        while len(chunks) <= limit and (children := self._trie.children(chunks[-1].key)):
             chunks.append(max(children, key=lambda child: (child.uses, child.slots[0])))
         return [self._entry(chunk) for chunk in chunks[1:]]
 
@@ -136,8 +152,8 @@ class Catalog:
         del self.by_address[entry.address]
         self._trie.remove(chunk)
         self._anchors.remove(chunk)
-        self._starts[chunk.position] -= 1
-        if not self._starts[chunk.position]:
-            del self._starts[chunk.position]
+        self._start_positions[chunk.position] -= 1
+        if not self._start_positions[chunk.position]:
+            del self._start_positions[chunk.position]
         self.tokens -= len(chunk.tokens)
         return entry.address

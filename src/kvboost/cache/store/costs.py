@@ -1,28 +1,37 @@
-"""Measured costs, which decide whether loading pays."""
+"""Measured costs, which decide whether to load KV from a tier or to prefill it."""
 
 import time
 
-NEGLIGIBLE = 0.1  # seconds of loading that are not worth judging
+NEGLIGIBLE_SECONDS = 0.1  # a load that is faster than this is never skipped
 
 
-class Cost:
-    """A running mean of seconds per unit. It lapses, so that a slow tier is tried again."""
+class CostEstimator:
+    """A moving average of seconds per unit.
 
-    def __init__(self, lapse: float = float("inf")) -> None:
-        self._lapse, self._measured_at = lapse, 0.0
+    The estimate expires `max_age` seconds after the last measurement, so that a slow tier is tried
+    again.
+    """
+
+    def __init__(self, max_age: float = float("inf")) -> None:
+        self._max_age, self._measured_at = max_age, 0.0
         self._seconds = self._units = 0.0
 
     def add(self, seconds: float, units: int) -> None:
-        kept = 0.5 if self.estimate(1) else 0
-        self._seconds, self._units = kept * self._seconds + seconds, kept * self._units + units
+        decay = 0.5 if self.estimate(1) else 0
+        self._seconds, self._units = decay * self._seconds + seconds, decay * self._units + units
         self._measured_at = time.monotonic()
 
     def estimate(self, units: int) -> float | None:
-        if not self._units or time.monotonic() - self._measured_at > self._lapse:
+        """Return the expected seconds for `units`, or None without a recent measurement."""
+        if not self._units or time.monotonic() - self._measured_at > self._max_age:
             return None
         return units * self._seconds / self._units
 
 
-def pays(loading: float | None, computing: float | None) -> bool:
-    """What has not been measured is given a try."""
-    return loading is None or computing is None or loading < max(computing, NEGLIGIBLE)
+def loading_is_faster(load_seconds: float | None, prefill_seconds: float | None) -> bool:
+    """Return whether loading beats prefilling. A negligible or unmeasured cost counts as a win."""
+    return (
+        load_seconds is None
+        or prefill_seconds is None
+        or load_seconds < max(prefill_seconds, NEGLIGIBLE_SECONDS)
+    )

@@ -1,4 +1,4 @@
-"""Decodes records on the compute device, so that only their bytes cross to it."""
+"""Decodes records on the compute device, so that only their encoded bytes are transferred."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from kvboost.cache.spec import KVCacheSpec
-from kvboost.cache.store.codec import GROUPS, Codec, Floats
+from kvboost.cache.store.codec import GROUP_SIZES, Codec, Floats
 from kvboost.kernels.devices import transfer_stream, upload
 
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class DeviceCodec(Codec):
+    """A codec that decodes into device memory, with the Triton kernels."""
+
     def __init__(
         self,
         spec: KVCacheSpec,
@@ -23,22 +25,24 @@ class DeviceCodec(Codec):
         device: torch.device,
     ) -> None:
         super().__init__(spec, bits, frequencies)
-        self._kernels, self._device, self._by_layer = kernels, device, frequencies[:, None]
+        self._kernels, self._device, self._layer_frequencies = kernels, device, frequencies[:, None]
 
     def decode(self, data: memoryview, tokens: int, position: int) -> Any:
-        """A tensor, which is complete by the time that it is returned."""
+        """Return the KV as a tensor on the device, once the work that fills it has finished."""
         spec, device = self.spec, self._device
-        size = spec.num_layers, 2, spec.kv_heads, tokens, spec.head_dim
+        shape = spec.num_layers, 2, spec.kv_heads, tokens, spec.head_dim
         with transfer_stream(device, after_work=False):
-            given = upload(np.frombuffer(data, np.uint8), device)
+            encoded = upload(np.frombuffer(data, np.uint8), device)
             if self.lossy:
-                kv = torch.empty(size, dtype=spec.dtype, device=device)
+                kv = torch.empty(shape, dtype=spec.dtype, device=device)
                 positions = np.arange(position, position + tokens, dtype=np.float32)
-                halves = given.tensor_split([self.key_size(tokens)])
-                angles = positions[:, None] * self._by_layer
-                self._kernels.dequantize(halves, self.bits, GROUPS[self.bits], angles, kv)
+                keys_and_values = encoded.tensor_split([self.key_size(tokens)])
+                angles = positions[:, None] * self._layer_frequencies
+                self._kernels.dequantize(
+                    keys_and_values, self.bits, GROUP_SIZES[self.bits], angles, kv
+                )
             else:
-                kv = given.view(spec.dtype).view(size)
+                kv = encoded.view(spec.dtype).view(shape)
             if kv.is_cuda:
                 torch.cuda.current_stream(device).synchronize()
                 kv.record_stream(torch.cuda.default_stream(device))

@@ -1,4 +1,4 @@
-"""Sets up the tiers that the options ask for."""
+"""Opens the tiers that the options ask for."""
 
 import os
 from hashlib import blake2b
@@ -11,8 +11,8 @@ from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.memory import default_budget
 from kvboost.cache.store.breaker import log
 from kvboost.cache.store.codec import Codec
-from kvboost.cache.store.disk import Disk
-from kvboost.cache.store.host import Host, PoolMemory
+from kvboost.cache.store.disk import DiskTier
+from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.host_memory import HostMemory
 from kvboost.cache.store.tier import PersistentTier
 from kvboost.cache.store.tier_client import TierClient
@@ -26,36 +26,42 @@ def open_tiers(
     options: Options, device: torch.device, codec: Codec, identity: bytes, manager: KVCacheManager
 ) -> TieredStore:
     """Open the tiers below a pool on `device`. `identity` names the model and its arithmetic."""
-    space = blake2b(b"%d:%b" % (codec.bits, identity), digest_size=16, person=b"space").digest()
+    # The personalization b"space" is part of the stored format, so it must not change.
+    fingerprint = blake2b(
+        b"%d:%b" % (codec.bits, identity), digest_size=16, person=b"space"
+    ).digest()
     persistent = []
     if options.disk_cache_dir:
         try:
-            disk = Disk(folder_named(options.disk_cache_dir), space, options.max_disk_bytes)
+            disk = DiskTier(
+                resolve_folder(options.disk_cache_dir), fingerprint, options.max_disk_bytes
+            )
         except StorageError as error:
             log.warning("the disk cache is not used: %a", str(error))
         else:
-            persistent.append(client := TierClient("disk", disk, space, codec))
-            with client.writing.guarding():
+            persistent.append(client := TierClient("disk", disk, fingerprint, codec))
+            with client.write_breaker.guard():
                 disk.trim()
     if url := options.remote_cache:
-        remote = open_remote(url, space, options.remote_ttl)
+        remote = open_remote(url, fingerprint, options.remote_ttl)
         persistent.append(
-            TierClient("remote", remote, space, codec, secrets_of(url), options.remote_ttl)
+            TierClient("remote", remote, fingerprint, codec, secrets_of(url), options.remote_ttl)
         )
-    host = _host(options, device, codec, manager)
-    host_client = TierClient("host", host, space, codec) if host else None
-    return TieredStore(manager.storage, manager.loss, codec, space, host_client, persistent)
+    host = _open_host(options, device, codec, manager)
+    host_client = TierClient("host", host, fingerprint, codec) if host else None
+    return TieredStore(manager.storage, manager.loss, codec, fingerprint, host_client, persistent)
 
 
 def check_tiers(options: Options) -> None:
-    """What can be refused before a model loads."""
+    """Raise the errors in the tiers' options that can be found before a model is loaded."""
     if options.disk_cache_dir:
-        folder_named(options.disk_cache_dir)
+        resolve_folder(options.disk_cache_dir)
     if url := options.remote_cache:
         require_extra("s3" if urlsplit(url).scheme == "s3" else "valkey", "this remote_cache")
 
 
-def folder_named(name: str) -> Path:
+def resolve_folder(name: str) -> Path:
+    """Return the path of `disk_cache_dir`, or raise `OptionError` if it cannot be a folder."""
     try:
         if (path := Path(name).expanduser()).is_file():
             raise OptionError(f"disk_cache_dir must be a folder, but {name} is a file")
@@ -64,36 +70,39 @@ def folder_named(name: str) -> Path:
     return path
 
 
-def _host(
+def _open_host(
     options: Options, device: torch.device, codec: Codec, manager: KVCacheManager
-) -> Host | None:
+) -> HostTier | None:
+    """Return the host tier, in memory of its own or in the pool's, or None if there is no need."""
     if options.max_host_bytes or device.type == "cuda":
         budget = options.max_host_bytes or default_budget(torch.device("cpu"))
-        return Host(HostMemory(budget, device))
-    return Host(PoolMemory(manager)) if codec.lossy else None
+        return HostTier(HostMemory(budget, device))
+    return HostTier(PoolMemory(manager)) if codec.lossy else None
 
 
-def open_remote(url: str, space: bytes, lifetime: float) -> PersistentTier:
+def open_remote(url: str, fingerprint: bytes, lifetime: float) -> PersistentTier:
+    """Open the remote tier for the URL's scheme. Its records expire after `lifetime` seconds."""
     try:
         if urlsplit(url).scheme == "s3":
             from kvboost.cache.store.s3 import S3Tier
 
-            return S3Tier(url, space, lifetime)
+            return S3Tier(url, fingerprint, lifetime)
         from kvboost.cache.store.valkey import ValkeyTier
 
-        return ValkeyTier(url, space, lifetime)
+        return ValkeyTier(url, fingerprint, lifetime)
     except KVBoostError:
         raise
-    except Exception as error:  # its text may quote the password
+    except Exception as error:  # the error's message may quote the password
         raise OptionError(f"the client refused remote_cache ({type(error).__name__})") from None
 
 
 def secrets_of(url: str) -> list[str]:
+    """Return the passwords and credentials that messages about this remote tier must not show."""
     parts = urlsplit(url)
-    found = [
+    secrets = [
         parts.password,
         unquote(parts.password or ""),
         dict(parse_qsl(parts.query)).get("password"),
     ]
-    found += [os.environ.get(name) for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")]
-    return [each for each in found if each]
+    secrets += [os.environ.get(name) for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")]
+    return [secret for secret in secrets if secret]

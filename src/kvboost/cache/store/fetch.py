@@ -1,4 +1,4 @@
-"""Loads from the tiers what one request lacks."""
+"""Loads from the tiers the KV that the pool lacks for one request."""
 
 import threading
 import time
@@ -12,114 +12,133 @@ from numpy.typing import NDArray
 from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
 from kvboost.cache.store.catalog import Entry, Hit
-from kvboost.cache.store.costs import Cost, pays
-from kvboost.cache.store.tier_client import STALL_TIMEOUT, Loaded, TierClient
+from kvboost.cache.store.costs import CostEstimator, loading_is_faster
+from kvboost.cache.store.tier_client import STALL_TIMEOUT, LoadedRecord, TierClient
 
-BATCH, AHEAD = 8, 4  # records
-MIN_LOAD_TOKENS = 8  # tokens
-NEWS_SHARE = 0.1  # of the time to compute what is missing, that asking a tier for news may take
+BATCH_RECORDS, READ_AHEAD_RECORDS = 8, 4
+MIN_LOAD_TOKENS = 8  # a shorter extension of the prefix is not worth a load
+# Reading a tier's change feed may take this share of the time to prefill the missing tokens.
+MAX_FEED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class FetchRequest:
+    """A prompt to look for in the tiers, with the parts of it that the pool already has."""
+
     namespace: Namespace
     tokens: Ints
     offset: int
-    exact: int  # how long a prefix the pool has
-    movable: NDArray[np.bool_] | None  # the tokens that it has in any way; None if none may move
+    exact: int  # the length of the exact prefix in the pool
+    # Which tokens the pool already has as moved text, or None if the request allows no moves.
+    movable: NDArray[np.bool_] | None
 
 
 class Fetch:
-    """The lists only grow, so the loop may take what there is while a stalled tier hangs on."""
+    """One request's loads from the tiers, and their results.
 
-    def __init__(self, need: FetchRequest, computing: Cost) -> None:
-        self.exact: list[tuple[int, int, Loaded]] = []  # ranges of the prompt, ever further
-        self.moved: list[Loaded] = []
-        self._need, self._computing = need, computing
-        self._reached, self._found = need.exact, need.movable
-        self._loaded: dict[bytes, Loaded] = {}
-        self._last: dict[TierClient, Entry] = {}
-        self._done, self._progress = threading.Event(), time.monotonic()
+    `exact` and `moved` are only appended to, so the scheduler can take what has arrived while the
+    fetch thread still waits on a stalled tier.
+    """
+
+    def __init__(self, request: FetchRequest, prefill_cost: CostEstimator) -> None:
+        self.exact: list[tuple[int, int, LoadedRecord]] = []  # prompt ranges, in ascending order
+        self.moved: list[LoadedRecord] = []
+        self._request, self._prefill_cost = request, prefill_cost
+        self._prefix_length, self._covered = request.exact, request.movable
+        self._loaded: dict[bytes, LoadedRecord] = {}
+        self._last_loaded: dict[TierClient, Entry] = {}
+        self._done, self._last_progress = threading.Event(), time.monotonic()
 
     @property
     def is_finished(self) -> bool:
-        return self._done.is_set() or time.monotonic() - self._progress > STALL_TIMEOUT
+        """Whether the fetch has ended, or has made no progress for `STALL_TIMEOUT` seconds."""
+        return self._done.is_set() or time.monotonic() - self._last_progress > STALL_TIMEOUT
 
     def wait(self, seconds: float) -> None:
         self._done.wait(seconds)
 
-    def from_host(self, host: TierClient) -> None:
-        host.visit(partial(self._extend, host))
-        host.visit(partial(self._add_moved, host))
+    def load_from_host(self, host: TierClient) -> None:
+        host.run_exclusive(partial(self._load_exact, host))
+        host.run_exclusive(partial(self._load_moved, host))
 
-    def from_outside(
-        self, shelves: Sequence[TierClient], promote: Callable[[TierClient, Loaded], None]
+    def load_from_persistent(
+        self, clients: Sequence[TierClient], promote: Callable[[TierClient, LoadedRecord], None]
     ) -> None:
-        """The nearest first. `promote` is told of each record, and where it was found."""
+        """Search the persistent tiers, nearest first, and then read ahead in them.
+
+        `promote` is called with each loaded record and the tier that it came from.
+        """
         try:
-            for shelf in shelves:
-                known = len(self._loaded)
-                if self._missing():
-                    shelf.visit(partial(self._search, shelf))
-                for loaded in list(self._loaded.values())[known:]:
-                    promote(shelf, loaded)
+            for client in clients:
+                num_loaded = len(self._loaded)
+                if self._num_missing():
+                    client.run_exclusive(partial(self._search, client))
+                for loaded in list(self._loaded.values())[num_loaded:]:
+                    promote(client, loaded)
         finally:
             self._done.set()
-        for shelf, entry in self._last.items():
-            with shelf.catalogue() as catalogue:
-                following = catalogue.following(entry, AHEAD)
-            ahead = [each for each in following if each.label.key not in self._loaded]
-            if ahead and shelf in shelves:
-                shelf.visit(partial(shelf.read_ahead, ahead))
+        for client, entry in self._last_loaded.items():
+            with client.catalog() as catalog:
+                successors = catalog.successors(entry, READ_AHEAD_RECORDS)
+            ahead = [later for later in successors if later.header.key not in self._loaded]
+            if ahead and client in clients:
+                client.run_exclusive(partial(client.read_ahead, ahead))
 
-    def _missing(self) -> int:
-        return len(self._need.tokens) - self._reached
+    def _num_missing(self) -> int:
+        return len(self._request.tokens) - self._prefix_length
 
-    def _search(self, shelf: TierClient) -> None:
-        computing = self._computing.estimate(self._missing())
-        if pays(shelf.news_cost.estimate(1), computing and NEWS_SHARE * computing):
-            shelf.catch_up()
-        self._extend(shelf)
-        self._add_moved(shelf)
+    def _search(self, client: TierClient) -> None:
+        prefill_seconds = self._prefill_cost.estimate(self._num_missing())
+        if loading_is_faster(
+            client.feed_cost.estimate(1), prefill_seconds and MAX_FEED_SHARE * prefill_seconds
+        ):
+            client.sync_catalog()
+        self._load_exact(client)
+        self._load_moved(client)
 
-    def _extend(self, shelf: TierClient) -> None:
-        need = self._need
-        with shelf.catalogue() as catalogue:
-            hits = catalogue.exact(need.namespace, need.tokens, need.offset, self._reached)
-        if not hits or (gained := hits[-1].end - self._reached) < MIN_LOAD_TOKENS:
+    def _load_exact(self, client: TierClient) -> None:
+        request = self._request
+        with client.catalog() as catalog:
+            hits = catalog.exact_hits(
+                request.namespace, request.tokens, request.offset, self._prefix_length
+            )
+        if not hits or (tokens_saved := hits[-1].end - self._prefix_length) < MIN_LOAD_TOKENS:
             return
-        self._load(shelf, hits, gained)
+        self._load(client, hits, tokens_saved)
         for hit in hits:
-            if not (loaded := self._got(hit)):
+            if not (loaded := self._loaded_record(hit)):
                 return
             self.exact.append((hit.start, hit.end, loaded))
-            self._reached = hit.end
+            self._prefix_length = hit.end
 
-    def _add_moved(self, shelf: TierClient) -> None:
-        if (found := self._found) is None:
+    def _load_moved(self, client: TierClient) -> None:
+        if (covered := self._covered) is None:
             return
-        with shelf.catalogue() as catalogue:
-            hits = catalogue.moved(self._need.namespace, self._need.tokens, self._reached)
-        hits = [hit for hit in hits if not found[hit.start : hit.end].all()]
-        self._load(shelf, hits, sum(int((~found[h.start : h.end]).sum()) for h in hits))
+        with client.catalog() as catalog:
+            hits = catalog.moved_hits(
+                self._request.namespace, self._request.tokens, self._prefix_length
+            )
+        hits = [hit for hit in hits if not covered[hit.start : hit.end].all()]
+        self._load(client, hits, sum(int((~covered[h.start : h.end]).sum()) for h in hits))
         for hit in hits:
-            if loaded := self._got(hit):
-                found[hit.start : hit.end] = True
-                self.moved += [loaded] * (not any(each is loaded for each in self.moved))
+            if loaded := self._loaded_record(hit):
+                covered[hit.start : hit.end] = True
+                self.moved += [loaded] * (not any(other is loaded for other in self.moved))
 
-    def _got(self, hit: Hit) -> Loaded | None:
-        loaded = self._loaded.get(hit.entry.label.key)
-        return loaded if loaded and loaded.label.is_of_the_same(hit.entry.label) else None
+    def _loaded_record(self, hit: Hit) -> LoadedRecord | None:
+        """Return the record of a hit, if it has been loaded."""
+        loaded = self._loaded.get(hit.entry.header.key)
+        return loaded if loaded and loaded.header.is_same_chunk(hit.entry.header) else None
 
-    def _load(self, shelf: TierClient, hits: Sequence[Hit], gained: int) -> None:
-        """Batch by batch, for as long as the measured speed beats computing `gained` tokens."""
-        entries = list(dict.fromkeys(hit.entry for hit in hits if not self._got(hit)))
-        tokens = sum(len(entry.label.tokens) for entry in entries)
-        for start in range(0, len(entries), BATCH):
-            if self.is_finished or not pays(
-                shelf.load_cost.estimate(tokens), self._computing.estimate(gained)
+    def _load(self, client: TierClient, hits: Sequence[Hit], tokens_saved: int) -> None:
+        """Load the hits in batches, for as long as that beats prefilling `tokens_saved` tokens."""
+        entries = list(dict.fromkeys(hit.entry for hit in hits if not self._loaded_record(hit)))
+        tokens = sum(len(entry.header.tokens) for entry in entries)
+        for start in range(0, len(entries), BATCH_RECORDS):
+            if self.is_finished or not loading_is_faster(
+                client.load_cost.estimate(tokens), self._prefill_cost.estimate(tokens_saved)
             ):
                 return
-            for entry, loaded in shelf.load(entries[start : start + BATCH]).items():
-                self._loaded[entry.label.key], self._last[shelf] = loaded, entry
-            self._progress = time.monotonic()
+            for entry, loaded in client.load(entries[start : start + BATCH_RECORDS]).items():
+                self._loaded[entry.header.key], self._last_loaded[client] = loaded, entry
+            self._last_progress = time.monotonic()

@@ -1,4 +1,4 @@
-"""A cache folder. Its files are the only truth, so there is no index to fall out of step."""
+"""File access for the disk tier. There is no index file that could disagree with the records."""
 
 import os
 import re
@@ -10,31 +10,34 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from kvboost.cache.store.record import FORMAT, Bytes, head_size
-from kvboost.cache.store.tier import FIRST_BYTES
+from kvboost.cache.store.record import FORMAT, Bytes, header_size
+from kvboost.cache.store.tier import HEADER_READ_BYTES
 from kvboost.errors import StorageError
 
-OWN_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.kv")
-UNFINISHED, LOCK, LOCK_SECONDS = "unfinished.tmp", "lock", 5
+RECORD_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.kv")
+TEMP_NAME, LOCK_NAME, LOCK_TIMEOUT = "unfinished.tmp", "lock", 5
 
 
-class Folder:
-    """Only plain files with KVBoost's own names, in its own subfolder, are read or deleted."""
+class CacheFolder:
+    """The subfolder of `disk_cache_dir` that holds the records of all models.
 
-    def __init__(self, top: Path) -> None:
-        self.path = top / f"kvboost-v{FORMAT}"
-        for other in top.glob("kvboost-v*"):
+    Only regular files in it that are named like records are read or deleted.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.path = root / f"kvboost-v{FORMAT}"
+        for other in root.glob("kvboost-v*"):
             found = re.fullmatch(r"kvboost-v(\d{1,9})", other.name)
             if found and int(found[1]) > FORMAT:
                 raise StorageError(
-                    f"{top} has format {found[1]}, and this KVBoost knows format {FORMAT}, so it "
+                    f"{root} has format {found[1]}, and this KVBoost knows format {FORMAT}, so it "
                     "is left untouched; upgrade KVBoost or choose another folder"
                 )
 
     def names(self) -> set[str]:
         with suppress(FileNotFoundError), os.scandir(self.path) as entries:
-            own = (each for each in entries if OWN_NAME.fullmatch(each.name))
-            return {each.name for each in own if each.is_file(follow_symlinks=False)}
+            records = (entry for entry in entries if RECORD_NAME.fullmatch(entry.name))
+            return {entry.name for entry in records if entry.is_file(follow_symlinks=False)}
         return set()
 
     def stats(self, names: Iterable[str]) -> dict[str, os.stat_result]:
@@ -44,21 +47,28 @@ class Folder:
                 found[name] = (self.path / name).stat()
         return found
 
-    def head(self, name: str) -> Bytes | None:
-        def start_of(path: Path) -> bytes:
-            with path.open("rb") as file:
-                start = file.read(FIRST_BYTES)
-                return start + file.read(max(0, head_size(start) - len(start)))
+    def read_header_bytes(self, name: str) -> Bytes | None:
+        """Return the start of a file, including at least its record header."""
 
-        return _tolerantly(start_of, self.path / name)
+        def read_start(path: Path) -> bytes:
+            with path.open("rb") as file:
+                start = file.read(HEADER_READ_BYTES)
+                return start + file.read(max(0, header_size(start) - len(start)))
+
+        return _read_or_miss(read_start, self.path / name)
 
     def read(self, name: str) -> Bytes | None:
-        """Not through a mapping, which kills its process if the file is cut short meanwhile."""
-        return _tolerantly(lambda path: np.fromfile(path, np.uint8).data, self.path / name)
+        """Return a file's contents.
+
+        The file is not memory-mapped, since truncating a mapped file kills the process that reads
+        it.
+        """
+        return _read_or_miss(lambda path: np.fromfile(path, np.uint8).data, self.path / name)
 
     def touch(self, name: str) -> None:
-        with suppress(OSError):  # a folder that is read-only still serves
-            os.utime(self.path / name, ns=(time.time_ns(),) * 2)  # finer than the system's own
+        with suppress(OSError):  # a read-only folder can still be loaded from
+            # An explicit time is finer than the one that the file system would set.
+            os.utime(self.path / name, ns=(time.time_ns(),) * 2)
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -66,21 +76,22 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One writer at a time, so that the quota holds across processes."""
+        """Create the folder and hold its write lock, so that the quota holds across processes."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.path.mkdir(0o700, exist_ok=True)
-        with FileLock(self.path / LOCK, LOCK_SECONDS, mode=0o600):
-            (self.path / UNFINISHED).unlink(missing_ok=True)  # its writer was killed
+        with FileLock(self.path / LOCK_NAME, LOCK_TIMEOUT, mode=0o600):
+            (self.path / TEMP_NAME).unlink(missing_ok=True)  # left by a writer that was killed
             yield
 
     def discard_unfinished(self) -> None:
-        if (self.path / UNFINISHED).exists():
+        """Delete the temporary file of a writer that was killed, which taking the lock does."""
+        if (self.path / TEMP_NAME).exists():
             with self.locked():
                 pass
 
     def write(self, name: str, record: Bytes) -> None:
-        """While `locked`."""
-        unfinished = self.path / UNFINISHED
+        """Write a record atomically. The caller must be inside `locked`."""
+        unfinished = self.path / TEMP_NAME
         try:
             descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with os.fdopen(descriptor, "wb") as file:
@@ -90,8 +101,11 @@ class Folder:
             unfinished.unlink(missing_ok=True)
 
 
-def _tolerantly(read: Callable[[Path], Bytes], path: Path) -> Bytes | None:
-    """A file that cannot be read is one damaged record, not a failing tier."""
+def _read_or_miss(read: Callable[[Path], Bytes], path: Path) -> Bytes | None:
+    """Call `read`, and return None for a missing file and no bytes for an unreadable one.
+
+    An unreadable file thus counts as one damaged record, and not as a failure of the tier.
+    """
     try:
         return read(path)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""The tier in host memory. Only the step loop's thread calls it."""
+"""The host memory tier. Only the thread that runs the step calls it."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,20 @@ import numpy as np
 from kvboost.arrays import Ints
 from kvboost.cache.storage import KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
-from kvboost.cache.store.tier import Address, Put
+from kvboost.cache.store.tier import Address, PutResult
 
 
-class Memory(Protocol):
+class RecordMemory(Protocol):
+    """The memory in which the host tier keeps its records."""
+
     total: int  # bytes
 
-    def place(self, record: Bytes) -> Any:
-        """None if there is no room."""
+    def store(self, record: Bytes) -> Any:
+        """Copy a record in and return a handle to it, or None if there is no room."""
 
-    def read(self, placed: Any) -> Bytes: ...
+    def read(self, handle: Any) -> Bytes: ...
 
-    def free(self, placed: Any) -> None: ...
+    def free(self, handle: Any) -> None: ...
 
 
 class SlotLender(Protocol):
@@ -40,7 +42,7 @@ class PoolMemory:
         self._lender, self._storage = lender, lender.storage
         self.total = self._storage.num_slots * self._storage.spec.bytes_per_token
 
-    def place(self, record: Bytes) -> tuple[Ints, int] | None:
+    def store(self, record: Bytes) -> tuple[Ints, int] | None:
         spec = self._storage.spec
         count = -(-len(record) // spec.bytes_per_token)
         if (slots := self._lender.lend(count)) is None:
@@ -49,48 +51,48 @@ class PoolMemory:
         self._storage.write(slots, padded.reshape(spec.num_layers, 2, spec.kv_heads, count, -1))
         return slots, len(record)
 
-    def read(self, placed: tuple[Ints, int]) -> Bytes:
-        return self._storage.read(placed[0]).ravel().view(np.uint8)[: placed[1]].data
+    def read(self, handle: tuple[Ints, int]) -> Bytes:
+        return self._storage.read(handle[0]).ravel().view(np.uint8)[: handle[1]].data
 
-    def free(self, placed: tuple[Ints, int]) -> None:
-        self._lender.reclaim(placed[0])
+    def free(self, handle: tuple[Ints, int]) -> None:
+        self._lender.reclaim(handle[0])
 
 
-class Host:
-    """The least recently used record gives way."""
+class HostTier:
+    """A tier in this process's memory, which evicts the least recently used record."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: RecordMemory) -> None:
         self.memory = memory
-        self._placed: OrderedDict[Address, Any] = OrderedDict()
+        self._handles: OrderedDict[Address, Any] = OrderedDict()
 
     def oldest(self) -> Address | None:
-        return next(iter(self._placed), None)
+        return next(iter(self._handles), None)
 
-    def news(self) -> Iterator[tuple[Address, Bytes | None]]:
+    def changes(self) -> Iterator[tuple[Address, Bytes | None]]:
         yield from ()
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
-        placed = map(self._placed.get, addresses)
-        return [None if each is None else self.memory.read(each) for each in placed]
+        handles = map(self._handles.get, addresses)
+        return [None if handle is None else self.memory.read(handle) for handle in handles]
 
     def touch(self, addresses: Sequence[Address]) -> None:
         for address in reversed(addresses):
-            self._placed.move_to_end(address)
+            self._handles.move_to_end(address)
 
-    def put(self, label: RecordHeader, record: Bytes) -> Put:
+    def put(self, header: RecordHeader, record: Bytes) -> PutResult:
         if len(record) > self.memory.total:
-            return Put(None)
-        displaced = [label.name] if label.name in self._placed else []
+            return PutResult(None)
+        displaced = [header.name] if header.name in self._handles else []
         self.delete(displaced)
-        while (placed := self.memory.place(record)) is None:
+        while (handle := self.memory.store(record)) is None:
             if not (oldest := self.oldest()):
-                return Put(None, displaced)
+                return PutResult(None, displaced)
             self.delete([oldest])
             displaced.append(oldest)
-        self._placed[label.name] = placed
-        return Put(label.name, displaced)
+        self._handles[header.name] = handle
+        return PutResult(header.name, displaced)
 
     def delete(self, addresses: Sequence[Address]) -> None:
         for address in addresses:
-            if address in self._placed:
-                self.memory.free(self._placed.pop(address))
+            if address in self._handles:
+                self.memory.free(self._handles.pop(address))

@@ -12,7 +12,7 @@ class HostMemory:
     def __init__(self, budget: int, device: torch.device) -> None:
         self.total, self._used, self._pinned = budget, 0, device.type == "cuda"
 
-    def place(self, record: Bytes) -> memoryview | None:
+    def store(self, record: Bytes) -> memoryview | None:
         if self._used + len(record) > self.total:
             return None
         array = torch.empty(len(record), dtype=torch.uint8, pin_memory=self._pinned).numpy()
@@ -20,8 +20,8 @@ class HostMemory:
         self._used += len(record)
         return array.data
 
-    def read(self, placed: memoryview) -> Bytes:
-        return placed
+    def read(self, handle: memoryview) -> Bytes:
+        return handle
 
-    def free(self, placed: memoryview) -> None:
-        self._used -= len(placed)
+    def free(self, handle: memoryview) -> None:
+        self._used -= len(handle)

@@ -1,14 +1,14 @@
-"""Looks after the disk and the remote tier from outside an engine, for every model in them."""
+"""Inspects and cleans the disk and remote tiers without an engine, for all models in them."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvboost.cache.store.breaker import scrubbed
-from kvboost.cache.store.disk import Disk
-from kvboost.cache.store.factory import folder_named, open_remote, secrets_of
-from kvboost.cache.store.folder import Folder
-from kvboost.cache.store.record import Damaged, read_label, read_record, record_size
+from kvboost.cache.store.breaker import redact_error
+from kvboost.cache.store.disk import DiskTier
+from kvboost.cache.store.factory import open_remote, resolve_folder, secrets_of
+from kvboost.cache.store.folder import CacheFolder
+from kvboost.cache.store.record import DamagedRecordError, read_header, read_record, record_size
 from kvboost.cache.store.tier import Address, PersistentTier
 from kvboost.errors import KVBoostError, StorageError
 from kvboost.options import Options
@@ -16,8 +16,10 @@ from kvboost.options import Options
 
 @dataclass
 class TierSummary:
+    """What a scan found in one tier. The field names are the keys of `kvboost cache --json`."""
+
     tier: str
-    spaces: int = 0  # models, and ways of storing their KV
+    spaces: int = 0  # the number of model fingerprints
     chunks: int = 0
     tokens: int = 0
     bytes: int = 0
@@ -37,42 +39,50 @@ def scan_tiers(
     """
     openers: dict[str, Callable[[bytes], PersistentTier]] = {}
     if folder := options.disk_cache_dir:
-        if not (top := folder_named(folder)).is_dir():
+        if not (root := resolve_folder(folder)).is_dir():
             raise StorageError(f"there is no folder {folder}")
-        openers["disk"] = lambda space: Disk(top, space, None)
+        openers["disk"] = lambda fingerprint: DiskTier(root, fingerprint, None)
     if url := options.remote_cache:
-        openers["remote"] = lambda space: open_remote(url, space, math.inf)
+        openers["remote"] = lambda fingerprint: open_remote(url, fingerprint, math.inf)
     for name, opener in openers.items():
-        found = TierSummary(name)
+        summary = TierSummary(name)
         try:
-            for space in opener(bytes(16)).spaces():
-                _survey(opener(space), found, verify_kv, should_delete)
+            for fingerprint in opener(bytes(16)).fingerprints():
+                _scan_tier(opener(fingerprint), summary, verify_kv, should_delete)
             if name == "disk" and should_delete(True):
-                Folder(top).discard_unfinished()
+                CacheFolder(root).discard_unfinished()
         except KVBoostError:
             raise
-        except Exception as error:  # each client has its own
-            reason = scrubbed(error, secrets_of(url or ""))
+        except Exception as error:  # each client library has its own errors
+            reason = redact_error(error, secrets_of(url or ""))
             raise StorageError(f"the {name} cache failed: {reason}") from None
-        yield found
+        yield summary
 
 
-def _survey(
-    tier: PersistentTier, found: TierSummary, verify_kv: bool, should_delete: Callable[[bool], bool]
+def _scan_tier(
+    tier: PersistentTier,
+    summary: TierSummary,
+    verify_kv: bool,
+    should_delete: Callable[[bool], bool],
 ) -> None:
-    heads = {address: head for address, head in tier.inventory() if head is not None}
-    found.spaces += bool(heads)
-    for address, head in heads.items():
+    """Add the records of one model fingerprint to `summary`, and delete those that should go."""
+    headers = {
+        address: header_bytes
+        for address, header_bytes in tier.inventory()
+        if header_bytes is not None
+    }
+    summary.spaces += bool(headers)
+    for address, header_bytes in headers.items():
         damaged = False
         try:
-            label = read_label(head)
+            header = read_header(header_bytes)
             if verify_kv and (record := tier.get([address])[0]) is not None:
                 read_record(record)
-            found.chunks += 1
-            found.tokens += len(label.tokens)
-            found.bytes += record_size(head)
-        except Damaged:
-            found.damaged.append(address)
+            summary.chunks += 1
+            summary.tokens += len(header.tokens)
+            summary.bytes += record_size(header_bytes)
+        except DamagedRecordError:
+            summary.damaged.append(address)
             damaged = True
         if should_delete(damaged):
             tier.delete([address])

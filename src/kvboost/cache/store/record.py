@@ -1,4 +1,4 @@
-"""One chunk as bytes, the same in every tier. docs/storage.md describes the format."""
+"""The record format, which stores one chunk as bytes in any tier. See docs/storage.md."""
 
 import math
 import struct
@@ -13,23 +13,24 @@ from kvboost.cache.index import Chunk, Namespace
 
 FORMAT = 1
 MAGIC = b"KVBOOST" + bytes([FORMAT])
-# Magic; space, owner, parent, key and the KV's checksum; its size; expiry; position; tokens.
-FIXED = struct.Struct("<8s16s16s16s16s16sQdII")
-CHECKSUM, MOST_TOKENS, FURTHEST = 16, 1 << 22, 1 << 30
+# The fields are the magic, model fingerprint, namespace hash, parent key, key, KV checksum,
+# KV size, expiry, position and token count. The token ids and the header's checksum follow.
+FIXED_FIELDS = struct.Struct("<8s16s16s16s16s16sQdII")
+CHECKSUM_BYTES, MAX_TOKENS, MAX_POSITION = 16, 1 << 22, 1 << 30
 
 Bytes = bytes | memoryview
 
 
-class Damaged(Exception):
-    """The bytes are not a whole record."""
+class DamagedRecordError(Exception):
+    """The bytes are not a complete and intact record."""
 
 
 @dataclass(frozen=True, eq=False)
 class RecordHeader:
-    """All that is known of a stored chunk without loading its KV."""
+    """Everything that is known about a stored chunk without loading its KV."""
 
-    space: bytes  # a hash of the model, its arithmetic and the KV's format
-    owner: bytes  # a hash of the namespace
+    fingerprint: bytes  # a hash of the model, its arithmetic and the KV's format
+    namespace_hash: bytes
     parent: bytes
     key: bytes
     expires: float  # in seconds since 1970, or infinity
@@ -37,10 +38,10 @@ class RecordHeader:
     tokens: Ints
 
     @classmethod
-    def of(cls, chunk: Chunk, space: bytes) -> "RecordHeader":
+    def of(cls, chunk: Chunk, fingerprint: bytes) -> "RecordHeader":
         return cls(
-            space=space,
-            owner=owner_of(chunk.namespace),
+            fingerprint=fingerprint,
+            namespace_hash=hash_namespace(chunk.namespace),
             parent=chunk.parent,
             key=chunk.key,
             expires=chunk.expires,
@@ -49,7 +50,7 @@ class RecordHeader:
         )
 
     def chunk(self, namespace: Namespace, slots: Ints) -> Chunk:
-        """The reverse. A record holds no copies, so all its tokens may be moved."""
+        """Build the chunk for this record. Records hold no copies, so every token is movable."""
         return Chunk(
             namespace=namespace,
             parent=self.parent,
@@ -65,51 +66,71 @@ class RecordHeader:
 
     @property
     def name(self) -> str:
-        return f"{self.space.hex()}-{self.key.hex()}"
+        return f"{self.fingerprint.hex()}-{self.key.hex()}"
 
-    def is_of_the_same(self, other: "RecordHeader") -> bool:
-        def place(label: RecordHeader) -> object:
-            return label.space, label.owner, label.parent, label.key, label.position
+    def is_same_chunk(self, other: "RecordHeader") -> bool:
+        """Return whether two headers are equal in everything but their expiry."""
 
-        return place(self) == place(other) and np.array_equal(self.tokens, other.tokens)
+        def identity(header: RecordHeader) -> object:
+            return (
+                header.fingerprint,
+                header.namespace_hash,
+                header.parent,
+                header.key,
+                header.position,
+            )
+
+        return identity(self) == identity(other) and np.array_equal(self.tokens, other.tokens)
 
 
-def owner_of(namespace: Namespace) -> bytes:
+def hash_namespace(namespace: Namespace) -> bytes:
+    # The personalization b"owner" is part of the stored format, so it must not change.
     return blake2b(namespace, digest_size=16, person=b"owner").digest()
 
 
-def write_record(label: RecordHeader, kv: bytes) -> bytes:
-    keys = label.space, label.owner, label.parent, label.key, checksum(kv)
-    head = FIXED.pack(MAGIC, *keys, len(kv), label.expires, label.position, len(label.tokens))
-    head += label.tokens.astype("<i4").tobytes()
-    return b"".join([head, checksum(head), kv])
+def write_record(header: RecordHeader, kv: bytes) -> bytes:
+    """Return the bytes of a record, given its header and its encoded KV."""
+    keys = header.fingerprint, header.namespace_hash, header.parent, header.key, checksum(kv)
+    header_bytes = FIXED_FIELDS.pack(
+        MAGIC, *keys, len(kv), header.expires, header.position, len(header.tokens)
+    )
+    header_bytes += header.tokens.astype("<i4").tobytes()
+    return b"".join([header_bytes, checksum(header_bytes), kv])
 
 
-def head_size(start: Bytes) -> int:
-    """How many bytes `read_label` needs, judging by a record's first ones."""
-    count = FIXED.unpack_from(start)[-1] if len(start) >= FIXED.size else 0
-    return FIXED.size + 4 * min(int(count), MOST_TOKENS) + CHECKSUM
+def header_size(start: Bytes) -> int:
+    """Return how many bytes `read_header` needs, given the first bytes of a record."""
+    count = FIXED_FIELDS.unpack_from(start)[-1] if len(start) >= FIXED_FIELDS.size else 0
+    return FIXED_FIELDS.size + 4 * min(int(count), MAX_TOKENS) + CHECKSUM_BYTES
 
 
-def record_size(head: Bytes) -> int:
-    """`head` has passed `read_label`."""
-    return head_size(head) + int(FIXED.unpack_from(head)[6])
+def record_size(header_bytes: Bytes) -> int:
+    """Return the size of the whole record, given bytes that `read_header` has accepted."""
+    return header_size(header_bytes) + int(FIXED_FIELDS.unpack_from(header_bytes)[6])
 
 
-def read_label(head: Bytes) -> RecordHeader:
-    size = head_size(head)
-    if len(head) < size or checksum(head[: size - CHECKSUM]) != head[size - CHECKSUM : size]:
-        raise Damaged
-    magic, space, owner, parent, key, _, _, expires, position, count = FIXED.unpack_from(head)
-    sound = 0 < count <= MOST_TOKENS and position < FURTHEST and parent != key
-    if magic != MAGIC or not sound or math.isnan(expires):
-        raise Damaged
-    tokens = np.frombuffer(head, "<i4", count, FIXED.size).astype(np.int32)
-    return RecordHeader(space, owner, parent, key, expires, position, tokens)
+def read_header(header_bytes: Bytes) -> RecordHeader:
+    """Parse and check a record's header, or raise `DamagedRecordError`."""
+    size = header_size(header_bytes)
+    if (
+        len(header_bytes) < size
+        or checksum(header_bytes[: size - CHECKSUM_BYTES])
+        != header_bytes[size - CHECKSUM_BYTES : size]
+    ):
+        raise DamagedRecordError
+    magic, fingerprint, namespace_hash, parent, key, _, _, expires, position, count = (
+        FIXED_FIELDS.unpack_from(header_bytes)
+    )
+    in_range = 0 < count <= MAX_TOKENS and position < MAX_POSITION and parent != key
+    if magic != MAGIC or not in_range or math.isnan(expires):
+        raise DamagedRecordError
+    tokens = np.frombuffer(header_bytes, "<i4", count, FIXED_FIELDS.size).astype(np.int32)
+    return RecordHeader(fingerprint, namespace_hash, parent, key, expires, position, tokens)
 
 
 def read_record(record: Bytes) -> tuple[RecordHeader, memoryview]:
-    label, kv = read_label(record), memoryview(record)[head_size(record) :]
-    if len(record) != record_size(record) or checksum(kv) != FIXED.unpack_from(record)[5]:
-        raise Damaged
-    return label, kv
+    """Return a record's header and encoded KV, or raise `DamagedRecordError`."""
+    header, kv = read_header(record), memoryview(record)[header_size(record) :]
+    if len(record) != record_size(record) or checksum(kv) != FIXED_FIELDS.unpack_from(record)[5]:
+        raise DamagedRecordError
+    return header, kv

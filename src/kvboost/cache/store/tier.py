@@ -1,4 +1,4 @@
-"""What a place must do to hold records."""
+"""The protocols that a tier implements."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -6,32 +6,36 @@ from typing import NamedTuple, Protocol
 from kvboost.cache.store.record import Bytes, RecordHeader
 
 Address = str
-FIRST_BYTES = 4096  # of a record; they hold the label of a chunk of up to 990 tokens
-MOST_REMOTE_RECORDS = 50_000  # that a process knows of; the newest
+HEADER_READ_BYTES = 4096  # enough for the header of a chunk of up to 990 tokens
+MAX_REMOTE_RECORDS = 50_000  # a process catalogs only this many of the newest
 
 
-class Put(NamedTuple):
+class PutResult(NamedTuple):
     address: Address | None  # None if there was no room
-    displaced: Sequence[Address] = ()
+    displaced: Sequence[Address] = ()  # the records that were evicted to make room
 
 
 class Tier(Protocol):
-    """A tier serves one space, and is not trusted. Any call may raise.
+    """Storage for the opaque records of one model fingerprint.
 
-    One thread at a time asks for news, and another puts. Both get.
+    What it returns is checked, and any method may raise. One thread at a time calls `changes`,
+    while another calls `put`. Both call `get`.
     """
 
-    def news(self) -> Iterator[tuple[Address, Bytes | None]]:
-        """Records that others put since the last call, with their first bytes; None if gone."""
+    def changes(self) -> Iterator[tuple[Address, Bytes | None]]:
+        """Yield the change feed: the records that others stored or deleted since the last call.
+
+        Each address comes with bytes that include the record's header, or with None if it is gone.
+        """
 
     def get(self, addresses: Sequence[Address]) -> Sequence[Bytes | None]:
-        """In one batch, with None for a record that is gone."""
+        """Read records in one batch, with None for each one that is gone."""
 
-    def put(self, label: RecordHeader, record: Bytes) -> Put:
-        """Readers see all of it or nothing."""
+    def put(self, header: RecordHeader, record: Bytes) -> PutResult:
+        """Store a record atomically, so that readers see all of it or nothing."""
 
     def touch(self, addresses: Sequence[Address]) -> None:
-        """They were used, in this order. Of a tier that evicts by use, the last goes first."""
+        """Mark records as used. A tier that evicts by recency evicts the last of them first."""
 
     def delete(self, addresses: Sequence[Address]) -> None: ...
 
@@ -40,7 +44,7 @@ class PersistentTier(Tier, Protocol):
     """A tier that outlives the process."""
 
     def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
-        """As the first call of `news`, but of every record, however old."""
+        """Yield every record, however old, in the same form as `changes`."""
 
-    def spaces(self) -> set[bytes]:
-        """All that have records in the same folder or store."""
+    def fingerprints(self) -> set[bytes]:
+        """Return all model fingerprints that have records in the same folder or store."""

@@ -1,4 +1,4 @@
-"""A tier as the store uses it: catalogued, checked, timed, and never a cause of failure."""
+"""The client through which the tiered store uses each tier."""
 
 import threading
 import time
@@ -11,227 +11,258 @@ from typing import Any
 from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
 from kvboost.cache.storage import HostKV
-from kvboost.cache.store.breaker import Breaker, log
+from kvboost.cache.store.breaker import CircuitBreaker, log
 from kvboost.cache.store.catalog import Catalog, Entry
 from kvboost.cache.store.codec import Codec
-from kvboost.cache.store.costs import Cost
+from kvboost.cache.store.costs import CostEstimator
 from kvboost.cache.store.record import (
     Bytes,
-    Damaged,
+    DamagedRecordError,
     RecordHeader,
-    read_label,
+    read_header,
     read_record,
     write_record,
 )
-from kvboost.cache.store.tier import MOST_REMOTE_RECORDS, Address, Tier
+from kvboost.cache.store.tier import MAX_REMOTE_RECORDS, Address, Tier
 
-STALL_TIMEOUT = 3.0  # seconds for which anyone waits on a tier that makes no progress
-RETRY_SECONDS = 30  # after which a tier that was too slow is measured again
-LEAST_OVERLAP = 8  # tokens, for a record to count as holding some of a text
+STALL_TIMEOUT = 3.0  # seconds to wait for a tier that makes no progress
+RETRY_SECONDS = 30  # a tier that was too slow is measured again after this long
+MIN_OVERLAP_TOKENS = 8  # a record must share this many tokens with a text to expire with it
 
 
 @dataclass(frozen=True)
-class Loaded:
-    label: RecordHeader
+class LoadedRecord:
+    """A record that was read and checked, with its decoded KV."""
+
+    header: RecordHeader
     record: Bytes
     kv: HostKV
 
 
 class TierClient:
+    """A tier with its catalog, circuit breakers and measured speed.
+
+    It checks everything that the tier returns, and turns the tier's errors into cache misses.
+    `sync_catalog`, `load` and `read_ahead` must be called through `run_exclusive`.
+    """
+
     def __init__(
         self,
         name: str,
         tier: Tier,
-        space: bytes,
+        fingerprint: bytes,
         codec: Codec,
         secrets: Sequence[str] = (),
         lifetime: float | None = None,
     ) -> None:
-        self.name, self.tier, self._space, self._codec = name, tier, space, codec
-        self.reading = Breaker(f"reading the {name} cache", secrets)
-        self.writing = Breaker(f"writing to the {name} cache", secrets)
-        self.load_cost, self.news_cost = Cost(RETRY_SECONDS), Cost(RETRY_SECONDS)
+        self.name, self.tier, self._fingerprint, self._codec = name, tier, fingerprint, codec
+        self.read_breaker = CircuitBreaker(f"reading the {name} cache", secrets)
+        self.write_breaker = CircuitBreaker(f"writing to the {name} cache", secrets)
+        self.load_cost, self.feed_cost = CostEstimator(RETRY_SECONDS), CostEstimator(RETRY_SECONDS)
         self.counts: Counter[str] = Counter()
-        self._catalogue, self._lock = Catalog(), threading.Lock()
+        self._catalog, self._lock = Catalog(), threading.Lock()
         self._lifetime = lifetime  # of a remote tier's records
-        self._needless: list[Address] = []  # for `tidy` to delete
-        self._expired: list[Address] = []  # and for it to look at first
-        self._ahead: dict[Address, Bytes | None] = {}
-        self._reader, self._reader_came = threading.Lock(), 0.0
+        self._to_delete: list[Address] = []  # superseded or damaged records, for `purge`
+        self._expired: list[Address] = []  # `purge` checks these again before deleting them
+        self._read_ahead: dict[Address, Bytes | None] = {}
+        self._read_lock, self._read_started = threading.Lock(), 0.0
         self._warned = False
 
     @contextmanager
-    def catalogue(self) -> Iterator[Catalog]:
+    def catalog(self) -> Iterator[Catalog]:
+        """Lock the catalog and yield it, after dropping expired entries and any over the limit."""
         with self._lock:
-            entries = self._catalogue.by_address
-            self._expired += self._catalogue.expire()
+            entries = self._catalog.by_address
+            self._expired += self._catalog.pop_expired()
             while self._lifetime and (oldest := next(iter(entries.values()), None)):
-                is_young = oldest.entered + self._lifetime > time.time()
-                if is_young and len(entries) <= MOST_REMOTE_RECORDS:
+                is_young = oldest.added_at + self._lifetime > time.time()
+                if is_young and len(entries) <= MAX_REMOTE_RECORDS:
                     break
-                self._catalogue.remove(oldest.address)
-            yield self._catalogue
+                self._catalog.remove(oldest.address)
+            yield self._catalog
 
-    def holds(self, label: RecordHeader) -> bool:
-        with self.catalogue() as catalogue:
-            return catalogue.holds(label)
+    def contains(self, header: RecordHeader) -> bool:
+        with self.catalog() as catalog:
+            return catalog.contains(header)
 
-    def visit(self, read: Callable[[], object]) -> None:
-        """Calls `read` as the tier's only reader, unless the tier is failing or stalled."""
-        left = max(0, self._reader_came + STALL_TIMEOUT - time.monotonic())
-        if self.reading.allows and self._reader.acquire(timeout=left):
-            self._reader_came = time.monotonic()
+    def run_exclusive(self, read: Callable[[], object]) -> None:
+        """Call `read` as the tier's only reader, or skip it if the tier is failing or stalled."""
+        timeout = max(0, self._read_started + STALL_TIMEOUT - time.monotonic())
+        if self.read_breaker.allows_calls and self._read_lock.acquire(timeout=timeout):
+            self._read_started = time.monotonic()
             try:
-                with self.reading.guarding():
+                with self.read_breaker.guard():
                     read()
             finally:
-                self._reader.release()
+                self._read_lock.release()
 
-    def catch_up(self) -> None:
-        """In a visit: learn what others have stored."""
-        start, quiet = time.perf_counter(), True
-        for address, head in self.tier.news():
-            quiet = False
+    def sync_catalog(self) -> None:
+        """Apply the tier's change feed to the catalog."""
+        start, no_changes = time.perf_counter(), True
+        for address, header_bytes in self.tier.changes():
+            no_changes = False
             try:
-                if head is None:
-                    self._lose(address, damaged=False)
-                elif (label := read_label(head)).space == self._space:
-                    self._enter(address, label, own=False)
-            except Damaged:
-                self._lose(address, damaged=True)
-        if quiet:
-            self.news_cost.add(time.perf_counter() - start, 1)
+                if header_bytes is None:
+                    self._mark_lost(address, damaged=False)
+                elif (header := read_header(header_bytes)).fingerprint == self._fingerprint:
+                    self._add_entry(address, header, written_here=False)
+            except DamagedRecordError:
+                self._mark_lost(address, damaged=True)
+        if no_changes:
+            self.feed_cost.add(time.perf_counter() - start, 1)
 
-    def load(self, entries: Sequence[Entry]) -> dict[Entry, Loaded]:
-        """In a visit. What is gone or damaged is left out, and forgotten."""
+    def load(self, entries: Sequence[Entry]) -> dict[Entry, LoadedRecord]:
+        """Read and decode records. Missing or damaged ones are skipped and leave the catalog."""
         start, loaded = time.perf_counter(), {}
-        missing = [each.address for each in entries if each.address not in self._ahead]
+        missing = [entry.address for entry in entries if entry.address not in self._read_ahead]
         records = dict(zip(missing, self.tier.get(missing) if missing else (), strict=True))
         for entry in entries:
-            record = records.get(entry.address) or self._ahead.pop(entry.address, None)
+            record = records.get(entry.address) or self._read_ahead.pop(entry.address, None)
             if record is None:
-                self._lose(entry.address, damaged=False)
+                self._mark_lost(entry.address, damaged=False)
                 continue
             try:
-                opened = self._opened(entry.label, record)
-            except Damaged:
-                self._lose(entry.address, damaged=True)
+                decoded = self._decode(entry.header, record)
+            except DamagedRecordError:
+                self._mark_lost(entry.address, damaged=True)
                 continue
             entry.chunk.uses += 1
-            if opened.label.expires != entry.label.expires:  # another process changed that
-                self._enter(entry.address, opened.label, own=False)
-            if opened.label.expires > time.time():
-                loaded[entry] = opened
+            if decoded.header.expires != entry.header.expires:  # changed by another process
+                self._add_entry(entry.address, decoded.header, written_here=False)
+            if decoded.header.expires > time.time():
+                loaded[entry] = decoded
         self.tier.touch([entry.address for entry in loaded])
-        tokens = sum(len(entry.label.tokens) for entry in loaded)
+        tokens = sum(len(entry.header.tokens) for entry in loaded)
         self.counts["loaded_tokens"] += tokens
         if tokens:
             self.load_cost.add(time.perf_counter() - start, tokens)
         return loaded
 
     def read_ahead(self, entries: Sequence[Entry]) -> None:
-        """In a visit: hold these records for the next load, in place of any held before."""
+        """Read records and hold them for the next `load`, replacing any that were held before."""
         addresses = [entry.address for entry in entries]
-        self._ahead = dict(zip(addresses, self.tier.get(addresses), strict=True))
+        self._read_ahead = dict(zip(addresses, self.tier.get(addresses), strict=True))
 
-    def keep(self, label: RecordHeader, record: Bytes) -> None:
-        if not self.writing.allows or self.holds(label) or label.expires <= time.time():
+    def put(self, header: RecordHeader, record: Bytes) -> None:
+        """Store a record, unless it is expired or already stored, or writes are failing."""
+        if (
+            not self.write_breaker.allows_calls
+            or self.contains(header)
+            or header.expires <= time.time()
+        ):
             return
-        with self.writing.guarding():
-            address, displaced = self.tier.put(label, record)
-            self._forget(displaced)
+        with self.write_breaker.guard():
+            address, displaced = self.tier.put(header, record)
+            self._remove_entries(displaced)
             self.counts["displaced"] += len(displaced) + (address is None)
             if address:
-                self._enter(address, label, own=True)
-                self.counts["stored_tokens"] += len(label.tokens)
+                self._add_entry(address, header, written_here=True)
+                self.counts["stored_tokens"] += len(header.tokens)
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        with self.catalogue() as catalogue:
-            addresses = catalogue.addresses(keys)
+        with self.catalog() as catalog:
+            addresses = catalog.addresses(keys)
         self.tier.touch(addresses)
 
-    def retime(self, namespace: Namespace, tokens: Ints, offset: int, expires: float) -> None:
-        """Give a text's records a new expiry. One that holds other text too lives no longer."""
-        with self.catalogue() as catalogue:
-            hits = list(catalogue.along(namespace, tokens, offset))
-        for hit in hits if self.writing.allows else ():
-            old, length = hit.entry.label, hit.end - hit.start
-            sooner = expires < old.expires and (length >= LEAST_OVERLAP or hit.end == len(tokens))
-            if sooner or (length == len(old.tokens) and expires != old.expires):
-                with self.writing.guarding(), suppress(Damaged):
-                    label, kv = read_record(self.tier.get([hit.entry.address])[0] or b"")
-                    label = replace(label, expires=expires)
-                    self.keep(label, write_record(label, bytes(kv)))
+    def set_expiry(self, namespace: Namespace, tokens: Ints, offset: int, expires: float) -> None:
+        """Rewrite a text's records with a new expiry.
+
+        The life of a record that also holds other text may be shortened, but is never extended.
+        """
+        with self.catalog() as catalog:
+            hits = list(catalog.hits_along(namespace, tokens, offset))
+        for hit in hits if self.write_breaker.allows_calls else ():
+            old, length = hit.entry.header, hit.end - hit.start
+            shortens = expires < old.expires and (
+                length >= MIN_OVERLAP_TOKENS or hit.end == len(tokens)
+            )
+            if shortens or (length == len(old.tokens) and expires != old.expires):
+                with self.write_breaker.guard(), suppress(DamagedRecordError):
+                    header, kv = read_record(self.tier.get([hit.entry.address])[0] or b"")
+                    header = replace(header, expires=expires)
+                    self.put(header, write_record(header, bytes(kv)))
 
     @property
-    def untidy(self) -> bool:
-        with self.catalogue():
-            return bool(self._needless or self._expired) and self.writing.allows
+    def needs_purge(self) -> bool:
+        with self.catalog():
+            return bool(self._to_delete or self._expired) and self.write_breaker.allows_calls
 
-    def tidy(self) -> None:
-        """Delete the records that are expired, damaged or outgrown."""
-        with self.catalogue():
-            needless, expired, self._needless, self._expired = self._needless, self._expired, [], []
-        if not needless and not expired:
+    def purge(self) -> None:
+        """Delete the records that are expired, damaged or superseded."""
+        with self.catalog():
+            to_delete, expired, self._to_delete, self._expired = (
+                self._to_delete,
+                self._expired,
+                [],
+                [],
+            )
+        if not to_delete and not expired:
             return
-        with self.writing.guarding():
-            for address in expired:  # unless another process has renewed it
-                with suppress(Damaged):
-                    label = read_label(self.tier.get([address])[0] or b"")
-                    if label.expires > time.time():
-                        self._enter(address, label, own=False)
-            with self.catalogue() as catalogue:
-                gone = [each for each in needless + expired if each not in catalogue.by_address]
+        with self.write_breaker.guard():
+            for address in expired:  # another process may have renewed it
+                with suppress(DamagedRecordError):
+                    header = read_header(self.tier.get([address])[0] or b"")
+                    if header.expires > time.time():
+                        self._add_entry(address, header, written_here=False)
+            with self.catalog() as catalog:
+                gone = [
+                    address for address in to_delete + expired if address not in catalog.by_address
+                ]
             self.tier.delete(gone)
 
     def discard(self, addresses: Sequence[Address]) -> None:
-        self._forget(addresses)
-        with self.writing.guarding():
+        self._remove_entries(addresses)
+        with self.write_breaker.guard():
             self.tier.delete(addresses)
 
-    def empty(self) -> None:
-        with self.catalogue() as catalogue:
-            addresses = list(catalogue.by_address)
-        self._ahead = {}
+    def clear(self) -> None:
+        """Delete every record in the catalog from the tier."""
+        with self.catalog() as catalog:
+            addresses = list(catalog.by_address)
+        self._read_ahead = {}
         self.discard(addresses)
 
     def stats(self) -> dict[str, Any]:
-        with self.catalogue() as catalogue:
-            held = {"chunks": len(catalogue.by_address), "tokens": catalogue.tokens}
+        with self.catalog() as catalog:
+            totals = {"chunks": len(catalog.by_address), "tokens": catalog.tokens}
         counts = {
             name: self.counts[name]
             for name in ("stored_tokens", "loaded_tokens", "displaced", "lost")
         }
-        failures = self.reading.failures + self.writing.failures
-        return held | counts | {"failures": failures}
+        failures = self.read_breaker.failures + self.write_breaker.failures
+        return totals | counts | {"failures": failures}
 
-    def _opened(self, expected: RecordHeader, record: Bytes) -> Loaded:
-        label, data = read_record(record)
-        if not label.is_of_the_same(expected) or len(data) != self._codec.size(len(label.tokens)):
-            raise Damaged
-        return Loaded(label, record, self._codec.decode(data, len(label.tokens), label.position))
+    def _decode(self, expected: RecordHeader, record: Bytes) -> LoadedRecord:
+        header, data = read_record(record)
+        if not header.is_same_chunk(expected) or len(data) != self._codec.size(len(header.tokens)):
+            raise DamagedRecordError
+        return LoadedRecord(
+            header, record, self._codec.decode(data, len(header.tokens), header.position)
+        )
 
-    def _enter(self, address: Address, label: RecordHeader, own: bool) -> None:
-        with self.catalogue() as catalogue:
-            outgrown = catalogue.add(address, label)
-            self._needless += outgrown if own else []  # the writer of the longer one deletes them
-            self._ahead.pop(address, None)
+    def _add_entry(self, address: Address, header: RecordHeader, written_here: bool) -> None:
+        with self.catalog() as catalog:
+            superseded = catalog.add(address, header)
+            # Superseded records are deleted by the process that wrote their replacement.
+            self._to_delete += superseded if written_here else []
+            self._read_ahead.pop(address, None)
 
-    def _forget(self, addresses: Sequence[Address]) -> None:
-        with self.catalogue() as catalogue:
+    def _remove_entries(self, addresses: Sequence[Address]) -> None:
+        with self.catalog() as catalog:
             for address in addresses:
-                catalogue.remove(address)
+                catalog.remove(address)
 
-    def _lose(self, address: Address, damaged: bool) -> None:
-        with self.catalogue() as catalogue:
-            if not catalogue.remove(address) and not damaged:
+    def _mark_lost(self, address: Address, damaged: bool) -> None:
+        """Drop a missing or damaged record from the catalog, count it, and warn only once."""
+        with self.catalog() as catalog:
+            if not catalog.remove(address) and not damaged:
                 return
-            self._needless += [address] * damaged
+            self._to_delete += [address] * damaged
         self.counts["lost"] += 1
         if not self._warned:
             self._warned = True
             log.warning(
-                "a chunk in the %s cache is %s; such chunks are computed again, without a warning",
+                "a chunk in the %s cache is %s; such chunks are recomputed without more warnings",
                 self.name,
                 "damaged" if damaged else "gone",
             )

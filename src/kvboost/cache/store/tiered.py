@@ -12,12 +12,12 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import COPY, Chunk, ComputedKV
 from kvboost.cache.storage import HostKV, KVStorage, Loss
 from kvboost.cache.store.codec import Codec
-from kvboost.cache.store.costs import Cost
+from kvboost.cache.store.costs import CostEstimator
 from kvboost.cache.store.fetch import Fetch, FetchRequest
-from kvboost.cache.store.host import Host, PoolMemory
+from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.record import Bytes, RecordHeader, write_record
-from kvboost.cache.store.tier_client import STALL_TIMEOUT, Loaded, TierClient
-from kvboost.cache.store.writer import Job, Writer
+from kvboost.cache.store.tier_client import STALL_TIMEOUT, LoadedRecord, TierClient
+from kvboost.cache.store.writer import PendingWrite, Writer
 
 PRIVATE = b"private:"  # KV of a namespace that starts with this never leaves the pool
 
@@ -37,13 +37,13 @@ class TieredStore:
         host: TierClient | None,
         persistent: Sequence[TierClient],  # the disk, then the remote store
     ) -> None:
-        self.codec, self.prefill_cost = codec, Cost()  # seconds for each prompt token
+        self.codec, self.prefill_cost = codec, CostEstimator()  # seconds for each prompt token
         self._storage, self._loss, self._fingerprint = storage, loss, fingerprint
         self._host, self._persistent = host, persistent
         self._clients = [*([host] if host else []), *persistent]
         self._record_of = partial(_record_of, codec)
         self._writer = Writer(storage, persistent, self._record_of)
-        self._catch_up(persistent)
+        self._sync_catalogs(persistent)
 
     @classmethod
     def empty(cls, storage: KVStorage) -> Self:
@@ -58,14 +58,14 @@ class TieredStore:
         """Load from the host tier at once, and from the others in a background thread."""
         fetch = Fetch(request, self.prefill_cost)
         if self._host:
-            fetch.from_host(self._host)
+            fetch.load_from_host(self._host)
         if self._persistent:
             arguments = self._persistent, self._copy_to_nearer_tiers
             threading.Thread(
-                None, fetch.from_outside, "kvboost-fetch", arguments, daemon=True
+                None, fetch.load_from_persistent, "kvboost-fetch", arguments, daemon=True
             ).start()
         else:
-            fetch.from_outside((), self._copy_to_nearer_tiers)
+            fetch.load_from_persistent((), self._copy_to_nearer_tiers)
         return fetch
 
     def record_use(self, chunks: Sequence[Chunk]) -> None:
@@ -73,24 +73,24 @@ class TieredStore:
         self._save(chunks)
         for client in self._persistent:
             keys = [chunk.key for chunk in chunks]
-            self._writer.then(partial(client.touch, keys), dispensable=True)
+            self._writer.add_task(partial(client.touch, keys), droppable=True)
 
     def set_expiry(self, kv: ComputedKV, expires: float) -> None:
         arguments = kv.namespace, kv.tokens, kv.offset, expires
         if self._host:
-            self._host.retime(*arguments)
+            self._host.set_expiry(*arguments)
         for client in self._persistent:
-            self._writer.then(partial(client.retime, *arguments))
+            self._writer.add_task(partial(client.set_expiry, *arguments))
 
     def demote(self, chunk: Chunk) -> None:
         """Save a chunk that has just been evicted. Call this before its slots are reused."""
         self._save([chunk])
-        if self._host and (header := self._header(chunk)) and not self._host.holds(header):
-            self._host.keep(header, self._record_of(header, self._storage.read(chunk.slots)))
+        if self._host and (header := self._header(chunk)) and not self._host.contains(header):
+            self._host.put(header, self._record_of(header, self._storage.read(chunk.slots)))
 
     def before_overwrite(self, slots: Ints) -> None:
         """Copy out the KV that pending writes still need from these slots."""
-        self._writer.vacate(slots)
+        self._writer.before_overwrite(slots)
 
     def drop_oldest_host_record(self) -> bool:
         """Drop the oldest record in the host tier, and return whether there was one."""
@@ -102,33 +102,33 @@ class TieredStore:
     def purge(self) -> None:
         """Delete records that are expired, damaged or superseded."""
         if self._host:
-            self._host.tidy()
-        if any(client.untidy for client in self._persistent):
+            self._host.purge()
+        if any(client.needs_purge for client in self._persistent):
             self._writer.wake()
 
     def clear(self) -> None:
         """Empty this machine's tiers. The remote tier is left alone, since others share it."""
-        self._writer.drop()
+        self._writer.drop_pending()
         self._writer.flush()
         local = [client for client in self._clients if client.name != "remote"]
-        self._catch_up([client for client in local if client is not self._host])
+        self._sync_catalogs([client for client in local if client is not self._host])
         for client in local:
-            client.empty()
+            client.clear()
         for client in self._clients:
             client.counts.clear()
 
     def forget_pool(self) -> None:
         """Drop everything that refers to slots, before the reference counts are thrown away."""
-        self._writer.drop()
+        self._writer.drop_pending()
         if self._host and self._host_tier and isinstance(self._host_tier.memory, PoolMemory):
-            self._host.empty()
+            self._host.clear()
 
     def flush(self) -> None:
         self._writer.flush()
 
     def close(self) -> None:
         self.flush()
-        self._writer.drop()
+        self._writer.drop_pending()
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -138,15 +138,15 @@ class TieredStore:
         }
 
     @property
-    def _host_tier(self) -> Host | None:
-        return self._host.tier if self._host and isinstance(self._host.tier, Host) else None
+    def _host_tier(self) -> HostTier | None:
+        return self._host.tier if self._host and isinstance(self._host.tier, HostTier) else None
 
     def _save(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks if self._persistent else ():
             if header := self._header(chunk):
-                lacking = [client for client in self._persistent if not client.holds(header)]
+                lacking = [client for client in self._persistent if not client.contains(header)]
                 if lacking:
-                    self._writer.add(Job(header, lacking, chunk.slots))
+                    self._writer.add(PendingWrite(header, lacking, chunk.slots))
 
     def _header(self, chunk: Chunk) -> RecordHeader | None:
         """Return the chunk's record header, or None if the chunk must stay in the pool."""
@@ -156,16 +156,20 @@ class TieredStore:
             return None
         return RecordHeader.of(chunk, self._fingerprint)
 
-    def _copy_to_nearer_tiers(self, source: TierClient, loaded: Loaded) -> None:
+    def _copy_to_nearer_tiers(self, source: TierClient, loaded: LoadedRecord) -> None:
         if nearer := self._persistent[: self._persistent.index(source)]:
-            self._writer.add(Job(loaded.label, nearer, None, record=loaded.record))
+            self._writer.add(PendingWrite(loaded.header, nearer, None, record=loaded.record))
 
     @staticmethod
-    def _catch_up(clients: Sequence[TierClient]) -> None:
+    def _sync_catalogs(clients: Sequence[TierClient]) -> None:
         """Read each tier's change feed. A long feed goes on being read after this returns."""
         for client in clients:
             thread = threading.Thread(
-                None, client.visit, "kvboost-change-feed", [client.catch_up], daemon=True
+                None,
+                client.run_exclusive,
+                "kvboost-change-feed",
+                [client.sync_catalog],
+                daemon=True,
             )
             thread.start()
             thread.join(STALL_TIMEOUT)

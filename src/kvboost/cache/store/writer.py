@@ -1,4 +1,4 @@
-"""Writes to the disk and the remote tier behind the requests."""
+"""The write-behind queue for the disk and remote tiers."""
 
 import atexit
 import threading
@@ -13,126 +13,140 @@ from kvboost.cache.storage import HostKV, KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
 from kvboost.cache.store.tier_client import TierClient
 
-MOST_COPIED = 256 << 20  # bytes that may wait outside the pool
-MOST_CHORES = 1024
-PATIENCE = 15.0  # seconds that `flush` waits for one write
+MAX_COPIED_BYTES = 256 << 20  # the most KV that may wait outside the pool
+MAX_TASKS = 1024
+FLUSH_TIMEOUT = 15.0  # seconds that `flush` waits for one write
 
 
 @dataclass(eq=False)
-class Job:
-    label: RecordHeader
-    shelves: Sequence[TierClient]
-    source: Ints | None  # slots, until they are copied
+class PendingWrite:
+    """A chunk that waits to be written, as slots, as a copy of their KV, or as a whole record."""
+
+    header: RecordHeader
+    clients: Sequence[TierClient]
+    slots: Ints | None  # None once the KV has been copied out of the pool
     kv: HostKV | None = None
     record: Bytes | None = None
 
     @property
-    def copied(self) -> int:
+    def copied_bytes(self) -> int:
+        """The memory that this write holds outside the pool."""
         return self.kv.nbytes if self.kv is not None else len(self.record or b"")
 
 
 class Writer:
-    """A job waits as slots of the pool, which costs nothing and keeps nothing from eviction.
+    """Writes chunks in a background thread, which exists only while there is work.
 
-    Only if its slots are about to be used again is its KV copied out; past the bound it is dropped.
-    The thread exists while there are jobs.
+    A pending write refers to slots of the pool, which costs no memory and does not prevent their
+    eviction. Its KV is copied out only if the slots are about to be reused, and the write is
+    dropped if such copies would exceed `MAX_COPIED_BYTES`.
     """
 
     def __init__(
         self,
-        pool: KVStorage,
-        shelves: Sequence[TierClient],
+        storage: KVStorage,
+        clients: Sequence[TierClient],
         record_of: Callable[[RecordHeader, HostKV], Bytes],
     ) -> None:
-        self._pool, self._shelves, self._record_of = pool, shelves, record_of
-        self._jobs: dict[bytes, Job] = {}
-        self._chores: deque[Callable[[], None]] = deque()
-        self._changed, self._working = threading.Condition(), False
-        self._copied = self.dropped = 0
+        self._storage, self._clients, self._record_of = storage, clients, record_of
+        self._pending: dict[bytes, PendingWrite] = {}
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._changed, self._running = threading.Condition(), False
+        self._copied_bytes = self.dropped = 0
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._pending)
 
-    def add(self, job: Job) -> None:
+    def add(self, write: PendingWrite) -> None:
+        """Queue a write, replacing any pending write of the same chunk."""
         with self._changed:
-            self._remove(job.label.key)
-            self._admit(job)
+            self._remove(write.header.key)
+            self._enqueue(write)
         self.wake()
 
-    def then(self, chore: Callable[[], None], *, dispensable: bool = False) -> None:
-        """Do it once the jobs are written."""
-        if not dispensable or len(self._chores) < MOST_CHORES:
-            self._chores.append(chore)
+    def add_task(self, task: Callable[[], None], *, droppable: bool = False) -> None:
+        """Run `task` after the pending writes. A `droppable` one is skipped if too many wait."""
+        if not droppable or len(self._tasks) < MAX_TASKS:
+            self._tasks.append(task)
             self.wake()
 
     def wake(self) -> None:
+        """Start the background thread, unless it is running."""
         with self._changed:
-            if not self._working:
-                threading.Thread(target=self._work, name="kvboost-writer", daemon=True).start()
+            if not self._running:
+                threading.Thread(target=self._run, name="kvboost-writer", daemon=True).start()
                 atexit.register(self.flush)
-                self._working = True
+                self._running = True
 
-    def vacate(self, slots: Ints) -> None:
-        """These slots are about to be overwritten."""
-        if not self._jobs or not len(slots):
+    def before_overwrite(self, slots: Ints) -> None:
+        """Copy out the KV that pending writes still need from these slots."""
+        if not self._pending or not len(slots):
             return
-        going = np.zeros(self._pool.num_slots, np.bool_)
-        going[slots] = True
+        overwritten = np.zeros(self._storage.num_slots, np.bool_)
+        overwritten[slots] = True
         with self._changed:
-            for job in list(self._jobs.values()):
-                if job.source is not None and going[job.source].any():
-                    self._remove(job.label.key)
-                    job.kv, job.source = self._pool.read(job.source), None
-                    self._admit(job)
+            for write in list(self._pending.values()):
+                if write.slots is not None and overwritten[write.slots].any():
+                    self._remove(write.header.key)
+                    write.kv, write.slots = self._storage.read(write.slots), None
+                    self._enqueue(write)
 
     def flush(self) -> None:
+        """Wait until the queue is empty, or has made no progress for `FLUSH_TIMEOUT` seconds."""
         with self._changed:
-            while self._working and self._changed.wait(PATIENCE):
+            while self._running and self._changed.wait(FLUSH_TIMEOUT):
                 pass
 
-    def drop(self) -> None:
+    def drop_pending(self) -> None:
         with self._changed:
-            self._jobs.clear()
-            self._copied = 0
+            self._pending.clear()
+            self._copied_bytes = 0
 
-    def _admit(self, job: Job) -> None:
-        if job.copied and self._copied and self._copied + job.copied > MOST_COPIED:
+    def _enqueue(self, write: PendingWrite) -> None:
+        if (
+            write.copied_bytes
+            and self._copied_bytes
+            and self._copied_bytes + write.copied_bytes > MAX_COPIED_BYTES
+        ):
             self.dropped += 1
         else:
-            self._jobs[job.label.key] = job
-            self._copied += job.copied
+            self._pending[write.header.key] = write
+            self._copied_bytes += write.copied_bytes
 
     def _remove(self, key: bytes) -> None:
-        if job := self._jobs.pop(key, None):
-            self._copied -= job.copied
+        if write := self._pending.pop(key, None):
+            self._copied_bytes -= write.copied_bytes
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         while True:
-            for shelf in self._shelves:
-                shelf.tidy()
+            for client in self._clients:
+                client.purge()
             with self._changed:
                 self._changed.notify_all()
-                if not (job := next(iter(self._jobs.values()), None)) and not self._chores:
-                    self._working = False
+                if not (write := next(iter(self._pending.values()), None)) and not self._tasks:
+                    self._running = False
                     atexit.unregister(self.flush)
                     return
             try:
-                if job:
-                    self._write(job)
+                if write:
+                    self._write(write)
                 else:
-                    self._chores.popleft()()
-            except Exception:  # such as a lack of memory; the tiers' own errors end in the shelf
+                    self._tasks.popleft()()
+            except Exception:  # such as running out of memory; the clients catch the tiers' errors
                 self.dropped += 1
 
-    def _write(self, job: Job) -> None:
+    def _write(self, write: PendingWrite) -> None:
         with self._changed:
-            if self._jobs.get(job.label.key) is not job:
+            if self._pending.get(write.header.key) is not write:
                 return
-            try:  # it leaves the queue after the copy, or `vacate` would not wait for that
-                kv = job.kv if job.source is None else self._pool.read(job.source)
+            # Dequeue only after the copy, or `before_overwrite` would not wait for it.
+            try:
+                kv = write.kv if write.slots is None else self._storage.read(write.slots)
             finally:
-                self._remove(job.label.key)
-        shelves = [each for each in job.shelves if each.writing.allows]
-        if record := shelves and (job.record if kv is None else self._record_of(job.label, kv)):
-            for shelf in shelves:
-                shelf.keep(job.label, record)
+                self._remove(write.header.key)
+        clients = [client for client in write.clients if client.write_breaker.allows_calls]
+        if record := clients and (
+            write.record if kv is None else self._record_of(write.header, kv)
+        ):
+            for client in clients:
+                client.put(write.header, record)
