@@ -16,7 +16,7 @@ def test_the_streaming_benchmark_compares_with_resident_and_accelerate(
     assert kvboost("bench", "streaming", "--model", folder)[0] == 2
 
 
-def test_the_speculation_benchmark_guesses_on_one_side_only(kvboost, folder, costs, steps):
+def test_the_speculation_benchmark_drafts_on_one_side_only(kvboost, folder, costs, steps):
     costs[:] = 1000, 0
     flags = "--task=edit", "--rounds=1", "--new-tokens=60", "--json"
     (gain,) = json.loads(kvboost("bench", "speculation", "--model", folder, *flags)[1])["gains"]

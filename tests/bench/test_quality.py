@@ -1,10 +1,13 @@
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from kvboost.bench.quality.cases import Case, f1, gives
-from kvboost.bench.quality.rows import Estimate, rows_for
-from kvboost.bench.quality.run import Answer
+import kvboost
+from kvboost.bench.quality.cases import Case, f1, value_scorer
+from kvboost.bench.quality.run import Answer, source_hash
+from kvboost.bench.quality.summary import Estimate, summarize_task
 from kvboost.bench.quality.tasks import TASKS, cases_of
 from kvboost.bench.questions import Passage
 from kvboost.options import Options
@@ -19,7 +22,7 @@ def test_f1_ignores_case_articles_and_punctuation():
 
 
 def test_a_value_must_stand_whole_and_without_wrong_ones():
-    score = gives(["12", "34"], ["12", "34", "56"])
+    score = value_scorer(["12", "34"], ["12", "34", "56"])
     assert [score(each, "") for each in ("34, 12.", "12", "123 34", "12 34 56")] == [1, 0, 0, 0]
 
 
@@ -50,12 +53,25 @@ def test_every_question_is_asked_once_and_beside_its_passage(tokenizer):
         assert (prompt.count(passage), prompt.count("<passage")) == (1, 6)
 
 
-def test_differences_are_paired_and_stale_answers_are_beyond_the_full_reads():
-    cases = [Case("", (), "", gives(["new"]), stale="old", context=n) for n in range(3)]
+def test_differences_are_paired_and_stale_answers_exclude_those_of_a_full_prefill():
+    cases = [Case("", (), "", value_scorer(["new"]), stale="old", context=n) for n in range(3)]
     given = [Answer(text, False, 0, 0, 0, 0) for text in ("old", "old", "new")]
-    examiner = SimpleNamespace(answers=lambda *_: (["old", "new", "new"], [given]))
-    (row,) = rows_for(examiner, "task", cases, [Options()], 0)
+    evaluator = SimpleNamespace(answers=lambda *_: (["old", "new", "new"], [given]))
+    (row,) = summarize_task(evaluator, "task", cases, [Options()], 0)
     assert (row.stale, row.difference.mean, row.difference.high) == (1, pytest.approx(-1 / 3), 0)
+
+
+def test_saved_answers_go_stale_when_the_source_that_decides_them_changes(tmp_path):
+    only_source = shutil.ignore_patterns("__pycache__", "*.so")
+    root = shutil.copytree(Path(kvboost.__file__).parent, tmp_path / "kvboost", ignore=only_source)
+
+    def changes_hash(name):
+        before = source_hash(root)
+        (root / name).write_bytes((root / name).read_bytes() + b"\n")
+        return source_hash(root) != before
+
+    assert all(map(changes_hash, ["step.py", "rope.py", "chat/prompts.py", "reuse/repair.py"]))
+    assert not changes_hash("cli/warm.py")
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvboost.bench.speed import race
+from kvboost.bench.speed import comparison
 from kvboost.bench.speed.breakdown import stages_timed
-from kvboost.bench.speed.contenders import Ours, Run
-from kvboost.bench.speed.floor import Limits, floor_ms
-from kvboost.bench.speed.stock import stock_peers
+from kvboost.bench.speed.engines import KVBoostEngine, Run
+from kvboost.bench.speed.huggingface import transformers_peers
+from kvboost.bench.speed.roofline import Limits, roofline_ms
 from kvboost.bench.speed.workloads import Workload
 from tests.bounds import assert_within_rounding, in_bfloat16
 from tests.models import stock_logits, text, tiny_model
@@ -18,9 +18,9 @@ ONE = Workload("", ("other", "a long document, then"), ("a long document, why?",
 BATCH = Workload("", ONE.seen, ("a long document, why?", "a long document, how?"), "all tokens", 5)
 
 
-def test_each_peer_reuses_its_prefix_and_gives_the_full_reads_logits(model, tokenizer):
+def test_each_peer_reuses_its_prefix_and_gives_the_logits_of_a_full_prefill(model, tokenizer):
     expected = stock_logits(model, tokenizer.encode(ONE.prompts[0]))[0]
-    for peer in stock_peers([tiny_model(dtype=torch.float64), model], tokenizer) * 2:
+    for peer in transformers_peers([tiny_model(dtype=torch.float64), model], tokenizer) * 2:
         peer.prepare(ONE)
         run = peer.run(ONE)
         assert run.reused == (18 / 22 if peer.caches else 0)
@@ -49,24 +49,26 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
             assert_within_rounding(torch.from_numpy(of_the_second), expected, rounded)
 
 
-def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeypatch):
+def test_a_peer_is_shown_at_its_best_and_a_slow_setting_prefills_once(serve, monkeypatch):
     timed, costs = [], {"KVBoost": 2, "a slow": 25, "a near": 12, "a best": 10, "b only": 40}
-    costs |= {"a hopeless": 31, "b bare": 60, "b bare too": 70}
+    costs |= {"a slowest": 31, "b bare": 60, "b bare too": 70}
 
-    def fake(contender, workload):
-        timed.append((workload.name, contender.name))
-        if isinstance(contender, Ours):
-            contender.run(workload)
-        return Run(None, torch.zeros(3), 0), costs[contender.name]
+    def fake(tested, workload):
+        timed.append((workload.name, tested.name))
+        if isinstance(tested, KVBoostEngine):
+            tested.run(workload)
+        return Run(None, torch.zeros(3), 0), costs[tested.name]
 
     class Peer(SimpleNamespace):
         __hash__ = object.__hash__
 
-    monkeypatch.setattr(race, "_time", fake)
-    peers = [Peer(name=n, family=n[0], caches="bare" not in n, suits=bool) for n in list(costs)[1:]]
+    monkeypatch.setattr(comparison, "_time", fake)
+    peers = [
+        Peer(name=n, family=n[0], caches="bare" not in n, supports=bool) for n in list(costs)[1:]
+    ]
     asked = [Workload(name, (), ("x" * n,)) for name, n in (("1", 600), ("2", 600), ("short", 9))]
     asked += [Workload("seen", ("x" * 600,), ("x" * 609,)), Workload("far", (), ("x" * 250,))]
-    outcome = race.Race(serve(), peers, None).run(asked, 2, lambda *_: None)[0]
+    outcome = comparison.Comparison(serve(), peers, None).run(asked, 2, lambda *_: None)[0]
     assert (outcome.speedup, outcome.peers["a"].name, outcome.peers["b"].median) == (
         5,
         "a best",
@@ -78,25 +80,29 @@ def test_a_peer_is_shown_at_its_best_and_a_slow_reader_reads_once(serve, monkeyp
         "seen",
         "far",
     ]
-    assert [name for name, peer in timed if name and peer == "a hopeless"] == ["short", "seen"]
+    assert [name for name, peer in timed if name and peer == "a slowest"] == ["short", "seen"]
     assert sum(bool(name) and peer == "a near" for name, peer in timed) == 10
     assert outcome.speedup_over_no_cache == 30
 
 
 def test_decoding_is_timed_from_the_first_token(monkeypatch):
-    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=iter([0, 10] * 2).__next__))
+    monkeypatch.setattr(
+        comparison, "time", SimpleNamespace(perf_counter=iter([0, 10] * 2).__next__)
+    )
     peer = SimpleNamespace(prepare=bool, run=lambda _: Run(2, torch.zeros(3), 0))
     kinds = (Workload("", (), ("a", "b"), timed, 5) for timed in ("decoding", "all tokens"))
-    assert [race._time(peer, each)[1] for each in kinds] == [8000 / 4, 10_000 / (2 * 5)]
+    assert [comparison._time(peer, each)[1] for each in kinds] == [8000 / 4, 10_000 / (2 * 5)]
 
 
-def test_the_floor_is_the_slower_of_arithmetic_and_memory(serve, model):
+def test_the_roofline_is_the_slower_of_arithmetic_and_memory(serve, model):
     engine = serve(dtype=None)
     runner, results = engine._client.runner, [engine.generate(text(0, 1), 1)]
     weights = sum(each.numel() for each in model.parameters() if each.ndim == 2)
-    by_memory = floor_ms(Limits(1e9, 1), runner, ONE, results)
+    by_memory = roofline_ms(Limits(1e9, 1), runner, ONE, results)
     assert by_memory == pytest.approx((2 * weights + runner.cache_spec.bytes_per_token) / 1e6)
-    assert floor_ms(Limits(1, 1e9), runner, ONE, results) == pytest.approx(2 * weights / 1e6, 0.05)
+    assert roofline_ms(Limits(1, 1e9), runner, ONE, results) == pytest.approx(
+        2 * weights / 1e6, 0.05
+    )
 
 
 def test_only_moved_text_spends_time_on_rotating(serve):

@@ -8,7 +8,7 @@ import pytest
 
 from kvboost import KVBoost
 from kvboost.bench.simulate.replay import Replay
-from kvboost.bench.simulate.traffic import Visit
+from kvboost.bench.simulate.traffic import TracedRequest
 from kvboost.options import GenerationMode, Options
 from tests.models import text
 
@@ -59,7 +59,7 @@ def test_warm_says_so_when_the_text_did_not_fit(kvboost, folder, tmp_path):
     (file := tmp_path / "a.txt").write_text("x" * 1000)
     given = {"model": folder, "disk_cache_dir": tmp_path, "max_disk_bytes": "100kB"}
     code, _, err = kvboost("warm", file, *flags(given))
-    assert (code, "Not all is stored" in err) == (1, True)
+    assert (code, "Not all text was stored" in err) == (1, True)
 
 
 def test_the_environment_alone_never_clears_a_remote_cache(kvboost, valkey, monkeypatch):
@@ -119,7 +119,7 @@ def test_simulate_counts_a_trace(kvboost, tmp_path):
 def test_a_move_too_small_to_be_worthwhile_is_found_but_not_used():
     replay = Replay(5000, Options(), GenerationMode.CHUNK_KV_REUSE)
     for pieces in ([(0, 100)], [(1, 450), (0, 100), (2, 450)]):
-        replay.serve(Visit(pieces, 0))
+        replay.serve(TracedRequest(pieces, 0))
     assert (replay.found, replay.used) == (100, 0)
 
 
@@ -150,7 +150,7 @@ def test_the_simulator_finds_what_the_engine_finds(serve, eviction):
         )
         result = engine.generate(prompt, 10, ignore_eos=True)
         real.append(result.cached_tokens + result.repaired_tokens)
-        replay.serve(Visit(engine._client.inputs.encoder.encode(prompt), 10))
+        replay.serve(TracedRequest(engine._client.inputs.encoder.encode(prompt), 10))
         simulated.append(replay.used - sum(simulated))
     assert engine.cache_stats()["evictions"] > 100
     assert simulated == real

@@ -1,1 +1,1 @@
-"""Measures the engine: its speed against its peers, and what moved text costs in quality."""
+"""Benchmarks of the engine: its speed against peer engines, and the accuracy of moved text."""

@@ -1,4 +1,4 @@
-"""The `rag` workload against any OpenAI-compatible server, from many clients at once."""
+"""Load-tests an OpenAI-compatible server with the `rag` workload, from concurrent clients."""
 
 import json
 import random
@@ -15,30 +15,36 @@ from urllib.request import Request, urlopen
 from kvboost.bench.speed.workloads import NEW_QUESTION, ask
 from kvboost.errors import OptionError
 
-PATIENCE = 3600  # seconds, since a request may stand in line behind all the others
+REQUEST_TIMEOUT = 3600  # seconds, since a request may be queued behind all the others
 
 
 @dataclass(frozen=True)
 class Timing:
-    first_token: float  # seconds
+    """The TTFT of one request, and the token usage that the server reported for it."""
+
+    ttft: float  # seconds
     usage: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The throughput, TTFT and token totals of one load test."""
+
     requests: int
     clients: int
     requests_per_sec: float
     median_ttft_ms: float
     worst_ttft_ms: float
-    prompt_tokens: int  # these three are as the server says
+    prompt_tokens: int  # this field and the next two are totals that the server reported
     cached_tokens: int
     generated_tokens: int
 
 
 @dataclass(frozen=True)
 class Client:
-    url: str  # up to and with /v1
+    """A callable that streams one chat completion from the server, and times it."""
+
+    url: str  # the base URL, including /v1
     key: str | None
     body: dict[str, Any]
 
@@ -47,15 +53,15 @@ class Client:
         body |= {"stream": True, "stream_options": {"include_usage": True}} | self.body
         request = Request(f"{self.url}/chat/completions", json.dumps(body).encode())
         request.add_header("Content-Type", "application/json")
-        if self.key:  # and not to wherever a redirect leads
+        if self.key:  # the key must not be forwarded on a redirect
             request.add_unredirected_header("Authorization", f"Bearer {self.key}")
         try:
             return _timed(request)
         except HTTPError as error:
-            said = error.read(300).decode(errors="replace")
-            raise OptionError(f"the server answered {error.code}: {said}") from None
+            detail = error.read(300).decode(errors="replace")
+            raise OptionError(f"the server answered {error.code}: {detail}") from None
         except (OSError, HTTPException, ValueError, AttributeError, TypeError) as error:
-            raise OptionError(f"{self.url} gave no chat completion: {error}") from None
+            raise OptionError(f"{self.url} did not return a chat completion: {error}") from None
 
 
 def load(
@@ -65,22 +71,28 @@ def load(
     requests: int,
     report: Callable[[str, float], None],
 ) -> Outcome:
-    """The server first reads all passages, in two prompts. Each request then has half of them."""
-    # Each run has an order of its own, so that none finds an earlier one's prompts.
-    chance, half = random.Random(), len(passages) // 2
+    """Warm the server's cache with `passages`, then time `requests` concurrent requests.
+
+    The passages are warmed in two prompts. Each timed request has a random half of them.
+    """
+    # The generator is unseeded, so that a run gets no prefix hits from an earlier run's prompts.
+    rng, half = random.Random(), len(passages) // 2
     for seen in (passages[:half], passages[half:]):
-        report("reading the passages", 0)
+        report("prefilling the passages", 0)
         client(ask(list(seen)))
-    prompts = [ask(chance.sample(passages, half), NEW_QUESTION) for _ in range(requests)]
+    prompts = [ask(rng.sample(passages, half), NEW_QUESTION) for _ in range(requests)]
     start, timings = time.perf_counter(), []
     with ThreadPoolExecutor(clients) as threads:
         for timing in threads.map(client, prompts):
             timings.append(timing)
             report("requests", len(timings) / requests)
-    rate, firsts = requests / (time.perf_counter() - start), [1000 * t.first_token for t in timings]
+    rate, ttfts_ms = (
+        requests / (time.perf_counter() - start),
+        [1000 * timing.ttft for timing in timings],
+    )
     usages = [timing.usage for timing in timings]
     return Outcome(
-        *(requests, clients, rate, median(firsts), max(firsts)),
+        *(requests, clients, rate, median(ttfts_ms), max(ttfts_ms)),
         sum(usage.get("prompt_tokens", 0) for usage in usages),
         sum((usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for usage in usages),
         sum(usage.get("completion_tokens", 0) for usage in usages),
@@ -88,9 +100,10 @@ def load(
 
 
 def _timed(request: Request) -> Timing:
-    start, first = time.perf_counter(), None
+    """Send `request`, and consume its event stream to measure TTFT and collect the usage."""
+    start, ttft = time.perf_counter(), None
     usage: dict[str, Any] = {}
-    with urlopen(request, timeout=PATIENCE) as response:
+    with urlopen(request, timeout=REQUEST_TIMEOUT) as response:
         for line in response:
             if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                 continue
@@ -99,8 +112,8 @@ def _timed(request: Request) -> Timing:
                 raise ValueError(event["error"])
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
-                if not first and (choice["delta"].get("content") or choice.get("finish_reason")):
-                    first = time.perf_counter() - start
-    if first is None:
-        raise ValueError("the stream had no token")
-    return Timing(first, usage)
+                if not ttft and (choice["delta"].get("content") or choice.get("finish_reason")):
+                    ttft = time.perf_counter() - start
+    if ttft is None:
+        raise ValueError("the stream ended before its first token")
+    return Timing(ttft, usage)

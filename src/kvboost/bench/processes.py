@@ -1,4 +1,4 @@
-"""Measuring in a process of its own, which starts with no memory in use and nothing cached."""
+"""Runs a measurement in a new process, which starts with no memory in use and nothing cached."""
 
 import os
 import re
@@ -13,26 +13,28 @@ from transformers.utils import logging
 
 
 def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `work(*arguments)` in a spawned process, and return its result."""
     with ProcessPoolExecutor(1, get_context("spawn"), _isolate) as process:
         return process.submit(work, *arguments).result()
 
 
 def peak_memory() -> int:
-    """This process's most resident bytes."""
+    """Return the peak resident memory of this process, in bytes."""
     status = Path("/proc/self/status")  # Linux's `getrusage` would count the parent's peak
-    if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
-        return 1024 * int(found[1])
+    if match := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
+        return 1024 * int(match[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def forget_pages(descriptor: int) -> None:
-    """So that a file is read from the disk, and not from the system's cache."""
+def drop_from_page_cache(descriptor: int) -> None:
+    """Drop a file from the OS page cache, so that the next read comes from the disk."""
     if hasattr(os, "posix_fadvise"):
         os.fsync(descriptor)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _isolate() -> None:
+    """Hide progress bars, and ignore any persistent tiers that the environment names."""
     logging.disable_progress_bar()
     for name in ("KVBOOST_DISK_CACHE_DIR", "KVBOOST_REMOTE_CACHE"):
         os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""Reads a file of passages with questions on them."""
+"""Parses a file of passages with questions about them."""
 
 from dataclasses import dataclass
 
@@ -9,19 +9,22 @@ from kvboost.text.prompt_files import records
 @dataclass(frozen=True)
 class Passage:
     text: str
-    questions: list[tuple[str, str]]  # each with its answer
+    questions: list[tuple[str, str]]  # (question, answer) pairs
 
 
 def parse_passages(text: str, name: str) -> list[Passage]:
-    """JSON Lines of `{"passage": ..., "questions": [{"question": ..., "answer": ...}]}`."""
+    """Parse the JSON Lines in `text`. Errors refer to the file as `name`.
+
+    Each record is `{"passage": ..., "questions": [{"question": ..., "answer": ...}]}`.
+    """
     passages = []
     for place, record in records(text, name):
         try:
-            pairs = [(each["question"], each["answer"]) for each in record["questions"]]
+            pairs = [(item["question"], item["answer"]) for item in record["questions"]]
             texts = [record["passage"], *(part for pair in pairs for part in pair)]
         except (KeyError, TypeError):
             texts = [None]
-        if not all(isinstance(each, str) and each.strip() for each in texts):
+        if not all(isinstance(field, str) and field.strip() for field in texts):
             raise PromptError(
                 f'{place}: expected a "passage", and "questions" that each have a '
                 '"question" and an "answer", all as text'

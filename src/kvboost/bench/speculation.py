@@ -1,48 +1,51 @@
-"""Decoding with speculation and without, in turns, on one engine."""
+"""Measures decode speed with and without speculative decoding, alternating on one engine."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 from kvboost.api import KVBoost, client_of
-from kvboost.bench.guessable import request_for
+from kvboost.bench.decode_tasks import task_prompt
 from kvboost.results import GenerationResult
 
 
 @dataclass(frozen=True)
 class Gain:
+    """The decode speed of one task with speculative decoding off and on."""
+
     task: str
     tokens_per_sec_off: float
     tokens_per_sec_on: float
-    speedup: float  # the median of each round's own
-    guessed: int  # tokens of the last round, as is the next
-    accepted: int
+    speedup: float  # the median of the rounds' speed-ups
+    guessed: int  # draft tokens proposed in the last round
+    accepted: int  # draft tokens accepted in the last round
     same_tokens: bool
-    reply: str
+    reply: str  # the output text of the first round
 
 
 def gains(
     engine: KVBoost,
     tasks: Sequence[str],
-    sizes: tuple[int, int],  # of the prompt and of the reply
+    sizes: tuple[int, int],  # prompt tokens and output tokens
     rounds: int,
     report: Callable[[str], object],
 ) -> list[Gain]:
-    speculator, found = client_of(engine).core.scheduler.speculator, []
+    """Run each task `rounds` times, each time with speculative decoding off and then on."""
+    speculator, results = client_of(engine).core.scheduler.speculator, []
 
-    def answer(prompt: list[int], *, guessing: bool) -> GenerationResult:
-        """From an empty cache, in which an earlier round's reply cannot be looked up."""
+    def generate(prompt: list[int], *, speculate: bool) -> GenerationResult:
+        """Generate from an empty cache, so that no earlier round's output can be drafted."""
         engine.reset_cache()
-        speculator.enabled = guessing
+        speculator.enabled = speculate
         return engine.generate(prompt, sizes[1], ignore_eos=True)
 
     for task in tasks:
-        prompt, pairs = request_for(task, engine.tokenizer, sizes[0]), []
+        prompt, pairs = task_prompt(task, engine.tokenizer, sizes[0]), []
         for number in range(rounds):
             report(f"{task}, round {number + 1} of {rounds}")
-            pairs.append((answer(prompt, guessing=False), answer(prompt, guessing=True)))
+            pairs.append((generate(prompt, speculate=False), generate(prompt, speculate=True)))
         stats = engine.cache_stats()
-        found.append(
+        results.append(
             Gain(
                 task=task,
                 tokens_per_sec_off=median(off.tokens_per_sec for off, _ in pairs),
@@ -54,4 +57,4 @@ def gains(
                 reply=pairs[0][1].output_text,
             )
         )
-    return found
+    return results

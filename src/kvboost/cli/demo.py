@@ -13,7 +13,7 @@ from kvboost.cli.terminal import duration, out, print_json, printable
 from kvboost.options import Options
 
 if TYPE_CHECKING:
-    from kvboost.bench.scenes import Scene
+    from kvboost.bench.demo import DemoExample
 
 
 @with_flags(options=Options)
@@ -24,27 +24,30 @@ def demo(options: FlagValues, model: Model = SMALL_MODEL, as_json: Json = False)
     """
     reject_persistent_tiers(options)
     with load_engine(model, options) as engine:
-        from kvboost.bench.scenes import play
+        from kvboost.bench.demo import run_demo
 
         if as_json:
-            print_json([_to_dict(scene) for scene in play(engine)])
+            print_json([_to_dict(example) for example in run_demo(engine)])
             return
         out.print(f"{printable(model)} on {engine.device}, with {engine.kernels} kernels")
-        for scene in play(engine):
-            _show(scene)
+        for example in run_demo(engine):
+            _show(example)
 
 
-def _to_dict(scene: "Scene") -> dict[str, Any]:
-    results = {"cached": result_to_dict(scene.cached), "uncached": result_to_dict(scene.uncached)}
+def _to_dict(example: "DemoExample") -> dict[str, Any]:
+    results = {
+        "cached": result_to_dict(example.cached),
+        "uncached": result_to_dict(example.uncached),
+    }
     for result in results.values():
         del result["first_token_logits"]
-    return {"title": scene.title, "question": scene.question, **results}
+    return {"title": example.title, "question": example.question, **results}
 
 
-def _show(scene: "Scene") -> None:
-    cached, uncached = scene.cached, scene.uncached
+def _show(example: "DemoExample") -> None:
+    cached, uncached = example.cached, example.uncached
     label = "exact" if cached.exact else "approximate"
-    lines = [Text(f"Q: {scene.question}"), Text(f"A: {printable(cached.output_text.strip())}")]
+    lines = [Text(f"Q: {example.question}"), Text(f"A: {printable(cached.output_text.strip())}")]
     if cached.output_text == uncached.output_text:
         lines.append(Text(f"   ({label}; the same answer as with no cache)", "dim"))
     else:
@@ -57,6 +60,6 @@ def _show(scene: "Scene") -> None:
             (f"{uncached.ttft_ms / cached.ttft_ms:.1f}x", "bold"),
         )
     )
-    out.print(Text.assemble("\n", (scene.title, "bold"), f" ({cached.prompt_tokens:,} tokens)"))
+    out.print(Text.assemble("\n", (example.title, "bold"), f" ({cached.prompt_tokens:,} tokens)"))
     for line in (*lines, *bar(count_kinds(cached.spans), out.width - 2)):
         out.print(Padding(line, (0, 0, 0, 2), expand=False))

@@ -9,7 +9,7 @@ import typer
 
 from kvboost import checks
 from kvboost.bench.simulate import traffic as traffics
-from kvboost.bench.simulate.traffic import KINDS, MOST_TOKENS, Visit
+from kvboost.bench.simulate.traffic import KINDS, MAX_REQUEST_TOKENS, TracedRequest
 from kvboost.chat.prompts import PromptEncoder
 from kvboost.cli.files import check_plot, locate_errors, read_text
 from kvboost.cli.flags import Json
@@ -95,27 +95,27 @@ def simulate(
     if (file is None) == (traffic is None):
         raise OptionError("give either a file or --traffic")
     if file:
-        visits = _read_traffic(file, model, reply_tokens)
+        trace = _read_traffic(file, model, reply_tokens)
     else:
         kind = checks.checked("--traffic", traffic, checks.one_of(KINDS))
-        visits = list(traffics.synthetic(kind, requests, reply_tokens))
+        trace = list(traffics.synthetic(kind, requests, reply_tokens))
 
     from kvboost.bench.simulate.replay import simulate as replay
     from kvboost.model import kv_bytes_per_token
 
     setting: dict[str, Any] = {
         "traffic": file.name if file else traffic,
-        "requests": len(visits),
-        "prompt_tokens": sum(map(len, visits)),
+        "requests": len(trace),
+        "prompt_tokens": sum(map(len, trace)),
         "eviction": eviction,
     }
-    sizes = cache_tokens or _default_sizes(visits)
+    sizes = cache_tokens or _default_sizes(trace)
     if replicas > 1:
-        _compare_routing(visits, sizes, options, setting | {"replicas": replicas}, as_json)
+        _compare_routing(trace, sizes, options, setting | {"replicas": replicas}, as_json)
         return
     token_bytes = kv_bytes_per_token(model, Options.resolve({})) if model else None
     with progress_bar() as report:
-        outcomes = [replay(visits, size, options, report) for size in sizes]
+        outcomes = [replay(trace, size, options, report) for size in sizes]
     if as_json:
         first = asdict(outcomes[0])
         print_json(setting | first | {"bytes_per_token": token_bytes, "sizes": outcomes})
@@ -128,14 +128,16 @@ def simulate(
 
 
 def _compare_routing(
-    visits: list[Visit], sizes: list[int], options: Options, setting: dict[str, Any], as_json: bool
+    trace: list[TracedRequest],
+    sizes: list[int],
+    options: Options,
+    setting: dict[str, Any],
+    as_json: bool,
 ) -> None:
     from kvboost.bench.simulate.routes import route
 
     with progress_bar() as report:
-        outcomes = [
-            x for n in sizes for x in route(visits, setting["replicas"], n, options, report)
-        ]
+        outcomes = [x for n in sizes for x in route(trace, setting["replicas"], n, options, report)]
     if as_json:
         summary = {"found_ratio": next(x.found_ratio for x in outcomes if x.policy == "text")}
         print_json(setting | summary | {"policies": outcomes})
@@ -162,7 +164,7 @@ def _compare_routing(
     print_table(format_setting(setting), columns, rows)
 
 
-def _read_traffic(file: Path, model: str | None, reply_tokens: int) -> list[Visit]:
+def _read_traffic(file: Path, model: str | None, reply_tokens: int) -> list[TracedRequest]:
     """Parse a trace, or tokenize a file of prompts, into the requests to replay."""
     text = read_text(file)
     if traffics.is_trace(text, str(file)):
@@ -172,17 +174,17 @@ def _read_traffic(file: Path, model: str | None, reply_tokens: int) -> list[Visi
         raise PromptError(f"{file} holds prompts, not a trace, so give --model for its tokenizer")
     from kvboost.model import load_tokenizer
 
-    tokenizer, visits = load_tokenizer(model, Options.resolve({})), []
-    encoder = PromptEncoder(tokenizer, 2**31, MOST_TOKENS)
+    tokenizer, trace = load_tokenizer(model, Options.resolve({})), []
+    encoder = PromptEncoder(tokenizer, 2**31, MAX_REQUEST_TOKENS)
     for place, prompt in prompts:
         with locate_errors(place):
-            visits.append(Visit(encoder.encode(prompt), reply_tokens))
-    return visits
+            trace.append(TracedRequest(encoder.encode(prompt), reply_tokens))
+    return trace
 
 
-def _default_sizes(visits: list[Visit]) -> list[int]:
+def _default_sizes(trace: list[TracedRequest]) -> list[int]:
     """Return rounded cache sizes, from twice the largest request up to all of the traffic."""
-    sizes = [len(visit) + visit.reply_tokens for visit in visits]
+    sizes = [len(request) + request.output_tokens for request in trace]
     least, most = 2 * max(sizes), min(MAX_CACHE_TOKENS, max(2 * max(sizes), sum(sizes)))
     return sorted({int(float(f"{size:.1e}")) for size in np.geomspace(least, most, SWEEP_SIZES)})
 

@@ -1,6 +1,6 @@
-"""`kvboost warm`."""
+"""`kvboost warm`: prefills files into the persistent tiers."""
 
-# ruff: noqa: PTH112, PTH113  (unlike those of `Path`, these tests raise nothing for a bad name)
+# ruff: noqa: PTH112, PTH113  (unlike `Path`, `os.path` does not raise on an invalid name)
 
 import os
 from collections.abc import Iterator, Sequence
@@ -26,20 +26,32 @@ if TYPE_CHECKING:
 @with_flags(options=Options)
 def warm(
     options: FlagValues,
-    paths: Annotated[list[Path], typer.Argument(help="Text files, and folders of them.")],
-    pattern: Annotated[str, typer.Option(help="Of the files' names in a folder.")] = "*",
-    ttl: Annotated[float | None, typer.Option(help="Drop the text after so many seconds.")] = None,
-    cache_salt: Annotated[str | None, typer.Option(help="The namespace to store it in.")] = None,
+    paths: Annotated[
+        list[Path], typer.Argument(help="Text files, or folders of them, to prefill.")
+    ],
+    pattern: Annotated[
+        str, typer.Option(help="Glob pattern that the names of files in a folder must match.")
+    ] = "*",
+    ttl: Annotated[
+        float | None, typer.Option(help="Seconds after which the cached text expires.")
+    ] = None,
+    cache_salt: Annotated[
+        str | None, typer.Option(help="Cache salt of the namespace to store the KV in.")
+    ] = None,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
-            envvar="KVBOOST_API_KEYS", help="For a server's clients of this key. Repeats."
+            envvar="KVBOOST_API_KEYS",
+            help="Server API key whose clients should get the cached text. Repeatable.",
         ),
     ] = None,
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
-    """Read files into the disk or the remote cache. Exits with 1 if they were not all stored."""
+    """Prefill files into the disk or remote cache.
+
+    It exits with 1 if they were not all stored.
+    """
     resolved = Options.resolve(options)
     if not resolved.disk_cache_dir and not resolved.remote_cache:
         raise OptionError(
@@ -53,7 +65,9 @@ def warm(
     salts = [salt_within(tenant, cache_salt) for tenant in tenants or [None]]
     files = list(dict.fromkeys(_text_files(paths, pattern)))
     if not files:
-        raise PromptError("there is no text to read")
+        raise PromptError(
+            "there is no text to prefill: no text file matches the paths and --pattern"
+        )
 
     tokens = chunks = 0
     with load_engine(model, options) as engine, progress_bar() as report:
@@ -61,12 +75,12 @@ def warm(
             parts = _parts(engine, read_text(file))
             for done, part in enumerate(parts):
                 report(str(file), (number + done / len(parts)) / len(files))
-                for salt in salts:  # keys share nothing, so each has the text read for it
+                for salt in salts:  # API keys share no KV, so each needs its own prefill
                     chunks += engine.warm(part, ttl=ttl, cache_salt=salt)
                     engine.flush()
                     tokens += len(part)
         stats = engine.cache_stats()
-    tiers = {name: own for name, own in stats["tiers"].items() if name != "host"}
+    tiers = {name: tier for name, tier in stats["tiers"].items() if name != "host"}
     if as_json:
         print_json(
             {
@@ -79,22 +93,28 @@ def warm(
         )
     else:
         out.print(f"files {len(files):,}, tokens {tokens:,}, new chunks {chunks:,}")
-        for name, own in tiers.items():
-            out.print(f"The {name} cache holds {own['tokens']:,} tokens of this model.")
+        for name, tier in tiers.items():
+            out.print(f"The {name} cache holds {tier['tokens']:,} tokens of this model.")
         if tenants:
-            out.print(f"It was read once for each of the server's keys ({len(tenants)} given).")
+            out.print(f"The text was prefilled once for each API key ({len(tenants)} given).")
         else:
-            out.print("A server's clients that have a key find it only if --api-key names that.")
-    wanted = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
-    if len(tiers) < wanted or any(
-        own["failures"] or (own["displaced"] and own["tokens"] < tokens) for own in tiers.values()
+            out.print(
+                "Clients that use an API key get this text only if --api-key names their key."
+            )
+    num_configured = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
+    if len(tiers) < num_configured or any(
+        tier["failures"] or (tier["displaced"] and tier["tokens"] < tokens)
+        for tier in tiers.values()
     ):
-        err.print("Not all is stored: a cache failed, or is too small and dropped chunks.")
+        err.print("Not all text was stored: a tier failed, or is too small and dropped chunks.")
         raise typer.Exit(1)
 
 
 def _text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
-    """A file that was named must be text. In a folder, what is not text is passed over."""
+    """Yield the text files among `paths` and in their folders.
+
+    A file that is named directly must be text. In a folder, other files are skipped with a notice.
+    """
     for path in paths:
         if not os.path.isdir(path):
             if not os.path.isfile(path) or not read_text(path).strip():
@@ -112,7 +132,7 @@ def _text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
 
 
 def _walk(top: Path, pattern: str) -> Iterator[Path]:
-    """Without hidden files and folders, or links to folders."""
+    """Yield the matching files under `top`, skipping hidden entries and links to folders."""
     for folder, folders, names in os.walk(top):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
@@ -120,9 +140,12 @@ def _walk(top: Path, pattern: str) -> Iterator[Path]:
 
 
 def _parts(engine: "KVBoost", text: str) -> list[list[int]]:
-    """A text too long for the model or the pool is read in parts, which serve as moved text."""
+    """Tokenize `text`, and split it into parts that fit the context length and the pool.
+
+    The parts after the first can be reused as moved text.
+    """
     from kvboost.api import client_of
 
     tokens = client_of(engine).inputs.encoder.tokenize(text)
-    room = min(engine.context_length, engine.cache_stats()["total_slots"])
-    return [tokens[start : start + room] for start in range(0, len(tokens), room)]
+    max_tokens = min(engine.context_length, engine.cache_stats()["total_slots"])
+    return [tokens[start : start + max_tokens] for start in range(0, len(tokens), max_tokens)]

@@ -1,1 +1,1 @@
-"""What moved text costs: answers with reuse, against a full read of the same prompts."""
+"""The quality benchmark: answers with KV reuse, against a full prefill of the same prompts."""

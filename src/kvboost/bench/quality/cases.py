@@ -1,4 +1,4 @@
-"""One prompt of the quality benchmark, and how its answer is scored."""
+"""A case of the quality benchmark, and the functions that score its answer."""
 
 import re
 import string
@@ -10,20 +10,23 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Case:
-    """`prompt` is asked of a cache that has read `seen`, apart from cases of other `corpus`."""
+    """One prompt, the texts that are cached before it runs, and how its answer is scored.
+
+    The texts in `seen` are warmed in the namespace of `corpus`, so corpora share no KV.
+    """
 
     corpus: str
     seen: tuple[str, ...]
     prompt: str
-    score: Callable[[str, str], float]  # of an answer, given the full read's; from 0 to 1
-    reply_tokens: int = 16
+    score: Callable[[str, str], float]  # (answer, full prefill's answer) -> 0 to 1
+    output_tokens: int = 16
     stop: tuple[str, ...] = ("\n",)
     stale: str | None = None  # a value that only the cached text has
-    context: int = 0  # cases of one corpus and context are alike, and count as one in intervals
+    context: int = 0  # cases of one corpus and context are resampled together in the bootstrap
 
 
-class Writer:
-    """Writes a chat as the model's template does, with the first words of the reply given."""
+class PromptFormatter:
+    """Formats a prompt with the model's chat template, and appends the response's first words."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -38,24 +41,26 @@ class Writer:
 
 
 def f1(answer: str, expected: str) -> float:
-    """Over words, without case, punctuation and articles, as SQuAD scores."""
-    ours, theirs = _words(answer), _words(expected)
-    total = ours.total() + theirs.total()
-    return 2 * (ours & theirs).total() / total if total else 1.0
+    """Return the word-level F1 score, ignoring case, punctuation and articles as SQuAD does."""
+    answer_words, expected_words = _words(answer), _words(expected)
+    total = answer_words.total() + expected_words.total()
+    return 2 * (answer_words & expected_words).total() / total if total else 1.0
 
 
-def names(value: str, answer: str) -> bool:
+def mentions(value: str, answer: str) -> bool:
+    """Return whether `answer` contains `value` as a whole word, in any case."""
     return bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", answer, re.IGNORECASE))
 
 
-def overlaps(expected: str) -> Callable[[str, str], float]:
+def f1_scorer(expected: str) -> Callable[[str, str], float]:
+    """Return a scorer that gives an answer's F1 against `expected`."""
     return lambda answer, _: f1(answer, expected)
 
 
-def gives(values: Sequence[str], wrong: Sequence[str] = ()) -> Callable[[str, str], float]:
-    """All of `values`, and none of the others in `wrong`."""
+def value_scorer(values: Sequence[str], wrong: Sequence[str] = ()) -> Callable[[str, str], float]:
+    """Return a scorer that requires all of `values`, and none of the other values in `wrong`."""
     return lambda answer, _: all(
-        names(each, answer) == (each in values) for each in (*values, *wrong)
+        mentions(value, answer) == (value in values) for value in (*values, *wrong)
     )
 
 

@@ -1,12 +1,12 @@
-"""Generated tasks on source files, which were cached in another order."""
+"""Generated tasks on source files that were cached in a different order."""
 
 from collections.abc import Iterator
 from itertools import count
 from random import Random
 
-from kvboost.bench.quality.cases import Case, Writer, gives
+from kvboost.bench.quality.cases import Case, PromptFormatter, value_scorer
 
-# A function's name, its parameters, its purpose, its right body, and one with a bug.
+# A function's name, its parameters, its purpose, its correct body, and a body with a bug.
 FUNCTIONS = (
     ("add", "a, b", "the sum of a and b", "a + b", "a - b"),
     ("largest", "values", "the largest of the values", "max(values)", "min(values)"),
@@ -26,44 +26,52 @@ SUFFIXES = ("fast", "plain", "safe", "basic", "core", "simple")
 FILES, CASES_PER_CORPUS = 4, 4
 
 
-def completion(write: Writer, chance: Random) -> Iterator[Case]:
-    """The next line calls a function whose module and name only one of the files gives."""
+def completion(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
+    """Yield cases that complete a call to a function that only one of the files defines."""
     for corpus in count():
-        files, functions, _ = _project(chance, with_bug=False)
-        for module, name, parameters, purpose in chance.sample(functions, CASES_PER_CORPUS):
-            imports = "".join(f"import {each}\n" for each in sorted(files))
+        files, functions, _ = _project(rng, with_bug=False)
+        for module, name, parameters, purpose in rng.sample(functions, CASES_PER_CORPUS):
+            imports = "".join(f"import {imported}\n" for imported in sorted(files))
             main = (
                 f"# main.py\n{imports}\n\ndef main({parameters}):\n"
                 f"    # Call the function above that returns {purpose}.\n    return {module}."
             )
-            prompt = "\n\n".join([*chance.sample(list(files.values()), FILES), main])
+            prompt = "\n\n".join([*rng.sample(list(files.values()), FILES), main])
             seen = "\n\n".join(files.values())
-            yield Case(f"code {corpus}", (seen,), prompt, gives([name]), 12)
+            yield Case(f"code {corpus}", (seen,), prompt, value_scorer([name]), 12)
 
 
-def planted_bug(write: Writer, chance: Random) -> Iterator[Case]:
+def planted_bug(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
+    """Yield cases that ask which file has the function with a bug."""
     header = "You review Python code."
     question = "One function does not do what its docstring says. Which, and in which file?"
     for corpus in count():
-        files, functions, buggy = _project(chance, with_bug=True)
-        seen, score = write(header, list(files.values())), gives([functions[buggy][0]], list(files))
+        files, functions, buggy = _project(rng, with_bug=True)
+        seen, score = (
+            format_prompt(header, list(files.values())),
+            value_scorer([functions[buggy][0]], list(files)),
+        )
         for _ in range(2):
-            parts = [*chance.sample(list(files.values()), FILES), question]
-            prompt = write(header, parts, "The bug is in the file `")
+            parts = [*rng.sample(list(files.values()), FILES), question]
+            prompt = format_prompt(header, parts, "The bug is in the file `")
             yield Case(f"bug {corpus}", (seen,), prompt, score, 6, stop=("`", "\n"))
 
 
 def _project(
-    chance: Random, *, with_bug: bool
+    rng: Random, *, with_bug: bool
 ) -> tuple[dict[str, str], list[tuple[str, str, str, str]], int]:
-    """Each module's source; each function's module, name, parameters and purpose; the buggy one."""
-    modules = chance.sample(MODULES, FILES)
+    """Generate a project of `FILES` modules.
+
+    Return the source of each module; the module, name, parameters and purpose of each function; and
+    the index of the function with the bug, or -1.
+    """
+    modules = rng.sample(MODULES, FILES)
     files = {module: f"# {module}.py\n" for module in modules}
-    buggy = chance.randrange(len(FUNCTIONS)) if with_bug else -1
+    buggy = rng.randrange(len(FUNCTIONS)) if with_bug else -1
     functions = []
-    for number, function in enumerate(chance.sample(FUNCTIONS, len(FUNCTIONS))):
+    for number, function in enumerate(rng.sample(FUNCTIONS, len(FUNCTIONS))):
         stem, parameters, purpose, right, wrong = function
-        module, name = modules[number % FILES], f"{stem}_{chance.choice(SUFFIXES)}"
+        module, name = modules[number % FILES], f"{stem}_{rng.choice(SUFFIXES)}"
         body = f'    """Return {purpose}."""\n    return {wrong if number == buggy else right}\n'
         files[module] += f"\ndef {name}({parameters}):\n{body}"
         functions.append((module, name, parameters, purpose))

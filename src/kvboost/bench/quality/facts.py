@@ -1,11 +1,11 @@
-"""Generated tasks: facts planted in prose, to be looked up, joined, or noticed as changed."""
+"""Generated tasks on facts planted in prose: retrieval, two-hop questions and changed values."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
 from random import Random
 
 from kvboost.bench import prose
-from kvboost.bench.quality.cases import Case, Writer, gives
+from kvboost.bench.quality.cases import Case, PromptFormatter, value_scorer
 
 PEOPLE = ("Alice", "Bruno", "Clara", "David", "Elena", "Felix", "Grace", "Hugo", "Irene", "Jonas")
 FIRMS = ("Falcon", "Maple", "Orion", "Granite", "Lotus", "Zephyr", "Cobalt", "Juniper")
@@ -14,77 +14,95 @@ HEADER = "Answer the question from the notes."
 NOTES, CASES_PER_CORPUS = 5, 4
 
 
-def keys(write: Writer, chance: Random) -> Iterator[Case]:
-    """Three of ten codes, each in another note."""
+def keys(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
+    """Yield cases that ask for three of ten codes, each in a different note."""
     for corpus in count():
-        people = chance.sample(PEOPLE, 2 * NOTES)
-        codes = dict(zip(people, _codes(chance, len(people)), strict=True))
+        people = rng.sample(PEOPLE, 2 * NOTES)
+        codes = dict(zip(people, _codes(rng, len(people)), strict=True))
         pairs = [people[n::NOTES] for n in range(NOTES)]
-        notes = _notes(chance, [[_code_of(each, codes[each]) for each in pair] for pair in pairs])
-        moved = _shuffled(chance, notes)
+        notes = _notes(
+            rng, [[_code_sentence(name, codes[name]) for name in pair] for pair in pairs]
+        )
+        moved = _shuffled(rng, notes)
         for _ in range(CASES_PER_CORPUS):
-            a, b, c = (chance.choice(pair) for pair in chance.sample(pairs, 3))
+            a, b, c = (rng.choice(pair) for pair in rng.sample(pairs, 3))
             question = f"Question: What are the door codes of {a}, {b} and {c}?"
-            prompt = write(HEADER, [*moved, question], f"{a}:")
-            score = gives([codes[a], codes[b], codes[c]], list(codes.values()))
-            yield Case(f"keys {corpus}", (write(HEADER, notes),), prompt, score, 32, stop=())
+            prompt = format_prompt(HEADER, [*moved, question], f"{a}:")
+            score = value_scorer([codes[a], codes[b], codes[c]], list(codes.values()))
+            yield Case(
+                f"keys {corpus}", (format_prompt(HEADER, notes),), prompt, score, 32, stop=()
+            )
 
 
-def two_passages(write: Writer, chance: Random) -> Iterator[Case]:
-    """One note gives a person's firm and another its city. They were never read together."""
+def two_passages(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
+    """Yield two-hop cases: one note gives a person's company, and another gives its city.
+
+    The two notes are cached in separate prompts, so their KV has no attention between them.
+    """
     for corpus in count():
-        people, firms, cities = (chance.sample(each, 3) for each in (PEOPLE, FIRMS, CITIES))
+        people, firms, cities = (rng.sample(choices, 3) for choices in (PEOPLE, FIRMS, CITIES))
         jobs = [[f"{a} works for the company {b}."] for a, b in zip(people, firms, strict=True)]
-        seats = [[f"The company {a} is based in {b}."] for a, b in zip(firms, cities, strict=True)]
-        notes = _notes(chance, jobs + seats)
-        seen = write(HEADER, notes[:3]), write(HEADER, notes[3:])
-        moved = _shuffled(chance, notes)
+        locations = [
+            [f"The company {a} is based in {b}."] for a, b in zip(firms, cities, strict=True)
+        ]
+        notes = _notes(rng, jobs + locations)
+        seen = format_prompt(HEADER, notes[:3]), format_prompt(HEADER, notes[3:])
+        moved = _shuffled(rng, notes)
         for person, city in zip(people, cities, strict=True):
             question = f"Question: Which company does {person} work for, and where is it based?"
-            prompt = write(HEADER, [*moved, question], f"{person} works for")
-            yield Case(f"two {corpus}", seen, prompt, gives([city], cities), 20)
+            prompt = format_prompt(HEADER, [*moved, question], f"{person} works for")
+            yield Case(f"two {corpus}", seen, prompt, value_scorer([city], cities), 20)
 
 
-def changed_header(write: Writer, chance: Random) -> Iterator[Case]:
+def changed_header(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
+    """Yield cases that ask for a value in the header, which differs from the cached one."""
     question, opening = "Question: What is today's ticket number?", "Today's ticket number is"
     for corpus in count():
-        old, *values = _codes(chance, 1 + CASES_PER_CORPUS)
-        parts = [*_notes(chance, [[]] * NOTES), question]
+        old, *values = _codes(rng, 1 + CASES_PER_CORPUS)
+        parts = [*_notes(rng, [[]] * NOTES), question]
         seen, *prompts = (
-            write(f"Today's ticket number is {value}. {HEADER}", parts, opening)
+            format_prompt(f"Today's ticket number is {value}. {HEADER}", parts, opening)
             for value in (old, *values)
         )
         for value, prompt in zip(values, prompts, strict=True):
-            yield Case(f"header {corpus}", (seen,), prompt, gives([value]), 8, stale=old)
+            yield Case(f"header {corpus}", (seen,), prompt, value_scorer([value]), 8, stale=old)
 
 
-def changed_passage(write: Writer, chance: Random) -> Iterator[Case]:
-    """The cached prompt asked the same question, so even its last rows knew the old value."""
+def changed_passage(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
+    """Yield cases that ask for a value in a note, which differs from the cached one.
+
+    The cached prompt has the same question, so even the KV of its last tokens saw the old value.
+    """
     for corpus in count():
-        people = chance.sample(PEOPLE, NOTES)
-        codes = _codes(chance, NOTES + CASES_PER_CORPUS)
-        notes = _notes(chance, [[_code_of(*pair)] for pair in zip(people, codes, strict=False)])
-        asked = chance.randrange(NOTES - 1)
-        question = f"Question: What is the door code of {people[asked]}?"
-        seen = write(HEADER, [*notes, question], f"The door code of {people[asked]} is")
+        people = rng.sample(PEOPLE, NOTES)
+        codes = _codes(rng, NOTES + CASES_PER_CORPUS)
+        notes = _notes(rng, [[_code_sentence(*pair)] for pair in zip(people, codes, strict=False)])
+        target = rng.randrange(NOTES - 1)
+        question = f"Question: What is the door code of {people[target]}?"
+        seen = format_prompt(HEADER, [*notes, question], f"The door code of {people[target]} is")
         for value in codes[NOTES:]:
-            prompt = seen.replace(codes[asked], value)
-            yield Case(f"passage {corpus}", (seen,), prompt, gives([value]), 8, stale=codes[asked])
+            prompt = seen.replace(codes[target], value)
+            yield Case(
+                f"passage {corpus}", (seen,), prompt, value_scorer([value]), 8, stale=codes[target]
+            )
 
 
-def _code_of(person: str, code: str) -> str:
+def _code_sentence(person: str, code: str) -> str:
     return f"The door code of {person} is {code}."
 
 
-def _codes(chance: Random, number: int) -> list[str]:
-    return [str(code) for code in chance.sample(range(1000, 10_000), number)]
+def _codes(rng: Random, number: int) -> list[str]:
+    return [str(code) for code in rng.sample(range(1000, 10_000), number)]
 
 
-def _notes(chance: Random, facts: Sequence[Sequence[str]]) -> list[str]:
-    """Each list of facts, among three sentences that have nothing to do with them."""
-    filler = iter(chance.sample(prose.sentences(), 3 * len(facts)))
-    return [" ".join(_shuffled(chance, [*own, *(next(filler) for _ in "abc")])) for own in facts]
+def _notes(rng: Random, facts: Sequence[Sequence[str]]) -> list[str]:
+    """Return a note for each list of facts, shuffled with three unrelated sentences."""
+    filler = iter(rng.sample(prose.sentences(), 3 * len(facts)))
+    return [
+        " ".join(_shuffled(rng, [*note_facts, *(next(filler) for _ in "abc")]))
+        for note_facts in facts
+    ]
 
 
-def _shuffled(chance: Random, texts: Sequence[str]) -> list[str]:
-    return chance.sample(texts, len(texts))
+def _shuffled(rng: Random, texts: Sequence[str]) -> list[str]:
+    return rng.sample(texts, len(texts))

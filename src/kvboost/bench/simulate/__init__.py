@@ -1,1 +1,1 @@
-"""Replays traffic through the real index and eviction, with no model."""
+"""Replays traffic through the real index and eviction policy, without a model."""

@@ -1,4 +1,4 @@
-"""One request after another, taking and storing the slots that the engine would."""
+"""Replays requests one at a time, allocating and caching the slots that the engine would."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvboost.bench.simulate.traffic import Visit, made_up
+from kvboost.bench.simulate.traffic import TracedRequest, synthetic_tokens
 from kvboost.cache.index import Chunker
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.spec import KVCacheSpec
@@ -21,7 +21,7 @@ from kvboost.reuse import Repair, Selection, find_prefix, plan_moves
 from kvboost.rope import RopeScaling
 from kvboost.step import RowsOutput
 
-FIRST_REPLY = 1 << 32  # the number of a text that no prompt has
+FIRST_OUTPUT_ID = 1 << 32  # outputs get text ids above this, which no prompt uses
 MODES = GenerationMode.CHUNK_KV_REUSE, GenerationMode.PREFIX_CACHE
 GENERATION = Generation()
 NO_OUTPUT: Any = None  # a replay samples nothing
@@ -30,28 +30,29 @@ SPEC = KVCacheSpec.uniform(num_layers=1, kv_heads=1, head_dim=1, dtype=torch.bfl
 
 @dataclass(frozen=True)
 class Outcome:
-    """The ratios are shares of all prompt tokens."""
+    """The hit rates at one cache size, as fractions of all prompt tokens."""
 
     cache_tokens: int
-    found_ratio: float  # at any position
-    used_ratio: float  # without moves too small to pay, but before any token is repaired
-    prefix_ratio: float  # by a cache of the same size that reuses only prefixes
+    found_ratio: float  # hits at any position
+    used_ratio: float  # hits that are worth reusing, counted before any token is repaired
+    prefix_ratio: float  # hits in a cache of the same size with prefix caching only
     refused: int  # requests that are larger than the cache
 
 
 def simulate(
-    visits: Sequence[Visit],
+    trace: Sequence[TracedRequest],
     cache_tokens: int,
     options: Options,
     report: Callable[[str, float], None],
 ) -> Outcome:
+    """Replay the requests with reuse at any position, and with prefix caching only."""
     replays = [Replay(cache_tokens, options, mode) for mode in MODES]
-    for number, visit in enumerate(visits):
-        if number % max(500, len(visits) // 10) == 0:
-            report(f"{cache_tokens:,} tokens", number / len(visits))
+    for number, traced in enumerate(trace):
+        if number % max(500, len(trace) // 10) == 0:
+            report(f"{cache_tokens:,} tokens", number / len(trace))
         for replay in replays:
-            replay.serve(visit)
-    (anywhere, prefixes), total = replays, sum(map(len, visits))
+            replay.serve(traced)
+    (anywhere, prefixes), total = replays, sum(map(len, trace))
     ratios = anywhere.found / total, anywhere.used / total, prefixes.used / total
     return Outcome(cache_tokens, *ratios, anywhere.refused)
 
@@ -67,9 +68,10 @@ class Replay:
         # A repaired token takes a slot just as a moved one does, so none is selected.
         self._options = replace(options, recompute_strategy=RecomputeStrategy.NONE)
 
-    def serve(self, visit: Visit) -> None:
-        cache, prompt = self.cache, visit.tokens()
-        max_tokens = max(1, visit.reply_tokens)
+    def serve(self, traced: TracedRequest) -> None:
+        """Look up, allocate and cache one request, and add its hits to the totals."""
+        cache, prompt = self.cache, traced.tokens()
+        max_tokens = max(1, traced.output_tokens)
         request = Request(prompt, Task.GENERATE, GENERATION, self._mode, max_tokens=max_tokens)
         if request.max_slots > cache.num_slots:
             self.refused += 1
@@ -97,7 +99,7 @@ class Replay:
         if count := max_tokens - 1:  # the last output token needs no KV
             self._outputs += 1
             cache.extend(table, count)
-            sequence.append(made_up(FIRST_REPLY + self._outputs, count))
+            sequence.append(synthetic_tokens(FIRST_OUTPUT_ID + self._outputs, count))
             sequence.advance(count, RowsOutput(None))
             cache.store(sequence.computed_kv())
         cache.free(table)

@@ -1,4 +1,4 @@
-"""Traffic to replay: a recorded trace, or a made-up one."""
+"""The traffic to replay, from a recorded trace or a synthetic generator."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,16 +13,18 @@ from kvboost.errors import PromptError
 from kvboost.text.prompt_files import records
 
 KINDS = ("uniform", "zipf", "bursty")
-MOST_TOKENS = 1 << 22  # in one request
+MAX_REQUEST_TOKENS = 1 << 22  # in one request
 PASSAGES, PER_PROMPT, BURST, TOPIC = 2000, 5, 50, 20
 
-TokenDelta = tuple[int, int]  # a text's number, and its length in tokens
+Piece = tuple[int, int]  # a text's id, and its length in tokens
 
 
 @dataclass(frozen=True)
-class Visit:
-    prompt: Sequence[TokenDelta] | Ints
-    reply_tokens: int
+class TracedRequest:
+    """One request to replay. Its prompt is either token ids or the pieces of a trace."""
+
+    prompt: Sequence[Piece] | Ints
+    output_tokens: int
 
     def __len__(self) -> int:
         return (
@@ -34,11 +36,14 @@ class Visit:
     def tokens(self) -> Ints:
         if isinstance(self.prompt, np.ndarray):
             return self.prompt
-        return np.concatenate([made_up(*piece) for piece in self.prompt])
+        return np.concatenate([synthetic_tokens(*piece) for piece in self.prompt])
 
 
-def made_up(number: int, length: int) -> Ints:
-    """The tokens that stand for a text. Those of different texts agree only by rare chance."""
+def synthetic_tokens(number: int, length: int) -> Ints:
+    """Return pseudo-random tokens that stand for the text with the id `number`.
+
+    The tokens of different texts agree only by rare chance.
+    """
     x = np.arange(length, dtype=np.uint64) + np.uint64(number << 24)
     for _ in range(3):
         x = (x ^ x >> np.uint64(31)) * MIXER
@@ -46,46 +51,50 @@ def made_up(number: int, length: int) -> Ints:
 
 
 def is_trace(text: str, name: str) -> bool:
+    """Return whether `text` is a trace rather than a file of prompts."""
     _, first = next(records(text, name), ("", None))
     return isinstance(first, dict) and "pieces" in first
 
 
-def parse_trace(text: str, name: str) -> list[Visit]:
-    """Records of `{"pieces": [[id, tokens], ...], "output_tokens": n}`, in the file's order."""
+def parse_trace(text: str, name: str) -> list[TracedRequest]:
+    """Parse records of `{"pieces": [[id, tokens], ...], "output_tokens": n}`, in file order."""
     numbers: dict[float | str, int] = {}
-    visits = []
+    trace = []
     for place, record in records(text, name):
         pieces = record.get("pieces") if isinstance(record, dict) else None
         if not isinstance(pieces, list) or not all(map(_is_piece, pieces)):
             raise PromptError(f'{place}: "pieces" must be a list of [id, whole number of tokens]')
-        if not _is_count(reply := record.get("output_tokens", 0)):
+        if not _is_count(output_tokens := record.get("output_tokens", 0)):
             raise PromptError(f'{place}: "output_tokens" must be a whole number of at least 0')
-        visit = Visit(
-            [(numbers.setdefault(id, len(numbers)), int(n)) for id, n in pieces], int(reply)
+        traced = TracedRequest(
+            [(numbers.setdefault(id, len(numbers)), int(n)) for id, n in pieces], int(output_tokens)
         )
-        if not 0 < sum(n for _, n in pieces) <= MOST_TOKENS - reply:
-            raise PromptError(f"{place}: a request must have from 1 to {MOST_TOKENS:,} tokens")
-        visits.append(visit)
-    return visits
+        if not 0 < sum(n for _, n in pieces) <= MAX_REQUEST_TOKENS - output_tokens:
+            raise PromptError(
+                f"{place}: a request must have from 1 to {MAX_REQUEST_TOKENS:,} tokens"
+            )
+        trace.append(traced)
+    return trace
 
 
-def synthetic(kind: str, requests: int, reply_tokens: int) -> Iterator[Visit]:
-    """A system prompt of 200 tokens, five passages of 200, and a new question of 20.
+def synthetic(kind: str, requests: int, output_tokens: int) -> Iterator[TracedRequest]:
+    """Yield requests with a 200-token system prompt, passages of 200 and a new question of 20.
 
-    Passages are drawn evenly, by Zipf's law, or mostly from a topic that changes every 50 requests.
+    Five passages are drawn for each request: uniformly, by Zipf's law, or mostly from a topic that
+    changes every 50 requests.
     """
-    chance, passages = Random(0), range(1, PASSAGES + 1)
+    rng, passages = Random(0), range(1, PASSAGES + 1)
     weights = list(accumulate(1 / rank if kind == "zipf" else 1 for rank in passages))
     for number in range(requests):
-        chosen = chance.choices(passages, cum_weights=weights, k=PER_PROMPT)
-        if kind == "bursty" and chance.random() < 0.8:
-            chosen = chance.sample(Random(number // BURST).sample(passages, TOPIC), PER_PROMPT)
-        pieces = [(each, 200) for each in (0, *dict.fromkeys(chosen))]
-        yield Visit([*pieces, (PASSAGES + 1 + number, 20)], reply_tokens)
+        chosen = rng.choices(passages, cum_weights=weights, k=PER_PROMPT)
+        if kind == "bursty" and rng.random() < 0.8:
+            chosen = rng.sample(Random(number // BURST).sample(passages, TOPIC), PER_PROMPT)
+        pieces = [(passage, 200) for passage in (0, *dict.fromkeys(chosen))]
+        yield TracedRequest([*pieces, (PASSAGES + 1 + number, 20)], output_tokens)
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) in (int, float) and value >= 0 and value % 1 == 0  # tables write 512.0
+    return type(value) in (int, float) and value >= 0 and value % 1 == 0  # data frames export 512.0
 
 
 def _is_piece(value: Any) -> bool:

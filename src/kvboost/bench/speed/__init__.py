@@ -1,1 +1,1 @@
-"""How fast the engine is: against its peers, against the machine, and part by part."""
+"""The speed benchmark: against peer engines, against the roofline, and stage by stage."""

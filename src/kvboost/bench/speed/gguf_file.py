@@ -1,4 +1,4 @@
-"""Writes a checkpoint as the GGUF file that llama.cpp reads, with no vocabulary."""
+"""Writes a checkpoint as a GGUF file for llama.cpp, without a vocabulary."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def can_write(config: Any) -> bool:
-    """Plain Llama, which is all that the benchmark's models need."""
+    """Return whether `config` is a plain Llama, which is all that the benchmark needs."""
     extras = ("attention_bias", "mlp_bias", "sliding_window")
     return (
         config.model_type in ("llama", "mistral")
@@ -19,8 +19,8 @@ def can_write(config: Any) -> bool:
 
 
 def write_gguf(model: Any, dtype: torch.dtype, path: Path) -> None:
-    """Matrices in `dtype`, of 16 bits, and norms in float32."""
-    config, width = model.config, model.model.layers[0].self_attn.head_dim
+    """Write `model` to `path`, with matrices in the 16-bit `dtype` and norms in float32."""
+    config, head_dim = model.config, model.model.layers[0].self_attn.head_dim
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(config.vocab_size)
@@ -30,29 +30,32 @@ def write_gguf(model: Any, dtype: torch.dtype, path: Path) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_rope_dimension_count(width)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     kinds = gguf.GGMLQuantizationType
     for name, parameter in model.named_parameters():
-        weight, own_name = parameter.detach().cpu(), names.get_name(name, (".weight",))
+        weight, gguf_name = parameter.detach().cpu(), names.get_name(name, (".weight",))
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = _pairs_adjacent(weight, width)
+            weight = _interleave_rope_pairs(weight, head_dim)
         if weight.ndim == 1:
-            writer.add_tensor(own_name, weight.float().numpy())
+            writer.add_tensor(gguf_name, weight.float().numpy())
         else:
             kind = kinds.BF16 if dtype == torch.bfloat16 else kinds.F16
-            writer.add_tensor(own_name, weight.to(dtype).view(torch.uint8).numpy(), raw_dtype=kind)
+            writer.add_tensor(gguf_name, weight.to(dtype).view(torch.uint8).numpy(), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _pairs_adjacent(weight: Tensor, width: int) -> Tensor:  # [heads * width, hidden]
-    """llama.cpp rotates neighbours, where `transformers` pairs the two halves of a head."""
-    return torch.unflatten(weight, 0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+def _interleave_rope_pairs(weight: Tensor, head_dim: int) -> Tensor:
+    """Reorder a `[heads * head_dim, hidden]` projection for llama.cpp's interleaved RoPE.
+
+    llama.cpp rotates adjacent channels, whereas `transformers` pairs the two halves of a head.
+    """
+    return torch.unflatten(weight, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

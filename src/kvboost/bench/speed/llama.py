@@ -1,4 +1,4 @@
-"""llama.cpp as a contender, through its C interface."""
+"""llama.cpp as an engine under test, through its C API."""
 
 import ctypes
 import logging
@@ -13,7 +13,7 @@ import llama_cpp as llama
 import numpy as np
 import torch
 
-from kvboost.bench.speed.contenders import Contender, Run
+from kvboost.bench.speed.engines import EngineUnderTest, Run
 from kvboost.bench.speed.gguf_file import write_gguf
 from kvboost.bench.speed.workloads import Workload
 from kvboost.errors import ModelError
@@ -22,11 +22,14 @@ BATCH = 2048  # llama.cpp's default, which it cuts into passes of 512
 SEQUENCES = 8
 
 Row = tuple[int, int, int, bool]  # token, position, sequence, and whether it wants logits
-States = dict[tuple[str, bool], Any]  # the KV of texts read, with flash attention and without
+States = dict[tuple[str, bool], Any]  # saved KV, by text and by whether flash attention is on
 
 
 class LlamaCpp:
-    """A bare greedy loop. A batch's sequences share the cells of their prefix in one KV cache."""
+    """llama.cpp in a bare greedy loop, with prefix caching.
+
+    The sequences of a batch share the cells of their prefix in one KV cache.
+    """
 
     family = "llama.cpp"
     caches = True
@@ -49,23 +52,23 @@ class LlamaCpp:
         self._states, self._flash = states, flash
         self._cached = 0
 
-    def suits(self, workload: Workload) -> bool:
+    def supports(self, workload: Workload) -> bool:
         return True
 
     def prepare(self, workload: Workload) -> None:
         self._cached, text = workload.best_prefix(self._tokenizer)
         seen = self._tokenizer.encode(text) if self._cached else []
-        rest = (len(each) - self._cached + workload.new_tokens for each in self._ids(workload))
-        memory = self._emptied(cells=len(seen) + sum(rest))
+        uncached = (len(ids) - self._cached + workload.new_tokens for ids in self._ids(workload))
+        memory = self._empty_kv_cache(cells=len(seen) + sum(uncached))
         if not self._cached:
             return
         if (state := self._states.get((text, self._flash))) is None:
-            self._decode([(token, at, 0, False) for at, token in enumerate(seen)])
+            self._decode([(token, position, 0, False) for position, token in enumerate(seen)])
             state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
             llama.llama_state_seq_get_data(self._context, state, len(state), 0)
             self._states[text, self._flash] = state
         elif not llama.llama_state_seq_set_data(self._context, state, len(state), 0):
-            raise ModelError("llama.cpp did not take back its own KV")
+            raise ModelError("llama.cpp failed to restore its saved KV state")
         llama.llama_memory_seq_rm(memory, 0, self._cached, -1)
         for sequence in range(1, len(workload.prompts)):
             llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
@@ -74,9 +77,9 @@ class LlamaCpp:
         prompts = self._ids(workload)
         first = logits = self._decode(
             [
-                (prompt[at], at, sequence, at == len(prompt) - 1)
+                (prompt[position], position, sequence, position == len(prompt) - 1)
                 for sequence, prompt in enumerate(prompts)
-                for at in range(self._cached, len(prompt))
+                for position in range(self._cached, len(prompt))
             ]
         )
         first_at = time.perf_counter()
@@ -95,20 +98,21 @@ class LlamaCpp:
     def _ids(self, workload: Workload) -> Any:
         return self._tokenizer(list(workload.prompts)).input_ids
 
-    def _emptied(self, cells: int) -> Any:
-        """The KV cache, with room for so many tokens."""
+    def _empty_kv_cache(self, cells: int) -> Any:
+        """Return an empty KV cache with room for `cells` tokens."""
         if cells > self._settings.n_ctx:
             llama.llama_free(self._context)
             self._settings.n_ctx = cells + 512
             self._context = llama.llama_init_from_model(self._model, self._settings)
             if not self._context:
-                raise ModelError(f"{self.name} made no context for {cells:,} tokens")
-            self._decode([(0, 0, 0, True)])  # a context's first pass allocates
+                raise ModelError(f"{self.name} failed to create a context for {cells:,} tokens")
+            self._decode([(0, 0, 0, True)])  # a context's first forward pass allocates memory
         memory = llama.llama_get_memory(self._context)
         llama.llama_memory_clear(memory, True)
         return memory
 
     def _decode(self, rows: Sequence[Row]) -> list[Any]:
+        """Run `rows` through the model, and return the logits of those that ask for them."""
         batch, logits = self._batch, []
         for start in range(0, len(rows), BATCH):
             part = rows[start : start + BATCH]
@@ -125,8 +129,11 @@ class LlamaCpp:
 
 
 @contextmanager
-def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Contender]]:
-    """With flash attention and without: on a GGUF file, or on a model in both 16-bit formats."""
+def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[EngineUnderTest]]:
+    """Yield llama.cpp with flash attention on and off.
+
+    `model` is a GGUF file's path, or a model that is converted to both float16 and bfloat16.
+    """
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama.llama_backend_init()
     states: States = {}
@@ -137,7 +144,7 @@ def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Conte
                 write_gguf(model, getattr(torch, kind), path := folder / f"{kind}.gguf")
             settings = llama.llama_model_default_params()
             if not (loaded := llama.llama_model_load_from_file(bytes(path), settings)):
-                raise ModelError("llama.cpp did not load the model; race with --peer transformers")
+                raise ModelError("llama.cpp failed to load the model; use --peer transformers")
             stack.callback(llama.llama_model_free, loaded)
             for flash in (True, False):
                 peers.append(LlamaCpp(loaded, kind, flash, tokenizer, threads, states))

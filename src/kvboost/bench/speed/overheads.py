@@ -1,4 +1,4 @@
-"""What the cache itself costs: on a miss, in matching, over a conversation, and in memory."""
+"""Measures the cache's overhead: on a miss, in matching, over a conversation, and in memory."""
 
 import time
 from dataclasses import dataclass
@@ -16,12 +16,16 @@ from kvboost.cache.index import Chunker, ComputedKV, Index
 from kvboost.model import load_model
 from kvboost.options import GenerationMode, Options
 
-PROMPT, STORED, PASSAGE, VOCABULARY = 8000, 2000, 200, 50_000  # of the matching, in tokens
+PROMPT, STORED, PASSAGE, VOCABULARY = 8000, 2000, 200, 50_000  # in tokens, for `matching`
 
 
 @dataclass(frozen=True)
 class Miss:
-    """Milliseconds. The passes are the same in both modes, and their noise would hide the rest."""
+    """The overhead of a cache miss over `baseline` mode, with times in milliseconds.
+
+    The forward passes are the same in both modes, and their noise would hide the overhead. So only
+    the time outside them is compared.
+    """
 
     prompt_tokens: int
     passes: float
@@ -32,7 +36,7 @@ class Miss:
 
 @dataclass(frozen=True)
 class Matching:
-    """Milliseconds to find all that a prompt can reuse."""
+    """The milliseconds taken to find all that a prompt can reuse, for three kinds of prompt."""
 
     cached_tokens: int
     miss: float
@@ -49,7 +53,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Memory:
-    """Megabytes."""
+    """The peak memory of a process and its two main parts, in megabytes."""
 
     peak: float
     weights: float  # in 16 bits
@@ -57,27 +61,34 @@ class Memory:
 
 
 def miss(engine: KVBoost, prompt: str, rounds: int) -> Miss:
+    """Time an uncached prompt in `baseline` mode and with the cache on, `rounds` times each."""
     passes: list[float] = []
-    rests: dict[GenerationMode, list[float]] = {}
+    other_ms: dict[GenerationMode, list[float]] = {}
     for mode in [GenerationMode.BASELINE, GenerationMode.CHUNK_KV_REUSE] * rounds:
         engine.reset_cache()
         engine.warm(list(range(64)))  # an empty index would not be searched
         with stages_timed() as stages:
             tokens = engine.generate(prompt, 1, mode).prompt_tokens
         passes.append(stages.pop("compute"))
-        rests.setdefault(mode, []).append(sum(stages.values()))
-    same, (baseline, missed) = median(passes), map(median, rests.values())
-    return Miss(tokens, same, baseline, missed, (missed - baseline) / (same + baseline))
+        other_ms.setdefault(mode, []).append(sum(stages.values()))
+    forward_ms, (baseline, missed) = median(passes), map(median, other_ms.values())
+    return Miss(tokens, forward_ms, baseline, missed, (missed - baseline) / (forward_ms + baseline))
 
 
 def matching(cached_tokens: int) -> Matching:
-    """On the index alone, with random tokens. Each try is a new prompt, so memory is cold."""
-    chance, index = np.random.default_rng(0), Index(Chunker(Options().chunk_size))
+    """Time lookups in an index of about `cached_tokens` random tokens, without a model.
 
-    def drawn(*shape: int) -> Any:
-        return chance.integers(VOCABULARY, size=shape, dtype=np.int32)
+    Each lookup uses a new prompt, so the CPU caches are cold.
+    """
+    rng, index = np.random.default_rng(0), Index(Chunker(Options().chunk_size))
 
-    long, short = drawn(9, PROMPT), drawn(max(1, (cached_tokens - 9 * PROMPT) // STORED), STORED)
+    def random_tokens(*shape: int) -> Any:
+        return rng.integers(VOCABULARY, size=shape, dtype=np.int32)
+
+    long, short = (
+        random_tokens(9, PROMPT),
+        random_tokens(max(1, (cached_tokens - 9 * PROMPT) // STORED), STORED),
+    )
     for text in (*long, *short):
         index.insert(ComputedKV(b"", text, text, len(text), np.zeros(len(text), np.bool_), None, 0))
 
@@ -90,24 +101,26 @@ def matching(cached_tokens: int) -> Matching:
             times.append(1000 * (time.perf_counter() - start))
         return median(times)
 
-    retrieved = chance.choice(short.reshape(-1, PASSAGE), (9, PROMPT // PASSAGE)).reshape(9, -1)
-    return Matching(long.size + short.size, timed(drawn(9, PROMPT)), timed(long), timed(retrieved))
+    retrieved = rng.choice(short.reshape(-1, PASSAGE), (9, PROMPT // PASSAGE)).reshape(9, -1)
+    return Matching(
+        long.size + short.size, timed(random_tokens(9, PROMPT)), timed(long), timed(retrieved)
+    )
 
 
-def conversation(engine: KVBoost, turns: int, reply_tokens: int) -> list[Turn]:
-    """A real one: each reply is the model's own, and goes back through the chat template."""
+def conversation(engine: KVBoost, turns: int, output_tokens: int) -> list[Turn]:
+    """Run a conversation in which the model's responses go back through the chat template."""
     engine.reset_cache()
-    messages, found = [{"role": "system", "content": HEADER}], []
+    messages, results = [{"role": "system", "content": HEADER}], []
     for sentence in prose.sentences()[:turns]:
         messages.append({"role": "user", "content": f"Explain this at length: {sentence}"})
-        result = engine.generate(messages, reply_tokens)
+        result = engine.generate(messages, output_tokens)
         messages.append({"role": "assistant", "content": result.output_text})
-        found.append(Turn(result.prompt_tokens, result.kv_reuse_ratio, result.ttft_ms))
-    return found
+        results.append(Turn(result.prompt_tokens, result.kv_reuse_ratio, result.ttft_ms))
+    return results
 
 
 def memory(engine: KVBoost, name: str, options: dict[str, Any], prompt: str) -> Memory:
-    """Of a new process that loads the model and fills a cache just large enough for the prompt."""
+    """Measure a new process that loads the model and fills a cache that just fits `prompt`."""
     budget = (len(engine.tokenizer.encode(prompt)) + 8) * engine.cache_stats()["bytes_per_token"]
     peak = in_new_process(_peak, name, options | {"max_cache_bytes": budget}, prompt)
     weights = 2 * load_model(name, engine.options).num_parameters()

@@ -1,4 +1,4 @@
-"""What one run of the speed benchmark covers."""
+"""The configuration of one run of the speed benchmark."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ SIZES = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360
 
 @dataclass(frozen=True)
 class Plan:
+    """The parts, peer engines, workloads and sizes that a run covers."""
+
     parts: tuple[str, ...] = ("race", "breakdown")
     peers: tuple[str, ...] = PEERS
     workloads: tuple[str, ...] = NAMES
@@ -20,7 +22,7 @@ class Plan:
     models: tuple[str, ...] = SIZES
     cached_tokens: tuple[int, ...] = (1_000_000, 10_000_000)
     turns: int = 8
-    reply_tokens: int = 128
+    output_tokens: int = 128
 
 
 QUICK = Plan(
@@ -31,5 +33,5 @@ QUICK = Plan(
     models=SIZES[:1],
     cached_tokens=(100_000,),
     turns=3,
-    reply_tokens=8,
+    output_tokens=8,
 )

@@ -1,17 +1,17 @@
-"""The race as bars."""
+"""Plots the comparison with peer engines as a bar chart."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from kvboost.bench.speed.race import Outcome
+from kvboost.bench.speed.comparison import Outcome
 
 COLOURS = {"KVBoost": "C0", "llama.cpp": "C1", "transformers": "C7"}
 
 
 def plot(outcomes: Sequence[Outcome], title: str, path: Path) -> None:
-    """Each workload's times as multiples of KVBoost's, with the range of the rounds."""
+    """Draw each workload's times as multiples of KVBoost's, with their range over the rounds."""
     figure = Figure(figsize=(8, 1.5 + 0.55 * len(outcomes)), layout="constrained")
     axes = figure.add_subplot(xlabel="time, as a multiple of KVBoost's (shorter is faster)")
     for place, (name, colour) in enumerate(COLOURS.items()):
@@ -27,7 +27,9 @@ def plot(outcomes: Sequence[Outcome], title: str, path: Path) -> None:
                     y, timing.median / unit, 0.25, xerr=spread, color=colour, label=label
                 )
                 axes.bar_label(bar, fmt="%.1f", padding=3, fontsize=8)
-    names = [each.workload + ("" if each.exact else "\n(approximate)") for each in outcomes]
+    names = [
+        outcome.workload + ("" if outcome.exact else "\n(approximate)") for outcome in outcomes
+    ]
     axes.set_yticks(range(len(outcomes)), names)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)

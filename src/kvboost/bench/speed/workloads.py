@@ -1,4 +1,4 @@
-"""What the speed benchmark times."""
+"""The workloads of the speed benchmark."""
 
 import random
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ QUESTION, NEW_QUESTION = "What is this text about, in short?", "Which statements
 
 @dataclass(frozen=True)
 class Workload:
-    """`prompts` are timed together, on a cache that has read `seen` and nothing else."""
+    """A batch of `prompts` that is timed on a cache that holds `seen` and nothing else."""
 
     name: str
     seen: tuple[str, ...]
@@ -30,7 +30,7 @@ class Workload:
     new_tokens: int = 1
 
     def best_prefix(self, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, str]:
-        """What a prefix cache can use: so many tokens of one seen text, for all the prompts."""
+        """Return the longest prefix hit that all prompts share: its length and its `seen` text."""
         prompts = [np.array(tokenizer.encode(prompt)[:-1]) for prompt in self.prompts]
 
         def shared(text: str) -> int:
@@ -41,9 +41,12 @@ class Workload:
 
 
 def workloads(
-    tokenizer: "PreTrainedTokenizerBase", per_prompt: int, reply_tokens: int = 64
+    tokenizer: "PreTrainedTokenizerBase", per_prompt: int, output_tokens: int = 64
 ) -> list[Workload]:
-    """`per_prompt` passages make the document, and no reply is longer than `reply_tokens`."""
+    """Return the workloads in `NAMES`.
+
+    The document has `per_prompt` passages, and no output is longer than `output_tokens`.
+    """
     passages = prose.passages(tokenizer, max(2 * per_prompt, 8))
     document, others = passages[:per_prompt], passages[per_prompt : 2 * per_prompt]
     retrieved = random.Random(0).sample(document + others, per_prompt)
@@ -65,17 +68,17 @@ def workloads(
         Workload("chat", (history,), (f"{history}{last_turn}Assistant:",)),
         Workload("short", (), (_words(passages[0], 24),)),
         Workload("system", (ask(system),), (ask(system, NEW_QUESTION),)),
-        Workload("decode", (first,), (again,), "decoding", min(32, reply_tokens)),
-        Workload("batch", (first,), questions, "all tokens", min(64, reply_tokens)),
+        Workload("decode", (first,), (again,), "decoding", min(32, output_tokens)),
+        Workload("batch", (first,), questions, "all tokens", min(64, output_tokens)),
     ]
 
 
 def of_length(tokenizer: "PreTrainedTokenizerBase", tokens: int) -> list[Workload]:
-    """`cold`, `document` and `header` on a prompt of about so many tokens."""
+    """Return the `cold`, `document` and `header` workloads at about `tokens` prompt tokens."""
     text = "\n\n".join(prose.passages(tokenizer, tokens // prose.PASSAGE_TOKENS + 1))
-    room = max(1, tokens - len(tokenizer.encode(ask([""]))))
+    document_tokens = max(1, tokens - len(tokenizer.encode(ask([""]))))
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    document = [str(tokenizer.decode(ids[:room]))]
+    document = [str(tokenizer.decode(ids[:document_tokens]))]
     first = ask(document)
     return [
         Workload("cold", (), (first,)),
@@ -85,6 +88,7 @@ def of_length(tokenizer: "PreTrainedTokenizerBase", tokens: int) -> list[Workloa
 
 
 def ask(texts: list[str], question: str = QUESTION, header: str = HEADER) -> str:
+    """Build a prompt from a header, passages and a question."""
     return "\n\n".join([header, *texts, f"{question}\nAnswer:"])
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvboost import checks
-from kvboost.bench.quality.notebook import Notebook
+from kvboost.bench.quality.result_cache import ResultCache
 from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, cases_of
 from kvboost.bench.questions import parse_passages
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
@@ -19,9 +19,9 @@ from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
 
 if TYPE_CHECKING:
-    from kvboost.bench.quality.rows import Row
+    from kvboost.bench.quality.summary import TaskSummary
 
-NOTEBOOK = Path("~/.cache/kvboost/quality.sqlite")
+DEFAULT_RESULT_CACHE = Path("~/.cache/kvboost/quality.sqlite")
 
 
 @with_flags(options=Options)
@@ -67,7 +67,7 @@ def quality(
         typer.Option(
             help="SQLite file that stores answers, so that an interrupted run can resume."
         ),
-    ] = NOTEBOOK,
+    ] = DEFAULT_RESULT_CACHE,
     plot: Annotated[
         Path | None, typer.Option(help="PNG file in which to plot quality against speed.")
     ] = None,
@@ -93,18 +93,21 @@ def quality(
         if not timed:
             raise OptionError("--plot draws quality against time, so --timed must be above 0")
 
-    with closing(Notebook(notebook.expanduser())) as answers, load_engine(model, options) as engine:
-        from kvboost.bench.measures import machine
-        from kvboost.bench.quality.rows import rows_for
-        from kvboost.bench.quality.run import Examiner
+    with (
+        closing(ResultCache(notebook.expanduser())) as answers,
+        load_engine(model, options) as engine,
+    ):
+        from kvboost.bench.machine import machine
+        from kvboost.bench.quality.run import Evaluator
+        from kvboost.bench.quality.summary import summarize_task
 
-        rows: list[Row] = []
+        rows: list[TaskSummary] = []
         with progress() as report:
-            examiner = Examiner(engine, answers, report)
+            evaluator = Evaluator(engine, answers, report)
             for name in tasks:
                 if not (task_cases := cases_of(name, split, cases, passages, engine.tokenizer)):
                     raise PromptError(f"the {split} half of {file} holds no questions")
-                rows += rows_for(examiner, name, task_cases, settings, timed)
+                rows += summarize_task(evaluator, name, task_cases, settings, timed)
         setting = {"model": model, **machine(engine), "split": split}
         setting |= {"kv_cache_bits": resolved.kv_cache_bits}
     if as_json:
@@ -142,7 +145,7 @@ def _settings(
     return list(dict.fromkeys(settings))
 
 
-def _cells(row: "Row") -> list[str]:
+def _cells(row: "TaskSummary") -> list[str]:
     gap, same, loss = row.difference, row.same, row.divergence
     return [
         row.task,

@@ -93,10 +93,10 @@ def speed(
     if plot:
         check_plot(plot)
         if "race" not in plan.parts:
-            raise OptionError("--plot draws the race, so add --part race")
+            raise OptionError("--plot draws the comparison with peer engines, so add --part race")
 
     with load_engine(model, options) as engine:
-        from kvboost.bench.measures import machine
+        from kvboost.bench.machine import machine
         from kvboost.bench.speed.peers import why_no_llama
         from kvboost.bench.speed.run import Benchmark
 

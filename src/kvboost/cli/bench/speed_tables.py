@@ -8,34 +8,34 @@ from kvboost.cli.terminal import duration, format_setting, out, print_table, pri
 
 if TYPE_CHECKING:
     from kvboost.bench.speed.breakdown import Breakdown
-    from kvboost.bench.speed.race import Outcome, Timing
+    from kvboost.bench.speed.comparison import Outcome, Timing
     from kvboost.bench.speed.run import Overheads
 
 
 def show(setting: dict[str, Any], parts: dict[str, Any]) -> None:
     out.print(printable(format_setting(setting)))
     if "race" in parts:
-        _race("Comparison with peer engines", parts["race"])
+        _comparison("Comparison with peer engines", parts["race"])
         for outcome in (each for each in parts["race"] if each.peers):
             fastest = "; ".join(each.name for each in outcome.peers.values())
             out.print(f"{outcome.workload}: {fastest}", style="dim")
     if parts.get("breakdown"):
         _breakdown(parts["breakdown"])
     if "lengths" in parts:
-        _race("By prompt length", parts["lengths"])
+        _comparison("By prompt length", parts["lengths"])
     for model, outcomes in parts.get("models", {}).items():
-        _race(model, outcomes)
+        _comparison(model, outcomes)
     if "overheads" in parts:
         _overheads(parts["overheads"])
 
 
-def _race(title: str, outcomes: Sequence["Outcome"]) -> None:
-    rows = [_race_row(each) for each in outcomes]
+def _comparison(title: str, outcomes: Sequence["Outcome"]) -> None:
+    rows = [_comparison_row(each) for each in outcomes]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     print_table(title, columns, [[row[name] for name in columns] for row in rows])
 
 
-def _race_row(outcome: "Outcome") -> dict[str, str]:
+def _comparison_row(outcome: "Outcome") -> dict[str, str]:
     def figure(milliseconds: float) -> str:
         is_rate = outcome.timed != "first token"
         return f"{1000 / milliseconds:.1f}/s" if is_rate else duration(milliseconds)

@@ -57,13 +57,13 @@ def streaming(
         raise OptionError("give --weight-budget or --kv-budget")
     if "accelerate" in peers and not (resolved.weight_budget and find_spec("accelerate")):
         raise OptionError("--peer accelerate needs --weight-budget, and `pip install accelerate`")
-    from kvboost.bench.guessable import request_for
-    from kvboost.bench.streaming import Trial, outcomes
+    from kvboost.bench.decode_tasks import task_prompt
+    from kvboost.bench.streaming import Scenario, outcomes
     from kvboost.model import load_tokenizer
 
-    prompt = request_for(task, load_tokenizer(model, resolved), tokens)
+    prompt = task_prompt(task, load_tokenizer(model, resolved), tokens)
     with progress() as report:
-        results = list(outcomes(Trial(model, prompt, new_tokens, cold), options, peers, report))
+        results = list(outcomes(Scenario(model, prompt, new_tokens, cold), options, peers, report))
     if as_json:
         print_json({"model": model, "prompt_tokens": len(prompt), "outcomes": results})
         return

@@ -1,4 +1,4 @@
-"""The stock `transformers` model as a contender."""
+"""Hugging Face `transformers` as an engine under test."""
 
 import functools
 import time
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
-from kvboost.bench.speed.contenders import Contender, Run
+from kvboost.bench.speed.engines import EngineUnderTest, Run
 from kvboost.bench.speed.workloads import Workload
 
 # A prefix under this share of the prompt only slows `transformers`, which then needs a mask.
@@ -17,9 +17,9 @@ USEFUL_PREFIX = 0.05
 
 
 class Transformers:
-    """The stock model in a bare greedy loop, with no cache or a hand-kept prefix cache.
+    """The unmodified model in a bare greedy loop, with or without a manual prefix cache.
 
-    Its cache is cut to the prompt and copied for a batch before the clock starts.
+    The cache is trimmed to the prompt, and copied for a batch, before timing starts.
     """
 
     family = "transformers"
@@ -29,16 +29,16 @@ class Transformers:
         model: Any,
         tokenizer: Any,
         cache: Literal["no", "dynamic", "static"],
-        read: Callable[[str], list[tuple[Tensor, Tensor]]],
+        prefill: Callable[[str], list[tuple[Tensor, Tensor]]],
     ) -> None:
-        """`read` gives each layer's keys and values for a text."""
+        """`prefill` returns each layer's keys and values for a text."""
         self.name = f"transformers, {str(model.dtype).removeprefix('torch.')}, {cache} cache"
         self.caches = cache != "no"
-        self._model, self._tokenizer, self._kind, self._read = model, tokenizer, cache, read
+        self._model, self._tokenizer, self._kind, self._prefill = model, tokenizer, cache, prefill
         self._cache: Any = None
         self._cached = 0
 
-    def suits(self, workload: Workload) -> bool:
+    def supports(self, workload: Workload) -> bool:
         if not self.caches:
             return workload.timed == "first token"
         shared, _ = workload.best_prefix(self._tokenizer)
@@ -54,9 +54,9 @@ class Transformers:
         self._cache = DynamicCache()
         if self._kind == "static":
             self._cache = StaticCache(self._model.config, length + workload.new_tokens)
-        for number, pair in enumerate(self._read(text)):
-            own = (each[:, :, : self._cached].to(self._model.dtype) for each in pair)
-            keys, values = (each.repeat(batch, 1, 1, 1) for each in own)
+        for number, pair in enumerate(self._prefill(text)):
+            trimmed = (kv[:, :, : self._cached].to(self._model.dtype) for kv in pair)
+            keys, values = (kv.repeat(batch, 1, 1, 1) for kv in trimmed)
             self._cache.update(keys, values, number)
 
     @torch.inference_mode()
@@ -75,18 +75,21 @@ class Transformers:
         return torch.tensor(self._tokenizer(list(texts)).input_ids, device=self._model.device)
 
 
-def stock_peers(models: list[Any], tokenizer: Any) -> list[Contender]:
-    """The last model fills the caches of all, since one in bfloat16 may read very slowly."""
+def transformers_peers(models: list[Any], tokenizer: Any) -> list[EngineUnderTest]:
+    """Return an engine under test for each model and each kind of cache.
+
+    The last model fills the caches of all, since prefill in bfloat16 can be very slow.
+    """
 
     @functools.cache
-    def read(text: str) -> list[tuple[Tensor, Tensor]]:
-        ids, whole = torch.tensor([tokenizer.encode(text)]), DynamicCache()
-        models[-1](ids.to(models[-1].device), cache=whole, logits_to_keep=1)
-        layers: list[Any] = whole.layers
+    def prefill(text: str) -> list[tuple[Tensor, Tensor]]:
+        ids, cache = torch.tensor([tokenizer.encode(text)]), DynamicCache()
+        models[-1](ids.to(models[-1].device), cache=cache, logits_to_keep=1)
+        layers: list[Any] = cache.layers
         return [(layer.keys, layer.values) for layer in layers]
 
     return [
-        Transformers(model, tokenizer, kind, read)
+        Transformers(model, tokenizer, kind, prefill)
         for model in models
         for kind in ("no", "dynamic", "static")
     ]

@@ -1,4 +1,4 @@
-"""The demo: four prompts, each answered with the cache and without."""
+"""The demo: four prompts, each answered with the cache and with a full prefill."""
 
 import random
 from collections.abc import Iterator
@@ -12,21 +12,24 @@ from kvboost.results import GenerationResult
 
 TOPICS = ("assert", "break", "continue", "del", "global", "lambda", "pass", "return", "while")
 INSTRUCTION = "Answer from the manual, in one short sentence."
-REPLY_TOKENS = 48
+OUTPUT_TOKENS = 48
 
 
 @dataclass(frozen=True)
-class Scene:
+class DemoExample:
+    """One prompt of the demo, with its results with and without the cache."""
+
     title: str
     question: str
     cached: GenerationResult
     uncached: GenerationResult
 
 
-def play(engine: KVBoost) -> Iterator[Scene]:
+def run_demo(engine: KVBoost) -> Iterator[DemoExample]:
+    """Run the demo's prompts in order, since each relies on what the earlier ones cached."""
     manual = [" ".join(paragraphs(topic)[:4]) for topic in TOPICS]
     shuffled = random.Random(1).sample(manual, len(manual))
-    stamped = f"It is 14:02 on Tuesday. {INSTRUCTION}"
+    timestamped_header = f"It is 14:02 on Tuesday. {INSTRUCTION}"
     script = [
         ("Cold", INSTRUCTION, manual, 'What happens when a "pass" statement is executed?'),
         (
@@ -35,7 +38,12 @@ def play(engine: KVBoost) -> Iterator[Scene]:
             manual,
             "What are assert statements a convenient way to do?",
         ),
-        ("Changed header", stamped, manual, "What are lambda expressions used to create?"),
+        (
+            "Changed header",
+            timestamped_header,
+            manual,
+            "What are lambda expressions used to create?",
+        ),
         ("Shuffled passages", INSTRUCTION, shuffled, 'What is the "while" statement used for?'),
     ]
     engine.generate("Warm up " * 32, 2, GenerationMode.BASELINE)
@@ -44,5 +52,7 @@ def play(engine: KVBoost) -> Iterator[Scene]:
         prompt: Prompt = f"{header}\n\n{body}\nAnswer:"
         if engine.tokenizer.chat_template:
             prompt = [{"role": "user", "content": f"{header}\n\n{body}"}]
-        uncached = engine.generate(prompt, REPLY_TOKENS, GenerationMode.BASELINE, stop="\n")
-        yield Scene(title, question, engine.generate(prompt, REPLY_TOKENS, stop="\n"), uncached)
+        uncached = engine.generate(prompt, OUTPUT_TOKENS, GenerationMode.BASELINE, stop="\n")
+        yield DemoExample(
+            title, question, engine.generate(prompt, OUTPUT_TOKENS, stop="\n"), uncached
+        )

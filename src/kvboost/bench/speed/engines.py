@@ -1,4 +1,4 @@
-"""What the race asks of an engine, and KVBoost's entry."""
+"""The interface of an engine under test, and KVBoost's implementation of it."""
 
 import time
 from dataclasses import dataclass
@@ -13,34 +13,41 @@ from kvboost.results import GenerationResult
 
 @dataclass(frozen=True)
 class Run:
-    first_token_at: float | None  # `perf_counter`; None for a batch
+    """What an engine under test reports about one run of a workload."""
+
+    first_token_at: float | None  # by `perf_counter`; None for a KVBoost batch
     logits: Tensor  # of the first prompt's first token
     reused: float
 
 
-class Contender(Protocol):
+class EngineUnderTest(Protocol):
+    """KVBoost or a peer engine, at one setting."""
+
     name: str
     family: str  # the name without the setting
-    caches: bool
+    caches: bool  # whether it reuses cached KV
 
-    def suits(self, workload: Workload) -> bool: ...
+    def supports(self, workload: Workload) -> bool: ...
 
     def prepare(self, workload: Workload) -> None:
-        """Not timed."""
+        """Leave only the workload's `seen` texts in the cache. This is not timed."""
 
     def run(self, workload: Workload) -> Run: ...
 
 
-class Ours:
+class KVBoostEngine:
+    """KVBoost as an engine under test."""
+
     name = family = "KVBoost"
     caches = True
 
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
-        client_of(engine).core.scheduler.speculator.enabled = False  # no peer guesses
+        # No peer engine uses speculative decoding.
+        client_of(engine).core.scheduler.speculator.enabled = False
         self.results: list[GenerationResult] = []  # of the last run
 
-    def suits(self, workload: Workload) -> bool:
+    def supports(self, workload: Workload) -> bool:
         return True
 
     def prepare(self, workload: Workload) -> None:
@@ -54,10 +61,10 @@ class Ours:
         if len(prompts) > 1:
             self.results = engine.generate_batch(prompts, count, ignore_eos=True)
         else:
-            timed: Any = {
+            keywords: Any = {
                 "ignore_eos": True,
                 "on_token": lambda _: times.append(time.perf_counter()),
             }
-            self.results = [engine.generate(prompts[0], count, **timed)]
+            self.results = [engine.generate(prompts[0], count, **keywords)]
         result = self.results[0]
         return Run(times[0] if times else None, result.first_token_logits, result.kv_reuse_ratio)

@@ -1,4 +1,4 @@
-"""Keeps answers on disk, so that a long run resumes and full reads are made once."""
+"""Stores answers on disk, so that a long run can resume and each full prefill runs once."""
 
 import json
 import sqlite3
@@ -9,8 +9,11 @@ from typing import Any
 from kvboost.errors import OptionError
 
 
-class Notebook:
-    """An entry is JSON and some bytes, under the hash of all that decides them."""
+class ResultCache:
+    """A SQLite table of results, each a JSON value with optional bytes.
+
+    An entry's key is the hash of `inputs`, which must include everything that determines it.
+    """
 
     def __init__(self, path: Path) -> None:
         try:
@@ -22,19 +25,19 @@ class Notebook:
         except (OSError, sqlite3.Error) as error:
             raise OptionError(f"cannot keep answers in {path}: {error}") from None
 
-    def get(self, *about: object) -> tuple[Any, bytes] | None:
+    def get(self, *inputs: object) -> tuple[Any, bytes] | None:
         query = "select json, data from answers where key = ?"
-        row = self._database.execute(query, [_key(about)]).fetchone()
+        row = self._database.execute(query, [_key(inputs)]).fetchone()
         return (json.loads(row[0]), row[1]) if row else None
 
-    def put(self, *about: object, value: Any, data: bytes = b"") -> None:
+    def put(self, *inputs: object, value: Any, data: bytes = b"") -> None:
         with self._database:
-            row = _key(about), json.dumps(value), data
+            row = _key(inputs), json.dumps(value), data
             self._database.execute("insert or replace into answers values (?, ?, ?)", row)
 
     def close(self) -> None:
         self._database.close()
 
 
-def _key(about: object) -> bytes:
-    return blake2b(json.dumps(about).encode(), digest_size=16).digest()
+def _key(inputs: object) -> bytes:
+    return blake2b(json.dumps(inputs).encode(), digest_size=16).digest()

@@ -1,4 +1,4 @@
-"""Names the machine behind a benchmark's figures."""
+"""Describes the machine and the library versions that a benchmark ran on."""
 
 import platform
 import re
@@ -11,9 +11,9 @@ from kvboost.api import KVBoost, client_of
 
 def machine(engine: KVBoost) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
-    named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    model_name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     return {
-        "processor": named[1] if named else platform.processor() or platform.machine(),
+        "processor": model_name[1] if model_name else platform.processor() or platform.machine(),
         "device": str(engine.device),
         "kernels": engine.kernels,
         "threads": client_of(engine).runner.kernels.threads,

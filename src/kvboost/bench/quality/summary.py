@@ -1,0 +1,116 @@
+"""Summarizes a task's answers, with confidence intervals paired against a full prefill."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from math import sqrt
+from statistics import fmean, median
+
+import numpy as np
+
+from kvboost.bench.quality.cases import Case, mentions
+from kvboost.bench.quality.run import Evaluator
+from kvboost.options import Options
+
+RESAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean and its 95% confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float], groups: Sequence[Hashable]) -> "Estimate":
+        """Estimate the mean of `values` by a cluster bootstrap.
+
+        Values of one group are not independent, so whole groups are resampled.
+        """
+        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+        group_ids = [numbers[group] for group in groups]
+        sums, sizes = np.bincount(group_ids, values), np.bincount(group_ids)
+        rng = np.random.default_rng(0)
+        draws = (rng.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
+        means = [sums[drawn].sum() / sizes[drawn].sum() for drawn in draws]
+        return cls(fmean(values), *np.percentile(means, [2.5, 97.5]).tolist())
+
+    @classmethod
+    def of_share(cls, values: Sequence[bool], groups: Sequence[Hashable]) -> "Estimate":
+        """Estimate a proportion, with an interval no narrower than the Wilson interval.
+
+        A bootstrap alone would give an interval of zero width when all values are equal.
+        """
+        bootstrap, n = cls.of(values, groups), len(values)
+        share, z_squared = bootstrap.mean, 1.96**2
+        centre = (n * share + z_squared / 2) / (n + z_squared)
+        half_width = sqrt(z_squared * (n * share * (1 - share) + z_squared / 4)) / (n + z_squared)
+        return cls(
+            share, min(bootstrap.low, centre - half_width), max(bootstrap.high, centre + half_width)
+        )
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    """The results of one task under one recompute strategy and ratio."""
+
+    task: str
+    cases: int
+    strategy: str
+    ratio: float
+    full_score: float
+    score: float
+    difference: Estimate  # each case's score minus its score with a full prefill
+    same: Estimate
+    divergence: Estimate
+    reused: float  # as a fraction of the prompt tokens
+    recomputed: float  # as a fraction of the moved and repaired tokens
+    repaired_tokens: float
+    speedup: float | None  # in TTFT, over a full prefill
+    stale: int | None  # answers that give the old value where a full prefill does not
+
+
+def summarize_task(
+    evaluator: Evaluator, task: str, cases: Sequence[Case], settings: Sequence[Options], timed: int
+) -> list[TaskSummary]:
+    """Run a task's cases, and return a summary for each setting.
+
+    The first `timed` cases are also run one at a time, to measure the TTFT speed-up.
+    """
+    full_texts, answers = evaluator.answers(task, cases, settings)
+    speedups = [evaluator.speedups(task, case, settings) for case in cases[:timed]]
+    full_scores = [case.score(text, text) for case, text in zip(cases, full_texts, strict=True)]
+    groups = [(case.corpus, case.context) for case in cases]
+    summaries = []
+    for number, (setting, setting_answers) in enumerate(zip(settings, answers, strict=True)):
+        paired = list(zip(cases, setting_answers, full_texts, strict=True))
+        scores = [case.score(answer.text, text) for case, answer, text in paired]
+        stale = [
+            mentions(case.stale, answer.text) and not mentions(case.stale, text)
+            for case, answer, text in paired
+            if case.stale
+        ]
+        summaries.append(
+            TaskSummary(
+                task=task,
+                cases=len(cases),
+                strategy=setting.recompute_strategy,
+                ratio=setting.recompute_ratio,
+                full_score=fmean(full_scores),
+                score=fmean(scores),
+                difference=Estimate.of(
+                    [a - b for a, b in zip(scores, full_scores, strict=True)], groups
+                ),
+                same=Estimate.of_share([answer.same for answer in setting_answers], groups),
+                divergence=Estimate.of([answer.divergence for answer in setting_answers], groups),
+                reused=fmean(answer.reused for answer in setting_answers),
+                recomputed=fmean(answer.recomputed for answer in setting_answers),
+                repaired_tokens=fmean(answer.repaired_tokens for answer in setting_answers),
+                speedup=median(case_speedups[number] for case_speedups in speedups)
+                if speedups
+                else None,
+                stale=sum(stale) if stale else None,
+            )
+        )
+    return summaries
