@@ -108,6 +108,14 @@ def test_a_repair_goes_through_its_stages(strategy, steps):
     assert sequence.output.count(TokenKind.MOVED) == (200 if strategy == "none" else 170)
 
 
+def test_the_sources_of_a_move_can_be_evicted_for_the_next_request_of_the_same_pass():
+    harness = Harness(slots=260, recompute_strategy="none")
+    harness.warm(A)
+    moved, _ = harness.add(text(3, 10) + A + text(4, 20)), harness.add(B)
+    harness.run()
+    assert (harness.rows(), moved.output.count(TokenKind.MOVED)) == ([[30, 100]], 100)
+
+
 def test_a_dry_run_stops_after_scoring_and_stores_nothing():
     harness = Harness()
     harness.warm(A)
@@ -165,11 +173,13 @@ def serve_random_traffic(seed):
         asked[harness.add(prompt, count, mode=mode)] = expected_output(prompt, count)
         for _ in range(chance.randrange(12)):
             plan = harness.scheduler.schedule()
-            if plan.batch and chance.random() < 0.02:
+            if plan.batch and chance.random() < 0.04:
                 harness.scheduler.fail(plan, MemoryError(), out_of_memory=True)
             else:
                 harness.execute(plan)
             assert sum(len(rows.tokens) for each in plan.batch for rows in each.rows) <= 48
+            running = harness.scheduler.running.values()
+            assert all(len(x.slots) <= len(x.tokens) for x in running)  # no draft keeps a slot
         if chance.random() < 0.15:
             harness.scheduler.abort(aborted := chance.choice(list(asked)))
             del asked[aborted]
