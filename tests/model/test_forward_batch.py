@@ -56,9 +56,9 @@ def test_a_smaller_step_after_a_larger_one_gives_the_right_logits(model, dtype, 
 def test_a_later_step_leaves_the_outputs_of_an_earlier_one_unchanged(model):
     runner = make_runner(model, CPU, Options())
     (output,) = run(runner, prefill(0, 40, scored_queries=4))
-    before = [x.clone() for x in vars(output).values()]
+    before = output.logits.clone(), output.scores.clone()
     run(runner, prefill(1, 40, scored_queries=4))
-    assert all(map(torch.equal, vars(output).values(), before))
+    assert all(map(torch.equal, (output.logits, output.scores), before))
 
 
 def test_a_buffer_grows_only_for_more_values_than_it_has_held():

@@ -30,7 +30,7 @@ def changed(change):
     [
         (lambda: tiny_model("bert"), "bert model is encoder-only"),
         (lambda: small_model("openai-gpt"), "keeps no cache"),
-        (lambda: changed(lambda m: m.model.norm.register_forward_hook(peeks)), "both directions"),
+        (lambda: changed(lambda m: m.model.norm.register_forward_hook(peeks)), "bidirectional"),
         (lambda: tiny_model(is_causal=False), "both directions"),
         (lambda: tiny_model().model, "does not generate"),
         (lambda: tiny_model().to("meta"), "not loaded"),
