@@ -6,6 +6,7 @@ import torch
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
 import kvboost
+from kvboost.model.compat import CACHE_NAME
 from scripts.small_models import small_model
 from tests.model.test_families import phi3
 from tests.models import (
@@ -75,7 +76,9 @@ def test_generate_returns_what_the_stock_one_does_and_then_hits(patched, inputs,
     assert_no_leak(engine)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bloom", "lfm2", "gemma2", "gemma3", "mixtral"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "bloom", "lfm2", "gemma2", "gemma3", "mixtral", "mamba"]
+)
 def test_other_families_are_patched_too(patched, family):
     model, engine, stock = patched(small_model(family))
     for _ in range(2):
@@ -96,9 +99,12 @@ def test_a_result_has_its_scores_and_a_cache_to_go_on_from(patched):
     )
     torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-4, rtol=0)
     longer = {"input_ids": ours.sequences, "attention_mask": torch.cat([MASK, torch.ones(2, 8)], 1)}
-    going_on = (stock.generate(**longer, cache=x.cache, max_new_tokens=4) for x in (ours, theirs))
+    going_on = (
+        stock.generate(**longer, **{CACHE_NAME: x[CACHE_NAME]}, max_new_tokens=4)
+        for x in (ours, theirs)
+    )
     assert torch.equal(*going_on)
-    assert type(ours.cache) is DynamicCache
+    assert type(getattr(ours, CACHE_NAME)) is DynamicCache
 
 
 @pytest.mark.parametrize(
@@ -106,7 +112,7 @@ def test_a_result_has_its_scores_and_a_cache_to_go_on_from(patched):
     [
         ONE | {"num_beams": 3},
         ONE | {"prompt_lookup_num_tokens": 2},
-        ONE | {"cache": DynamicCache()},
+        ONE | {CACHE_NAME: DynamicCache()},
         ONE | {"use_cache": False},
         ONE | {"position_ids": 2 * torch.arange(60)[None]},
         ONE | {"return_dict_in_generate": True, "output_hidden_states": True},

@@ -11,10 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 from kvboost import KVBoost, ModelError, OptionError, PromptError
+from kvboost.model.compat import CACHE_NAME, has_transformers
 from scripts.small_models import small_model
 from tests.families import check_family, check_rotation, stock
 from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
 from tests.server.hosts import until
+from tests.tools import needs_transformers
 
 ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 128}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [1.0, 2, 5, 9]}
@@ -77,7 +79,11 @@ RECURRENT = ("qwen3_next", "lfm2", "mamba")
 
 @pytest.mark.parametrize("name", dict.fromkeys([*MOVED.split(), *VARIANTS, *FIXED, *RECURRENT]))
 def test_a_family_matches_the_stock_model(serve, name):
+    if name == "internlm3":
+        needs_transformers("5.23", "the internlm3 architecture")
     model, moves = VARIANTS.get(name, lambda: small_model(name))(), name not in FIXED + RECURRENT
+    if name == "falcon":  # which did not use the attention interface before
+        moves = has_transformers("5.25")
     engine = serve(model, strict=moves)
     assert engine.support.moved_text == moves
     assert (engine.support.exact_prefix == "snapshots") == (name in RECURRENT)
@@ -156,11 +162,12 @@ def test_output_with_a_different_rope_scaling_for_each_token_is_not_cached(serve
     [lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1), lambda: dory("last_loop")],
 )
 def test_a_model_whose_decode_differs_from_its_prefill_is_refused(serve, make):
-    with pytest.raises(ModelError, match="differently in pieces"):
+    with pytest.raises(ModelError, match="chunked prefill differs from its full prefill"):
         serve(make(), strict=False)
 
 
 def dory(mode):
+    needs_transformers("5.24", "the dory architecture")
     config = small_model("dory").config
     config.recurrent_kv_cache_mode = mode
     return AutoModelForCausalLM.from_config(config).eval()
@@ -182,10 +189,11 @@ class UnknownRope(modeling_llama.LlamaAttention):
 class PositionsFromCache(modeling_llama.LlamaAttention):
     """Attention that changes far into a sequence, and takes its positions from the cache."""
 
-    def forward(self, hidden_states, cache=None, **kwargs):
+    def forward(self, hidden_states, **kwargs):
+        cache = kwargs.get(CACHE_NAME)
         start = cache.get_seq_length(self.layer_idx) if cache is not None else 0
         far = torch.arange(hidden_states.shape[1])[:, None] + start > 100
-        return super().forward(hidden_states * (1 + far), cache=cache, **kwargs)
+        return super().forward(hidden_states * (1 + far), **kwargs)
 
 
 @pytest.mark.parametrize(

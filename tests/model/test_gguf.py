@@ -8,13 +8,14 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from kvboost import KVBoost, ModelError
+from kvboost.model.compat import GGUF_VERSION
 from kvboost.model.layers.replacements import linears_of
 from tests.bounds import assert_logits_within_rounding
 from tests.families import check_family, stock
 from tests.gguf_files import write_gguf
 from tests.model.test_families import ORIGINAL, phi3, scaled
 from tests.models import REAL, byte_tokenizer, real_model, text, tiny_model
-from tests.tools import needs
+from tests.tools import needs, needs_transformers
 
 SIZES = {"intermediate_size": 96}
 GEMMA = SIZES | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 40}
@@ -39,6 +40,11 @@ MODELS = {
     "phi3": lambda: phi3(100, **SIZES),
 }
 WORDS = byte_tokenizer([("t", "h")])
+
+
+@pytest.fixture(autouse=True)
+def _needs_gguf_support():
+    needs_transformers(GGUF_VERSION, "loading a GGUF file")
 
 
 def as_stored(model, kind):

@@ -10,6 +10,7 @@ from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
 from kvboost.kernels.native import variants
 from kvboost.model import KVMover, make_runner
+from kvboost.model.compat import CACHE_NAME
 from kvboost.options import Options
 from kvboost.step import Rows
 from tests.bounds import assert_logits_within_rounding, assert_within_rounding, in_bfloat16
@@ -44,7 +45,7 @@ def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype):
     def keys_of(stock_model, start):
         positions = torch.tensor(index + start)[None]
         output = stock_model.model(torch.tensor([tokens]), position_ids=positions)
-        return output.cache.layers[0].keys[0]
+        return output[CACHE_NAME].layers[0].keys[0]
 
     for old, new in [(0, 901), (990, 3)]:
         runner.run([Rows(np.array(tokens), index + old, Segment(index, index), 0)], pool)

@@ -1,4 +1,4 @@
-"""Puts the engine behind other libraries' own calls. It holds no inference logic."""
+"""Puts the engine behind other libraries' APIs. This package holds no inference logic."""
 
 from kvboost.integrations.drop_in import patch, unpatch
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import indices, upload
-from kvboost.kernels.gpu import attention, kv, linear
+from kvboost.kernels.gpu import attention, compat, kv, linear
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.quantized import GROUP
 from kvboost.kernels.reference import AttentionParams, Matrix, ReferenceKernels
@@ -26,6 +26,9 @@ DOT_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.floa
 
 # Triton's interpreter keeps its state in globals, and tiers load KV in other threads.
 _interpreter_lock = threading.Lock()
+
+if INTERPRETED:
+    compat.fix_interpreter_loop_bounds()
 
 
 class TritonKernels(ReferenceKernels):

@@ -12,17 +12,13 @@ import torch
 from tokenizers import pre_tokenizers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-from transformers.integrations.gguf.gguf_tokenizer_mapping import (
-    GGUF_PRE_TOKENIZER_SPLITS,
-    convert_gguf_tokenizer,
-    get_gguf_tokenizer,
-)
 from transformers.integrations.gguf.reader import GgufHeader, TensorInfo, read_gguf_metadata
 from transformers.utils.quantization_config import GgufConfig
 
 from kvboost.errors import ModelError, explained
 from kvboost.extras import require_extra
 from kvboost.kernels import QuantFormat, Quantized
+from kvboost.model.compat import GGUF_VERSION, require_transformers
 from kvboost.model.layers.weights import QuantizedModule
 from kvboost.model.loaders.assemble import assemble
 from kvboost.model.loaders.gguf_config import FAMILIES, architecture_settings, config_of
@@ -77,6 +73,13 @@ class GgufFile:
         self._dequantized: Counter[str] = Counter()
 
     def tokenizer(self) -> Any:
+        require_transformers(GGUF_VERSION, "loading a GGUF file")
+        from transformers.integrations.gguf.gguf_tokenizer_mapping import (
+            GGUF_PRE_TOKENIZER_SPLITS,
+            convert_gguf_tokenizer,
+            get_gguf_tokenizer,
+        )
+
         with explained(f"the tokenizer of {self.path} does not load"):
             family, parts, settings = get_gguf_tokenizer(str(self.path))
             backend = convert_gguf_tokenizer(family, parts)[0]

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
+from kvboost.model.compat import CACHE_NAME
 from kvboost.model.layers.attention import AttentionLayerSpec
 from kvboost.model.layers.replacements import patched_copy
 from kvboost.model.layers.rope import BatchedRotary
@@ -116,13 +117,16 @@ def _verify(model: Any, spec: ModelSpec, tile: int) -> None:
     sequences, end = _random_tokens(spec.vocab_size), min(FAR, spec.context_length)
     rotaries = {name: BatchedRotary(model.get_submodule(name), 0).module for name in spec.rotaries}
     reference = patched_copy(model, "eager", DummyWeights(), rotaries)[0]
-    far = {"position_ids": torch.arange(end - ROWS, end)[None], "cache": _OffsetCache(end - ROWS)}
+    far = {
+        "position_ids": torch.arange(end - ROWS, end)[None],
+        CACHE_NAME: _OffsetCache(end - ROWS),
+    }
     expected = [
         reference(input_ids=sequences[0], use_cache=False),
         reference(input_ids=sequences[1], **far),
     ]
-    past = reference(input_ids=sequences[0, :, :-1], use_cache=True).cache
-    decoded = reference(input_ids=sequences[0, :, -1:], cache=past).logits[0, -1]
+    past = getattr(reference(input_ids=sequences[0, :, :-1], use_cache=True), CACHE_NAME)
+    decoded = reference(input_ids=sequences[0, :, -1:], **{CACHE_NAME: past}).logits[0, -1]
     if not _close(decoded, expected[0].logits[0, -1]):
         raise Unsupported("its decode and prefill give different logits")
 

@@ -24,6 +24,7 @@ from kvboost.cache.spec import KVCacheSpec
 from kvboost.errors import ModelError
 from kvboost.kernels import ReferenceKernels, free_weight
 from kvboost.kernels.devices import indices
+from kvboost.model.compat import cache_name_of
 from kvboost.model.layers.attention import set_context
 from kvboost.model.layers.lora import adapter_rows_of, apply_adapters, current_adapters
 from kvboost.model.layers.patched_copy import ModelPatcher
@@ -82,9 +83,8 @@ class FallbackRunner(ModelRunner):
             context_length_of(self.config), RopeScaling.of(self.config).threshold
         )
         self.vocab_size = model.get_input_embeddings().num_embeddings
-        parameters = inspect.signature(model.forward).parameters
-        self._keeps_logits = "logits_to_keep" in parameters
-        self._cache_name = "state" if "state" in parameters else "cache"
+        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._cache_name = cache_name_of(model)
         # PyTorch's 16-bit matrix products are several times slower on most CPUs.
         dtype = dtype or ("float32" if device.type == "cpu" else None)
         self._dtype: torch.dtype = getattr(torch, dtype) if dtype else model.dtype
