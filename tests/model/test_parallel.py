@@ -1,16 +1,29 @@
+from importlib.util import find_spec
+
 import pytest
-import requests
 import torch
 from torch import nn
 
 from kvboost import ClosedError, KVBoost, OptionError
+from kvboost.extras import has_extra
 from kvboost.model.parallel.shard import shard
 from scripts.small_models import small_model
 from tests.models import assert_no_leak, text, tiny_model
-from tests.server.hosts import hosted, post
+from tests.tools import needs
+
+DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 
 
-def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, tokenizer, monkeypatch):
+def assert_a_dead_rank_ends_the_stream(engine):
+    processes = engine._client.runner._group._processes
+    next(stream := engine.stream(text(6, 20), 50, ignore_eos=True))
+    processes[1].kill()
+    with pytest.raises(ClosedError, match=r"rank . (has died|failed)"):
+        list(stream)
+    assert all(process.poll() is not None for process in processes)
+
+
+def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, tokenizer):
     tiny_model(attention_bias=True, mlp_bias=True, intermediate_size=89).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     options, results = (
@@ -18,9 +31,8 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
         [],
     )
     for ranks in (1, 2):
-        own = {"device": "cuda" if torch.cuda.device_count() > 1 else "cpu"}
-        own |= {"tensor_parallel": ranks, "disk_cache_dir": tmp_path / "kv"}
-        engine = KVBoost.from_pretrained(tmp_path, **own, **options)
+        options |= {"device": DEVICE, "tensor_parallel": ranks, "disk_cache_dir": tmp_path / "kv"}
+        engine = KVBoost.from_pretrained(tmp_path, **options)
         moved = [text(n, 9) + text(0, 200) + text(2, 20) for n in (1, 3)]
         found = [engine.generate(text(0, 200), 6) for _ in range(2)]
         found += engine.generate_batch(moved, 6)
@@ -36,18 +48,25 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
     assert [x.cached_tokens > 150 for x in results[1]] == [False, True, True, True, True]
     assert results[1][2].moved_tokens
     group = engine._client.runner._group
-    assert [x.shape[2] for x in group.all("pool", "read", [0])] == [1, 1]
+    assert [x.shape[2] for x in group.broadcast("pool", "read", [0])] == [1, 1]
+    assert_a_dead_rank_ends_the_stream(engine)
+    engine.close()
 
+
+def test_a_server_with_a_dead_rank_is_unhealthy(folder, monkeypatch):
+    needs("the server extra, with requests,", has_extra("server") and find_spec("requests"))
+    import requests
+
+    from tests.server.hosts import hosted, post
+
+    options = {"device": DEVICE, "dtype": "float32", "max_cache_bytes": "1MB"}
+    engine = KVBoost.from_pretrained(folder, tensor_parallel=2, **options)
     monkeypatch.setenv("no_proxy", "*")
     with hosted(engine) as url:
         assert post(url, prompt="Hi", max_tokens=2).status_code == 200
-        next(stream := engine.stream(text(6, 20), 50, ignore_eos=True))
-        group._processes[1].kill()
-        with pytest.raises(ClosedError, match=r"rank . (has died|failed)"):
-            list(stream)
+        assert_a_dead_rank_ends_the_stream(engine)
         assert requests.get(url + "/health").status_code == 503
         assert post(url, prompt="Hi").status_code == 503
-    assert all(each.poll() is not None for each in group._processes)
     engine.close()
 
 

@@ -1,4 +1,4 @@
-"""Loads a model, finds out what it allows, and runs rows through its own `transformers` modules."""
+"""Loads a model, probes what it supports, and runs forward passes on its `transformers` modules."""
 
 from kvboost.model.factory import make_runner
 from kvboost.model.layers.lora import Adapter, load_adapter

@@ -1,6 +1,7 @@
-"""Tensor parallelism: a process for each device, each with its own heads' weights and KV.
+"""Tensor parallelism: one worker process per device, holding the weights and KV of its heads.
 
-The engine's own process keeps all the books and makes every choice, so the ranks cannot disagree.
+The engine's process keeps the reference counts and makes every scheduling and sampling decision, so
+the ranks cannot disagree.
 """
 
 from kvboost.model.parallel.runner import ShardedRunner

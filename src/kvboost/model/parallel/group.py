@@ -1,4 +1,4 @@
-"""The ranks' processes, and the lines to them."""
+"""Starts the tensor-parallel worker processes, and makes remote calls to them."""
 
 import os
 import pickle
@@ -15,87 +15,92 @@ from typing import Any
 from kvboost.errors import ClosedError
 
 
-class Line:
-    """Between a process and its own child. Plain pickling, as PyTorch's would share memory."""
+class Channel:
+    """One end of the socket between the engine's process and a worker that it started.
+
+    Values are pickled here, because `Connection.send` would move tensors into shared memory.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.connection = Connection(descriptor)
 
     def send(self, value: object) -> None:
-        with suppress(OSError):  # the next `receive` finds that out
+        with suppress(OSError):  # the next `receive` reports a closed socket
             self.connection.send_bytes(pickle.dumps(value))
 
     def receive(self) -> Any:
-        """None if the other side is gone."""
+        """Return the next value, or None if the other process has exited."""
         try:
             return pickle.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
             return None
 
 
-class Group:
-    def __init__(self, count: int) -> None:
-        self._lines: list[Line] = []
+class WorkerGroup:
+    """The worker processes, one for each rank. They are killed on `close` or when collected."""
+
+    def __init__(self, world_size: int) -> None:
+        self._channels: list[Channel] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._lock, self._death = threading.Lock(), ""
-        self.close = weakref.finalize(self, _end, self._processes)
+        self._lock, self._failure = threading.Lock(), ""
+        self.close = weakref.finalize(self, _kill, self._processes)
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | os.environ
-        for number in range(count):
-            ours, theirs = socket.socketpair()
-            with theirs:
-                command = (
-                    "-P",
-                    "-m",
-                    "kvboost.model.parallel.worker",
-                    str(theirs.fileno()),
-                    str(number),
+        environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | os.environ
+        command = sys.executable, "-P", "-m", "kvboost.model.parallel.worker"
+        for rank in range(world_size):
+            engine_end, worker_end = socket.socketpair()
+            with worker_end:
+                descriptor = worker_end.fileno()
+                process = subprocess.Popen(
+                    [*command, str(descriptor), str(rank)], pass_fds=[descriptor], env=environment
                 )
-                self._processes.append(
-                    subprocess.Popen(
-                        [sys.executable, *command], pass_fds=[theirs.fileno()], env=settings
-                    )
-                )
-            self._lines.append(Line(ours.detach()))
+                self._processes.append(process)
+            self._channels.append(Channel(engine_end.detach()))
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._channels)
 
     @property
     def is_alive(self) -> bool:
-        return all(each.poll() is None for each in self._processes)
+        return all(process.poll() is None for process in self._processes)
 
-    def all(self, name: str, *arguments: Any) -> list[Any]:
-        return self.each(name, [arguments] * len(self))
+    def broadcast(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every `Worker` with the same arguments, and return results by rank."""
+        return self.scatter(method, [arguments] * len(self))
 
-    def each(self, name: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        """Calls a method of every `Rank`. Any failure ends them all, as they are out of step."""
+    def scatter(self, method: str, arguments_by_rank: Sequence[Sequence[Any]]) -> list[Any]:
+        """Call a method of every `Worker` with its own arguments, and return results by rank.
+
+        Any failure kills all the workers, because their collective operations no longer line up.
+        """
         with self._lock:
-            if self._death:
-                raise ClosedError(self._death)
+            if self._failure:
+                raise ClosedError(self._failure)
             try:
-                for line, own in zip(self._lines, arguments, strict=True):
-                    line.send((name, own))
-                return self._answers()
+                for channel, arguments in zip(self._channels, arguments_by_rank, strict=True):
+                    channel.send((method, arguments))
+                return self._gather()
             except BaseException as error:
-                self._death = f"the ranks have ended ({str(error) or type(error).__name__})"
+                cause = str(error) or type(error).__name__
+                self._failure = f"the tensor-parallel workers have stopped ({cause})"
                 self.close()
                 raise
 
-    def _answers(self) -> list[Any]:
-        waiting: dict[Any, int] = {line.connection: n for n, line in enumerate(self._lines)}
-        answers: list[Any] = [None] * len(self)
-        while waiting:
-            for number in map(waiting.pop, wait(list(waiting))):
-                if not (answer := self._lines[number].receive()):
-                    raise ClosedError(f"rank {number} has died; make a new engine")
-                answers[number], error = answer
+    def _gather(self) -> list[Any]:
+        """Wait for every worker's result, and raise the first error that arrives."""
+        pending: dict[Any, int] = {x.connection: rank for rank, x in enumerate(self._channels)}
+        results: list[Any] = [None] * len(self)
+        while pending:
+            for rank in map(pending.pop, wait(list(pending))):
+                if not (response := self._channels[rank].receive()):
+                    raise ClosedError(f"rank {rank} has died; create a new engine")
+                results[rank], error = response
                 if error:
                     raise error
-        return answers
+        return results
 
 
-def _end(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+def _kill(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
     for process in processes:
         process.kill()
         process.wait()

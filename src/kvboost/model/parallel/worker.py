@@ -1,4 +1,4 @@
-"""One rank's process. It does as it is told, until its connection closes."""
+"""A tensor-parallel worker process, which serves the engine's calls until its channel closes."""
 
 import signal
 import sys
@@ -15,78 +15,99 @@ from kvboost.errors import ClosedError, KVBoostError, OptionError
 from kvboost.model.factory import make_runner
 from kvboost.model.loaders.fingerprint import fingerprint
 from kvboost.model.loaders.pretrained import load_model
-from kvboost.model.parallel.group import Line
+from kvboost.model.parallel.group import Channel
 from kvboost.model.parallel.shard import check_heads, shard
 from kvboost.model.support import check_model
 from kvboost.options import Options
 from kvboost.step import Rows, RowsOutput
 
-PATIENCE = timedelta(minutes=10)  # for the other ranks, which may be slower to load
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)  # long, because other ranks may be slower to load
+RUNNER_ATTRIBUTES = (  # which `ShardedRunner` copies from rank 0
+    "config",
+    "cache_spec",
+    "context_length",
+    "vocab_size",
+    "cannot_move_reason",
+    "scaling",
+)
 
 
-class Rank:
-    def __init__(self, number: int) -> None:
-        self._number = number
+class Worker:
+    """One rank's shard of the model and of the KV pool. `WorkerGroup` calls its methods."""
 
-    def load(self, name: str, options: Options, kind: str, meeting: str, threads: int) -> Any:
-        ranks, first = options.tensor_parallel, self._number == 0
-        device = torch.device(kind, self._number) if kind == "cuda" else torch.device(kind)
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    def load(
+        self, name: str, options: Options, device_type: str, rendezvous: str, threads: int
+    ) -> Any:
+        """Join the process group through the file `rendezvous`, and load this rank's shard.
+
+        Return the runner's attributes, the model fingerprint, the generation config and any
+        warnings. Only rank 0 computes the fingerprint, and only for a persistent tier.
+        """
+        world_size = options.tensor_parallel
+        device = torch.device(f"cuda:{self._rank}" if device_type == "cuda" else device_type)
         torch.set_num_threads(threads)
-        if kind == "cuda":
+        if device_type == "cuda":
             torch.cuda.set_device(device)
-        backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
-        distributed.init_process_group(backend, f"file://{meeting}", PATIENCE, ranks, self._number)
+        backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+        distributed.init_process_group(
+            backend, f"file://{rendezvous}", COLLECTIVE_TIMEOUT, world_size, self._rank
+        )
         model = load_model(name, options)
         check_model(model)
-        kv_heads = check_heads(model.config.get_text_config(decoder=True), ranks)
-        lasts = first and (options.disk_cache_dir or options.remote_cache)
-        weights = fingerprint(model) if lasts else b""
-        shard(model, self._number, ranks)
+        kv_heads = check_heads(model.config.get_text_config(decoder=True), world_size)
+        needs_fingerprint = self._rank == 0 and (options.disk_cache_dir or options.remote_cache)
+        model_fingerprint = fingerprint(model) if needs_fingerprint else b""
+        shard(model, self._rank, world_size)
         with warnings.catch_warnings(record=True) as caught:
             self._runner = runner = make_runner(model, device, options, consume=True)
-        if not runner.batches_sequences or runner.cache_spec.kv_heads * ranks != kv_heads:
-            raise OptionError("tensor_parallel cannot serve this model: its plan splits no heads")
-        told = (
-            "config",
-            "cache_spec",
-            "context_length",
-            "vocab_size",
-            "cannot_move_reason",
-            "scaling",
-        )
-        facts = {each: getattr(runner, each) for each in told}
-        return facts, weights, model.generation_config, [str(each.message) for each in caught]
+        if not runner.batches_sequences or runner.cache_spec.kv_heads * world_size != kv_heads:
+            raise OptionError(
+                "tensor_parallel cannot serve this model, whose plan does not shard attention; "
+                "leave it out"
+            )
+        attributes = {key: getattr(runner, key) for key in RUNNER_ATTRIBUTES}
+        messages = [str(warning.message) for warning in caught]
+        return attributes, model_fingerprint, model.generation_config, messages
 
     def open_pool(self, slots: int) -> None:
         self._pool = self._runner.open_pool(slots * self._runner.cache_spec.bytes_per_token)
 
     def run(self, batch: Sequence[Rows]) -> list[RowsOutput]:
+        """Run a forward pass. All ranks have the same logits, so only rank 0 returns them."""
         outputs = self._runner.run(batch, self._pool)
-        return [RowsOutput(None if self._number else x.logits, x.scores) for x in outputs]
+        return [RowsOutput(None if self._rank else x.logits, x.scores) for x in outputs]
 
     def frequencies(self, rope_length: int) -> Any:
         return self._runner.frequencies(rope_length)
 
     def pool(self, method: str, *arguments: Any) -> Any:
+        """Call a method of this rank's `KVPool`."""
         return getattr(self._pool, method)(*arguments)
 
     def mover(self, rope_length: int, method: str, *arguments: Any) -> Any:
+        """Call a method of this rank's `KVMover`. Tensors arrive and return on the CPU."""
         device = self._pool.kv.device
-        given = (x.to(device) if isinstance(x, torch.Tensor) else x for x in arguments)
-        result = getattr(self._runner.mover(self._pool, rope_length), method)(*given)
+        on_device = (x.to(device) if isinstance(x, torch.Tensor) else x for x in arguments)
+        result = getattr(self._runner.mover(self._pool, rope_length), method)(*on_device)
         return result if result is None else result.cpu()
 
 
-def main(descriptor: int, number: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group of processes
+def main(descriptor: int, rank: int) -> None:
+    # Ctrl-C reaches the whole process group, and the engine's process handles it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.disable_progress_bar()
-    line, rank = Line(descriptor), Rank(number)
-    while order := line.receive():
+    channel, worker = Channel(descriptor), Worker(rank)
+    while call := channel.receive():
+        method, arguments = call
         try:
-            line.send((getattr(rank, order[0])(*order[1]), None))
+            channel.send((getattr(worker, method)(*arguments), None))
+        except KVBoostError as error:
+            channel.send((None, error))
         except Exception as error:
-            known = isinstance(error, KVBoostError)
-            line.send((None, error if known else ClosedError(f"rank {number} failed: {error}")))
+            channel.send((None, ClosedError(f"rank {rank} failed: {error}")))
 
 
 if __name__ == "__main__":
