@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit in each way that a user might, and runs the demo outside the checkout.
-# Each way gets a fresh environment, with the oldest torch and transformers that the package admits.
+# Each way gets a fresh environment, with the oldest torch and transformers that the package allows.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -11,7 +11,7 @@ grep -oE '"(torch|transformers)>=[0-9.]+' "$root/pyproject.toml" | sed 's/"//; s
 git clone --quiet "$root" clone
 "$root/.venv/bin/python" -m build --outdir dist clone > build.log  # the wheel is built from the sdist
 
-check() {  # a name, what to install, and the kernels that it must run on
+check() {  # takes a name, what to install, and a pattern for the kernels that it must use
     python3 -m venv "$1"
     "$1/bin/pip" install --quiet --no-compile --constraint oldest.txt "$2"
     if "$1/bin/pip" freeze | grep -iE '^(fastapi|uvicorn|ray|valkey|obstore|peft|boto3)=='; then

@@ -37,11 +37,12 @@ def run_scenarios(checkout, work, model):
     return report["scenarios"]
 
 
-def first_difference(expected, found):
-    for number, (theirs, ours) in enumerate(zip(expected, found, strict=True)):
-        for key in theirs:
-            if theirs[key] != ours[key]:
-                return f"record {number}, {key}: {theirs[key]} became {ours[key]}"
+def first_difference(expected, actual):
+    """Describe the first field in which two lists of records differ, or return None."""
+    for number, (released, current) in enumerate(zip(expected, actual, strict=True)):
+        for key in released:
+            if released[key] != current[key]:
+                return f"record {number}, {key}: {released[key]} became {current[key]}"
     return None
 
 
@@ -53,8 +54,8 @@ def main():
     with TemporaryDirectory() as release, TemporaryDirectory() as work:
         build_release(arguments.commit, release)
         expected = run_scenarios(Path(release), work, arguments.model)
-        found = run_scenarios(ROOT, work, arguments.model)
-    differences = {name: first_difference(expected[name], found[name]) for name in expected}
+        actual = run_scenarios(ROOT, work, arguments.model)
+    differences = {name: first_difference(expected[name], actual[name]) for name in expected}
     for name, difference in differences.items():
         print(f"{name}: {difference or f'{len(expected[name])} records identical'}")
     sys.exit(any(differences.values()))

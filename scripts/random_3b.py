@@ -1,4 +1,7 @@
-"""Writes a random model in Qwen2.5-3B's shapes, for a benchmark on a machine that has no hub."""
+"""Writes a random model with Qwen2.5-3B's shapes, to benchmark without access to the Hub.
+
+Run `python -m scripts.random_3b FOLDER` from the project's root.
+"""
 
 import sys
 

@@ -16,11 +16,11 @@ from kvboost import KVBoost
 from scripts.small_models import small_model
 from tests.models import byte_tokenizer, text, tiny_model
 
-REPLY = {"ignore_eos": True, "logprobs": 3}
+OUTPUT_OPTIONS = {"ignore_eos": True, "logprobs": 3}
 A, B, C = text(1, 150), text(2, 110), text(3, 130)
 SHUFFLED = text(4, 15) + C + text(5, 70) + A + B + text(6, 20)
 STRATEGIES = "auto", "selective", "cacheblend", "none"
-COUNTS = (
+COMPARED_STATS = (
     "hot_chunks cache_hits approximate_hits cache_misses exact_tokens moved_tokens "
     "repaired_tokens new_tokens evictions pauses free_slots cached_slots pinned_slots snapshots"
 )
@@ -28,8 +28,10 @@ COUNTS = (
 
 def cold(start, _):
     engine = start(max_step_tokens=64)
-    yield engine.generate(A + B, 8, "baseline", prompt_logprobs=1, **REPLY)
-    yield engine.generate(A, 8, do_sample=True, seed=1, top_p=0.9, presence_penalty=0.5, **REPLY)
+    yield engine.generate(A + B, 8, "baseline", prompt_logprobs=1, **OUTPUT_OPTIONS)
+    yield engine.generate(
+        A, 8, do_sample=True, seed=1, top_p=0.9, presence_penalty=0.5, **OUTPUT_OPTIONS
+    )
     yield engine.generate(B, 12, json_schema={"type": "array", "minItems": 2}, logprobs=0)
     yield engine
 
@@ -38,7 +40,7 @@ def exact(start, _):
     engine = start()
     engine.warm(A + B)
     for prompt in (A + B, A + C, A[:70] + C, A + B + C):
-        yield (result := engine.generate(prompt, 6, "prefix_cache", **REPLY))
+        yield (result := engine.generate(prompt, 6, "prefix_cache", **OUTPUT_OPTIONS))
         assert result.exact
         assert result.cached_tokens
     yield engine
@@ -49,9 +51,9 @@ def moved(start, _):
         engine = start(recompute_strategy=strategy, max_step_tokens=48)
         engine.warm(A + B + C)
         yield engine.explain(SHUFFLED)
-        yield (result := engine.generate(SHUFFLED, 6, **REPLY))
+        yield (result := engine.generate(SHUFFLED, 6, **OUTPUT_OPTIONS))
         assert result.moved_tokens
-        yield engine.generate(SHUFFLED + result.token_ids + text(7, 9), 6, **REPLY)
+        yield engine.generate(SHUFFLED + result.token_ids + text(7, 9), 6, **OUTPUT_OPTIONS)
         yield engine
 
 
@@ -59,7 +61,7 @@ def batched(start, _):
     engine = start(max_step_tokens=96)
     engine.warm(A + B)
     prompts = [A + C, A + C + text(8, 5), SHUFFLED, text(9, 7), text(10, 9) + B + A + text(11, 20)]
-    yield from engine.generate_batch(prompts, 8, **REPLY)
+    yield from engine.generate_batch(prompts, 8, **OUTPUT_OPTIONS)
     yield engine
 
 
@@ -67,32 +69,32 @@ def preempted(start, _):
     engine = start(slots=520, chunk_size=32)
     engine.warm(B)
     prompts = [text(12, 50), text(13, 9) + B + text(14, 20), text(15, 50)]
-    yield from engine.generate_batch(prompts, 170, do_sample=True, seed=2, **REPLY)
+    yield from engine.generate_batch(prompts, 170, do_sample=True, seed=2, **OUTPUT_OPTIONS)
     assert engine.cache_stats()["pauses"]
     yield engine
 
 
 def speculative(start, _):
     engine = start(speculation="lookup")
-    for _ in range(2):  # the second reply is proposed from the first
-        yield engine.generate(text(16, 20) * 4, 60, **REPLY)
+    for _ in range(2):  # the second output is drafted from the first
+        yield engine.generate(text(16, 20) * 4, 60, **OUTPUT_OPTIONS)
     assert engine.cache_stats()["accepted_tokens"]
 
 
 def crowded(start, _):
-    """Random batches in a pool so small that admission, eviction and moves compete for slots."""
+    """Run random batches in a small pool, so that admission, eviction and moves compete."""
     for seed, options in enumerate([{}, {"kv_cache_bits": 8}, {"eviction": "lru"}]):
-        chance, engine = random.Random(seed), start(slots=450, chunk_size=32, **options)
+        rng, engine = random.Random(seed), start(slots=450, chunk_size=32, **options)
         engine.warm(text(20, 40), pin=True)
         for _ in range(5):
-            pieces = [chance.sample(range(20, 27), chance.randint(1, 3)) for _ in range(4)]
-            prompts = [[token for n in each for token in text(n, 60)] for each in pieces]
-            yield from engine.generate_batch(prompts, chance.choice([2, 2, 90]), **REPLY)
+            seed_lists = [rng.sample(range(20, 27), rng.randint(1, 3)) for _ in range(4)]
+            prompts = [[token for n in seeds for token in text(n, 60)] for seeds in seed_lists]
+            yield from engine.generate_batch(prompts, rng.choice([2, 2, 90]), **OUTPUT_OPTIONS)
             yield engine
 
 
 def disk(start, work):
-    """The first process to run, which is the release's, writes the cache. Each reads a copy."""
+    """Hit in a copy of a disk cache. The release's process runs first, so it writes the cache."""
     for bits in (16, 8):
         written, copy = work / f"written-{bits}", work / "copy"
         if not written.exists():
@@ -102,17 +104,17 @@ def disk(start, work):
         shutil.copytree(written, copy)
         with start(disk_cache_dir=copy, kv_cache_bits=bits) as engine:
             for prompt, salt in ((A + B + text(17, 9), None), (B + A, "tenant"), (SHUFFLED, None)):
-                yield (result := engine.generate(prompt, 4, cache_salt=salt, **REPLY))
+                yield (result := engine.generate(prompt, 4, cache_salt=salt, **OUTPUT_OPTIONS))
                 assert result.cached_tokens >= len(B)
         shutil.rmtree(copy)
 
 
 def hybrid(*_):
-    """A model with recurrent state, which runs on the Hugging Face fallback."""
+    """Run a model with recurrent state, which uses the Hugging Face fallback."""
     options = {"strict": False, "max_cache_bytes": "20MB", "chunk_size": 64}
     engine = KVBoost(small_model("lfm2"), byte_tokenizer(), **options)
     for batch in ([A], [A + B, A[:140] + C]):
-        yield from engine.generate_batch(batch, 5, **REPLY)
+        yield from engine.generate_batch(batch, 5, **OUTPUT_OPTIONS)
     assert engine.cache_stats()["exact_tokens"]
     yield engine
 
@@ -121,8 +123,9 @@ SCENARIOS = cold, exact, moved, batched, preempted, speculative, crowded, disk, 
 
 
 def record_of(value):
+    """Return the fields of a result, or an engine's statistics, that must match the release."""
     if isinstance(value, KVBoost):
-        return {name: value.cache_stats()[name] for name in COUNTS.split()}
+        return {name: value.cache_stats()[name] for name in COMPARED_STATS.split()}
     record = {"spans": [(str(x.kind), x.start, x.end) for x in value.spans], "exact": value.exact}
     if isinstance(value, kvboost.GenerationResult):
         logprobs = repr([(x.logprob, x.top) for x in value.logprobs + value.prompt_logprobs])

@@ -1,4 +1,4 @@
-"""A small random model of any causal architecture, shrunk from the defaults of its config."""
+"""Builds a small random model of any causal architecture, by shrinking its default config."""
 
 from copy import deepcopy
 from dataclasses import fields
@@ -8,7 +8,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 BOS, EOS, VOCABULARY = 256, 257, 258
-LAYERS, WINDOW, MOST_PARAMETERS = 4, 48, 5_000_000
+LAYERS, WINDOW, MAX_PARAMETERS = 4, 48, 5_000_000
 DEPTHS = """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks
     num_decoder_layers num_encoder_layers"""
 NAMES_BY_SIZE = {
@@ -43,13 +43,13 @@ NAMES_BY_SIZE = {
 SIZES = {name: size for size, names in NAMES_BY_SIZE.items() for name in names.split()}
 SIZES |= dict.fromkeys(DEPTHS.split(), LAYERS)
 # Some models fail on their own default of None for these.
-NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok")
+ALWAYS_SET = ("head_dim", "num_key_value_heads", "num_experts_per_tok")
 
 HYBRID = ["linear_attention", "full_attention"] * 2
 SLIDING = ["sliding_attention", "full_attention"] * 2
 ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 INDEXER = {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 16}
-# Keyed by the model type of a config or of a sub-config.
+# The keys are the `model_type` of a config or of a sub-config.
 # fmt: off
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -95,12 +95,15 @@ OVERRIDES: dict[str, dict[str, Any]] = {
 
 
 def small_model(model_type: str) -> PreTrainedModel:
-    """Its weights are seeded, and large enough that a wrong position, mask or state shows."""
+    """Return a small model of this architecture.
+
+    Its weights are seeded, and large enough that a wrong position, mask or state is visible.
+    """
     config = small_config(CONFIG_MAPPING[model_type]())
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(deepcopy(config), **options).num_parameters()
-    if size > MOST_PARAMETERS:
+    if size > MAX_PARAMETERS:
         raise ValueError(f"{model_type} keeps {size:,} parameters: shrink it in OVERRIDES.")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
@@ -116,7 +119,7 @@ def small_model(model_type: str) -> PreTrainedModel:
 
 
 def small_config(default: PreTrainedConfig) -> PreTrainedConfig:
-    """Built anew, so that the config derives its dependent sizes from the small ones."""
+    """Return a shrunken config. It is constructed anew, so that derived sizes follow."""
     values = vars(default)
     depth = next((values[name] for name in DEPTHS.split() if values.get(name)), 0)
     per_layer = {
@@ -131,7 +134,7 @@ def small_config(default: PreTrainedConfig) -> PreTrainedConfig:
         value = values.get(default.attribute_map.get(name, name))
         if isinstance(value, PreTrainedConfig):
             settings[name] = small_config(value)
-        elif name in SIZES and (value or name in NEEDED):
+        elif name in SIZES and (value or name in ALWAYS_SET):
             settings[name] = 1 if value == 1 else SIZES[name]
         elif name in per_layer:
             settings[name] = [value[layer] for layer in kept]
@@ -147,13 +150,13 @@ def small_config(default: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def layers_of_every_kind(per_layer: dict[str, Any]) -> list[int]:
-    """The first layer of each kind, then the earliest of the others."""
+    """Return the layers to keep: the first of each kind, then the earliest of the others."""
     kinds = list(zip(*per_layer.values(), strict=True))
     return sorted(sorted(range(len(kinds)), key=lambda n: kinds[n] in kinds[:n])[:LAYERS])
 
 
 def special_id(name: str, default: Any) -> int:
-    """Outside 20..255, which are the ids of ordinary text."""
+    """Return an id for a special token outside 20..255, which the tests use for ordinary text."""
     if "bos" in name or "eos" in name:
         return BOS if "bos" in name else EOS
     if default in range(20):
