@@ -3,9 +3,9 @@ import os
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import settings
 
 from kvboost import ClosedError, KVBoost
 from kvboost.cli import main
@@ -14,8 +14,11 @@ from kvboost.model import ModelRunner
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
 from tests.servers import S3, Valkey
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # `make test-gpu` needs no test tool but pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

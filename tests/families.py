@@ -1,12 +1,14 @@
 """What must hold for a model of any family, with the stock model as the oracle."""
 
+import re
 from dataclasses import replace
 from statistics import median
 
 import numpy as np
+import pytest
 import torch
 
-from kvboost import GenerationMode
+from kvboost import GenerationMode, OptionError
 from kvboost.api.audit import run_untracked
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
@@ -92,3 +94,10 @@ def check_rotation(runner, tolerance, rope_length=0, new=41):
     layers = slice(None if pool.kv.dtype == torch.float32 else 1)
     assert (moved - fresh)[layers].abs().max() < tolerance * fresh.abs().max()
     assert (original - fresh)[:, 0].abs().max() > 0.1 * fresh[:, 0].abs().max()
+
+
+def least_budget(serve, model, **options):
+    """Return the smallest `weight_budget` that the engine accepts for this model."""
+    with pytest.raises(OptionError, match="two buffers of one layer") as refusal:
+        serve(model, weight_budget=1, **options)
+    return int(re.search(r"take ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))

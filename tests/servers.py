@@ -10,8 +10,6 @@ import time
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
-from valkey import Valkey as Client
-
 from tests.tools import needs
 
 HOST, PASSWORD = "127.0.0.1", "dummy-secret"
@@ -79,7 +77,9 @@ class Valkey(Server):
         return [program, *place, "--save", "", "--requirepass", PASSWORD]
 
     def client(self):
-        return Client.from_url(self.url)
+        import valkey  # here, so that tests without a server run without the package
+
+        return valkey.Valkey.from_url(self.url)
 
     def empty(self):
         self.client().flushall()

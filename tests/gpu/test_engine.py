@@ -5,8 +5,7 @@ from kvboost import KVBoost
 from kvboost.model import ModelRunner
 from tests.awq_files import write_awq
 from tests.bounds import assert_logits_within_rounding
-from tests.families import stock
-from tests.model.test_streaming import least_budget
+from tests.families import least_budget, stock
 from tests.models import text, tiny_model
 
 SMALL = {"num_hidden_layers": 2, "num_key_value_heads": 1, "intermediate_size": 96}

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 
@@ -8,7 +6,7 @@ from kvboost.model.layers.replacements import linears_of
 from kvboost.model.offload import streaming
 from scripts.small_models import small_model
 from tests.adapters import save_adapter
-from tests.families import check_family
+from tests.families import check_family, least_budget
 from tests.model.test_adapters import mixed
 from tests.models import text, tiny_model
 
@@ -21,12 +19,6 @@ def transport(request, monkeypatch):
             "kvboost.model.factory.transport_for",
             lambda device, size, _: streaming.HostTransport(device, size),
         )
-
-
-def least_budget(serve, model, **options):
-    with pytest.raises(OptionError, match="two buffers of one layer") as refusal:
-        serve(model, weight_budget=1, **options)
-    return int(re.search(r"take ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
 
 
 @pytest.mark.parametrize("strategy", ["auto", "cacheblend"])
