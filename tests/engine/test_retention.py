@@ -6,6 +6,7 @@ import torch
 from kvboost import BudgetError, OptionError
 from kvboost.cache.manager import RESERVE
 from kvboost.model import ModelRunner
+from kvboost.model.compat import CACHE_NAME
 from kvboost.options import Generation
 from tests.models import assert_as_stock, text
 
@@ -79,7 +80,7 @@ def test_importance_evicts_the_largest_keys_first(serve, model):
     texts = [[token] * 16 for token in range(30, 36)]
 
     def norm(tokens):
-        layers = model(torch.tensor([tokens])).cache.layers
+        layers = model(torch.tensor([tokens]))[CACHE_NAME].layers
         return torch.stack([layer.keys for layer in layers]).norm(dim=-1).mean()
 
     engine = serve(eviction="importance", max_chunks=5)

@@ -5,6 +5,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvboost import TokenKind
 from kvboost.kernels import ReferenceKernels
+from kvboost.model.compat import CACHE_NAME
 from tests.engine.test_moved import HEADER, QUESTION, A, B, positions
 from tests.models import assert_as_stock, tiny_model
 
@@ -13,7 +14,7 @@ PROMPT = [*HEADER, *B, *A, *QUESTION]
 
 def second_layer_values(model, tokens):
     with torch.inference_mode():
-        return model(torch.tensor([tokens])).cache.layers[1].values[0]
+        return model(torch.tensor([tokens]))[CACHE_NAME].layers[1].values[0]
 
 
 @pytest.mark.parametrize(("dtype", "slack"), [("float32", 0), (None, 2)])
@@ -68,7 +69,7 @@ def test_unrepaired_kv_gains_the_mean_drift_of_its_spans_repaired_rows(serve, mo
 
     def read(tokens, first_position):
         places = torch.arange(len(tokens))[None] + first_position
-        layer = model(torch.tensor([tokens]), position_ids=places).cache.layers[1]
+        layer = model(torch.tensor([tokens]), position_ids=places)[CACHE_NAME].layers[1]
         return torch.cat([layer.keys, layer.values])
 
     def turned(kv, places):

@@ -11,6 +11,7 @@ from transformers import DynamicCache, StaticCache
 
 from kvboost.bench.speed.engines import EngineUnderTest, Run
 from kvboost.bench.speed.workloads import Workload
+from kvboost.model.compat import CACHE_NAME
 
 # A prefix under this share of the prompt only slows `transformers`, which then needs a mask.
 USEFUL_PREFIX = 0.05
@@ -62,7 +63,7 @@ class Transformers:
     @torch.inference_mode()
     def run(self, workload: Workload) -> Run:
         ids = self._ids(workload.prompts)
-        step = {"cache": self._cache, "use_cache": self.caches, "logits_to_keep": 1}
+        step = {CACHE_NAME: self._cache, "use_cache": self.caches, "logits_to_keep": 1}
         logits = self._model(ids[:, self._cached :], **step).logits
         first, tokens = logits[0, -1].float().cpu(), logits.argmax(-1)
         first_at = time.perf_counter()
@@ -84,7 +85,7 @@ def transformers_peers(models: list[Any], tokenizer: Any) -> list[EngineUnderTes
     @functools.cache
     def prefill(text: str) -> list[tuple[Tensor, Tensor]]:
         ids, cache = torch.tensor([tokenizer.encode(text)]), DynamicCache()
-        models[-1](ids.to(models[-1].device), cache=cache, logits_to_keep=1)
+        models[-1](ids.to(models[-1].device), logits_to_keep=1, **{CACHE_NAME: cache})
         layers: list[Any] = cache.layers
         return [(layer.keys, layer.values) for layer in layers]
 
