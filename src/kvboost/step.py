@@ -43,7 +43,7 @@ class ScheduledSequence:
 
     request_id: int
     num_rows: int  # without draft tokens
-    rows: tuple["Rows", ...]  # two entries if only some of the rows exit early
+    row_groups: tuple["Rows", ...]  # two entries if only some of the rows exit early
     sampling: "SamplingTask | None" = None
 
 
@@ -57,7 +57,7 @@ class Rows:
     logit_rows: int  # how many of the last rows need logits
     early_exit: bool = False  # stop at the second layer's KV, and report how much it changed
     adapter: "Adapter | None" = None
-    rope_length: int = 0  # see `RopeScaling.rope_length`
+    rope_length: int = 0  # the length that RoPE is scaled for, or 0 if it is unscaled
     state: "RunnerState | None" = None  # from this sequence's previous `RowsOutput`
     snapshot: "Snapshot | None" = None  # the recurrent state to start from, if `state` is None
 

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -53,3 +54,16 @@ def test_errors_reach_the_coroutine(serve):
         asyncio.run(engine.agenerate(""))
     with pytest.raises(ClosedError):
         asyncio.run(engine.agenerate([1], 1000, ignore_eos=True, on_token=lambda _: engine.close()))
+
+
+def test_a_stream_that_starts_after_close_starts_no_engine_thread(serve):
+    engine = serve()
+    stream, before = engine.astream("a", 5), set(threading.enumerate())
+    engine.close()
+
+    async def read():
+        return [piece async for piece in stream]
+
+    with pytest.raises(ClosedError):
+        asyncio.run(read())
+    assert not set(threading.enumerate()) - before

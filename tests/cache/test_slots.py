@@ -10,8 +10,8 @@ def test_a_slot_is_free_exactly_when_nothing_holds_it(actions):
     slots, held = SlotAllocator(20), []
     for action, number in actions:
         in_use = {slot for each in held for slot in each}
-        assert slots.free == 20 - len(in_use)
-        if action == "take" and number <= slots.free:
+        assert slots.num_free == 20 - len(in_use)
+        if action == "take" and number <= slots.num_free:
             held.append(slots.take(number))
             assert len(set(held[-1]) - in_use) == number
         elif action == "share" and held:

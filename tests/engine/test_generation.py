@@ -103,6 +103,20 @@ def test_a_closed_engine_says_so(model, tokenizer):
             call()
 
 
+def test_a_sampler_that_cannot_start_fails_only_its_own_request(model, tokenizer, monkeypatch):
+    def fail(penalty):
+        raise MemoryError
+
+    monkeypatch.setattr("kvboost.sampling.sampler.RepetitionPenaltyLogitsProcessor", fail)
+    with KVBoost(model, tokenizer) as engine:
+        bystander = engine.stream(text(0, 50), 20, ignore_eos=True)
+        next(bystander)
+        with pytest.raises(MemoryError):
+            engine.generate("a", repetition_penalty=2)
+        list(bystander)
+        assert bystander.result.generated_tokens == 20
+
+
 def test_a_special_token_can_be_a_stop_string(serve_real):
     result = serve_real(dtype=None).generate(CHAT, stop="<|im_end|>", ignore_eos=True)
     assert (result.token_ids[-1], result.finish_reason) == (2, "stop")

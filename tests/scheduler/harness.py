@@ -88,7 +88,7 @@ class Harness:
         return [[each.num_rows for each in plan.batch] for plan in self.plans if plan.batch]
 
     def _compute(self, scheduled):
-        for rows in scheduled.rows:
+        for rows in scheduled.row_groups:
             self.memory[rows.segment.table[rows.segment.index]] = rows.tokens
         segment = rows.segment
         if task := scheduled.sampling:

@@ -131,7 +131,7 @@ def test_an_externally_sampled_sequence_runs_only_when_it_has_a_token():
     harness.step()
     assert harness.step().is_empty
     harness.scheduler.supply_token(sequence, 5)
-    assert harness.step().batch[0].rows[0].tokens.tolist() == [5]
+    assert harness.step().batch[0].row_groups[0].tokens.tolist() == [5]
     assert len(sequence.output.unsampled_logits) == 2
 
 
@@ -177,7 +177,7 @@ def serve_random_traffic(seed):
                 harness.scheduler.fail(plan, MemoryError(), out_of_memory=True)
             else:
                 harness.execute(plan)
-            assert sum(len(rows.tokens) for each in plan.batch for rows in each.rows) <= 48
+            assert sum(len(rows.tokens) for each in plan.batch for rows in each.row_groups) <= 48
             running = harness.scheduler.running.values()
             assert all(len(x.slots) <= len(x.tokens) for x in running)  # no draft keeps a slot
         if chance.random() < 0.15:

@@ -85,7 +85,7 @@ def run_untracked(
     """Run one request that counts in no statistics, and is neither healed nor audited."""
     entered = time.perf_counter()
     sequence = client.inputs.for_generation(
-        prompt, generation, tenant=namespace, repair_options=options, in_stats=False
+        prompt, generation, tenant=namespace, repair_options=options, is_user_request=False
     )
     client.run([sequence])
     return sequence.output.result(entered)

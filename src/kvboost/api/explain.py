@@ -26,17 +26,17 @@ def explain(client: EngineClient, dry_run: Sequence) -> Explanation:
         with client.between_steps() as core:
             fork = _fork(core.cache.index, dry_run, tokenizer)
             matches = core.cache.moved_matches(lookup, len(find_prefix(core.cache, lookup)))
-    moved = output.count(TokenKind.MOVED) - output.unlocated_repairs
+    moved = output.count(TokenKind.MOVED) - output.num_repairs_not_chosen
     cached = output.count(TokenKind.EXACT) + moved
     return Explanation(
         prompt_tokens=len(lookup.tokens),
         cached_tokens=cached,
         kv_reuse_ratio=cached / len(lookup.tokens),
         moved_tokens=moved,
-        repaired_tokens=output.count(TokenKind.REPAIRED) + output.unlocated_repairs,
+        repaired_tokens=output.count(TokenKind.REPAIRED) + output.num_repairs_not_chosen,
         exact=output.is_exact,
         fork=fork,
-        repairs_located=not output.unlocated_repairs,
+        repairs_located=not output.num_repairs_not_chosen,
         spans=output.spans,
         texts=_span_texts(tokenizer, lookup.tokens, output.spans),
         declined_tokens=sum(_count_in(match, output, TokenKind.NEW) for match in matches),
@@ -72,7 +72,9 @@ def _fork(index: Index, dry_run: Sequence, tokenizer: Any) -> Fork | None:
             ).any():  # a chat template cannot be reordered
                 return fork
             gained, reused = match.end - match.start, _count_in(match, output, TokenKind.MOVED)
-            unlocated = output.unlocated_repairs * reused // max(1, output.count(TokenKind.MOVED))
+            unlocated = (
+                output.num_repairs_not_chosen * reused // max(1, output.count(TokenKind.MOVED))
+            )
             saved = gained - reused + unlocated
             return replace(fork, exact_if_moved_to_end=gained, rows_saved_if_moved_to_end=saved)
     cached = index.text_around(prefix.chunks[-1]) if at else None

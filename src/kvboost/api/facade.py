@@ -277,7 +277,7 @@ class KVBoost:
         self._client.set_adapter(name, adapter)
 
     def unload_adapter(self, name: str) -> None:
-        """Remove an adapter and its cached KV. Requests that are using it are not affected."""
+        """Remove an adapter and its KV in the pool. Requests that are using it are not affected."""
         if name not in self.adapters:
             raise OptionError(f"no adapter {checks.shown(name)} is loaded")
         self._client.set_adapter(name, None)

@@ -6,6 +6,7 @@ of recurrent state, and a quantized record that the host tier keeps in the pool.
 pool for as long as a chunk holds it, and evicting that chunk is what frees it.
 """
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,11 +16,22 @@ from typing import Any
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import Change, Chunk, Chunker, ComputedKV, Index, Match, Namespace, Prefix
+from kvboost.cache.index import (
+    Change,
+    Chunk,
+    Chunker,
+    ChunkRange,
+    ComputedKV,
+    Index,
+    Match,
+    Namespace,
+    Prefix,
+)
 from kvboost.cache.retention import Retention, RetentionTracker
 from kvboost.cache.slots import SlotAllocator
 from kvboost.cache.snapshots import SnapshotTable, StoredSnapshot
-from kvboost.cache.storage import HostKV, KVStorage, Loss
+from kvboost.cache.storage import HostKV, KVStorage, QuantState
+from kvboost.cache.store.tier_client import LoadedRecord
 from kvboost.cache.store.tiered import TieredStore
 from kvboost.errors import BudgetError
 from kvboost.options import Eviction, Generation, Options
@@ -49,7 +61,7 @@ class SlotTable:
 
     slots: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     move_sources: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # held until copied
-    loss: Loss = Loss.NONE  # of the KV that the sequence will compute
+    quant_state: QuantState = QuantState.NONE  # of the KV that the sequence will compute
 
 
 class KVCacheManager:
@@ -65,7 +77,7 @@ class KVCacheManager:
     ) -> None:
         self.storage, self.needs_snapshots = storage, needs_snapshots
         self.num_slots, self._max_chunks = storage.num_slots, options.max_chunks
-        self.loss = np.zeros(self.num_slots, np.uint8)  # each slot's `Loss`
+        self.quant_state = np.zeros(self.num_slots, np.uint8)  # each slot's `QuantState`
         self._evictions = 0
         self._start_empty(Index(chunker, options.eviction))
         self.tiers = open_tiers(self) if open_tiers else TieredStore.empty(storage)
@@ -80,7 +92,7 @@ class KVCacheManager:
 
     @property
     def num_free(self) -> int:
-        return self._allocator.free
+        return self._allocator.num_free
 
     @property
     def pinned_slots(self) -> Ints:
@@ -88,7 +100,7 @@ class KVCacheManager:
         text = self._retention.pinned_slots
         if not self.needs_snapshots:
             return text
-        return np.concatenate([text, *self._snapshots.slots_anchored_in(text)])
+        return np.concatenate([text, *self._snapshots.slots_ending_in(text)])
 
     def exact_prefix(self, lookup: Lookup) -> Prefix:
         return self.index.exact_prefix(lookup.namespace, lookup.tokens, lookup.offset)
@@ -108,10 +120,12 @@ class KVCacheManager:
 
     # The slots of running sequences.
 
-    def open_table(self, prefix: Ints, move_sources: Ints | None, loss: Loss) -> SlotTable:
+    def open_table(
+        self, prefix: Ints, move_sources: Ints | None, quant_state: QuantState
+    ) -> SlotTable:
         """Start a table that shares the cached `prefix`, and protect the sources of its move."""
         table = SlotTable(
-            prefix, prefix[:0] if move_sources is None else np.unique(move_sources), loss
+            prefix, prefix[:0] if move_sources is None else np.unique(move_sources), quant_state
         )
         self._allocator.share(table.move_sources)
         self._allocator.share(table.slots)
@@ -121,7 +135,7 @@ class KVCacheManager:
     def extend(self, table: SlotTable, count: int) -> None:
         """Append `count` fresh slots, evicting if need be. The caller has checked that they fit."""
         self.make_room(count)
-        table.slots = np.concatenate([table.slots, self._take(count, table.loss)])
+        table.slots = np.concatenate([table.slots, self._take(count, table.quant_state)])
 
     def truncate(self, table: SlotTable, length: int) -> None:
         if length < len(table.slots):
@@ -151,8 +165,8 @@ class KVCacheManager:
         change = self.index.insert(kv)
         if self.needs_snapshots:
             cached = self.index.exact_prefix(kv.namespace, kv.tokens)
-            self._snapshots.reanchor(kv.slots, cached.slots)
-        self.count_references(change)
+            self._snapshots.move_to_cached(kv.slots, cached.slots)
+        self._apply_index_change(change)
         if keep:
             for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
@@ -171,41 +185,49 @@ class KVCacheManager:
             )
         return sum(chunk in self.index for chunk in change.added)
 
-    def count_references(self, change: Change) -> None:
-        """Update the reference counts after an insertion into the index."""
-        for chunk in change.added:
-            self._allocator.share(chunk.slots)
-            self._retention.track(chunk)
-            if self.index.eviction is Eviction.IMPORTANCE:
-                chunk.key_norm = self.storage.key_norm(chunk.slots)
-                self.index.renew([chunk])
-        for slots in change.released:
-            self._release(slots)
+    def store_loaded_prefix(
+        self, lookup: Lookup, prefix: Ints, parts: list[HostKV], expires: float
+    ) -> Ints:
+        """Cache KV from a tier that continues an exact prefix, and return the longer prefix."""
+        with self._holding_loaded(parts) as fresh:
+            slots = np.concatenate([prefix, fresh])
+            tokens, copied = lookup.tokens[: len(slots)], np.zeros(len(slots), np.bool_)
+            change = self.index.insert(
+                ComputedKV(
+                    lookup.namespace, tokens, slots, len(slots), copied, offset=lookup.offset
+                )
+            )
+            for chunk in change.added:
+                if chunk.slots[-1] in fresh:
+                    self._mark_loaded(chunk, expires)
+            self._apply_index_change(change)
+        return self.index.exact_prefix(lookup.namespace, tokens, lookup.offset).slots
 
-    @contextmanager
-    def holding_loaded(self, parts: Sequence[HostKV]) -> Iterator[Ints]:
-        """Write KV from a tier into free slots, and hold them while the block indexes them."""
-        loss = Loss.QUANTIZED if self.tiers.codec.lossy else Loss.NONE
-        taken = [self._take(kv.shape[3], loss) for kv in parts]
-        for slots, kv in zip(taken, parts, strict=True):
-            self.storage.write(slots, kv)
-        yield (slots := np.concatenate(taken))
-        self._release(slots)
+    def store_loaded_chunk(self, namespace: Namespace, loaded: LoadedRecord) -> None:
+        """Cache one record from a tier, as a source of moved text."""
+        with self._holding_loaded([loaded.kv]) as fresh:
+            chunk = loaded.header.chunk(namespace, fresh)
+            self._mark_loaded(chunk, loaded.header.expires)
+            self._apply_index_change(self.index.insert_loaded(chunk))
 
-    def save_snapshot(self, anchor: int, snapshot: Snapshot) -> None:
-        """Cache the state after the token in slot `anchor`, unless it would take half the pool."""
+    def record_hit(self, prefix: Prefix, moved: Sequence[ChunkRange]) -> None:
+        """Raise the eviction priority of the chunks that a request reuses."""
+        self.index.record_hit(prefix.chunks, moved)
+
+    def save_snapshot(self, last_slot: int, snapshot: Snapshot) -> None:
+        """Cache the state after the token in `last_slot`, unless it would take half the pool."""
         size = len(snapshot.data)
         count = -(-size // self.storage.spec.bytes_per_token)
         if 2 * count > self.num_slots:
             return
         self.make_room(count)
-        if anchor not in self._snapshots and count <= self.num_free:
+        if last_slot not in self._snapshots and count <= self.num_free:
             slots = self._take(count)
             self.storage.write_state(slots, snapshot.data)
-            self._snapshots.add(anchor, StoredSnapshot(snapshot.structure, slots, size))
+            self._snapshots.add(last_slot, StoredSnapshot(snapshot.structure, slots, size))
 
-    def load_snapshot(self, anchor: int) -> Snapshot:
-        stored = self._snapshots.use(anchor)
+    def load_snapshot(self, last_slot: int) -> Snapshot:
+        stored = self._snapshots.use(last_slot)
         return Snapshot(stored.structure, self.storage.read_state(stored.slots, stored.size))
 
     def lend(self, count: int) -> Ints | None:
@@ -224,13 +246,13 @@ class KVCacheManager:
         """Replace a namespace's KV by what a lossy tier would return, to measure that loss."""
         codec = self.tiers.codec
         for chunk in self.index if codec.lossy else ():
-            intact = self.loss[chunk.slots] != Loss.QUANTIZED
+            intact = self.quant_state[chunk.slots] != QuantState.QUANTIZED
             if chunk.namespace == namespace and intact.any():
                 self._before_overwrite(chunk.slots)
                 data = memoryview(codec.encode(self.storage.read(chunk.slots), chunk.position))
                 kv = codec.decode(data, len(chunk.slots), chunk.position)
                 self.storage.write(chunk.slots[intact], kv[:, :, :, intact])
-                self.loss[chunk.slots] = Loss.QUANTIZED
+                self.quant_state[chunk.slots] = QuantState.QUANTIZED
 
     # Eviction.
 
@@ -275,7 +297,7 @@ class KVCacheManager:
     def shrink(self, count: int, protect: Sequence[Ints] = ()) -> None:
         """Evict `count` more slots, and give the memory of all free slots back to the system."""
         self.make_room(self.num_free + count, protect, demote=False)
-        free = self._allocator.freed()
+        free = self._allocator.recycled_slots()
         if self.storage.free_host_memory() is not None:  # only host memory loses its contents
             self._before_overwrite(free)
         self.storage.release_memory(free)
@@ -331,6 +353,33 @@ class KVCacheManager:
             **self.tiers.stats(),
         }
 
+    def _apply_index_change(self, change: Change) -> None:
+        """Update the reference counts after an insertion into the index."""
+        for chunk in change.added:
+            self._allocator.share(chunk.slots)
+            self._retention.track(chunk)
+            if self.index.eviction is Eviction.IMPORTANCE:
+                chunk.key_norm = self.storage.key_norm(chunk.slots)
+                self.index.refresh_priority([chunk])
+        for slots in change.released:
+            self._release(slots)
+
+    @contextmanager
+    def _holding_loaded(self, parts: Sequence[HostKV]) -> Iterator[Ints]:
+        """Write KV from a tier into free slots, and hold them until the index has them."""
+        quant_state = QuantState.QUANTIZED if self.tiers.codec.lossy else QuantState.NONE
+        taken = [self._take(kv.shape[3], quant_state) for kv in parts]
+        for slots, kv in zip(taken, parts, strict=True):
+            self.storage.write(slots, kv)
+        yield (slots := np.concatenate(taken))
+        self._release(slots)
+
+    def _mark_loaded(self, chunk: Chunk, expires: float) -> None:
+        # Sealing keeps expiring or quantized KV out of newer chunks, which can then be stored too.
+        chunk.expires = expires
+        if expires < math.inf or self.tiers.codec.lossy:
+            chunk.seal()
+
     def _victims(self) -> Generator[Chunk, None, None]:
         """Yield chunks in eviction order. Those under `keep_tokens` go last, up to half a pool."""
         now, spared = time.time(), 0
@@ -356,15 +405,15 @@ class KVCacheManager:
 
     # Every slot is handed out and freed here.
 
-    def _take(self, count: int, loss: Loss = Loss.NONE) -> Ints:
+    def _take(self, count: int, quant_state: QuantState = QuantState.NONE) -> Ints:
         slots = self._allocator.take(count)
         self._before_overwrite(slots)
-        self.loss[slots] = loss
+        self.quant_state[slots] = quant_state
         return slots
 
     def _release(self, slots: Ints) -> None:
-        """Drop one reference to each slot. A snapshot goes when its anchor is freed."""
-        for snapshot in self._snapshots.pop_anchored_in(self._allocator.release(slots)):
+        """Drop one reference to each slot. A snapshot goes when its last slot is freed."""
+        for snapshot in self._snapshots.pop_ending_in(self._allocator.release(slots)):
             self._release(snapshot.slots)
 
     def _before_overwrite(self, slots: Ints) -> None:

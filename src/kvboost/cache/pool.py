@@ -16,9 +16,9 @@ from kvboost.kernels.spill import SpillFile
 
 
 class KVPool:
-    """A `KVStorage` with as many slots as `budget` bytes hold. A slot holds one token's KV.
+    """A `KVStorage` with as many slots as fit in `total_bytes`. A slot holds one token's KV.
 
-    On a CPU, a slot takes memory only once it is written. With `kv_budget`, only that many bytes
+    On a CPU, a slot takes memory only once it is written. With `device_bytes`, only that many bytes
     are on the device, and the pool itself is in host memory, or in a file in `spill_dir` if the
     device is a CPU.
     """
@@ -26,30 +26,30 @@ class KVPool:
     def __init__(
         self,
         spec: KVCacheSpec,
-        budget: int,
+        total_bytes: int,
         device: torch.device,
-        kv_budget: int | None = None,
+        device_bytes: int | None = None,
         spill_dir: str | None = None,
     ) -> None:
         self.spec = spec
-        self.num_slots = min(budget // spec.bytes_per_token, 2**31 - 1)
+        self.num_slots = min(total_bytes // spec.bytes_per_token, 2**31 - 1)
         if not self.num_slots:
             raise OptionError(
-                f"max_cache_bytes is {budget}, but one token takes {spec.bytes_per_token:,}"
+                f"max_cache_bytes is {total_bytes}, but one token takes {spec.bytes_per_token:,}"
             )
         shape = spec.num_layers, 2, spec.kv_heads, self.num_slots, spec.head_dim
         try:
-            if kv_budget and device.type == "cpu":
+            if device_bytes and device.type == "cpu":
                 self.spill = SpillFile(spill_dir)
                 memory = self.spill.reserve(self.num_slots * spec.bytes_per_token)
                 self.kv = memory.view(spec.dtype).view(shape)
             else:
-                home = "cpu" if kv_budget else device
+                home = "cpu" if device_bytes else device
                 self.kv = torch.empty(shape, dtype=spec.dtype, device=home)
-            self.pager = Pager(self.kv, kv_budget, device) if kv_budget else None
+            self.pager = Pager(self.kv, device_bytes, device) if device_bytes else None
         except (RuntimeError, MemoryError) as error:
             raise OptionError(
-                f"{device} has no room for {budget:,} bytes of KV; lower max_cache_bytes"
+                f"{device} has no room for {total_bytes:,} bytes of KV; lower max_cache_bytes"
             ) from error
 
     def read(self, slots: Ints) -> HostKV:

@@ -19,17 +19,17 @@ class SlotAllocator:
         self._freed_count = 0
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         return self._freed_count + self.total - self.touched
 
-    def freed(self) -> Ints:
+    def recycled_slots(self) -> Ints:
         """Return the free slots that were once in use, in ascending order."""
         return np.sort(self._freed[: self._freed_count])
 
     def take(self, count: int) -> Ints:
         """Return free slots with one reference each, in ascending order so that reads stream."""
-        if count > self.free:
-            raise RuntimeError(f"{count} slots were asked for, and {self.free} are free")
+        if count > self.num_free:
+            raise RuntimeError(f"{count} slots were asked for, and {self.num_free} are free")
         reused = min(count, self._freed_count)
         self._freed_count -= reused
         old = np.sort(self._freed[self._freed_count :][:reused])

@@ -14,7 +14,7 @@ from kvboost.cache.spec import KVCacheSpec
 HostKV = NDArray[Any]
 
 
-class Loss(IntEnum):
+class QuantState(IntEnum):
     """What quantization has done to a slot's KV."""
 
     NONE = 0

@@ -67,7 +67,11 @@ class BackgroundTasks:
         """Queue the tasks for a sequence whose caller is done with it, and resume any others."""
         output = sequence.output
         with self._lock:
-            if sequence.request.in_stats and output.count(TokenKind.MOVED) and not output.error:
+            if (
+                sequence.request.is_user_request
+                and output.count(TokenKind.MOVED)
+                and not output.error
+            ):
                 if output.finish_reason and self._random.random() < self._options.audit_rate:
                     self._tasks.append(BackgroundTask(sequence, is_audit=True))
                 if self._options.heal:
@@ -114,7 +118,7 @@ class BackgroundTasks:
         exact = replace(
             served,
             mode=GenerationMode.PREFIX_CACHE,
-            in_stats=False,
+            is_user_request=False,
             read_only=not self._options.heal,
             may_truncate=False,
             background=True,
@@ -133,7 +137,7 @@ class BackgroundTasks:
             task=Task.PREFILL_ONLY,
             generation=Generation(),
             max_tokens=0,
-            healed_prompt_length=len(served.prompt),
+            original_prompt_length=len(served.prompt),
         )
 
     def _record(self, task: BackgroundTask, exact: OutputState) -> None:

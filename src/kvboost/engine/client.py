@@ -2,7 +2,8 @@
 
 A blocking caller runs steps itself, for everyone, until its own output is ready. A dedicated
 thread would start a second OpenMP team, and two teams slow each other down. Coroutines cannot
-block, so one engine thread steps for all of them, and exists only while it is needed.
+block, so one engine thread steps for all of them, and exists only while it is needed. Healing and
+live audits step from a third thread, while the engine is otherwise idle.
 """
 
 import os
@@ -123,14 +124,14 @@ class EngineClient:
 
     @contextmanager
     def between_steps(self) -> Iterator[EngineCore]:
-        """Give a block sole use of the core, with all submissions and aborts applied."""
+        """Yield the core for the caller's sole use, with all submissions and aborts applied."""
         with self._lock.held():
             self.core.scheduler.process_inputs()
             yield self.core
 
     @contextmanager
     def private_namespace(self) -> Iterator[Namespace]:
-        """Give a block a namespace that no request can name, and empty it afterwards."""
+        """Yield a namespace that no request can name, and empty it afterwards."""
         namespace = PRIVATE + os.urandom(16)
         try:
             yield namespace
@@ -205,10 +206,11 @@ class _EngineThread:
         with self._changed:
             if self.fatal_error:
                 raise self._death_error()
+            scheduler = self._client.core.scheduler  # raises if the engine is closed
             if not self._is_running:
                 threading.Thread(target=self._run, name="kvboost-engine", daemon=False).start()
                 self._is_running = True
-            self._client.submit([sequence])
+            scheduler.add([sequence])
             self.sequences.add(sequence)
             self._changed.notify()
 

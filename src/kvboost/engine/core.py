@@ -15,7 +15,7 @@ class EngineCore:
         self.cache = scheduler.cache
 
     def step(self) -> None:
-        """Run one forward pass for all the running sequences, or one edit of moved KV."""
+        """Run the running sequences, usually in one forward pass, or make one edit of moved KV."""
         try:
             with compute_stream(self.runner.device):
                 self._step()

@@ -107,7 +107,7 @@ def _build_core(
         token_budget=max(options.max_step_tokens, runner.context_length if one_step else 0),
         corrects_drift=not one_step,
         token_text=cache(partial(token_text, tokenizer)),
-        end_tokens=end_tokens,
+        eos_token_ids=end_tokens,
     )
     uses_ngrams = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)
     speculator = Speculator(manager, uses_ngrams and runner.batches_sequences, draft_model)

@@ -78,7 +78,7 @@ class InputProcessor:
 
     def for_dry_run(self, prompt: Prompt, generation: Generation) -> Sequence:
         """Build a sequence that only finds out what `generate` would reuse."""
-        return self.for_generation(prompt, generation, Task.DRY_RUN, in_stats=False)
+        return self.for_generation(prompt, generation, Task.DRY_RUN, is_user_request=False)
 
     def for_prefill(
         self, text: Prompt, offset: int, retention: Retention, salt: str | None, adapter: str | None
@@ -104,17 +104,17 @@ class InputProcessor:
             adapter=self._adapter(adapter),
             offset=offset,
             retention=None if retention == Retention() else retention,
-            in_stats=False,
+            is_user_request=False,
         )
         return self.for_request(request)
 
     def for_request(self, request: Request) -> Sequence:
         """Wrap a request in a sequence, unless it could not fit even in an empty pool."""
-        if request.min_slots > self._num_slots:
+        if request.slots_to_admit > self._num_slots:
             raise BudgetError(
-                f"the prompt and its output may take {request.min_slots:,} tokens of KV, but the "
-                f"cache holds {self._num_slots:,}; ask for fewer, or raise max_cache_bytes to at "
-                f"least {request.min_slots * self._slot_bytes}"
+                f"the prompt and its output may take {request.slots_to_admit:,} tokens of KV, but "
+                f"the cache holds {self._num_slots:,}; ask for fewer, or raise max_cache_bytes to "
+                f"at least {request.slots_to_admit * self._slot_bytes}"
             )
         return Sequence(request, OutputState(request, self.tokenizer), self._rope_scaling)
 

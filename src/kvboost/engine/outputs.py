@@ -35,7 +35,7 @@ class OutputState:
 
         self.spans: tuple[Span, ...] = ()  # set when the prompt has been prefilled
         self.used_quantized_kv = False
-        self.unlocated_repairs = 0  # of a dry run that could not score: `spans` has them as moved
+        self.num_repairs_not_chosen = 0  # by a dry run that could not score; moved in `spans`
         self.chunks_stored = 0
 
         self.token_ids: list[int] = []
@@ -55,7 +55,7 @@ class OutputState:
 
     @property
     def is_exact(self) -> bool:
-        moved = self.count(TokenKind.MOVED) - self.unlocated_repairs
+        moved = self.count(TokenKind.MOVED) - self.num_repairs_not_chosen
         return not moved and not self.used_quantized_kv
 
     def count(self, kind: TokenKind) -> int:

@@ -23,7 +23,7 @@ class Task(Enum):
     GENERATE = auto()
     EXTERNALLY_SAMPLED = auto()  # the caller gets logits, and supplies each token
     PREFILL_ONLY = auto()  # puts the prompt's KV into the cache, as `warm` does
-    DRY_RUN = auto()  # finds out what would be reused, and neither stores nor evicts
+    DRY_RUN = auto()  # finds out what would be reused, and evicts only to load from a tier
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +40,8 @@ class Request:
     offset: int = 0  # the position of the prompt's first token
     retention: Retention | None = None
     repair_options: Options | None = None  # in place of the engine's
-    healed_prompt_length: int | None = (
-        None  # when healing, the original prompt decides RoPE scaling
-    )
-    in_stats: bool = True  # False also exempts it from healing and live audits
+    original_prompt_length: int | None = None  # when healing; it decides the RoPE scaling
+    is_user_request: bool = True  # others are left out of the stats, healing and live audits
     read_only: bool = False  # it may hit in the cache, but adds nothing to it
     may_truncate: bool = False  # if the pool is too small, end the output early instead of refusing
     background: bool = False  # it is aborted as soon as any other request arrives
@@ -64,7 +62,7 @@ class Request:
         return len(self.prompt) + max(0, self.max_tokens - 1)
 
     @property
-    def min_slots(self) -> int:
+    def slots_to_admit(self) -> int:
         """The fewest KV slots with which this request can be admitted."""
         return len(self.prompt) if self.may_truncate else self.max_slots
 

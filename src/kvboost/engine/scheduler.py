@@ -1,7 +1,8 @@
 """The scheduler, which makes every decision: what is admitted, preempted, run and finished.
 
 `schedule` returns a `StepPlan`, and `update` or `fail` takes its outcome. The scheduler holds no
-tensors and never calls the model. It gets slots from the `KVCacheManager` and gives them back.
+tensors and never calls the target model, though asking for draft tokens may step a draft model.
+It gets slots from the `KVCacheManager` and gives them back.
 """
 
 import time
@@ -15,12 +16,12 @@ import numpy as np
 from kvboost.arrays import Ints
 from kvboost.cache.index import Prefix
 from kvboost.cache.manager import KVCacheManager
-from kvboost.cache.storage import Loss
+from kvboost.cache.storage import QuantState
 from kvboost.engine import policy
 from kvboost.engine.policy import OUTPUT_HEADROOM, Claim
 from kvboost.engine.prefetch import FetchStatus, Prefetcher
 from kvboost.engine.request import Task
-from kvboost.engine.sequence import Residency, Sequence, Status
+from kvboost.engine.sequence import RunningState, Sequence, Status
 from kvboost.engine.speculation.speculator import Draft, Speculator
 from kvboost.engine.stats import RequestStats
 from kvboost.errors import BudgetError
@@ -42,7 +43,7 @@ class SchedulerConfig:
     token_budget: int  # the most rows in one forward pass
     corrects_drift: bool = True  # False if weights are offloaded, since it costs more passes
     token_text: Callable[[int], str] = str
-    end_tokens: Collection[int] = ()  # of a chat message
+    eos_token_ids: Collection[int] = ()  # of a chat message
 
 
 class Scheduler:
@@ -92,9 +93,7 @@ class Scheduler:
         aborted, supplied = _drain(self.aborts), _drain(self._supplied)
         self.waiting += _drain(self.arrivals)
         for sequence, token in supplied:
-            sequence.output.token_ids.append(token)
-            sequence.append([token])
-            sequence.awaits_token = False
+            sequence.append_supplied(token)
         self._abort(aborted)
         if not all(sequence.request.background for sequence in self._sequences()):
             self._abort(x for x in self._sequences() if x.request.background)
@@ -112,24 +111,27 @@ class Scheduler:
         The victim is the decoding sequence that was admitted last, which may be this one.
         """
         for sequence in list(self.running.values()):
-            if sequence.status is not Status.DECODING or len(sequence.slots) == len(
-                sequence.tokens
-            ):
+            has_slot = len(sequence.slots) == len(sequence.tokens)
+            if sequence.status is not Status.DECODING or has_slot:
                 continue
             if sequence.rope_length_at(len(sequence.tokens)) != sequence.rope_length:
                 self._preempt(sequence)  # all its KV must be computed again with the new scaling
             while sequence.status is Status.DECODING:
                 self.cache.make_room(1)
                 if self.cache.num_free:
-                    self.cache.extend(sequence.residency.table, 1)
+                    self.cache.extend(sequence.run_state.table, 1)
                     break
                 newest_first = reversed(self.running.values())
                 self._preempt(next(x for x in newest_first if x.status is Status.DECODING))
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Cache a sequence's KV, free its slots, and put it at the head of the waiting queue."""
-        self._cache_kv(sequence)
-        self.cache.free(sequence.residency.table)
+        """Cache a sequence's KV, free its slots, and put it at the head of the waiting queue.
+
+        That happens when a decoding sequence can get no slot, when a sequence outgrows its RoPE
+        scaling, and when sequences that all await a token from their caller block admission.
+        """
+        self._cache_before_leaving(sequence)
+        self.cache.free(sequence.run_state.table)
         del self.running[sequence.request.id]
         sequence.preempt()
         self.waiting.insert(0, sequence)
@@ -142,19 +144,20 @@ class Scheduler:
         skipped, blocked = 0, None  # `blocked` is the oldest sequence that has no room
         for sequence in list(self.waiting):
             self._prefetcher.start_next(self.waiting)
-            if skipped > MAX_SKIPPED or not self._has_rows(1):
+            if skipped > MAX_SKIPPED or not self._fits_token_budget(1):
                 return
             if sequence.awaits_token:
                 continue
-            prefix = self._prefix_if_ready(sequence, blocked)
+            prefix = self._prepare_prefix(sequence, blocked)
             if prefix is None:
                 skipped += 1
-            elif self._has_room(sequence, prefix.slots, len(prefix)):
+            elif self._can_allocate(sequence, prefix.slots, len(prefix)):
                 self._start(sequence, prefix)
                 if blocked:
                     blocked.times_overtaken += 1
                 if sequence.active_repair:
-                    return  # its move runs first, which lets go of the slots that it copies from
+                    # The move holds its source slots until it has run, so admit no more before it.
+                    return
             elif not self.running:
                 self._finish(sequence, self._no_room_error(sequence))
             elif all(other.awaits_token for other in self.running.values()):
@@ -164,8 +167,8 @@ class Scheduler:
             else:
                 blocked, skipped = blocked or sequence, skipped + 1
 
-    def _prefix_if_ready(self, sequence: Sequence, blocked: Sequence | None) -> Prefix | None:
-        """Return a waiting sequence's cached prefix, or None if it should keep waiting."""
+    def _prepare_prefix(self, sequence: Sequence, blocked: Sequence | None) -> Prefix | None:
+        """Load any fetched KV, and return the cached prefix, or None if the sequence must wait."""
         tokens = sequence.tokens
         running = (other.tokens for other in self._sharing_with(sequence))
         if blocked and not policy.may_overtake(blocked.times_overtaken, tokens, running):
@@ -173,7 +176,7 @@ class Scheduler:
         if (fetch := self._prefetcher.poll(sequence)) is FetchStatus.PENDING:
             return None
         prefix = self._find_prefix(sequence)
-        if fetch is FetchStatus.ARRIVED and self._has_room(sequence, prefix.slots, len(prefix)):
+        if fetch is FetchStatus.ARRIVED and self._can_allocate(sequence, prefix.slots, len(prefix)):
             self._prefetcher.promote()
             prefix = self._find_prefix(sequence)
         prefilling = (
@@ -183,7 +186,7 @@ class Scheduler:
         )
         if policy.should_wait(tokens[: sequence.lookup.max_prefix], len(prefix), prefilling):
             return None
-        return prefix if self._has_rows(len(tokens) - len(prefix)) else None
+        return prefix if self._fits_token_budget(len(tokens) - len(prefix)) else None
 
     def _start(self, sequence: Sequence, prefix: Prefix) -> None:
         """Admit a sequence: share its cached prefix, and allocate slots for the rest."""
@@ -191,11 +194,13 @@ class Scheduler:
         repair, count = self._plan_repair(sequence, prefix), len(sequence.tokens) - len(prefix)
         is_dry_run = request.task is Task.DRY_RUN
         if not is_dry_run:
-            cache.index.touch(prefix.chunks, repair.plan.chunk_ranges if repair else ())
-        output.used_quantized_kv |= bool(cache.loss[prefix.slots].any())
-        loss = Loss.INHERITED if output.used_quantized_kv else Loss.NONE
-        table = cache.open_table(prefix.slots, repair.plan.sources if repair else None, loss)
-        sequence.start(residency := Residency(table, prefix, repair))
+            cache.record_hit(prefix, repair.plan.chunk_ranges if repair else ())
+        output.used_quantized_kv |= bool(cache.quant_state[prefix.slots].any())
+        quant_state = QuantState.INHERITED if output.used_quantized_kv else QuantState.NONE
+        table = cache.open_table(
+            prefix.slots, repair.plan.source_slots if repair else None, quant_state
+        )
+        sequence.start(run_state := RunningState(table, prefix, repair))
         self.waiting.remove(sequence)
         self.running[request.id] = sequence
 
@@ -205,10 +210,13 @@ class Scheduler:
             self._end_without_output(sequence)
             return
         if cache.needs_snapshots and len(prefix):
-            residency.snapshot = cache.load_snapshot(int(prefix.slots[-1]))
+            run_state.snapshot = cache.load_snapshot(int(prefix.slots[-1]))
         if cache.needs_snapshots and request.writes_cache:
-            residency.snapshot_lengths = policy.snapshot_lengths(
-                sequence.tokens, len(prefix), self.config.options.chunk_size, self.config.end_tokens
+            run_state.snapshot_lengths = policy.snapshot_lengths(
+                sequence.tokens,
+                len(prefix),
+                self.config.options.chunk_size,
+                self.config.eos_token_ids,
             )
         if not is_dry_run:
             cache.relieve_memory_pressure(count)
@@ -221,7 +229,9 @@ class Scheduler:
             return None
         matches = self.cache.moved_matches(sequence.lookup, len(prefix))
         plan = plan_moves(matches, len(prefix), len(tokens))
-        if plan and self._has_room(sequence, np.append(prefix.slots, plan.sources), len(prefix)):
+        if plan and self._can_allocate(
+            sequence, np.append(prefix.slots, plan.source_slots), len(prefix)
+        ):
             options = sequence.request.repair_options or config.options
             selection = Selection(plan, tokens, options, config.token_text)
             return Repair(selection, len(tokens), config.corrects_drift)
@@ -248,7 +258,7 @@ class Scheduler:
             if draft := self._drafts.get(sequence):  # draft tokens may evict, but never preempt
                 self.cache.make_room(len(draft.tokens))
                 draft.truncate(self.cache.num_free)
-                self.cache.extend(sequence.residency.table, len(draft.tokens))
+                self.cache.extend(sequence.run_state.table, len(draft.tokens))
             batch.append(sequence.schedule(count, tuple(draft.tokens) if draft else ()))
         return StepPlan(tuple(batch))
 
@@ -267,11 +277,11 @@ class Scheduler:
     def update(self, plan: StepPlan, output: StepOutput, sampled: list[SamplerOutput]) -> None:
         """Advance the sequences of `plan`, publish their tokens, and finish those that are done."""
         if plan.kv_edit:
-            residency = self.running[plan.kv_edit.request_id].residency
-            assert residency.repair
-            if residency.repair.stage is Stage.MOVE:
-                self.cache.release_move_sources(residency.table)
-            residency.repair.finish_operation(output.kv_sums)
+            run_state = self.running[plan.kv_edit.request_id].run_state
+            assert run_state.repair
+            if run_state.repair.stage is Stage.MOVE:
+                self.cache.release_move_sources(run_state.table)
+            run_state.repair.finish_operation(output.kv_sums)
             return
         self._record_cost(plan, output.seconds)
         for scheduled, computed, result in zip(plan.batch, output.batch, sampled, strict=True):
@@ -279,8 +289,8 @@ class Scheduler:
             sequence.advance(scheduled.num_rows, computed)
             sequence.sampler = result.sampler or sequence.sampler
             sequence.output.prompt_logprobs += result.prompt_logprobs
-            if sequence.residency.snapshot_lengths[:1] == [sequence.num_computed]:
-                del sequence.residency.snapshot_lengths[0]
+            if sequence.run_state.snapshot_lengths[:1] == [sequence.num_computed]:
+                del sequence.run_state.snapshot_lengths[0]
                 self._save_snapshot(sequence)
             repair = sequence.active_repair
             if sequence.request.task is Task.DRY_RUN and not (repair and repair.scoring_pass):
@@ -300,7 +310,7 @@ class Scheduler:
             self._finish(self.running[plan.kv_edit.request_id], error)
         elif out_of_memory and not self._is_retrying:
             for sequence in self._drafts:
-                self.cache.truncate(sequence.residency.table, len(sequence.tokens))
+                self.cache.truncate(sequence.run_state.table, len(sequence.tokens))
             self.cache.shrink(self.cache.num_slots)
             self._retries.extend((each.request_id, each.num_rows) for each in plan.batch)
         else:
@@ -314,7 +324,7 @@ class Scheduler:
             sequence.start_decoding()
             if not output.is_prefilled:  # a preempted sequence keeps its first prefill's spans
                 output.spans = sequence.spans()
-                if request.in_stats and request.uses_cache:
+                if request.is_user_request and request.uses_cache:
                     self._stats.record_prefill(output)
         error = result.error
         if request.task is Task.EXTERNALLY_SAMPLED and result.logits is not None:
@@ -325,7 +335,7 @@ class Scheduler:
         if error or output.finish_reason or request.task is Task.PREFILL_ONLY:
             self._finish(sequence, error)
         elif ends_prefill:
-            self._store(sequence)  # so that other requests can share the prompt at once
+            self._cache_computed_kv(sequence)  # so that other requests can share the prompt at once
 
     def _accept_tokens(self, sequence: Sequence, result: SamplerOutput) -> BaseException | None:
         """Append sampled tokens until the output ends, and free the slots of rejected drafts."""
@@ -336,53 +346,53 @@ class Scheduler:
             takes_new_slot = len(sequence.tokens) == len(sequence.slots)
             try:
                 output.add_token(sampled, takes_new_slot and self._fills_the_pool(sequence))
-            except Exception as error:  # the tokenizer's, which concerns this request alone
+            except (Exception, KeyboardInterrupt) as error:  # the tokenizer's, for this request
                 return error
-            sequence.append([sampled.token])
+            sequence.extend([sampled.token])
             if output.finish_reason:
                 break
         sequence.num_computed = len(sequence.tokens) - 1
-        self.cache.truncate(sequence.residency.table, sequence.num_computed)
+        self.cache.truncate(sequence.run_state.table, sequence.num_computed)
         if draft := self._drafts.get(sequence):
             accepted = sequence.tokens[known:].tolist()
             self.speculator.record(draft, accepted)
-            if sequence.request.in_stats and sequence.request.uses_cache:
+            if sequence.request.is_user_request and sequence.request.uses_cache:
                 self._stats.draft_tokens += len(draft.tokens)
                 self._stats.accepted_tokens += len(accepted) - 1
         return None if output.finish_reason else result.error
 
     def _end_without_output(self, sequence: Sequence) -> None:
         """Finish a dry run, or a prefill whose tokens were all cached."""
-        repair = sequence.residency.repair
+        repair = sequence.run_state.repair
         sequence.output.spans = sequence.spans()
-        sequence.output.unlocated_repairs = repair.num_unscored if repair else 0
+        sequence.output.num_repairs_not_chosen = repair.num_repairs_not_chosen if repair else 0
         self._finish(sequence)
 
     def _abort(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in list(sequences):
-            if sequence.request.id in self.running or sequence in self.waiting:
+        if aborted := set(sequences):
+            for sequence in [each for each in self._sequences() if each in aborted]:
                 self._finish(sequence)
 
     def _finish(self, sequence: Sequence, error: BaseException | None = None) -> None:
         """End a sequence and give its slots back. Unless it failed, its KV is cached first."""
         if sequence.request.id in self.running:
-            error = error or self._cache_kv(sequence)
-            self.cache.free(sequence.residency.table)
+            error = error or self._cache_before_leaving(sequence)
+            self.cache.free(sequence.run_state.table)
             del self.running[sequence.request.id]
         else:
             self.waiting.remove(sequence)
         sequence.finish(error)
 
-    def _cache_kv(self, sequence: Sequence) -> BudgetError | None:
+    def _cache_before_leaving(self, sequence: Sequence) -> BudgetError | None:
         """Cache all that a sequence has computed, and return the error if its pin is refused."""
         self._save_snapshot(sequence)
         try:
-            self._store(sequence)
+            self._cache_computed_kv(sequence)
         except BudgetError as refusal:
             return refusal
         return None
 
-    def _store(self, sequence: Sequence) -> None:
+    def _cache_computed_kv(self, sequence: Sequence) -> None:
         request = sequence.request
         if request.writes_cache:
             kv, retention = sequence.computed_kv(), request.retention
@@ -393,13 +403,13 @@ class Scheduler:
     def _save_snapshot(self, sequence: Sequence) -> None:
         if not self.cache.needs_snapshots or not sequence.request.writes_cache:
             return
-        state = sequence.residency.runner_state
+        state = sequence.run_state.runner_state
         if state and state.length == sequence.num_computed:  # a failed pass may have changed it
-            anchor = int(sequence.slots[sequence.num_computed - 1])
-            self.cache.save_snapshot(anchor, state.snapshot())
+            last_slot = int(sequence.slots[sequence.num_computed - 1])
+            self.cache.save_snapshot(last_slot, state.snapshot())
 
     def _record_cost(self, plan: StepPlan, seconds: float) -> None:
-        parts = [rows for scheduled in plan.batch for rows in scheduled.rows]
+        parts = [rows for scheduled in plan.batch for rows in scheduled.row_groups]
         if not any(rows.early_exit for rows in parts):
             count = sum(len(rows.tokens) for rows in parts)
             self.speculator.step_cost.add(count, seconds, len(parts))
@@ -427,7 +437,7 @@ class Scheduler:
         self.running.clear()
         self.cache.start_over()
 
-    # Questions, which change nothing.
+    # Read-only helpers.
 
     def _sequences(self) -> Iterator[Sequence]:
         yield from self.waiting
@@ -447,39 +457,37 @@ class Scheduler:
         """Yield the running sequences whose KV `sequence` could reuse."""
         place = sequence.lookup.namespace, sequence.lookup.offset
         for other in self.running.values() if sequence.reads_cache else ():
-            if (
-                other.lookup.namespace,
-                other.lookup.offset,
-            ) == place and other.request.writes_cache:
+            other_place = other.lookup.namespace, other.lookup.offset
+            if other_place == place and other.request.writes_cache:
                 yield other
 
-    def _has_rows(self, count: int) -> bool:
+    def _fits_token_budget(self, count: int) -> bool:
         wanted = [sequence.num_ready_rows for sequence in self.running.values()]
         return policy.has_rows(wanted, count, self.config.token_budget)
 
-    def _has_room(self, sequence: Sequence, held: Ints, prefix_length: int) -> bool:
+    def _can_allocate(self, sequence: Sequence, held: Ints, prefix_length: int) -> bool:
         """Return whether a waiting sequence that shares the slots `held` fits in the pool.
 
-        Beside others, each must have room for some output. Alone, it needs its `min_slots`.
+        Beside others, each must have room for some output. Alone, it needs its `slots_to_admit`.
         """
         with_headroom = min(sequence.request.max_slots, len(sequence.tokens) + OUTPUT_HEADROOM)
-        needed = with_headroom if self.running else sequence.min_slots
+        needed = with_headroom if self.running else sequence.slots_to_admit
         claims = [
             Claim(other.slots, min(OUTPUT_HEADROOM, other.request.max_slots - len(other.slots)))
             for other in self.running.values()
         ]
-        return self._fits([*claims, Claim(held, needed - prefix_length)])
+        return self._claims_fit([*claims, Claim(held, needed - prefix_length)])
 
     def _fills_the_pool(self, sequence: Sequence) -> bool:
         """Return whether a sequence runs alone and can get no more slots, even by preemption."""
-        return len(self.running) == 1 and not self._fits([Claim(sequence.slots, 1)])
+        return len(self.running) == 1 and not self._claims_fit([Claim(sequence.slots, 1)])
 
-    def _fits(self, claims: list[Claim]) -> bool:
+    def _claims_fit(self, claims: list[Claim]) -> bool:
         return policy.fits([*claims, Claim(self.cache.pinned_slots, 0)], self.cache.num_slots)
 
     def _no_room_error(self, sequence: Sequence) -> BudgetError:
         return BudgetError(
-            f"the prompt and its output may take {sequence.min_slots:,} tokens of KV, but "
+            f"the prompt and its output may take {sequence.slots_to_admit:,} tokens of KV, but "
             f"{len(self.cache.pinned_slots):,} of the cache's {self.cache.num_slots:,} are pinned; "
             "pin less, or raise max_cache_bytes"
         )

@@ -40,7 +40,7 @@ class Status(Enum):
 
 
 @dataclass(eq=False)
-class Residency:
+class RunningState:
     """What a sequence has from its admission until it finishes or is preempted."""
 
     table: SlotTable = field(default_factory=SlotTable)
@@ -60,7 +60,7 @@ class Sequence:
         self.status = Status.WAITING
         self.tokens = request.prompt  # followed by the output so far
         self.num_computed = 0  # leading tokens that have no row left to compute
-        self.residency = Residency()
+        self.run_state = RunningState()
         self.sampler: Sampler | None = None
         self.awaits_token = False  # from a caller that samples externally
         self.times_overtaken = 0  # by later requests, while the pool had no room for this one
@@ -73,7 +73,7 @@ class Sequence:
 
     @property
     def slots(self) -> Ints:
-        return self.residency.table.slots
+        return self.run_state.table.slots
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -85,13 +85,13 @@ class Sequence:
         return self.request.uses_cache and not self.needs_prompt_logprobs
 
     @property
-    def min_slots(self) -> int:
+    def slots_to_admit(self) -> int:
         """The fewest KV slots with which this sequence can be admitted."""
-        return len(self.tokens) if self.status is Status.PREEMPTED else self.request.min_slots
+        return len(self.tokens) if self.status is Status.PREEMPTED else self.request.slots_to_admit
 
     @property
     def active_repair(self) -> Repair | None:
-        repair = self.residency.repair
+        repair = self.run_state.repair
         return repair if repair and repair.stage is not Stage.DONE else None
 
     @property
@@ -99,48 +99,48 @@ class Sequence:
         """How many rows this sequence could run in the next forward pass."""
         if repair := self.active_repair:
             return len(repair.ready_rows)
-        end = min([len(self.tokens), *self.residency.snapshot_lengths[:1]])
+        end = min([len(self.tokens), *self.run_state.snapshot_lengths[:1]])
         count = end - self.num_computed
         return min(count, MAX_PROMPT_LOGPROB_ROWS) if self.needs_prompt_logprobs else count
 
     def rope_length_at(self, length: int) -> int:
         """Return the RoPE scaling length that the prompt needs once there are `length` tokens."""
         request = self.request
-        prompt_length = request.healed_prompt_length or len(request.prompt)
+        prompt_length = request.original_prompt_length or len(request.prompt)
         return self._rope_scaling.rope_length(
             request.offset + prompt_length, request.offset + length
         )
 
     def spans(self) -> tuple[Span, ...]:
-        return prompt_spans(len(self.lookup.tokens), self.residency.prefix, self.residency.repair)
+        return prompt_spans(len(self.lookup.tokens), self.run_state.prefix, self.run_state.repair)
 
     def new_positions(self) -> Ints:
         """Return the positions of the prompt that were not found in the cache."""
-        residency = self.residency
-        positions = np.arange(len(residency.prefix), len(self.lookup.tokens))
-        found = residency.repair.plan.found if residency.repair else positions[:0]
+        run_state = self.run_state
+        positions = np.arange(len(run_state.prefix), len(self.lookup.tokens))
+        found = run_state.repair.plan.found if run_state.repair else positions[:0]
         return np.setdiff1d(positions, found, assume_unique=True)
 
     def computed_kv(self) -> ComputedKV:
         """Return the KV that is final, for the cache. A repair in progress gives its exact part."""
-        request, residency = self.request, self.residency
-        prefix, repair = residency.prefix, residency.repair
+        request, run_state = self.request, self.run_state
+        prefix, repair = run_state.prefix, run_state.repair
         cacheable = self._rope_scaling.cacheable_length(self.rope_length) - request.offset
-        exact = end = min(self.num_computed, max(0, cacheable))
-        if prefix.exact < len(prefix):
-            exact = min(exact, prefix.exact)
+        num_exact = end = min(self.num_computed, max(0, cacheable))
+        if prefix.num_exact < len(prefix):
+            num_exact = min(num_exact, prefix.num_exact)
         elif repair:
-            exact = int(min([exact, *repair.unrepaired[:1]]))
+            num_exact = int(min([num_exact, *repair.unrepaired[:1]]))
         if self.status is Status.PREFILLING:  # approximate KV is cached only for a whole prompt
-            end = exact
+            end = num_exact
         copied = np.zeros(len(self.tokens), np.bool_)
         copied[: len(prefix)] = prefix.copied
         if repair:
             copied[repair.plan.found] = True
-        copied[:exact] = False
+        copied[:num_exact] = False
         tokens, slots, namespace = self.tokens[:end], self.slots[:end], self.lookup.namespace
         return ComputedKV(
-            namespace, tokens, slots, exact, copied[:end], residency.lineage, request.offset
+            namespace, tokens, slots, num_exact, copied[:end], run_state.lineage, request.offset
         )
 
     def schedule(self, count: int, draft_tokens: tuple[int, ...] = ()) -> ScheduledSequence:
@@ -166,15 +166,15 @@ class Sequence:
             self._sampling_task(positions, draft_tokens, bool(needs_token)) if logit_rows else None,
         )
 
-    def start(self, residency: Residency) -> None:
-        self.status, self.residency = Status.PREFILLING, residency
-        self.num_computed = len(residency.prefix)
-        if not residency.repair:  # a repair makes new approximate KV, which starts its own lineage
-            residency.lineage = residency.prefix.lineage
+    def start(self, run_state: RunningState) -> None:
+        self.status, self.run_state = Status.PREFILLING, run_state
+        self.num_computed = len(run_state.prefix)
+        if not run_state.repair:  # a repair makes new approximate KV, which starts its own lineage
+            run_state.lineage = run_state.prefix.lineage
 
     def advance(self, count: int, output: RowsOutput) -> None:
         """Record that `count` rows have been computed."""
-        self.residency.runner_state, self.residency.snapshot = output.state, None
+        self.run_state.runner_state, self.run_state.snapshot = output.state, None
         if repair := self.active_repair:
             repair.finish_rows(count, output.scores)
             self.num_computed = repair.computed_length
@@ -183,11 +183,17 @@ class Sequence:
 
     def start_decoding(self) -> None:
         """Record that the prefill is complete."""
-        self.status, residency = Status.DECODING, self.residency
-        if not residency.lineage and (kv := self.computed_kv()).exact < len(kv.tokens):
-            residency.lineage = Lineage.of(kv.namespace, self.tokens, kv.exact)
+        self.status, run_state = Status.DECODING, self.run_state
+        if not run_state.lineage and (kv := self.computed_kv()).num_exact < len(kv.tokens):
+            run_state.lineage = Lineage.of(kv.namespace, self.tokens, kv.num_exact)
 
-    def append(self, tokens: Ints | list[int]) -> None:
+    def append_supplied(self, token: int) -> None:
+        """Add the output token that an external sampler chose."""
+        self.output.token_ids.append(token)
+        self.extend([token])
+        self.awaits_token = False
+
+    def extend(self, tokens: Ints | list[int]) -> None:
         """Add output tokens, whose KV is not computed yet."""
         self.tokens = np.concatenate([self.tokens, tokens], dtype=np.int32)
         if self.status is Status.PREEMPTED:
@@ -195,13 +201,13 @@ class Sequence:
 
     def preempt(self) -> None:
         """Go back to waiting. An exact sequence will resume from exact KV only, and stay exact."""
-        self.status, self.residency, self.num_computed = Status.PREEMPTED, Residency(), 0
+        self.status, self.run_state, self.num_computed = Status.PREEMPTED, RunningState(), 0
         self._prepare_prefill(self.lookup.allows_moved and not self.output.is_exact)
 
     def finish(self, error: BaseException | None) -> None:
         if error:
             self.output.fail(error)
-        self.status, self.residency, self.sampler = Status.FINISHED, Residency(), None
+        self.status, self.run_state, self.sampler = Status.FINISHED, RunningState(), None
         self.output.on_change()
 
     def _prepare_prefill(self, allows_moved: bool) -> None:
@@ -228,8 +234,8 @@ class Sequence:
             early_exit=early_exit,
             adapter=self.request.adapter,
             rope_length=self.rope_length,
-            state=self.residency.runner_state,
-            snapshot=self.residency.snapshot,
+            state=self.run_state.runner_state,
+            snapshot=self.run_state.snapshot,
         )
 
     def _sampling_task(

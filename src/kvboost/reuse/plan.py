@@ -11,20 +11,18 @@ from kvboost.cache.manager import KVCacheManager, Lookup
 
 MIN_QUESTION_ROWS, MAX_QUESTION_ROWS = 16, 64
 
-# Approximate KV must save this many rows, and this share of the rows left to prefill.
+# Approximate KV must save this many rows, and this share of the rows left to prefill. The scoring
+# pass counts against the saving, and the repair does not.
 MIN_ROWS_SAVED, MIN_SHARE_SAVED = 32, 0.2
 
 
 @dataclass(frozen=True)
 class MovePlan:
-    """The KV in the slots `sources`, computed at positions `origins`, goes to positions `targets`.
+    """Which tokens of a prompt are moved, and from where. Arrays hold positions unless noted."""
 
-    The other arrays hold positions in the prompt, except for `after_seam`.
-    """
-
-    targets: Ints
-    sources: Ints
-    origins: Ints
+    targets: Ints  # of the moved tokens in this prompt
+    source_slots: Ints  # the slot that holds each target's KV
+    old_positions: Ints  # at which that KV was computed
     after_seam: Ints  # each target's distance from the start of its span
     question: Ints  # the prompt's last tokens, which are always computed
     leading: Ints  # the new tokens before the first target
@@ -66,8 +64,8 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | 
         return None
     return MovePlan(
         targets=found[:count],
-        sources=sources[:count],
-        origins=origins[:count],
+        source_slots=sources[:count],
+        old_positions=origins[:count],
         after_seam=depth[:count],
         question=question,
         leading=np.arange(start, found[0]),

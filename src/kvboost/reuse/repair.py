@@ -1,13 +1,12 @@
 """The repair of one prompt, as a state machine that names what to run and takes the results.
 
-    MOVE -> SCORE -> MEASURE_DRIFT -> RECOMPUTE -> CORRECT_DRIFT
-                           ^              |              |
-                           +--------------|--------------+
-                                          v
-                                        DONE
+The stages come in this order:
 
-SCORE is skipped if the strategy has no choice to make. The two drift stages come once for each
-correction, and not at all if there is none.
+1. MOVE.
+2. SCORE, unless the strategy has no choice to make.
+3. MEASURE_DRIFT, RECOMPUTE and CORRECT_DRIFT, once for each drift correction. There may be none.
+4. RECOMPUTE, for the rest of the prompt.
+5. DONE.
 """
 
 from enum import Enum, auto
@@ -55,7 +54,7 @@ class Repair:
         return scorer.scoring_pass if scorer and self.stage in (Stage.MOVE, Stage.SCORE) else None
 
     @property
-    def num_unscored(self) -> int:
+    def num_repairs_not_chosen(self) -> int:
         """How many tokens the scorer has yet to add to `repaired`."""
         return self._selection.budget - len(self.repaired)
 
@@ -81,7 +80,7 @@ class Repair:
         """Return the operation on the sequence's `slots` that this stage needs, if any."""
         if self.stage is Stage.MOVE:
             plan = self.plan
-            return MoveKV(plan.sources, slots[plan.targets], plan.origins, plan.targets)
+            return MoveKV(plan.source_slots, slots[plan.targets], plan.old_positions, plan.targets)
         if self.stage not in (Stage.MEASURE_DRIFT, Stage.CORRECT_DRIFT):
             return None
         due = self._corrections[0]

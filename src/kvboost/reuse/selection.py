@@ -1,20 +1,32 @@
 """Selects which moved tokens are recomputed in their new context."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from kvboost.arrays import Ints
 from kvboost.options import Options, RecomputeStrategy
+from kvboost.reuse.lookalikes import near_lookalikes
 from kvboost.reuse.plan import MovePlan
-from kvboost.reuse.records import in_records
 from kvboost.reuse.scorers import EarlyDeviation, QuestionAttention, Scorer
 
-# Each strategy is a scorer, and the largest share of the budget that goes to seams instead.
-STRATEGIES: dict[RecomputeStrategy, tuple[Callable[[MovePlan], Scorer], float]] = {
-    RecomputeStrategy.AUTO: (QuestionAttention, 1 / 3),
-    RecomputeStrategy.SELECTIVE: (EarlyDeviation, 1),
-    RecomputeStrategy.CACHEBLEND: (EarlyDeviation, 0),
+
+@dataclass(frozen=True)
+class Strategy:
+    scorer: Callable[[MovePlan], Scorer] | None  # None repairs nothing
+    max_seam_share: float = 0  # of the repair budget
+    repairs_lookalikes: bool = False  # beyond the budget
+    corrects_drift: bool = False
+
+
+STRATEGIES = {
+    RecomputeStrategy.AUTO: Strategy(
+        QuestionAttention, max_seam_share=1 / 3, repairs_lookalikes=True, corrects_drift=True
+    ),
+    RecomputeStrategy.SELECTIVE: Strategy(EarlyDeviation, max_seam_share=1),
+    RecomputeStrategy.CACHEBLEND: Strategy(EarlyDeviation),
+    RecomputeStrategy.NONE: Strategy(None),
 }
 
 
@@ -22,22 +34,21 @@ class Selection:
     """Spends the repair budget on the first tokens after each seam, then on the highest scores.
 
     Seams come first because a text's first token was an attention sink where it was prefilled,
-    and must stop being one. Only `auto` also repairs look-alike records, beyond the budget, and
-    corrects the drift of the rest.
+    and must stop being one.
     """
 
     def __init__(
         self, plan: MovePlan, tokens: Ints, options: Options, token_text: Callable[[int], str]
     ) -> None:
-        scorer, seam_share = STRATEGIES.get(options.recompute_strategy, (None, 0))
-        is_auto = options.recompute_strategy is RecomputeStrategy.AUTO
-        self.plan, self.corrects_drift = plan, is_auto
+        strategy = STRATEGIES[options.recompute_strategy]
+        scorer, seam_share = strategy.scorer, strategy.max_seam_share
+        self.plan, self.corrects_drift = plan, strategy.corrects_drift
         self.budget = round(options.recompute_ratio * len(plan.targets)) if scorer else 0
         seams = np.count_nonzero(plan.after_seam == 0)
         per_seam = min(options.recompute_overlap, int(self.budget * seam_share / seams))
         self._certain = (plan.after_seam < per_seam) | (self.budget == len(plan.targets))
-        if is_auto and self.budget:
-            extra = in_records(plan, tokens, token_text) & ~self._certain
+        if strategy.repairs_lookalikes and self.budget:
+            extra = near_lookalikes(plan, tokens, token_text) & ~self._certain
             self.budget = min(len(plan.targets), self.budget + int(np.count_nonzero(extra)))
             self._certain |= extra | (self.budget == len(plan.targets))
         has_choice = self.budget > np.count_nonzero(self._certain)

@@ -16,7 +16,7 @@ def prompt_spans(length: int, prefix: Prefix, repair: Repair | None) -> tuple[Sp
     """Return a prompt of `length` tokens as runs of one kind each."""
     kinds = np.full(length, NEW)
     kinds[: len(prefix)] = MOVED  # approximate KV that is used in place counts as moved
-    kinds[: prefix.exact] = EXACT
+    kinds[: prefix.num_exact] = EXACT
     if repair:
         kinds[repair.plan.found] = REPAIRED
         kinds[repair.plan.targets] = MOVED

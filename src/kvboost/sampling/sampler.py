@@ -38,11 +38,13 @@ def _sample(task: SamplingTask, logits: Tensor) -> SamplerOutput:  # [logit rows
     row was worth computing, so speculative decoding changes neither greedy nor sampled output.
     """
     generation, drafts = task.generation, task.draft_tokens
-    sampler = task.sampler or Sampler(generation, task.grammar)
+    sampler, last_row = task.sampler, None
     tokens: list[SampledToken] = []
     prompt_logprobs: list[Logprob] = []
     failure = None
     try:
+        sampler = sampler or Sampler(generation, task.grammar)
+        last_row = logits[-1].clone() if task.returns_logits else None
         if task.prompt_targets is not None:
             top, targets = generation.prompt_logprobs or 0, task.prompt_targets.tolist()
             prompt_logprobs = [_logprob(*pair, top) for pair in zip(logits, targets, strict=False)]
@@ -57,7 +59,6 @@ def _sample(task: SamplingTask, logits: Tensor) -> SamplerOutput:  # [logit rows
                 break
     except (Exception, KeyboardInterrupt) as error:
         failure = error
-    last_row = logits[-1].clone() if task.returns_logits else None
     return SamplerOutput(tuple(tokens), tuple(prompt_logprobs), last_row, sampler, failure)
 
 

@@ -68,7 +68,7 @@ def test_the_exact_prefix_ends_at_the_first_differing_token(size, strategy, stor
     for number, tokens in enumerate(stored):
         store(index, tokens, number)
     found = prefix(index, prompt)
-    assert found.exact == len(found) == max((shared(prompt, t) for t in stored), default=0)
+    assert found.num_exact == len(found) == max((shared(prompt, t) for t in stored), default=0)
     for position, slot in enumerate(found.slots):
         number, place = divmod(slot, 100_000)
         assert place == position
@@ -184,7 +184,7 @@ def test_copies_go_first_then_the_least_recent_text_from_its_end():
     index = Index(Chunker(16))
     used, _ = store(index, text(0, 32))
     old, _ = store(index, text(1, 32))
-    index.touch(prefix(index, text(0, 32)).chunks)
+    index.record_hit(prefix(index, text(0, 32)).chunks)
     copies, _ = store(index, text(2, 32), exact=0, copied=range(32), repaired_prompt=32)
     for expected in [*copies[::-1], *old[::-1], *used[::-1]]:
         assert next(index.victims()) is expected

@@ -31,7 +31,7 @@ def plot(summaries: Sequence[TaskSummary], title: str, path: Path) -> None:
                 [max(0, x.high - x.mean) for x in divergences],
             )
             if points:
-                style = {"marker": "osD^"[colour], "color": f"C{colour}", "label": strategy}
+                style = {"marker": "osD^"[colour % 4], "color": f"C{colour}", "label": strategy}
                 axes.errorbar(times, [x.mean for x in divergences], spread, capsize=3, **style)  # type: ignore[arg-type]
         axes.set(xlim=(0, None), ylim=(0, None))
         if number == 1:

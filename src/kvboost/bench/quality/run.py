@@ -155,7 +155,7 @@ class Evaluator:
             client.inputs.for_generation(
                 case.prompt,
                 Generation(case.output_tokens, mode, stop=case.stop, cache_salt=case.corpus),
-                in_stats=False,
+                is_user_request=False,
                 **fields,
             )
             for case in cases

@@ -11,10 +11,10 @@ from kvboost.bench.simulate.traffic import TracedRequest, synthetic_tokens
 from kvboost.cache.index import Chunker
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.spec import KVCacheSpec
-from kvboost.cache.storage import Loss, NullStorage
+from kvboost.cache.storage import NullStorage, QuantState
 from kvboost.engine import policy
 from kvboost.engine.request import Request, Task
-from kvboost.engine.sequence import Residency
+from kvboost.engine.sequence import RunningState
 from kvboost.engine.sequence import Sequence as EngineSequence
 from kvboost.options import Generation, GenerationMode, Options, RecomputeStrategy
 from kvboost.reuse import Repair, Selection, find_prefix, plan_moves
@@ -81,25 +81,25 @@ class Replay:
         matches = cache.moved_matches(sequence.lookup, len(prefix))
         if plan := plan_moves(matches, len(prefix), len(prompt)):
             needed = min(request.max_slots, len(prompt) + policy.OUTPUT_HEADROOM) - len(prefix)
-            claim = policy.Claim(np.append(prefix.slots, plan.sources), needed)
+            claim = policy.Claim(np.append(prefix.slots, plan.source_slots), needed)
             plan = plan if policy.fits([claim], cache.num_slots) else None
-        cache.index.touch(prefix.chunks, plan.chunk_ranges if plan else ())
+        cache.record_hit(prefix, plan.chunk_ranges if plan else ())
 
-        table = cache.open_table(prefix.slots, plan.sources if plan else None, Loss.NONE)
+        table = cache.open_table(prefix.slots, plan.source_slots if plan else None, QuantState.NONE)
         cache.extend(table, len(prompt) - len(prefix))
         cache.release_move_sources(table)
         repair = None
         if plan:
             repair = Repair(Selection(plan, prompt, self._options, str), len(prompt), False)
             repair.finish_operation(None)
-        sequence.start(Residency(table, prefix, repair))
+        sequence.start(RunningState(table, prefix, repair))
         sequence.advance(sequence.num_ready_rows, RowsOutput(None))
         sequence.start_decoding()
         cache.store(sequence.computed_kv())
         if count := max_tokens - 1:  # the last output token needs no KV
             self._outputs += 1
             cache.extend(table, count)
-            sequence.append(synthetic_tokens(FIRST_OUTPUT_ID + self._outputs, count))
+            sequence.extend(synthetic_tokens(FIRST_OUTPUT_ID + self._outputs, count))
             sequence.advance(count, RowsOutput(None))
             cache.store(sequence.computed_kv())
         cache.free(table)

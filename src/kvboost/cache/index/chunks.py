@@ -60,13 +60,13 @@ class Lineage:
 class ComputedKV:
     """A sequence's tokens and the slots of their KV, ready to be inserted into the index.
 
-    The KV of the first `exact` tokens is exact. The rest belongs to `lineage`.
+    The KV of the first `num_exact` tokens is exact. The rest belongs to `lineage`.
     """
 
     namespace: Namespace
     tokens: Ints
     slots: Ints
-    exact: int
+    num_exact: int
     copied: NDArray[np.bool_]  # for each token, whether its KV is a moved or repaired copy
     lineage: Lineage | None = None
     offset: int = 0  # the position of the first token

@@ -27,11 +27,11 @@ from kvboost.options import Eviction
 
 @dataclass(frozen=True)
 class Prefix:
-    """Cached KV that a prompt can use in place. That of the first `exact` tokens is exact."""
+    """Cached KV that a prompt can use in place. That of the first `num_exact` tokens is exact."""
 
     slots: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     copied: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, np.bool_))
-    exact: int = 0
+    num_exact: int = 0
     lineage: Lineage | None = None
     chunks: Sequence[Chunk] = ()
 
@@ -39,7 +39,7 @@ class Prefix:
         return len(self.slots)
 
     def cut(self, length: int) -> "Prefix":
-        exact = min(self.exact, length)
+        exact = min(self.num_exact, length)
         return Prefix(self.slots[:length], self.copied[:length], exact, self.lineage, self.chunks)
 
 
@@ -58,7 +58,7 @@ class Change:
 class Index:
     """All cached chunks, searchable by prefix and by content, with their eviction order.
 
-    Lookups change nothing. `touch` records that a result was used.
+    Lookups change nothing. `record_hit` records that a result was used.
     """
 
     def __init__(self, chunker: Chunker, eviction: Eviction = Eviction.LRU) -> None:
@@ -80,7 +80,7 @@ class Index:
     def exact_prefix(self, namespace: Namespace, tokens: Ints, offset: int = 0) -> Prefix:
         """Return the longest prefix of `tokens` that has exact KV, matched to the token."""
         found = self._follow(root_key(namespace, offset), tokens, 0, Prefix())
-        return replace(found, exact=len(found))
+        return replace(found, num_exact=len(found))
 
     def extend_prefix(self, namespace: Namespace, tokens: Ints, exact: Prefix) -> Prefix:
         """Extend `exact` with the approximate KV of a repaired prompt that `tokens` begin with.
@@ -91,7 +91,7 @@ class Index:
             if lineage.start <= len(exact):
                 found = self._follow(lineage.root, tokens, lineage.start, exact)
                 if len(found) >= lineage.prompt_length and len(found) > len(exact):
-                    return replace(found, exact=len(exact), lineage=lineage)
+                    return replace(found, num_exact=len(exact), lineage=lineage)
         return exact
 
     def moved_matches(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
@@ -117,16 +117,16 @@ class Index:
     def insert(self, kv: ComputedKV) -> Change:
         """Add the chunks of `kv` that are missing, and mark all of its chunks as recently used."""
         change, tokens = Change(), kv.tokens
-        change.path = self._insert_chain(kv, None, tokens[: kv.exact], change)
-        if kv.exact < len(tokens):
+        change.path = self._insert_chain(kv, None, tokens[: kv.num_exact], change)
+        if kv.num_exact < len(tokens):
             if kv.lineage is None:
                 raise ValueError("approximate KV cannot be stored without its lineage")
             change.path += self._insert_chain(kv, kv.lineage, tokens, change)
             self._lineages.add(kv.lineage)
-        self.renew(change.path)
+        self.refresh_priority(change.path)
         return change
 
-    def adopt(self, chunk: Chunk) -> Change:
+    def insert_loaded(self, chunk: Chunk) -> Change:
         """Add a chunk loaded from a tier, unless it is already cached. It needs no parent."""
         change = Change()
         sibling, shared = self._trie.closest_child(chunk.parent, chunk.tokens)
@@ -139,16 +139,16 @@ class Index:
         self._add(chunk, chunk.movable, 0, change)
         return change
 
-    def touch(self, prefix: Sequence[Chunk], moved: Sequence[ChunkRange] = ()) -> None:
+    def record_hit(self, prefix: Sequence[Chunk], moved: Sequence[ChunkRange] = ()) -> None:
         """Count a hit on the chunks of a prefix, and on the chunk ranges that were moved."""
         for chunk, low, high in moved:
             chunk.moves += (high - low) / len(chunk.tokens)
         for chunk in prefix:
             chunk.uses += 1
         self._eviction_queue.renew([chunk for chunk, _, _ in moved], chain=False)
-        self.renew(prefix)
+        self.refresh_priority(prefix)
 
-    def renew(self, path: Sequence[Chunk]) -> None:
+    def refresh_priority(self, path: Sequence[Chunk]) -> None:
         """Mark a text's chunks as recently used, without counting a hit."""
         self._eviction_queue.renew(path, chain=True)
 

@@ -49,7 +49,9 @@ def open_tiers(
         )
     host = _open_host(options, device, codec, manager)
     host_client = TierClient("host", host, fingerprint, codec) if host else None
-    return TieredStore(manager.storage, manager.loss, codec, fingerprint, host_client, persistent)
+    return TieredStore(
+        manager.storage, manager.quant_state, codec, fingerprint, host_client, persistent
+    )
 
 
 def check_tiers(options: Options) -> None:

@@ -28,23 +28,23 @@ class FetchRequest:
     namespace: Namespace
     tokens: Ints
     offset: int
-    exact: int  # the length of the exact prefix in the pool
+    prefix_length: int  # of the exact prefix in the pool
     # Which tokens the pool already has as moved text, or None if the request allows no moves.
-    movable: NDArray[np.bool_] | None
+    matched_in_pool: NDArray[np.bool_] | None
 
 
 class Fetch:
     """One request's loads from the tiers, and their results.
 
-    `exact` and `moved` are only appended to, so the scheduler can take what has arrived while the
+    The lists of records are only appended to, so the scheduler can take what has arrived while the
     fetch thread still waits on a stalled tier.
     """
 
     def __init__(self, request: FetchRequest, prefill_cost: CostEstimator) -> None:
-        self.exact: list[tuple[int, int, LoadedRecord]] = []  # prompt ranges, in ascending order
-        self.moved: list[LoadedRecord] = []
+        self.prefix_records: list[tuple[int, int, LoadedRecord]] = []  # by prompt range, ascending
+        self.moved_records: list[LoadedRecord] = []
         self._request, self._prefill_cost = request, prefill_cost
-        self._prefix_length, self._covered = request.exact, request.movable
+        self._prefix_length, self._covered = request.prefix_length, request.matched_in_pool
         self._loaded: dict[bytes, LoadedRecord] = {}
         self._last_loaded: dict[TierClient, Entry] = {}
         self._done, self._last_progress = threading.Event(), time.monotonic()
@@ -108,7 +108,7 @@ class Fetch:
         for hit in hits:
             if not (loaded := self._loaded_record(hit)):
                 return
-            self.exact.append((hit.start, hit.end, loaded))
+            self.prefix_records.append((hit.start, hit.end, loaded))
             self._prefix_length = hit.end
 
     def _load_moved(self, client: TierClient) -> None:
@@ -123,7 +123,9 @@ class Fetch:
         for hit in hits:
             if loaded := self._loaded_record(hit):
                 covered[hit.start : hit.end] = True
-                self.moved += [loaded] * (not any(other is loaded for other in self.moved))
+                self.moved_records += [loaded] * (
+                    not any(other is loaded for other in self.moved_records)
+                )
 
     def _loaded_record(self, hit: Hit) -> LoadedRecord | None:
         """Return the record of a hit, if it has been loaded."""

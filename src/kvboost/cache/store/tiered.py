@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
 from kvboost.cache.index import COPY, Chunk, ComputedKV
-from kvboost.cache.storage import HostKV, KVStorage, Loss
+from kvboost.cache.storage import HostKV, KVStorage, QuantState
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import CostEstimator
 from kvboost.cache.store.fetch import Fetch, FetchRequest
@@ -31,14 +31,14 @@ class TieredStore:
     def __init__(
         self,
         storage: KVStorage,
-        loss: NDArray[np.uint8],  # each slot's `Loss`, which the cache manager keeps up to date
+        quant_state: NDArray[np.uint8],  # for each slot; the cache manager keeps it up to date
         codec: Codec,
         fingerprint: bytes,
         host: TierClient | None,
         persistent: Sequence[TierClient],  # the disk, then the remote store
     ) -> None:
         self.codec, self.prefill_cost = codec, CostEstimator()  # seconds for each prompt token
-        self._storage, self._loss, self._fingerprint = storage, loss, fingerprint
+        self._storage, self._quant_state, self._fingerprint = storage, quant_state, fingerprint
         self._host, self._persistent = host, persistent
         self._clients = [*([host] if host else []), *persistent]
         self._record_of = partial(_record_of, codec)
@@ -152,8 +152,8 @@ class TieredStore:
         """Return the chunk's record header, or None if the chunk must stay in the pool."""
         if chunk.namespace.startswith(PRIVATE) or (chunk.movable == COPY).any():
             return None
-        if (self._loss[chunk.slots] == Loss.QUANTIZED).any():  # KV is never quantized twice
-            return None
+        if (self._quant_state[chunk.slots] == QuantState.QUANTIZED).any():
+            return None  # KV is never quantized twice
         return RecordHeader.of(chunk, self._fingerprint)
 
     def _copy_to_nearer_tiers(self, source: TierClient, loaded: LoadedRecord) -> None:

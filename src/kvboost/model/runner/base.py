@@ -48,8 +48,10 @@ class ModelRunner(ABC):
         if plan.kv_edit:
             return StepOutput(kv_sums=self._edit(plan.kv_edit, pool))
         start = time.perf_counter()
-        outputs = self.run([rows for scheduled in plan.batch for rows in scheduled.rows], pool)
-        ends = accumulate(len(scheduled.rows) for scheduled in plan.batch)
+        outputs = self.run(
+            [rows for scheduled in plan.batch for rows in scheduled.row_groups], pool
+        )
+        ends = accumulate(len(scheduled.row_groups) for scheduled in plan.batch)
         return StepOutput(tuple(outputs[end - 1] for end in ends), time.perf_counter() - start)
 
     @torch.inference_mode()

@@ -19,7 +19,9 @@ MIN_OCCURRENCES = 3  # of the same phrase, separated by seams or line breaks
 REPAIR_RADIUS = 8  # tokens that are repaired on each side of the word
 
 
-def in_records(plan: MovePlan, tokens: Ints, token_text: Callable[[int], str]) -> NDArray[np.bool_]:
+def near_lookalikes(
+    plan: MovePlan, tokens: Ints, token_text: Callable[[int], str]
+) -> NDArray[np.bool_]:
     """Return whether each of the plan's targets is near a question word that marks such records.
 
     A word marks records if most of its occurrences are in three-token phrases that recur across
