@@ -67,7 +67,8 @@ def test_commands_run(block, kvboost):
         elif words[0] == "pip":
             assert f"\n{words[2].strip('.[]')} = [" in project
         elif words[0] == "python":
-            assert (ROOT / words[1]).is_file()
+            script = words[2].replace(".", "/") + ".py" if words[1] == "-m" else words[1]
+            assert (ROOT / script).is_file()
         elif words[:2] == ["serve", "run"]:
             from kvboost.cluster import application
 

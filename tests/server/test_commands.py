@@ -33,7 +33,7 @@ def test_a_folder_warmed_for_a_key_serves_that_key_across_a_kill(kvboost, folder
     )
     disk = "--disk-cache-dir", tmp_path / "kv", "--recompute-strategy=none"
     code, out, _ = kvboost("warm", notes, "--model", folder, *disk, "--api-key", "a")
-    assert (code, "keys (1 given)" in out) == (0, True)
+    assert (code, "each API key (1 given)" in out) == (0, True)
 
     def reused(url, key, header):
         chat = [{"role": "user", "content": f"{header}\n{tide}\nWhen is high water, then?"}]

@@ -44,6 +44,8 @@ def doctor(
     status 1 if that check fails.
     """
     resolved = Options.resolve(options)
+    import torch
+
     from kvboost.kernels import kernels_for
     from kvboost.kernels.devices import best_device
 
@@ -51,6 +53,7 @@ def doctor(
     kernels = kernels_for(device, resolved.dtype)
     report: dict[str, Any] = {"python": platform.python_version()}
     report |= {name: _version(name) for name in PACKAGES}
+    report["torch"] = str(torch.__version__)  # which names the build, as in 2.11.0+cu130
     report |= {"device": str(device), "kernels": kernels.name, "threads": kernels.threads}
     if model:
         with warnings.catch_warnings():
