@@ -3,11 +3,12 @@ BIN := .venv/bin
 BASE := .venv/base
 INSTALLED := .venv/installed
 FLOORS := .venv/floors
+AGENTS := .venv/agents
 NATIVE_SOURCES := setup.py $(wildcard src/kvboost/kernels/csrc/*)
 # By default xdist would leave the files of few and slow tests for last, with one core idle.
 PYTEST_FLAGS := -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install llama demo bench lint test test-floors test-gpu test-packaging
+.PHONY: install llama demo bench lint test test-agents test-floors test-gpu test-packaging
 
 install: $(INSTALLED)
 
@@ -18,9 +19,10 @@ $(BASE): pyproject.toml constraints.txt $(NATIVE_SOURCES)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-# Every extra but llama.cpp, and what the tests need.
+# Every extra but llama.cpp, and what the tests need. They read only trl's chat templates.
 $(INSTALLED): $(BASE)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps trl
 	touch $@
 
 # The benchmark's other peer. pip compiles it for this processor, which takes minutes.
@@ -46,6 +48,19 @@ test: lint
 test-packaging: install
 	scripts/check_packaging.sh
 
+$(AGENTS)/installed: Makefile
+	npm install --prefix $(AGENTS) --no-audit --no-fund \
+		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+	$(PYTHON) -m venv $(AGENTS)/python
+	$(AGENTS)/python/bin/pip install --quiet openai-agents==0.28.0 litellm==1.115.1
+	touch $@
+
+# The agents run with no network but loopback, so the tokenizer is downloaded first.
+test-agents: install $(AGENTS)/installed
+	$(BIN)/python -c 'from tests.models import real_tokenizer; real_tokenizer()'
+	unshare --map-root-user --net sh -c \
+		'ip link set lo up && HF_HUB_OFFLINE=1 $(BIN)/pytest -q -s tests/server/real_agents.py'
+
 # The floors come from pyproject.toml. Triton and the Hub client must follow torch and transformers,
 # so they lose their pins; every other package keeps its own.
 $(FLOORS)/constraints.txt: pyproject.toml constraints.txt
@@ -57,6 +72,7 @@ $(FLOORS)/installed: $(FLOORS)/constraints.txt $(NATIVE_SOURCES)
 	$(PYTHON) -m venv $(FLOORS)
 	$(FLOORS)/bin/pip install --quiet --constraint $< torch
 	$(FLOORS)/bin/pip install --quiet --constraint $< --editable '.[dev]'
+	$(FLOORS)/bin/pip install --quiet --constraint $< --no-deps trl
 	touch $@
 
 test-floors: $(FLOORS)/installed

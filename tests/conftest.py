@@ -11,7 +11,9 @@ from kvboost import ClosedError, KVBoost
 from kvboost.cli import main
 from kvboost.engine.speculation.costs import StepCost
 from kvboost.model import ModelRunner
+from tests.chat.families import tokenizer_of
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
+from tests.scripted import script_replies
 from tests.servers import S3, Valkey
 
 if find_spec("hypothesis"):  # `make test-gpu` needs no test tool but pytest
@@ -70,6 +72,26 @@ def serve(model, tokenizer):
 @pytest.fixture
 def serve_real(serve):
     return lambda **options: serve(real_model(), real_tokenizer(), **options)
+
+
+@pytest.fixture
+def serve_family(serve, monkeypatch):
+    """Makes a tiny engine with a family's chat template. It says what `engine.replies` lists."""
+
+    def make(family, context=8192, **options):
+        tokenizer = tokenizer_of(family)
+        model = tiny_model(vocab_size=len(tokenizer), max_position_embeddings=context)
+        engine = serve(model, tokenizer, dtype=None, **options)
+        engine.replies, engine.prompts = [], []
+
+        def reply_to(prompt):
+            engine.prompts.append(prompt)
+            return engine.replies.pop(0) if engine.replies else "Done."
+
+        script_replies(monkeypatch, tokenizer, reply_to)
+        return engine
+
+    return make
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,19 @@ from kvboost.errors import (
     OptionError,
     PromptError,
     StorageError,
+    UnsupportedError,
 )
 from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy, Speculation
 from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay, Support
-from kvboost.results import GenerationResult, Logprob, Span, TokenKind
+from kvboost.results import (
+    DeltaKind,
+    GenerationResult,
+    Logprob,
+    ReplyDelta,
+    Span,
+    TokenKind,
+    ToolCall,
+)
 
 if TYPE_CHECKING:
     from kvboost.api import AsyncStream, KVBoost, Stream
@@ -28,6 +37,7 @@ __all__ = [
     "ClosedError",
     "Comparison",
     "ContextLengthError",
+    "DeltaKind",
     "Eviction",
     "Explanation",
     "Fork",
@@ -41,12 +51,15 @@ __all__ = [
     "PromptError",
     "RecomputeStrategy",
     "Replay",
+    "ReplyDelta",
     "Span",
     "Speculation",
     "StorageError",
     "Stream",
     "Support",
     "TokenKind",
+    "ToolCall",
+    "UnsupportedError",
     "patch",
     "unpatch",
 ]

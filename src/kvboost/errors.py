@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 
 class KVBoostError(Exception):
@@ -16,11 +17,26 @@ class PromptError(KVBoostError, ValueError):
     """A prompt is empty or malformed."""
 
 
-class ContextLengthError(PromptError):
+class UnsupportedError(PromptError):
+    """A request depends on something that is not implemented, such as an image."""
+
+
+class _TooLong:
+    """The counts with which a server can word an error in each protocol's usual way."""
+
+    tokens: int | None = None  # that the prompt has at least
+    limit: int | None = None
+
+    def counted(self, tokens: int, limit: int) -> Self:
+        self.tokens, self.limit = tokens, limit
+        return self
+
+
+class ContextLengthError(PromptError, _TooLong):
     """A prompt is longer than the model's context."""
 
 
-class BudgetError(KVBoostError, ValueError):
+class BudgetError(KVBoostError, ValueError, _TooLong):
     """A request could not fit in `max_cache_bytes` even with the cache emptied."""
 
 

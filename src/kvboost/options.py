@@ -3,17 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 from kvboost import checks
-from kvboost.checks import Check, Must, checked
+from kvboost.checks import Must
 from kvboost.errors import OptionError
+from kvboost.option_fields import ValidatedOptions, option
 
 DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
 MAX_LOGPROBS = 20
@@ -67,16 +67,6 @@ class Speculation(StrEnum):
 
 
 REMOTE_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "s3")
-
-
-def _option(default: Any, kind: type, check: Check, help: str, *, secret: bool = False) -> Any:
-    """Declare an option as a dataclass field.
-
-    `kind` is the type that a flag or environment variable is parsed as. The value of a `secret`
-    option is left out of reprs and error messages.
-    """
-    metadata = {"kind": kind, "check": check, "help": help, "secret": secret}
-    return field(default=default, metadata=metadata, repr=not secret)
 
 
 def _device(value: Any) -> str:
@@ -138,216 +128,199 @@ def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
     raise Must("a mapping from token ids to numbers from -100 to 100")
 
 
-def _validate(name: str, value: Any, option: Any) -> Any:
-    return checked(name, value, option.metadata["check"], secret=option.metadata["secret"])
-
-
-class _ValidatedOptions:
-    """Base of the dataclasses made of `_option` fields. A value of None selects the default."""
-
-    __dataclass_fields__: Any
-
-    def __post_init__(self) -> None:
-        for name, option in self.__dataclass_fields__.items():
-            value = getattr(self, name)
-            value = option.default if value is None else _validate(name, value, option)
-            object.__setattr__(self, name, value)
-
-    @classmethod
-    def named(cls, values: Mapping[str, Any]) -> Self:
-        """Build from a mapping, raising `OptionError` for an unknown name."""
-        for name in values:
-            if name not in cls.__dataclass_fields__:
-                raise _unknown_option(name, cls.__dataclass_fields__)
-        return cls(**values)
-
-
 @dataclass(frozen=True)
-class Options(_ValidatedOptions):
+class Options(ValidatedOptions):
     """Engine options, fixed when the engine is created."""
 
-    strict: bool = _option(
+    strict: bool = option(
         True,
         bool,
         checks.flag,
         "Reject a model whose cached KV cannot be moved to new positions. With --no-strict, such "
         "a model runs with prefix caching only. Default: strict.",
     )
-    device: str | None = _option(
+    device: str | None = option(
         None,
         str,
         _device,
         "Device to run on: cpu, mps, cuda or cuda:N. Default: the best available.",
     )
-    dtype: str | None = _option(
+    dtype: str | None = option(
         None,
         str,
         _dtype,
         "Data type of the weights: float32, bfloat16 or float16. float32 also applies to the KV "
         "cache and activations. Default: the checkpoint's.",
     )
-    chunk_size: int = _option(
+    chunk_size: int = option(
         128,
         int,
         checks.integer(1, 1 << 20),
         "Tokens per chunk, the unit in which the KV cache is stored and evicted.",
     )
-    chunk_strategy: ChunkStrategy = _option(  # noqa: RUF009
+    chunk_strategy: ChunkStrategy = option(  # noqa: RUF009
         ChunkStrategy.FIXED,
         str,
         checks.one_of(ChunkStrategy),
         "Where chunks end: fixed (every chunk size), semantic (at sentence ends), document (one "
         "per prompt or output) or adaptive (as fixed, and where prompts diverge).",
     )
-    max_cache_bytes: int | None = _option(
+    max_cache_bytes: int | None = option(
         None,
         str,
         checks.size,
         "Size of the KV pool, which holds the KV of running requests and of cached text, such as "
         "4GiB. Default: a quarter of free memory.",
     )
-    max_chunks: int | None = _option(
+    max_chunks: int | None = option(
         None, int, checks.integer(1), "Maximum number of cached chunks. Default: no limit."
     )
-    eviction: Eviction = _option(  # noqa: RUF009
+    eviction: Eviction = option(  # noqa: RUF009
         Eviction.AUTO,
         str,
         checks.one_of(Eviction),
         "Eviction policy of the KV pool: auto (hits, age, size and recompute cost), lru, "
         "frequency or importance (key norms).",
     )
-    kv_cache_bits: int = _option(
+    kv_cache_bits: int = option(
         16,
         int,
         _bits,
         "Bits per KV value in the host, disk and remote tiers: 16, or 8 or 4 for lossy "
         "quantization. The KV pool itself is not quantized.",
     )
-    max_host_bytes: int | None = _option(
+    max_host_bytes: int | None = option(
         None,
         str,
         checks.size,
         "Size of the host memory tier for chunks evicted from the KV pool, in addition to the "
         "pool's own memory. Default: a quarter of free memory with CUDA, otherwise none.",
     )
-    disk_cache_dir: str | None = _option(
+    disk_cache_dir: str | None = option(
         None, str, _folder, "Folder of the disk tier, which keeps cached KV across restarts."
     )
-    max_disk_bytes: int | None = _option(
+    max_disk_bytes: int | None = option(
         None,
         str,
         checks.size,
         "Size limit of the disk tier. Default: a quarter of the free disk space.",
     )
-    remote_cache: str | None = _option(
+    remote_cache: str | None = option(
         None,
         str,
         _remote,
         "URL of a remote tier that engines share: valkey://, redis:// or s3://.",
         secret=True,
     )
-    remote_ttl: float = _option(
+    remote_ttl: float = option(
         604_800, float, checks.seconds, "Seconds that a chunk stays in the remote tier."
     )
-    weight_budget: int | None = _option(
+    weight_budget: int | None = option(
         None,
         str,
         checks.size,
         "Device memory for weights, such as 2GiB. Layers that do not fit are offloaded and "
         "streamed in for each forward pass.",
     )
-    kv_budget: int | None = _option(
+    kv_budget: int | None = option(
         None,
         str,
         checks.size,
         "Device memory for KV, such as 1GiB. The rest of the KV pool is offloaded to host "
         "memory, or to disk when running on a CPU.",
     )
-    spill_dir: str | None = _option(
+    spill_dir: str | None = option(
         None,
         str,
         _folder,
         "Folder for offloaded weights and KV when running on a CPU. Default: ~/.cache.",
     )
-    speculation: Speculation = _option(  # noqa: RUF009
+    speculation: Speculation = option(  # noqa: RUF009
         Speculation.AUTO,
         str,
         checks.one_of(Speculation),
         "Source of draft tokens for speculative decoding: lookup (n-gram proposer), draft (the "
         "draft model), auto (lookup, plus the draft model if set) or off.",
     )
-    draft_model: str | None = _option(
+    draft_model: str | None = option(
         None,
         str,
         _model,
         "Small model that proposes draft tokens. It must have the main model's vocabulary.",
     )
-    tensor_parallel: int = _option(
+    tensor_parallel: int = option(
         1,
         int,
         checks.integer(1, 64),
         "Number of devices to shard the model across with tensor parallelism.",
     )
-    max_step_tokens: int = _option(
+    max_step_tokens: int = option(
         512,
         int,
         checks.integer(1),
         "Maximum number of tokens in one forward pass. Longer prompts are prefilled over several "
         "steps.",
     )
-    batch_window_ms: float = _option(
+    batch_window_ms: float = option(
         0.0,
         float,
         checks.number("from 0 to 10000", lambda x: 0 <= x <= 10_000),
         "Milliseconds that an idle engine waits for more requests to batch into the first "
         "forward pass.",
     )
-    recompute_strategy: RecomputeStrategy = _option(  # noqa: RUF009
+    recompute_strategy: RecomputeStrategy = option(  # noqa: RUF009
         RecomputeStrategy.AUTO,
         str,
         checks.one_of(RecomputeStrategy),
         "How to choose the moved tokens (cached KV reused at a new position) to recompute: auto, "
         "selective, cacheblend or none (RoPE rotation only).",
     )
-    recompute_overlap: int = _option(
+    recompute_overlap: int = option(
         16,
         int,
         checks.integer(0),
         "Maximum number of tokens recomputed at each seam, the start of a span of moved tokens.",
     )
-    recompute_ratio: float = _option(
+    recompute_ratio: float = option(
         0.15,
         float,
         checks.fraction,
         "Fraction of moved tokens to recompute, including those at seams.",
     )
-    heal: bool = _option(
+    heal: bool = option(
         False,
         bool,
         checks.flag,
         "While idle, run an exact prefill of prompts that used moved KV, so that later hits are "
         "exact.",
     )
-    audit_rate: float = _option(
+    audit_rate: float = option(
         0.0,
         float,
         checks.fraction,
         "Fraction of approximate outputs to compare with a full prefill while idle.",
     )
-    revision: str | None = _option(
+    revision: str | None = option(
         None, str, checks.text, "Branch, tag or commit of the model on the Hugging Face Hub."
     )
-    token: str | bool | None = _option(
+    token: str | bool | None = option(
         None, str, _token, "Hugging Face access token, for gated or private models.", secret=True
     )
-    trust_remote_code: bool = _option(
+    trust_remote_code: bool = option(
         False, bool, checks.flag, "Allow code from the model's repository to run."
     )
-    gguf_file: str | None = _option(
+    gguf_file: str | None = option(
         None,
         str,
         checks.text,
         "Name of the GGUF file to load from the model's repository or folder.",
+    )
+    special_tokens_in_messages: bool = option(
+        False,
+        bool,
+        checks.flag,
+        "Tokenize control tokens that user and tool messages spell out as the real tokens. By "
+        "default they stay text, so that a message cannot open a turn.",
     )
 
     def __post_init__(self) -> None:
@@ -364,144 +337,141 @@ class Options(_ValidatedOptions):
     @classmethod
     def resolve(cls, explicit: Mapping[str, Any]) -> Self:
         """Merge explicit options over `KVBOOST_*` variables, and those over the defaults."""
-        values = dict(explicit)
-        known = {f"KVBOOST_{option.name.upper()}": option for option in fields(cls)}
-        for variable, raw in os.environ.items():
-            if option := known.get(variable):
-                if raw and values.get(option.name) is None:
-                    value = _parse_env_value(raw, option.metadata["kind"])
-                    values[option.name] = _validate(variable, value, option)
-            elif variable.startswith("KVBOOST_") and get_close_matches(variable, known, 1, 0.92):
-                raise _unknown_option(variable, known)
-        return cls.named(values)
+        return cls.named(cls.with_environment(explicit))
 
 
 @dataclass(frozen=True)
-class Generation(_ValidatedOptions):
+class Generation(ValidatedOptions):
     """Per-request options: sampling parameters, stop conditions and cache use."""
 
-    max_new_tokens: int = _option(
+    max_new_tokens: int = option(
         64, int, checks.integer(1), "Maximum number of tokens to generate."
     )
-    mode: GenerationMode = _option(  # noqa: RUF009
+    mode: GenerationMode = option(  # noqa: RUF009
         GenerationMode.CHUNK_KV_REUSE,
         str,
         checks.one_of(GenerationMode),
         "Cache mode: baseline (no cache), prefix_cache (exact prefixes only) or chunk_kv_reuse "
         "(also reuses text cached at other positions, which is approximate).",
     )
-    temperature: float = _option(
+    temperature: float = option(
         1.0,
         float,
         checks.number("of at least 0", lambda x: x >= 0),
         "Sampling temperature, used only when sampling is on. 0 means greedy decoding.",
     )
-    do_sample: bool = _option(
+    do_sample: bool = option(
         False, bool, checks.flag, "Sample tokens instead of decoding greedily."
     )
-    top_p: float = _option(
+    top_p: float = option(
         1.0,
         float,
         checks.fraction,
         "Sample from the most likely tokens whose probabilities add up to this value.",
     )
-    top_k: int = _option(
+    top_k: int = option(
         0, int, checks.integer(0), "Sample from this many most likely tokens. 0 means all tokens."
     )
-    min_p: float = _option(
+    min_p: float = option(
         0.0,
         float,
         checks.fraction,
         "Exclude tokens whose probability is below this fraction of the top token's.",
     )
-    repetition_penalty: float = _option(
+    repetition_penalty: float = option(
         1.0,
         float,
         checks.number("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
         "Penalty on tokens already in the prompt or output. Values above 1 discourage repetition.",
     )
-    presence_penalty: float = _option(
+    presence_penalty: float = option(
         0.0,
         float,
         _penalty,
         "Amount subtracted from the logit of each token that is already in the output.",
     )
-    frequency_penalty: float = _option(
+    frequency_penalty: float = option(
         0.0,
         float,
         _penalty,
         "Amount subtracted from a token's logit for each time it occurs in the output.",
     )
-    logit_bias: tuple[tuple[int, float], ...] = _option(
+    logit_bias: tuple[tuple[int, float], ...] = option(
         (),
         str,
         _logit_bias,
         'JSON map from token id to a value added to its logit, as in {"42": -100}.',
     )
-    json_schema: str | None = _option(
+    json_schema: str | None = option(
         None, str, checks.json_object, "JSON schema that the output must match (structured output)."
     )
-    logprobs: int | None = _option(
+    logprobs: int | None = option(
         None,
         int,
         _logprob_count,
         "Return the logprob of each output token, and of this many most likely tokens at each "
         "position.",
     )
-    prompt_logprobs: int | None = _option(
+    prompt_logprobs: int | None = option(
         None,
         int,
         _logprob_count,
         "Return the logprob of each prompt token, and of this many most likely tokens at each "
         "position. This forces a full prefill.",
     )
-    keep_tokens: int = _option(
+    keep_tokens: int = option(
         0,
         int,
         checks.integer(0),
         "Number of leading prompt tokens whose KV is evicted last, for --keep-seconds.",
     )
-    keep_seconds: float = _option(
+    keep_seconds: float = option(
         300.0, float, checks.seconds, "Seconds for which the kept prompt tokens are evicted last."
     )
-    seed: int | None = _option(
+    seed: int | None = option(
         None, int, checks.integer(0, 2**64 - 1), "Random seed that makes sampling reproducible."
     )
-    stop: tuple[str, ...] = _option(
+    stop: tuple[str, ...] = option(
         (),
         list[str],
         checks.texts,
         "Stop string: the output ends just before it. Repeatable.",
     )
-    ignore_eos: bool = _option(
+    ignore_eos: bool = option(
         False, bool, checks.flag, "Keep generating after the end-of-sequence token."
     )
-    cache_salt: str | None = _option(
+    cache_salt: str | None = option(
         None,
         str,
         checks.text,
         "Cache namespace. Requests with different salts never share each other's KV.",
         secret=True,
     )
-    adapter: str | None = _option(None, str, checks.text, "LoRA adapter to apply to the request.")
+    adapter: str | None = option(None, str, checks.text, "LoRA adapter to apply to the request.")
+    regex: str | None = option(
+        None, str, checks.text, "Regular expression that the whole output must match."
+    )
+    choice: tuple[str, ...] = option(
+        (), list[str], checks.texts, "A text that the output may be; it must be one. Repeatable."
+    )
+    grammar: str | None = option(
+        None, str, checks.text, "Grammar that the output must follow, in Lark or GBNF syntax."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(names := list(self.constraints)) > 1:
+            raise OptionError(f"{' and '.join(names)} cannot be used together; give one")
+
+    @property
+    def constraints(self) -> dict[str, Any]:
+        """The structured output option that is set, if any, under its name."""
+        values = {
+            name: getattr(self, name) for name in ("json_schema", "regex", "choice", "grammar")
+        }
+        return {name: value for name, value in values.items() if value not in (None, ())}
 
     @property
     def samples(self) -> bool:
         """Whether tokens are sampled rather than decoded greedily."""
         return self.do_sample and self.temperature > 0
-
-
-def _parse_env_value(raw: str, kind: type) -> Any:
-    """Parse a variable as `kind`. Unparsable text is returned as is, for the check to reject."""
-    if kind is bool:
-        return {"1": True, "true": True, "0": False, "false": False}.get(raw.lower(), raw)
-    try:
-        return kind(raw)
-    except ValueError:
-        return raw
-
-
-def _unknown_option(name: str, known: Iterable[str]) -> OptionError:
-    close = get_close_matches(name, known, 1, 0.75)
-    advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
-    return OptionError(f"unknown option {name!r}; {advice}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,6 +41,36 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call of one of a chat's tools."""
+
+    id: str  # send it back with the call and its result; it keeps the next turn an exact hit
+    name: str
+    arguments: dict[str, Any]
+    arguments_json: str = field(repr=False)  # as the model spelled them, if it wrote JSON
+
+
+class DeltaKind(StrEnum):
+    """Which part of a chat's reply a `ReplyDelta` adds to."""
+
+    CONTENT = "content"
+    REASONING = "reasoning"
+    CALL_START = "call_start"  # `call` has the id and the name
+    ARGUMENTS = "arguments"  # more JSON text of the call that has started
+    CALL_END = "call_end"  # `call` is complete and valid
+    CALL_FAILED = "call_failed"  # the call that had started is invalid; `text` is all of it
+
+
+@dataclass(frozen=True)
+class ReplyDelta:
+    """A piece of a streamed reply."""
+
+    kind: DeltaKind
+    text: str = ""
+    call: ToolCall | None = None
+
+
+@dataclass(frozen=True)
 class GenerationResult:
     """The output of one request, with its timings and its use of the KV cache."""
 
@@ -66,3 +96,19 @@ class GenerationResult:
     stop_string: str | None = None  # the stop string that ended the output, if any
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     prompt_logprobs: tuple[Logprob, ...] = field(default=(), repr=False)  # from the second token
+
+    # The parts of a reply to a chat. For any other prompt, `content` is `output_text`.
+    content: str = field(default="", repr=False)
+    reasoning: str | None = field(default=None, repr=False)
+    tool_calls: tuple[ToolCall, ...] = field(default=(), compare=False)  # their ids are random
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant message, to append to the chat."""
+        calls = [
+            {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.arguments}}
+            for x in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        message = {"role": "assistant", "content": self.content}
+        return message | {key: value for key, value in optional.items() if value}

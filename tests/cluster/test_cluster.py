@@ -60,6 +60,21 @@ def test_routes_and_keys_work_as_on_a_single_server(cluster):
     assert ('replica="0"' in metrics, 'replica="1"' in metrics) == (True, True)
 
 
+def test_a_stored_response_is_found_whichever_replica_made_it(cluster):
+    responses = openai.OpenAI(base_url=cluster[1] + "/v1", api_key="a").responses
+    asked = {"model": "any", "input": "Go on.", "max_output_tokens": 2}
+    first = responses.create(**asked)
+    for salt in map(str, range(6)):  # with nothing cached, the replicas take turns
+        later = responses.create(
+            **asked, previous_response_id=first.id, extra_body={"cache_salt": salt}
+        )
+        assert later.usage.input_tokens > 2 * first.usage.input_tokens
+        assert responses.retrieve(later.id) == later
+    responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.create(**asked, previous_response_id=first.id)
+
+
 def test_a_port_of_rays_is_on_loopback_or_needs_the_token(cluster):
     family = [cluster[0], *cluster[0].children(recursive=True)]
     listening = [x.laddr for each in family for x in each.net_connections() if x.status == "LISTEN"]

@@ -1,7 +1,9 @@
+import threading
 from contextlib import ExitStack
 
 import pytest
 
+from kvboost.model import ModelRunner
 from kvboost.sampling.sampler import Sampler
 from tests.models import EOS, tiny_model
 from tests.server.hosts import hosted, launched
@@ -30,6 +32,34 @@ def host(serve):
             return engine, stack.enter_context(hosted(engine, **settings))
 
         yield make
+
+
+@pytest.fixture
+def host_family(serve_family):
+    """Gives an engine of `serve_family` and its server's URL."""
+    with ExitStack() as stack:
+
+        def make(family, context=8192, **settings):
+            engine = serve_family(family, context)
+            return engine, stack.enter_context(hosted(engine, **settings))
+
+        yield make
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Each forward pass waits for a permit, and is counted as it begins."""
+    permits, run = threading.Semaphore(0), ModelRunner.run
+    permits.begun = 0
+
+    def held(*given):
+        permits.begun += 1
+        permits.acquire()
+        return run(*given)
+
+    monkeypatch.setattr(ModelRunner, "run", held)
+    yield permits
+    permits.release(10**4)
 
 
 @pytest.fixture

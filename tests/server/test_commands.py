@@ -26,6 +26,14 @@ def test_chat_reuses_each_turn_and_survives_one_that_is_too_long(kvboost, folder
     assert "/new starts over" in err
 
 
+def test_chat_shows_reasoning_apart_from_the_answer(kvboost, serve_family, monkeypatch):
+    engine = serve_family("qwen3")
+    engine.replies += ["<think>\nA [b]greeting.\n</think>\n\nHello."]
+    monkeypatch.setattr("kvboost.cli.chat.load_engine", lambda *_, **__: engine)
+    code, out, err = kvboost("chat", stdin=b"Hi\n")
+    assert (code, out, "A [b]greeting.\n" in err) == (0, "Hello.\n", True)
+
+
 def test_a_folder_warmed_for_a_key_serves_that_key_across_a_kill(kvboost, folder, tmp_path):
     (notes := tmp_path / "notes").mkdir()
     (notes / "tide.txt").write_text(

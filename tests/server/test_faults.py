@@ -3,7 +3,6 @@
 import gc
 import os
 import random
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,22 +16,6 @@ from tests.models import assert_no_leak, text
 from tests.server.hosts import launched, post, sent, streamed, until
 
 LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 0}
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """Each forward pass waits for a permit, and is counted as it begins."""
-    permits, run = threading.Semaphore(0), ModelRunner.run
-    permits.begun = 0
-
-    def held(*given):
-        permits.begun += 1
-        permits.acquire()
-        return run(*given)
-
-    monkeypatch.setattr(ModelRunner, "run", held)
-    yield permits
-    permits.release(10**4)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -108,7 +108,7 @@ def schema(given):
         ({"audio": {"voice": "x"}}, "audio is not supported"),
         ({"tools": [{"type": "custom"}]}, "'custom'"),
         ({"tool_choice": "required"}, "not among the tools"),
-        ({"store": True}, "store is not supported"),
+        ({"functions": [{"name": "old"}]}, "functions is not supported"),
         ({"n": 129}, "from 1 to 128"),
         ({"stop": ["a"] * 65}, "at most 64"),
         ({"max_tokens": 0}, "at least 1"),

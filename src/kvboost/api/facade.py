@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from kvboost.api.explain import explain
 from kvboost.api.streams import AsyncStream, Stream
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.factory import check_tiers
-from kvboost.chat.prompts import Prompt
+from kvboost.chat.prompts import CHAT_OPTIONS, Prompt, with_chat_options
 from kvboost.engine.client import EngineClient, OnToken
 from kvboost.engine.factory import build_client
 from kvboost.errors import OptionError, PromptError
@@ -91,13 +91,17 @@ class KVBoost:
         ttl: float | None = None,
         cache_salt: str | None = None,
         adapter: str | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> int:
         """Prefill `text` and cache its KV. Returns the number of new chunks.
 
         With a `position_offset` above 0, the text is prefilled as if it began at that position,
         and can be reused only as moved text. `pin` protects it from eviction. After `ttl` seconds
-        it is dropped from every tier.
+        it is dropped from every tier. The last three arguments are those of `generate`.
         """
+        text = with_chat_options(text, tools, chat_template_kwargs, continue_final_message)
         offset = checks.checked("position_offset", position_offset, checks.integer(0))
         retention = Retention.checked(pin, ttl)
         sequence = self._client.inputs.for_prefill(text, offset, retention, cache_salt, adapter)
@@ -118,9 +122,11 @@ class KVBoost:
         """Continue `prompt`. `on_token` is called with each token's id, in the caller's thread.
 
         The keywords are the other fields of `options.Generation`, such as `top_p`, `stop`, `seed`,
-        `logprobs`, `json_schema` and `cache_salt`.
+        `logprobs`, `json_schema` and `cache_salt`. A prompt of messages also takes `tools`,
+        `chat_template_kwargs` and `continue_final_message`, as `apply_chat_template` does.
         """
         entered = time.perf_counter()
+        prompt = with_chat_options(prompt, *_pop_chat_options(keywords))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
         sequence = self._client.inputs.for_generation(prompt, generation)
         self._client.run([sequence], on_token)
@@ -139,6 +145,7 @@ class KVBoost:
     ) -> Stream:
         """Like `generate`, but return a stream of text. Bad input is refused at once."""
         entered = time.perf_counter()
+        prompt = with_chat_options(prompt, *_pop_chat_options(keywords))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
         sequence = self._client.inputs.for_generation(prompt, generation)
         return Stream(
@@ -165,6 +172,7 @@ class KVBoost:
     ) -> AsyncStream:
         """Like `stream`, for `async for`."""
         entered = time.perf_counter()
+        prompt = with_chat_options(prompt, *_pop_chat_options(keywords))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
         sequence = self._client.inputs.for_generation(prompt, generation)
         return AsyncStream(self._client, sequence, entered, on_token)
@@ -180,8 +188,9 @@ class KVBoost:
     ) -> list[GenerationResult]:
         """Run `generate` for all the prompts together. A shared prefix is prefilled once."""
         entered = time.perf_counter()
+        chat_options = _pop_chat_options(keywords)
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
-        sequences = self._client.inputs.for_batch(prompts, generation)
+        sequences = self._client.inputs.for_batch(prompts, generation, chat_options)
         self._client.run(sequences)
         return [sequence.output.result(entered) for sequence in sequences]
 
@@ -193,6 +202,9 @@ class KVBoost:
         *,
         cache_salt: str | None = None,
         adapter: str | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> Explanation:
         """Report what `generate` would reuse now, and where the exact prefix ends.
 
@@ -201,6 +213,7 @@ class KVBoost:
         """
         values = {"max_new_tokens": max_new_tokens, "mode": mode, "cache_salt": cache_salt}
         generation = Generation.named(values | {"adapter": adapter})
+        prompt = with_chat_options(prompt, tools, chat_template_kwargs, continue_final_message)
         dry_run = self._client.inputs.for_dry_run(prompt, generation)
         self._client.run([dry_run])
         return explain(self._client, dry_run)
@@ -308,6 +321,10 @@ class KVBoost:
 def client_of(engine: KVBoost) -> EngineClient:
     """Return the engine's client, for KVBoost's own tools. It may change between releases."""
     return engine._client  # noqa: SLF001
+
+
+def _pop_chat_options(keywords: dict[str, Any]) -> list[Any]:
+    return [keywords.pop(name, None) for name in CHAT_OPTIONS]
 
 
 def _generation(

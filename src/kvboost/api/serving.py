@@ -1,16 +1,14 @@
 """What a server needs from an engine beyond `KVBoost`. It is internal, and may change."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from kvboost.api.explain import explain
 from kvboost.api.facade import KVBoost, client_of
 from kvboost.api.streams import AsyncStream
 from kvboost.arrays import Ints
 from kvboost.cache.retention import Retention
-from kvboost.chat.prompts import PromptEncoder
+from kvboost.chat.prompts import EncodedPrompt, PromptEncoder
 from kvboost.engine.sequence import Sequence
 from kvboost.options import Generation
 from kvboost.reports import Explanation
@@ -68,13 +66,10 @@ class ServingEngine:
     def token_bytes(self, token: int) -> bytes:
         return self._client.inputs.grammars.token_bytes(token)
 
-    def validator(self, schema: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
-        return self._client.inputs.grammars.validator(schema)
-
     def prefill_seconds(self, tokens: int) -> float:
         return self._client.prefill_seconds(tokens)
 
-    def stream(self, prompt: Ints, generation: Generation, entered: float) -> ServedStream:
+    def stream(self, prompt: EncodedPrompt, generation: Generation, entered: float) -> ServedStream:
         """Validate a request, which may compile a grammar, and return its unstarted stream."""
         # HTTP clients ask for more tokens than they expect, so a lack of room is only "length".
         sequence = self._client.inputs.for_generation(prompt, generation, may_truncate=True)

@@ -9,7 +9,7 @@ from kvboost.engine.client import EngineClient, OnToken
 from kvboost.engine.outputs import TokenDelta
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import ClosedError
-from kvboost.results import GenerationResult
+from kvboost.results import GenerationResult, ReplyDelta
 
 
 class Stream:
@@ -35,6 +35,12 @@ class Stream:
         while not (text := next(self._deltas).text):
             pass
         return text
+
+    def parts(self) -> Iterator[ReplyDelta]:
+        """Iterate over the reply's content, reasoning and tool calls, in place of its text."""
+        with self:
+            for delta in self._deltas:
+                yield from delta.parts
 
     def close(self) -> None:
         """Abort the request, if it is still running."""
@@ -71,6 +77,13 @@ class AsyncStream:
             while delta := await self.next_piece():
                 if delta.text:
                     yield delta.text
+
+    async def parts(self) -> AsyncIterator[ReplyDelta]:
+        """Iterate over the reply's content, reasoning and tool calls, in place of its text."""
+        async with self:
+            while delta := await self.next_piece():
+                for part in delta.parts:
+                    yield part
 
     def start(self) -> None:
         """Submit the request, unless that has been done or the stream is closed."""

@@ -1,22 +1,28 @@
 """Converts a prompt (text, token ids or chat messages) to validated token ids."""
 
-import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.chat.tools import with_calls_as_text, with_tools_described
+from kvboost.chat.control_tokens import ESCAPE, EscapedTextTokenizer
+from kvboost.chat.conversation import Chat, checked_text
+from kvboost.chat.infill import Infill, InfillTemplate
+from kvboost.chat.replies.spec import ReplySpec
+from kvboost.chat.template import ChatTemplate
+from kvboost.chat.tools import ToolOrder
 from kvboost.checks import shown
-from kvboost.errors import ContextLengthError, PromptError
+from kvboost.errors import ContextLengthError, OptionError, PromptError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
+CHAT_OPTIONS = "tools", "chat_template_kwargs", "continue_final_message"
 
 # A tokenizer may drop characters, so a token limit alone does not bound the size of a prompt.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -24,29 +30,67 @@ SLICE_CHARACTERS = 100_000  # a huge text's tokens are counted in slices of this
 MAX_TOKENS_PER_CUT = 64  # upper bound on the tokens that splitting a text in two can add
 
 
-class PromptEncoder:
-    """Applies the chat template, tokenizes, and checks the vocabulary and context length."""
+@dataclass(frozen=True, eq=False)
+class EncodedPrompt:
+    tokens: Ints
+    reply: ReplySpec | None = None  # set for a chat
+    end_tokens: frozenset[int] = frozenset()  # in addition to the model's
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int, context: int) -> None:
-        self._tokenizer = tokenizer
+
+Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]] | Chat | Infill | EncodedPrompt
+
+
+class PromptEncoder:
+    """Applies the chat template, tokenizes, and checks the vocabulary and context length.
+
+    With `escapes`, control tokens that a message spells out are tokenized as plain text.
+    """
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        vocab_size: int,
+        context: int,
+        *,
+        escapes: bool = True,
+    ) -> None:
+        self._tokenizer, self._escapes = tokenizer, escapes
         self._vocab_size = vocab_size
         self._context = context
         self._lock = threading.Lock()  # a tokenizer resets its truncation as it encodes
+        self._escaped_text, self._tool_order = EscapedTextTokenizer(tokenizer), ToolOrder()
+        # A tokenizer may have one template for tools and one for other chats, and can be changed.
+        self._template_of = lru_cache(4)(partial(ChatTemplate, tokenizer, escapes=escapes))
+        if isinstance(tokenizer.chat_template, str):
+            self._template_of(tokenizer.chat_template)
 
-    def encode(
-        self,
-        prompt: Prompt,
-        *,
-        for_generation: bool = True,
-        tools: Sequence[Any] = (),
-        continues: bool = False,
-    ) -> Ints:
-        """Return the token ids of a prompt, or raise `PromptError`.
+    def encode(self, prompt: Prompt, *, for_generation: bool = True) -> Ints:
+        """Return the token ids of a prompt, or raise `PromptError`."""
+        return self.prepare(prompt, for_generation=for_generation).tokens
 
-        For chat messages, `for_generation` adds the generation prompt, and `continues` leaves
-        the final message open for the model to continue.
+    def prepare(
+        self, prompt: Prompt, *, for_generation: bool = True, salt: Hashable = None
+    ) -> EncodedPrompt:
+        """Tokenize a prompt, or raise `PromptError`.
+
+        For a chat, `for_generation` adds the generation prompt, and `salt` names the cache
+        namespace, within which equal tools keep one order.
         """
         value: Any = prompt
+        if isinstance(value, EncodedPrompt):
+            return value
+        if isinstance(value, Infill):
+            text = self._infill.render(value)
+            start = [x for x in self._ids("", True) if x == self._tokenizer.bos_token_id]
+            ids = self._check(start + self._tokenize(text, add_special_tokens=False))
+            return EncodedPrompt(ids, end_tokens=self._infill.end_tokens)
+        if _is_chat(value):
+            self._check_message_count(value)
+            value = Chat.of(value)
+        if isinstance(value, Chat):
+            template, text = self._render(value, for_generation, salt)
+            ids = self._check(self._tokenize(text, add_special_tokens=False))
+            return EncodedPrompt(ids, template.reply_spec(value, text))
         if hasattr(value, "tolist"):  # an array or a tensor, perhaps a batch of one
             value = (value[0] if value.ndim == 2 and len(value) == 1 else value).tolist()
         if not isinstance(value, str | list | tuple):
@@ -58,15 +102,11 @@ class PromptEncoder:
             raise PromptError("the prompt is empty")
         if isinstance(value, str):
             value = self._tokenize(value, add_special_tokens=self._needs_bos(value))
-        elif isinstance(value[0], Mapping):
-            value = self._tokenize(
-                self._render(value, for_generation, tools, continues), add_special_tokens=False
-            )
-        return self._check(value)
+        return EncodedPrompt(self._check(value))
 
-    def count(self, messages: Any, tools: Sequence[Any], continues: bool) -> int:
+    def count(self, chat: Chat, salt: Hashable = None) -> int:
         """Count the tokens of a chat of any length. Each slice after the first may add a token."""
-        text = self._render(messages, True, tools, continues) if messages else ""
+        text = self._render(chat, True, salt)[1] if chat.messages else ""
         return sum(
             len(self._ids(text[at : at + SLICE_CHARACTERS], False))
             for at in range(0, len(text), SLICE_CHARACTERS)
@@ -85,7 +125,7 @@ class PromptEncoder:
         if not ids:
             raise PromptError("the prompt is empty once tokenized")
         if len(ids) > self._context:
-            raise self._too_long(f"{len(ids):,} tokens")
+            raise self._too_long(f"{len(ids):,} tokens", len(ids))
         for position, token in enumerate(ids):
             if type(token) is not int and (type(token) is bool or not isinstance(token, Integral)):
                 raise PromptError(
@@ -100,7 +140,9 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * max(self._context, 2**14):
-            raise self._too_long(f"{len(text):,} characters")
+            raise self._too_long(
+                f"{len(text):,} characters", len(text) // MAX_CHARACTERS_PER_TOKEN + 1
+            )
         if len(text) > max(2 * SLICE_CHARACTERS, 8 * self._context):
             # Probably too long, and tokenizing all of it to find out could take minutes.
             at_least = 0
@@ -110,72 +152,69 @@ class PromptEncoder:
                     - MAX_TOKENS_PER_CUT
                 )
                 if at_least > self._context:
-                    raise self._too_long(f"{len(text):,} characters, over {at_least:,} tokens")
+                    raise self._too_long(
+                        f"{len(text):,} characters, over {at_least:,} tokens", at_least
+                    )
         return self._ids(text, add_special_tokens)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         checked_text(text)
         with self._lock:
+            if ESCAPE in text:
+                return self._escaped_text.encode(text)
             return list(
                 self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
             )
 
-    def _render(
-        self, messages: Sequence[Any], for_generation: bool, tools: Sequence[Any], continues: bool
-    ) -> str:
-        """Apply the chat template, writing tools and calls as text if it does not handle them."""
-        if len(messages) > self._context:
-            raise self._too_long(f"{len(messages):,} messages")
-        plain = [plain_message(message, index) for index, message in enumerate(messages)]
+    def _render(self, chat: Chat, for_generation: bool, salt: Hashable) -> tuple[ChatTemplate, str]:
+        if not chat.messages:
+            raise PromptError("the prompt is empty")
+        self._check_message_count(chat.messages)
         if not self._tokenizer.chat_template:
             raise PromptError("this model has no chat template; give the prompt as a string")
+        tools = self._tool_order.as_first_seen(chat.tools, salt) if chat.tools else []
         try:
-            template = self._tokenizer.get_chat_template(tools=list(tools) or None)
-            if "tool_calls" not in template:
-                plain = [with_calls_as_text(message) for message in plain]
-            if tools and not re.search(r"\btools\b", template):
-                plain = with_tools_described(plain, tools)
-            text = self._tokenizer.apply_chat_template(
-                plain,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=for_generation and not continues,
-                continue_final_message=continues,
-            )
-        except Exception as error:  # a template is the model's own program, and may raise anything
-            raise PromptError(
-                f"the model's chat template rejected the messages: {error}"
-            ) from error
-        return str(text)
+            source = self._tokenizer.get_chat_template(tools=tools or None)
+        except ValueError as error:
+            raise PromptError(f"the model has no chat template for this chat: {error}") from None
+        template = self._template_of(source)
+        return template, template.render(chat, tools, for_generation)
 
-    def _too_long(self, length: str) -> ContextLengthError:
+    @cached_property
+    def _infill(self) -> InfillTemplate:
+        return InfillTemplate(self._tokenizer, escapes=self._escapes)
+
+    def _check_message_count(self, messages: Sequence[Any]) -> None:
+        if len(messages) > self._context:
+            raise self._too_long(f"{len(messages):,} messages", len(messages))
+
+    def _too_long(self, length: str, tokens: int) -> ContextLengthError:
         return ContextLengthError(
             f"the prompt has {length}, but the model's context holds {self._context:,} tokens; "
             "shorten the prompt"
-        )
+        ).counted(tokens, self._context)
 
 
-def checked_text(text: str) -> str:
-    """Return the text unchanged, or raise `PromptError` if it holds a lone surrogate."""
+def with_chat_options(prompt: Prompt, *options: Any) -> Prompt:
+    """Combine a prompt of messages with the values of `CHAT_OPTIONS`, if any of them is set."""
+    if not (given := [name for name, value in zip(CHAT_OPTIONS, options, strict=False) if value]):
+        return prompt
+    if not _is_chat(prompt):
+        raise OptionError(f"{given[0]} needs a prompt that is a list of chat messages")
+    tools, *others = options
+    if isinstance(tools, list | tuple):
+        tools = [_schema_of_function(tool) if callable(tool) else tool for tool in tools]
+    return Chat.of(prompt, tools, *others)
+
+
+def _schema_of_function(function: Any) -> Any:
+    from transformers.utils.chat_template_utils import get_json_schema
+
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        bad = ascii(text[error.start])
-        raise PromptError(f"the prompt holds {bad}, which is not valid Unicode") from None
-    return text
+        return get_json_schema(function)
+    except Exception as error:  # it has an exception class for each fault of a docstring
+        raise PromptError(f"{shown(function)} cannot be described as a tool: {error}") from None
 
 
-def plain_message(message: Any, index: int) -> dict[str, Any]:
-    """Validate a message and flatten its content to one string, which every template accepts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f'message {index} needs a "role" and a "content"')
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise PromptError(f'the "content" of message {index} must be a string or parts of text')
-    return {**message, "content": checked_text(content)}
+def _is_chat(prompt: Any) -> TypeGuard[Sequence[Any]]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

@@ -1,110 +1,113 @@
-"""Tool calling: describes tools in the prompt, and parses tool calls from the output."""
+"""The tools of a chat, and the order in which they are written into the prompt."""
 
 import json
-import math
-import re
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from hashlib import sha256
+from typing import Any, Self
 
-from kvboost.checks import nests_too_deeply
+from cachetools import LRUCache
 
-OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
-BETWEEN_CALLS = re.compile(rf"(\s|;|{OPEN_TAG}|{CLOSE_TAG})*")
-INSTRUCTIONS = """You can call these tools:
-<tools>{tools}</tools>
-To call some, reply with only:
-<tool_call>[{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}]</tool_call>
-If no tool is needed, answer in plain text."""
+from kvboost.checks import Must, json_object, shown
+from kvboost.errors import PromptError
 
-Message = dict[str, Any]
-ArgumentValidator = Callable[[dict[str, Any]], bool]
+Json = dict[str, Any]
+MAX_REMEMBERED_CHARACTERS = 16 << 20  # of tool definitions, over all namespaces
 
 
 @dataclass(frozen=True)
-class Call:
-    """A tool call parsed from the model's output."""
+class Tool:
+    """A function that the model may call."""
 
-    name: str
-    arguments: dict[str, Any]
+    definition: Json  # as chat templates expect it
+    strict: bool = False  # the arguments of a call must match the schema
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        """Validate a tool that is given as a JSON schema, as `transformers` takes it."""
+        if isinstance(value, cls):
+            return value
+        try:
+            definition = json.loads(json_object(value))
+        except Must:
+            definition = {}
+        function = definition.get("function", definition)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise PromptError(
+                f'a tool is a function, or a JSON schema with a "name", not {shown(value)}'
+            )
+        return cls(definition, function.get("strict") is True)
+
+    @classmethod
+    def named(cls, name: str, description: str, parameters: Json, strict: bool = False) -> Self:
+        function = {"name": name, "description": description, "parameters": parameters}
+        return cls({"type": "function", "function": function}, strict)
+
+    @property
+    def name(self) -> str:
+        return str(self.definition.get("function", self.definition)["name"])
+
+    @property
+    def schema(self) -> Json:
+        """The JSON schema of the arguments."""
+        parameters = self.definition.get("function", self.definition).get("parameters")
+        return {"type": "object"} | (parameters if isinstance(parameters, dict) else {})
+
+    def types_of(self, parameter: str) -> set[str]:
+        """Return the JSON types that a parameter may have, or none if the schema does not say."""
+        root, types = self.schema, set()
+        pending, references = [_at(root, ["properties", parameter])], set()
+        while pending:
+            if not isinstance(schema := pending.pop(), dict):
+                continue
+            types |= {name for name in _listed(schema.get("type")) if isinstance(name, str)}
+            values = [*_listed(schema.get("enum")), schema.get("const")]
+            types |= {"string" for value in values if isinstance(value, str)}
+            pending += [x for key in ("anyOf", "oneOf", "allOf") for x in _listed(schema.get(key))]
+            if isinstance(reference := schema.get("$ref"), str) and reference not in references:
+                references.add(reference)
+                pending.append(_at(root, reference.split("/")[1:]))
+        return types
 
 
-def with_tools_described(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
-    """Describe the tools in the system message, for a chat template without tool support."""
-    text = INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
-    if messages[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+class ToolOrder:
+    """Gives equal tools the order, and the key order, in which their namespace first sent them.
 
-
-def with_calls_as_text(message: Message) -> Message:
-    """Rewrite a tool call or tool result as plain text, for a template without tool support."""
-    content = message["content"]
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>{content}</tool_response>"}
-    if calls := message.get("tool_calls"):
-        serialized = json.dumps([call.get("function", call) for call in calls], ensure_ascii=False)
-        return {"role": message["role"], "content": f"{content}{OPEN_TAG}{serialized}{CLOSE_TAG}"}
-    return message
-
-
-class ToolCallParser:
-    """Streaming tool call parser.
-
-    It passes text through, but holds back possible calls until the output ends.
-
-    Calls are JSON: after <tool_call> as Qwen and SmolLM write them, or as the whole output as Llama
-    and Mistral do. Anything that is not a valid call of one of `tools` is returned as text.
+    Some clients keep tools and schemas in unordered maps, and a new order would miss the prefix
+    cache. Sorting would also cure that, but would change the prompt of every other client.
     """
 
-    def __init__(self, tools: Mapping[str, ArgumentValidator]) -> None:
-        self._tools, self._held = tools, ""
-        self._emitted_text = False
+    def __init__(self) -> None:
+        self._first: LRUCache[Hashable, str] = LRUCache(MAX_REMEMBERED_CHARACTERS, _size)
+        self._lock = threading.Lock()
 
-    def add(self, text: str) -> str:
-        """Append a text delta and return the text that cannot be part of a call."""
-        text = self._held + text
-        if not self._tools:
+    def as_first_seen(self, tools: Sequence[Tool], namespace: Hashable) -> list[Json]:
+        """Return the definitions to render."""
+        spelled = {}
+        for tool in tools:
+            digest = sha256(json.dumps(tool.definition, sort_keys=True).encode()).hexdigest()
+            spelled[digest] = self._remember((namespace, digest), json.dumps(tool.definition))
+        together = sha256("".join(sorted(spelled)).encode()).digest()
+        order = self._remember((namespace, together), " ".join(spelled)).split()
+        return [json.loads(spelled[digest]) for digest in order]
+
+    def _remember(self, key: Hashable, text: str) -> str:
+        if _size(text) > MAX_REMEMBERED_CHARACTERS:
             return text
-        if not self._emitted_text and text.lstrip()[:1] in "{[":
-            end = 0
-        elif (end := text.find(OPEN_TAG)) < 0:
-            starts = range(max(0, len(text) - len(OPEN_TAG)), len(text) + 1)
-            end = next(at for at in starts if OPEN_TAG.startswith(text[at:]))
-        end = len(text[:end].rstrip())  # whitespace before a call is not content
-        self._emitted_text, self._held = self._emitted_text or end > 0, text[end:]
-        return text[:end]
-
-    def finish(self) -> tuple[str, list[Call]]:
-        """Parse the held-back text, and return the remaining text and the calls."""
-        calls: list[Call] = []
-        rest = self._held
-        if nests_too_deeply(rest.encode()):
-            return rest, []
-        decoder, closed = (
-            json.JSONDecoder(parse_constant=_parse_finite, parse_float=_parse_finite),
-            None,
-        )
-        try:
-            while rest := BETWEEN_CALLS.sub("", rest, 1):
-                value, end = decoder.raw_decode(rest)
-                calls += map(self._call, value if isinstance(value, list) else [value])
-                rest = rest[end:].lstrip()
-                if calls and rest.startswith(CLOSE_TAG):
-                    closed = rest.removeprefix(CLOSE_TAG), calls.copy()
-        except ValueError:
-            return closed or (self._held, [])
-        return "" if calls else self._held, calls
-
-    def _call(self, value: Any) -> Call:
-        if isinstance(value, Mapping) and isinstance(name := value.get("name"), str):
-            arguments = value.get("arguments", value.get("parameters", {}))
-            if name in self._tools and isinstance(arguments, dict) and self._tools[name](arguments):
-                return Call(name, arguments)
-        raise ValueError("not a call")
+        with self._lock:
+            return self._first.setdefault(key, text)
 
 
-def _parse_finite(literal: str) -> float:
-    if math.isfinite(number := float(literal)):
-        return number
-    raise ValueError("JSON has no such number")
+def _size(text: str) -> int:
+    return len(text) + 300  # for the key and the cache's own entry
+
+
+def _at(value: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -2,9 +2,10 @@
 
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.text import Text
 
 from kvboost.cli.engines import load_engine
 from kvboost.cli.flags import FlagValues, Model, with_flags
@@ -12,6 +13,7 @@ from kvboost.cli.kinds import bar, count_kinds
 from kvboost.cli.terminal import duration, err, printable
 from kvboost.errors import BudgetError, PromptError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
+from kvboost.results import DeltaKind
 
 if TYPE_CHECKING:
     from kvboost.api import Stream
@@ -45,7 +47,7 @@ def chat(
                 except (PromptError, BudgetError) as error:
                     err.print(f"Error: {printable(str(error))}. /new starts over.")
                 else:
-                    messages = [*prompt, {"role": "assistant", "content": response}]
+                    messages = [*prompt, response]
 
 
 def _next_line() -> str | None:
@@ -61,18 +63,29 @@ def _next_line() -> str | None:
         raise PromptError(f"standard input is not {sys.stdin.encoding}") from None
 
 
-def _print_stream(stream: "Stream") -> str:
-    """Print a response as it streams, then its reuse and timing. Return the text received."""
-    text = ""
+def _print_stream(stream: "Stream") -> dict[str, Any]:
+    """Print a response as it streams, then its reuse and timing. Return it as a message.
+
+    Reasoning goes to standard error.
+    """
+    text, was_thinking = "", False
     try:
-        for delta in stream:
-            text += delta
-            print(printable(delta) if sys.stdout.isatty() else delta, end="", flush=True)
+        for part in stream.parts():
+            if part.kind is DeltaKind.REASONING:
+                err.print(Text(printable(part.text), "dim"), end="", soft_wrap=True)
+            else:
+                if was_thinking:
+                    err.print()
+                text += part.text
+                print(
+                    printable(part.text) if sys.stdout.isatty() else part.text, end="", flush=True
+                )
+            was_thinking = part.kind is DeltaKind.REASONING
     except KeyboardInterrupt:
         print()
-        return text
+        return {"role": "assistant", "content": text}
     print(flush=True)
     result = stream.result
     timing = f"TTFT {duration(result.ttft_ms)}, {result.tokens_per_sec:.0f} tokens/s"
     err.print(bar(count_kinds(result.spans), err.width)[1], f"  {timing}", style="dim")
-    return text
+    return result.message

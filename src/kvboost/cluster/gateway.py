@@ -11,14 +11,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from xxhash import xxh3_64_intdigest
 
-from kvboost.cluster.merging import merged
+from kvboost.cluster.merging import first_found, merged
 from kvboost.cluster.replica import Forwarded
 from kvboost.routing import marks_of
 from kvboost.server.guard import guarded
 from kvboost.server.settings import Settings
-from kvboost.server.wire import APIError, failure_event
+from kvboost.server.wire import APIError, Json, failure_event
 
 BROADCAST_PATHS = "/v1/cache", "/v1/adapters/", "/v1/stats", "/metrics"
+RESPONSES = "/v1/responses"  # each replica stores those that it has served
 FORWARDED_SCOPE = "type", "http_version", "method", "scheme", "path", "query_string", "headers"
 MAX_HASHED_BYTES = 1 << 19  # of a request body, for routing
 REPLICA_LOST = "the replica was lost; try again"
@@ -35,12 +36,20 @@ class Gateway:
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, tenant = (await receive())["body"], scope["state"]["caller"].tenant
-        marks = await asyncio.to_thread(_marks, body, tenant)
-        request = Forwarded({name: scope[name] for name in FORWARDED_SCOPE}, body, marks)
+        path, parsed = scope["path"], await asyncio.to_thread(_parsed, body)
+        stored: dict[str, str] = {}
         try:
-            if scope["path"].startswith(BROADCAST_PATHS):
+            if path == RESPONSES and (ids := _stored_ids(parsed)):
+                for texts in await self._replicas.broadcast("stored", tenant, ids).results_async():
+                    stored |= texts
+            text = "".join(stored.values()).encode() + body  # the conversation, for the router
+            marks = await asyncio.to_thread(_marks, text, parsed, tenant)
+            forwarded = {name: scope[name] for name in FORWARDED_SCOPE}
+            request = Forwarded(forwarded, body, marks, tenant, stored)
+            if path.startswith((*BROADCAST_PATHS, f"{RESPONSES}/")):
                 answers = await self._replicas.broadcast("answer_buffered", request).results_async()
-                await merged(answers)(scope, receive, send)
+                combine = first_found if path.startswith(RESPONSES) else merged
+                await combine(answers)(scope, receive, send)
             else:
                 await self._relay(request, send)
         except RayError:
@@ -75,12 +84,23 @@ class _AppResponse(Response):
         await self._app(scope, receive, send)
 
 
-def _marks(body: bytes, tenant: str | None) -> list[int]:
-    """Return the routing marks of the raw body, seeded by the request's cache namespace."""
-    parsed: Any = {}
+def _parsed(body: bytes) -> Json:
+    """Return the body's object, or an empty one. The replica reports what is wrong with it."""
     with suppress(ValueError):
-        parsed = json.loads(body)
-    namespace = [parsed.get(x) for x in ("cache_salt", "model")] if isinstance(parsed, dict) else []
-    return marks_of(
-        body[:MAX_HASHED_BYTES], xxh3_64_intdigest(json.dumps([tenant, *namespace]).encode())
-    )
+        if isinstance(parsed := json.loads(body), dict):
+            return parsed
+    return {}
+
+
+def _stored_ids(body: Json) -> list[str]:
+    """Return the ids of the stored response and the stored items that a request refers to."""
+    items = body["input"] if isinstance(body.get("input"), list) else []
+    references = [x for x in items if isinstance(x, dict) and x.keys() <= {"type", "id"}]
+    ids = [body.get("previous_response_id"), *(item.get("id") for item in references)]
+    return [each for each in ids if isinstance(each, str)]
+
+
+def _marks(text: bytes, body: Json, tenant: str | None) -> list[int]:
+    """Return the routing marks of a request's raw text, seeded by its cache namespace."""
+    namespace = json.dumps([tenant, body.get("cache_salt"), body.get("model")])
+    return marks_of(text[:MAX_HASHED_BYTES], xxh3_64_intdigest(namespace.encode()))

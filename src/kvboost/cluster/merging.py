@@ -1,4 +1,4 @@
-"""Merges the replicas' responses to a broadcast admin request into one."""
+"""Merges the replicas' responses to a broadcast request into one."""
 
 import json
 from collections.abc import Sequence
@@ -25,6 +25,12 @@ def merged(answers: Sequence[tuple[Message, bytes]]) -> Response:
         return Response(_label_by_replica(bodies), media_type=kind)
     parsed = [json.loads(item) for item in bodies]
     return json_response(_aggregate("", parsed) | {"replicas": parsed})
+
+
+def first_found(answers: Sequence[tuple[Message, bytes]]) -> Response:
+    """Return the response of a replica that has what was asked for, or else an error."""
+    start, body = min(answers, key=lambda item: item[0]["status"])
+    return Response(body, start["status"], media_type="application/json")
 
 
 def _aggregate(name: str, values: Sequence[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.types import Message, Scope
@@ -18,6 +18,8 @@ class Forwarded:
     scope: Scope
     body: bytes
     marks: list[int]  # for the router
+    tenant: str | None = None
+    stored: dict[str, str] = field(default_factory=dict)  # the stored responses that it refers to
 
 
 class Replica:
@@ -33,6 +35,7 @@ class Replica:
 
     async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
         """Yield the response's ASGI messages. If the caller cancels, the request is aborted."""
+        self._app.state.service.responses.put(request.tenant, request.stored)
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: asyncio.Queue[Any] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": request.body})
@@ -48,6 +51,10 @@ class Replica:
         """Return the response's start message and its complete body."""
         start, *rest = [message async for message in self.answer(request)]
         return start, b"".join(message["body"] for message in rest)
+
+    async def stored(self, tenant: str | None, ids: list[str]) -> dict[str, str]:
+        """Return those of the responses and output items that this replica has stored."""
+        return dict(self._app.state.service.responses.texts(tenant, ids))
 
     async def check_health(self) -> None:
         if not self._app.state.service.is_alive:

@@ -80,7 +80,7 @@ def _build_runner(
 def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     ends = model.generation_config.eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
-    return frozenset(ends if isinstance(ends, list | tuple) else [ends])
+    return frozenset(ends if isinstance(ends, list | tuple) else [ends]) - {None}
 
 
 def _build_core(
@@ -112,7 +112,7 @@ def _build_core(
     uses_ngrams = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)
     speculator = Speculator(manager, uses_ngrams and runner.batches_sequences, draft_model)
     core = EngineCore(Scheduler(config, manager, speculator), runner, pool)
-    return InputProcessor(runner, tokenizer, end_tokens, pool.num_slots), core
+    return InputProcessor(runner, tokenizer, end_tokens, pool.num_slots, options), core
 
 
 def _codec(runner: ModelRunner, pool: KVPool, bits: int) -> Codec:

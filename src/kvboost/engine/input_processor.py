@@ -1,18 +1,19 @@
 """Validates and tokenizes what callers ask for, so that bad input is refused before any work."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvboost.cache.index import Namespace
 from kvboost.cache.retention import Retention
-from kvboost.chat.prompts import Prompt, PromptEncoder
+from kvboost.chat.prompts import Prompt, PromptEncoder, with_chat_options
 from kvboost.checks import shown
 from kvboost.engine.outputs import OutputState
 from kvboost.engine.request import Request, Task
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError, ContextLengthError, OptionError, PromptError
 from kvboost.model import Adapter, ModelRunner
-from kvboost.options import Generation, GenerationMode
+from kvboost.options import Generation, GenerationMode, Options
 from kvboost.sampling.grammar import GrammarCompiler
 
 
@@ -23,10 +24,20 @@ class InputProcessor:
     """
 
     def __init__(
-        self, runner: ModelRunner, tokenizer: Any, end_tokens: Iterable[int], num_slots: int
+        self,
+        runner: ModelRunner,
+        tokenizer: Any,
+        end_tokens: Iterable[int],
+        num_slots: int,
+        options: Options,
     ) -> None:
         self.tokenizer = tokenizer
-        self.encoder = PromptEncoder(tokenizer, runner.vocab_size, runner.context_length)
+        self.encoder = PromptEncoder(
+            tokenizer,
+            runner.vocab_size,
+            runner.context_length,
+            escapes=not options.special_tokens_in_messages,
+        )
         self.grammars = GrammarCompiler(tokenizer, runner.vocab_size)
         self.adapters: Mapping[str, Adapter] = {}  # replaced as a whole, never changed in place
         self._context_length, self._vocab_size = runner.context_length, runner.vocab_size
@@ -46,11 +57,14 @@ class InputProcessor:
         **fields: Any,
     ) -> Sequence:
         """Build a sequence that continues `prompt`. `fields` are more fields of `Request`."""
-        tokens, mode = self.encoder.encode(prompt), generation.mode
+        encoded = self.encoder.prepare(prompt, salt=generation.cache_salt)
+        tokens, reply, mode = encoded.tokens, encoded.reply, generation.mode
         if mode is GenerationMode.CHUNK_KV_REUSE and self._cannot_move_reason:
             mode = GenerationMode.PREFIX_CACHE
         self._check_logit_bias(generation)
-        schema = generation.json_schema
+        end_tokens = self._end_tokens_of(generation, encoded.end_tokens)
+        if reply and generation.constraints:
+            reply = replace(reply, has_constraint=True)
         request = Request(
             tokens,
             task,
@@ -58,19 +72,24 @@ class InputProcessor:
             mode,
             tenant=namespace_of(generation.cache_salt) if tenant is None else tenant,
             max_tokens=min(generation.max_new_tokens, self._context_length - len(tokens) + 1),
-            end_tokens=self._end_tokens_of(generation),
-            grammar=self.grammars.compile(schema) if schema else None,
+            end_tokens=end_tokens,
+            grammar=self.grammars.for_output(generation, reply, end_tokens),
+            reply=reply,
+            validators=self.grammars.validators(reply) if reply else {},
             adapter=self._adapter(generation.adapter),
             **fields,
         )
         return self.for_request(request)
 
-    def for_batch(self, prompts: Iterable[Prompt], generation: Generation) -> list[Sequence]:
+    def for_batch(
+        self, prompts: Iterable[Prompt], generation: Generation, chat_options: Iterable[Any] = ()
+    ) -> list[Sequence]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
             raise PromptError(f"expected a list of prompts, not {type(prompts).__name__}")
         sequences = []
         for number, prompt in enumerate(prompts):
             try:
+                prompt = with_chat_options(prompt, *chat_options)
                 sequences.append(self.for_generation(prompt, generation))
             except (PromptError, BudgetError) as error:
                 raise type(error)(f"prompts[{number}]: {error}") from None
@@ -89,7 +108,7 @@ class InputProcessor:
             raise OptionError(
                 f"position_offset must be 0: text cannot be moved, as {self._cannot_move_reason}"
             )
-        tokens = self.encoder.encode(text, for_generation=False)
+        tokens = self.encoder.prepare(text, for_generation=False, salt=salt).tokens
         if offset + len(tokens) > self._context_length:
             raise ContextLengthError(
                 f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
@@ -115,14 +134,14 @@ class InputProcessor:
                 f"the prompt and its output may take {request.slots_to_admit:,} tokens of KV, but "
                 f"the cache holds {self._num_slots:,}; ask for fewer, or raise max_cache_bytes to "
                 f"at least {request.slots_to_admit * self._slot_bytes}"
-            )
+            ).counted(request.slots_to_admit, self._num_slots)
         return Sequence(request, OutputState(request, self.tokenizer), self._rope_scaling)
 
-    def _end_tokens_of(self, generation: Generation) -> frozenset[int]:
+    def _end_tokens_of(self, generation: Generation, more: frozenset[int]) -> frozenset[int]:
         # A special token decodes to no text, so a stop string that names one is matched by id.
         special = self._special_tokens
         named = frozenset(special[stop] for stop in generation.stop if stop in special)
-        return named if generation.ignore_eos else named | self._end_tokens
+        return named if generation.ignore_eos else named | more | self._end_tokens
 
     def _check_logit_bias(self, generation: Generation) -> None:
         if outside := [token for token, _ in generation.logit_bias if token >= self._vocab_size]:

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING
 
 from kvboost.engine.request import Request
 from kvboost.errors import KVBoostError
-from kvboost.results import FinishReason, GenerationResult, Logprob, Span, TokenKind
+from kvboost.results import (
+    DeltaKind,
+    FinishReason,
+    GenerationResult,
+    Logprob,
+    ReplyDelta,
+    Span,
+    TokenKind,
+)
 from kvboost.sampling.detokenizer import Detokenizer
+from kvboost.sampling.reply_reader import ReplyReader
 from kvboost.step import SampledToken
 
 if TYPE_CHECKING:
@@ -25,12 +34,14 @@ class TokenDelta:
     text: str
     logprob: Logprob | None
     is_last: bool
+    parts: tuple[ReplyDelta, ...]  # the same text, as content, reasoning and tool calls
 
 
 class OutputState:
     def __init__(self, request: Request, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._request = request
         self._text = Detokenizer(tokenizer, request.prompt[-8:].tolist(), request.generation.stop)
+        self._reply = request.reply and ReplyReader(request.reply, request.validators, self._text)
         self.on_change: Callable[[], object] = lambda: None  # runs in the thread of the step
 
         self.spans: tuple[Span, ...] = ()  # set when the prompt has been prefilled
@@ -76,7 +87,12 @@ class OutputState:
             self.finish_reason = "stop" if stops or self._text.stopped else "length"
         self._last_token_time = time.perf_counter()
         self._first_token_time = self._first_token_time or self._last_token_time
-        self.deltas.append(TokenDelta(token, text, sampled.logprob, bool(self.finish_reason)))
+        is_last = bool(self.finish_reason)
+        if self._reply:
+            parts = self._reply.add(None if is_end_token else token, text, is_last)
+        else:
+            parts = [ReplyDelta(DeltaKind.CONTENT, text)] if text else []
+        self.deltas.append(TokenDelta(token, text, sampled.logprob, is_last, tuple(parts)))
         self.on_change()
 
     def fail(self, error: BaseException) -> None:
@@ -91,6 +107,7 @@ class OutputState:
         first, last, generated = self._first_token_time, self._last_token_time, len(self.token_ids)
         prompt_tokens, moved = len(self._request.prompt), self.count(TokenKind.MOVED)
         cached = self.count(TokenKind.EXACT) + moved
+        reply = self._reply.parser if self._reply else None
         return GenerationResult(
             output_text=self._text.text,
             token_ids=self.token_ids,
@@ -110,4 +127,7 @@ class OutputState:
             stop_string=self._text.stopped,
             logprobs=tuple(self.logprobs),
             prompt_logprobs=tuple(self.prompt_logprobs),
+            content=reply.content if reply else self._text.text,
+            reasoning=reply.reasoning if reply else None,
+            tool_calls=tuple(reply.calls) if reply else (),
         )

@@ -1,6 +1,7 @@
 """A request: what a caller asked for. It never changes once it is built."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
@@ -10,6 +11,7 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.tiered import PRIVATE
+from kvboost.chat.replies.spec import ReplySpec, Validator
 from kvboost.options import Generation, GenerationMode, Options
 
 if TYPE_CHECKING:
@@ -36,6 +38,8 @@ class Request:
     max_tokens: int = 0  # of output: `max_new_tokens`, or fewer at the end of the context
     end_tokens: frozenset[int] = frozenset()
     grammar: "Grammar | None" = None
+    reply: ReplySpec | None = None  # how to parse the output, if the prompt is a chat
+    validators: Mapping[str, Validator] = field(default_factory=dict)  # of strict tools
     adapter: "Adapter | None" = None
     offset: int = 0  # the position of the prompt's first token
     retention: Retention | None = None

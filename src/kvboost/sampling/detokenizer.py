@@ -43,6 +43,11 @@ class Detokenizer:
                 self._context = prompt_end[start:]
                 break
 
+    @property
+    def num_decoded(self) -> int:
+        """How many characters have been emitted, or are held back as a possible stop string."""
+        return len(self.text) + len(self._held)
+
     def add(self, token: int) -> str:
         """Append a token and return the text that it makes final, which may be empty."""
         self._pending.append(token)

@@ -1,50 +1,83 @@
-"""Structured output: keeps generation inside a JSON schema, with llguidance."""
+"""Structured output: keeps generation inside a schema, a regex or a grammar, with llguidance."""
 
 import json
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 from llguidance.hf import from_tokenizer
 from torch import Tensor
 
+from kvboost.chat.formats import ReplyFormat
+from kvboost.chat.replies.spec import ReplySpec, Validator
 from kvboost.errors import ModelError, OptionError
-
-# If whitespace were free, a small model could fill its whole output with it.
-SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from kvboost.options import Generation
+from kvboost.sampling.reply_grammar import ReplyGrammar, is_constrained
+from kvboost.sampling.schemas import in_schema_order, spaced
 
 
 class GrammarCompiler:
-    """Compiles schemas for one tokenizer. The first use takes about a second, to convert it."""
+    """Compiles grammars for one tokenizer. The first use takes about a second, to convert it."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         # Either may be the larger: a model pads its head, and a tokenizer may add a token.
         self._source = tokenizer, max(vocab_size, len(tokenizer))
         self._lock = threading.Lock()
         self._converted: LLTokenizer | None = None
+        self._markers: dict[str, dict[str, int]] = {}  # by the name of the format
 
-    def compile(self, schema: str) -> "Grammar":
-        try:
-            source = LLMatcher.grammar_from_json_schema(schema, defaults=SPACING)
-        except ValueError as error:
-            raise _unenforceable(str(error)) from None
-        matcher = LLMatcher(self._tokenizer(), source, log_level=0)
-        if matcher.is_error():
-            raise _unenforceable(matcher.get_error())
-        return Grammar(matcher)
+    def for_output(
+        self, generation: Generation, reply: ReplySpec | None, end_tokens: frozenset[int]
+    ) -> "Grammar | None":
+        """Compile what a request's options and tools demand of its output, if they demand any."""
+        name, answer = "a tool's schema", None
+        for name, value in generation.constraints.items():
+            answer = _answer_grammar(name, value)
+        if reply and (answer or is_constrained(reply)):
+            name = "a tool's schema" if reply.must_call else name
+            grammars = ReplyGrammar(reply, self._special_markers(reply.format)).build(answer)
+        elif answer:
+            grammars = [answer]
+        else:
+            return None
+        return self._compile(name, grammars, end_tokens)
 
-    def validator(self, schema: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
-        """Return a test of whether output constrained by `schema` could be a given object."""
-        grammar, declared = self.compile(json.dumps(schema)), schema.get("properties") or ()
+    def validators(self, reply: ReplySpec) -> dict[str, Validator]:
+        """Return a test of the arguments of each strict tool that the model may choose to call."""
+        tools = () if reply.must_call else reply.tools.values()
+        return {tool.name: self._validator(tool.schema) for tool in tools if tool.strict}
+
+    def _validator(self, schema: dict[str, Any]) -> Validator:
+        grammar = self._compile("a tool's schema", [{"json_schema": spaced(schema)}], frozenset())
 
         def is_valid(value: dict[str, Any]) -> bool:
-            ordered = {name: value[name] for name in declared if name in value} | value
-            written = json.dumps(ordered, ensure_ascii=False).encode(errors="replace")
-            return grammar.accepts(self._tokenizer().tokenize_bytes(written))
+            written = json.dumps(in_schema_order(value, schema), ensure_ascii=False)
+            return grammar.accepts(
+                self._tokenizer().tokenize_bytes(written.encode(errors="replace"))
+            )
 
         return is_valid
+
+    def _compile(self, name: str, grammars: list[Any], end_tokens: frozenset[int]) -> "Grammar":
+        matcher = LLMatcher(self._tokenizer(), json.dumps({"grammars": grammars}), log_level=0)
+        if matcher.is_error():
+            raise _unenforceable(name, matcher.get_error())
+        return Grammar(matcher, name, end_tokens)
+
+    def _special_markers(self, form: ReplyFormat) -> dict[str, int]:
+        if form.name not in self._markers:
+            added, is_special = (
+                self._source[0].get_added_vocab(),
+                self._tokenizer().is_special_token,
+            )
+            self._markers[form.name] = {
+                text: token
+                for text, token in added.items()
+                if is_special(token) and form.has_marker(text)
+            }
+        return self._markers[form.name]
 
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token stands for, which may be part of a character."""
@@ -62,13 +95,13 @@ class GrammarCompiler:
 
 
 class Grammar:
-    """A compiled schema. It never changes: each output follows it with a matcher of its own."""
+    """A compiled grammar. It never changes: each output follows it with a matcher of its own."""
 
-    def __init__(self, initial: LLMatcher) -> None:
-        self._initial = initial
+    def __init__(self, initial: LLMatcher, name: str, end_tokens: frozenset[int]) -> None:
+        self._initial, self._name, self._end_tokens = initial, name, end_tokens
 
     def start(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._initial.deep_copy())
+        return GrammarMatcher(self._initial.deep_copy(), self._name, self._end_tokens)
 
     def accepts(self, tokens: list[int]) -> bool:
         """Return whether `tokens` are a whole valid output."""
@@ -77,10 +110,10 @@ class Grammar:
 
 
 class GrammarMatcher:
-    """One output's position in a grammar."""
+    """One output's position in a grammar. Where the grammar may end, so may any of `end_tokens`."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, name: str, end_tokens: frozenset[int]) -> None:
+        self._matcher, self._name, self._end_tokens = matcher, name, end_tokens
 
     @property
     def is_complete(self) -> bool:
@@ -90,16 +123,35 @@ class GrammarMatcher:
         """Return the logits with minus infinity for each token that may not come next."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         self._check()
+        if self._matcher.is_accepting():
+            allowed[[token for token in self._end_tokens if 0 <= token < len(allowed)]] = 1
         return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
 
     def add(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        if token not in self._end_tokens or not self._matcher.is_accepting():
+            self._matcher.consume_token(token)
+            self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _unenforceable(self._matcher.get_error())
+            raise _unenforceable(self._name, self._matcher.get_error())
 
 
-def _unenforceable(reason: str) -> OptionError:
-    return OptionError(f"json_schema cannot be followed: {reason.partition(chr(10))[0][:300]}")
+def _answer_grammar(name: str, value: Any) -> dict[str, Any]:
+    """Convert one of `Generation.constraints` to an llguidance grammar."""
+    if name == "json_schema":
+        return {"json_schema": spaced(json.loads(value))}
+    if name == "choice":
+        return {
+            "lark_grammar": "start: " + " | ".join(json.dumps(x, ensure_ascii=False) for x in value)
+        }
+    if name == "regex":
+        return {"lark_grammar": f"start: /{regex_to_lark(value, '')}/"}
+    try:
+        return {"lark_grammar": any_to_lark(value)}
+    except Exception as error:  # the GBNF parser has no exception class of its own
+        raise _unenforceable(name, str(error)) from None
+
+
+def _unenforceable(name: str, reason: str) -> OptionError:
+    return OptionError(f"{name} cannot be followed: {reason.partition(chr(10))[0][:300]}")

@@ -13,6 +13,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from kvboost.api import KVBoost
+from kvboost.chat.protocols.fields import first_problem
 from kvboost.server.guard import guarded
 from kvboost.server.routes import (
     adapters,
@@ -78,14 +79,12 @@ def serve(engine: KVBoost, settings: Settings, listener: socket.socket) -> None:
 
 
 async def _validation_error(request: Request, error: Any) -> Response:
-    """Report the most deeply nested validation error, which for a union is the most specific."""
-    deepest = max(error.errors(), key=lambda problem: len(problem["loc"]))
-    if deepest["type"] == "json_invalid":
-        message = f"the body is not JSON: {deepest['ctx']['error']}"
+    problems = error.errors()
+    if problems[0]["type"] == "json_invalid":
+        refusal = APIError(f"the body is not JSON: {problems[0]['ctx']['error']}")
     else:
-        steps = [str(step)[:40] for step in deepest["loc"][1:] if "[" not in str(step)]
-        message = f"{'.'.join(steps) or 'the body'}: {deepest['msg']}"
-    return APIError(message).response(request.scope["path"])
+        refusal = APIError.of(first_problem(problems, skipped_steps=1))
+    return refusal.response(request.scope["path"])
 
 
 async def _http_error(request: Request, error: Any) -> Response:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from kvboost.api import TokenDelta
 from kvboost.api.serving import ServedStream
-from kvboost.chat.tools import Call, ToolCallParser
-from kvboost.results import GenerationResult, Logprob
+from kvboost.results import DeltaKind, GenerationResult, Logprob, ReplyDelta
 
 
 @dataclass(frozen=True)
@@ -17,25 +16,19 @@ class Usage:
     moved: int
     kept: int  # prompt tokens that are evicted last, because the request asked for it
     generated: int
+    reasoning: int  # of the generated tokens
     exact: bool
 
 
 class Choice:
-    """One completion of a job. Its tool `calls` are known once it has ended."""
+    """One completion of a job."""
 
-    def __init__(
-        self,
-        index: int,
-        stream: ServedStream,
-        reader: ToolCallParser,
-        most_calls: int | None,
-        prefill_only: bool,
-    ) -> None:
-        self.index, self.stream, self.text = index, stream, ""
+    def __init__(self, index: int, stream: ServedStream, prefill_only: bool) -> None:
+        self.index, self.stream = index, stream
         self._prefill_only = prefill_only
-        self.calls: list[Call] = []
         self.pieces: list[TokenDelta] = []
-        self._reader, self._most_calls = reader, most_calls
+        self.calls_started = 0
+        self.reasoning_tokens = 0  # up to and including the last token of reasoning
 
     @property
     def prompt(self) -> list[int]:
@@ -49,24 +42,41 @@ class Choice:
     def result(self) -> GenerationResult:
         return self.stream.result
 
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def finish_reason(self) -> str:
+        """The result's reason, or "tool_calls" if the model stopped after making some."""
+        reason = self.result.finish_reason
+        return "tool_calls" if reason == "stop" and self.result.tool_calls else reason
+
+    def whole_parts(self) -> list[ReplyDelta]:
+        """Return the finished reply as its reasoning, its content and each of its calls."""
+        if not self.pieces:
+            return []
+        result = self.result
+        texts = {DeltaKind.REASONING: result.reasoning, DeltaKind.CONTENT: result.content}
+        parts = [ReplyDelta(kind, text) for kind, text in texts.items() if text]
+        return parts + [ReplyDelta(DeltaKind.CALL_END, call=call) for call in result.tool_calls]
+
     async def advance(self) -> "Step":
         piece = await self.stream.next_piece()
         if self._prefill_only:
-            return Step(self, await self.stream.next_piece(), "")
+            return Step(self, await self.stream.next_piece())
         if piece:
             self.pieces.append(piece)
-            text = self._reader.add(piece.text)
-        else:
-            text, calls = self._reader.finish()
-            self.calls = calls[: self._most_calls]
-        self.text += text
-        return Step(self, piece, text)
+            kinds = [part.kind for part in piece.parts]
+            self.calls_started += kinds.count(DeltaKind.CALL_START)
+            if DeltaKind.REASONING in kinds:
+                self.reasoning_tokens = len(self.pieces)
+        return Step(self, piece)
 
 
 class Step(NamedTuple):
     choice: Choice
     piece: TokenDelta | None  # None ends the choice
-    text: str  # without any text that belongs to a tool call
 
 
 class Run:
@@ -79,21 +89,15 @@ class Run:
     ) -> None:
         self.model = model  # the name of the model, or of the adapter
         self.choices, self._n, self._ended = choices, n, ended
-        self._steps: list[Step] = []
-
-    async def begin(self) -> None:
-        """Wait for the first tokens, so that reuse is known and errors keep their HTTP status."""
-        for choice in self.choices:
-            choice.stream.start()
-        self._steps = [await choice.advance() for choice in self.choices]
 
     async def __aiter__(self) -> AsyncIterator[Step]:
-        while self._steps:
-            for step in self._steps:
+        running = list(self.choices)
+        while running:
+            for step in (steps := [await choice.advance() for choice in running]):
                 if not step.piece:
                     self._ended(step.choice.result)
                 yield step
-            self._steps = [await step.choice.advance() for step in self._steps if step.piece]
+            running = [step.choice for step in steps if step.piece]
 
     async def finish(self) -> None:
         async for _ in self:
@@ -110,5 +114,6 @@ class Run:
             moved=sum(prompt.moved_tokens for prompt in distinct),
             kept=sum(prompt.kept_tokens for prompt in distinct),
             generated=sum(len(choice.pieces) for choice in self.choices),
+            reasoning=sum(choice.reasoning_tokens for choice in self.choices),
             exact=all(prompt.exact for prompt in prompts),
         )

@@ -1,22 +1,23 @@
 """Runs the routes' jobs on the engine, within the queue's limit and without blocking."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from kvboost.api import KVBoost
 from kvboost.api.serving import ServedStream, ServingEngine
-from kvboost.arrays import Ints, common_prefix
-from kvboost.chat.prompts import MAX_CHARACTERS_PER_TOKEN
-from kvboost.chat.tools import ToolCallParser
-from kvboost.errors import ModelError, PromptError
+from kvboost.arrays import common_prefix
+from kvboost.chat.conversation import Chat
+from kvboost.chat.prompts import MAX_CHARACTERS_PER_TOKEN, EncodedPrompt
+from kvboost.errors import ModelError, OptionError, PromptError
 from kvboost.options import Generation
 from kvboost.reports import Explanation
 from kvboost.results import GenerationResult
 from kvboost.server.access import Caller
-from kvboost.server.job import Job, Tool
+from kvboost.server.job import Job
 from kvboost.server.metrics import Metrics
+from kvboost.server.response_store import ResponseStore
 from kvboost.server.run import Choice, Run
 from kvboost.server.settings import Settings
 from kvboost.server.wire import APIError, Json, log
@@ -29,6 +30,7 @@ class Service:
         self.engine, self.settings, self.metrics = engine, settings, Metrics()
         self._serving, self.queued = ServingEngine(engine), 0
         self.unloaded: set[str] = set()  # adapter names, which must not fall back to the base model
+        self.responses = ResponseStore()
         self.special = frozenset(engine.tokenizer.all_special_ids)
         with suppress(ModelError):
             self.token_bytes(0)  # the first call is slow
@@ -38,14 +40,14 @@ class Service:
         return self._serving.is_alive
 
     async def start(self, job: Job, caller: Caller) -> Run:
-        """Submit a job's requests, and return once each has its first token."""
+        """Submit a job's requests, once all of them are known to be valid."""
         self._enqueue(len(job.prompts) * job.n, caller)
         choices = await asyncio.to_thread(self._choices, job, caller)
         for choice in choices:
             caller.cleanup.callback(choice.stream.close)
+            choice.stream.start()
         model = choices[0].stream.prompt.adapter or self.settings.model
-        await (run := Run(choices, job.n, self._record, model)).begin()
-        return run
+        return Run(choices, job.n, self._record, model)
 
     def _enqueue(self, count: int, caller: Caller) -> None:
         """Hold `count` places in the queue until the caller's request ends."""
@@ -58,48 +60,44 @@ class Service:
 
     async def warm(self, job: Job, pin: bool, ttl: float | None, caller: Caller) -> int:
         self._enqueue(1, caller)
-        (tokens,) = await asyncio.to_thread(self.tokens, job, for_generation=False)
+        (prompt,) = await asyncio.to_thread(self._encoded, job, caller, for_generation=False)
         return await self._serving.warm(
-            tokens, Generation.named(self._keywords(job, caller)), pin, ttl
+            prompt.tokens, Generation.named(self._keywords(job, caller)), pin, ttl
         )
 
     async def explain(self, job: Job, caller: Caller) -> Explanation:
         self._enqueue(1, caller)
         generation = Generation.named(self._keywords(job, caller) | {"max_new_tokens": 1})
-        (tokens,) = await asyncio.to_thread(self.tokens, job)
-        return await self._serving.explain(tokens, generation)
+        (prompt,) = await asyncio.to_thread(self._encoded, job, caller)
+        return await self._serving.explain(prompt.tokens, generation)
 
     async def stats(self) -> Json:
         return await asyncio.to_thread(self.engine.cache_stats)
 
-    async def count(self, job: Job) -> int:
-        tools, (prompt,) = [tool.to_template() for tool in job.tools], job.prompts
-        return await asyncio.to_thread(self._serving.encoder.count, prompt, tools, job.continues)
-
-    def tokens(self, job: Job, *, for_generation: bool = True) -> list[Ints]:
-        tools = [tool.to_template() for tool in job.tools]
-        encode = partial(self._serving.encoder.encode, for_generation=for_generation, tools=tools)
-        if job.last_tokens:
-            most = MAX_CHARACTERS_PER_TOKEN * min(job.last_tokens, self.engine.context_length + 1)
-            whole = (self._serving.encoder.tokenize(str(prompt)[-most:]) for prompt in job.prompts)
-            return [encode(each[-job.last_tokens :]) for each in whole]
-        return [encode(prompt, continues=job.continues) for prompt in job.prompts]
+    async def count(self, chat: Chat, cache_salt: str | None, caller: Caller) -> int:
+        return await asyncio.to_thread(self._serving.encoder.count, chat, caller.salt(cache_salt))
 
     def token_bytes(self, token: int) -> bytes:
         return self._serving.token_bytes(token)
 
-    def _choices(self, job: Job, caller: Caller) -> list[Choice]:
-        tools = {tool.name: self._validator(tool, job) for tool in job.callable}
-        streams, most = enumerate(self._streams(job, caller)), 1 if job.one_call else None
-        return [
-            Choice(index, stream, ToolCallParser(tools), most, job.prefill_only)
-            for index, stream in streams
-        ]
+    def _encoded(
+        self, job: Job, caller: Caller, for_generation: bool = True
+    ) -> list[EncodedPrompt]:
+        encoder, salt = self._serving.encoder, caller.salt(job.generation.get("cache_salt"))
+        encode = partial(encoder.prepare, for_generation=for_generation, salt=salt)
+        if job.last_tokens:
+            most = MAX_CHARACTERS_PER_TOKEN * min(job.last_tokens, self.engine.context_length + 1)
+            whole = (encoder.tokenize(str(prompt)[-most:]) for prompt in job.prompts)
+            return [encode(each[-job.last_tokens :]) for each in whole]
+        return [encode(prompt) for prompt in job.prompts]
 
-    def _validator(self, tool: Tool, job: Job) -> Callable[[Json], bool]:
-        if tool.strict and job.choice == "auto":  # a required call is constrained, so it fits
-            return self._serving.validator({"type": "object"} | tool.parameters)
-        return lambda _: True
+    def _choices(self, job: Job, caller: Caller) -> list[Choice]:
+        try:
+            streams = self._streams(job, caller)
+        except OptionError as error:  # its message starts with the keyword's name
+            keyword, _, rest = str(error).partition(" ")
+            raise OptionError(f"{job.field_names.get(keyword, keyword)} {rest}") from None
+        return [Choice(index, stream, job.prefill_only) for index, stream in enumerate(streams)]
 
     def _keywords(self, job: Job, caller: Caller) -> Json:
         salt, mode = job.generation.get("cache_salt"), job.generation.get("mode")
@@ -112,27 +110,27 @@ class Service:
         return keywords
 
     def _streams(self, job: Job, caller: Caller) -> list[ServedStream]:
-        keywords: Json = self._keywords(job, caller) | {"json_schema": job.schema()}
+        keywords: Json = self._keywords(job, caller)
         if keywords.get("max_new_tokens") is None:
             keywords["max_new_tokens"] = self.engine.context_length
         if job.prefill_only:
             keywords |= {"max_new_tokens": 1, "ignore_eos": True}
         streams, seed = [], keywords.get("seed")
-        for prompt in self.tokens(job):
-            keywords["keep_tokens"] = self._kept_tokens(job, prompt)
+        for prompt in self._encoded(job, caller):
+            prompt = replace(prompt, end_tokens=prompt.end_tokens.union(job.stop_tokens))
+            keywords["keep_tokens"] = self._kept_tokens(job, caller, prompt)
             for number in range(job.n):
                 keywords["seed"] = None if seed is None else (seed + number) % 2**64
                 generation = Generation.named(keywords)
                 streams.append(self._serving.stream(prompt, generation, caller.entered))
         return streams
 
-    def _kept_tokens(self, job: Job, prompt: Ints) -> int:
+    def _kept_tokens(self, job: Job, caller: Caller, prompt: EncodedPrompt) -> int:
         """Count the prompt tokens that belong to the messages marked with `cache_control`."""
-        # Some templates refuse a chat with no user message in it.
-        for more in ([], [{"role": "user", "content": ""}]) if job.kept else ():
+        if job.kept:
             with suppress(PromptError):
-                beginning = Job([[*job.kept, *more]], {}, tools=job.tools)
-                return common_prefix(self.tokens(beginning, for_generation=False)[0], prompt)
+                (kept,) = self._encoded(Job([job.kept], job.generation), caller, False)
+                return common_prefix(kept.tokens, prompt.tokens)
         return 0
 
     def _record(self, result: GenerationResult) -> None:

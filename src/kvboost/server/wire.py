@@ -1,16 +1,25 @@
 """Response encoding: JSON, server-sent events, and each protocol's error format."""
 
+import asyncio
 import json
 import logging
 import traceback
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any, cast
 from uuid import uuid4
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from kvboost.errors import ClosedError, ContextLengthError, KVBoostError, ModelError
+from kvboost.errors import (
+    BudgetError,
+    ClosedError,
+    ContextLengthError,
+    KVBoostError,
+    ModelError,
+    UnsupportedError,
+)
 
 log = logging.getLogger("kvboost")
 
@@ -26,6 +35,15 @@ ERROR_TYPES = {
     500: "api_error",
     503: "api_error",
 }
+# Clients look for these words to tell that they should compact the history and try again.
+TOO_LONG = {
+    "openai": "This model's maximum context length is {limit} tokens. However, your messages "
+    "resulted in {tokens} tokens, which exceeds the context window. Please reduce the length of "
+    "the messages.",
+    "anthropic": "prompt is too long: {tokens} tokens > {limit} maximum",
+    "tgi": "`inputs` must have less than {limit} tokens. Given: {tokens}",
+}
+PING_SECONDS = 3.0
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -34,14 +52,20 @@ class APIError(Exception):
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         self.message, self.status, self.code = message, status, code
+        self.too_long: dict[str, int] = {}  # "tokens" and "limit", if the prompt does not fit
 
     @classmethod
     def of(cls, error: Exception) -> "APIError":
-        """Convert any exception to a `APIError`. An unexpected one is logged and becomes a 500."""
+        """Convert any exception to an `APIError`. An unexpected one is logged and becomes a 500."""
         if isinstance(error, APIError):
             return error
-        if isinstance(error, ContextLengthError):
-            return cls(str(error), code="context_length_exceeded")
+        if isinstance(error, ContextLengthError | BudgetError):
+            refusal = cls(str(error), code="context_length_exceeded")
+            if error.tokens and error.limit:
+                refusal.too_long = {"tokens": error.tokens, "limit": error.limit}
+            return refusal
+        if isinstance(error, UnsupportedError):
+            return cls(str(error), code="unsupported_parameter")
         if isinstance(error, KVBoostError):
             return cls(str(error), {ClosedError: 503, ModelError: 500}.get(type(error), 400))
         # Only the type and traceback are logged, because the message may quote a prompt.
@@ -52,21 +76,22 @@ class APIError(Exception):
     def body(self, path: str) -> Json:
         """Return the error body in the format of the protocol that `path` belongs to."""
         kind = ERROR_TYPES.get(self.status, "invalid_request_error")
-        if path.startswith("/v1/messages"):
-            return {"type": "error", "error": {"type": kind, "message": self.message}}
-        if path in TGI_PATHS:
+        protocol = "tgi" if path in TGI_PATHS else "openai"
+        protocol = "anthropic" if path.startswith("/v1/messages") else protocol
+        message = self.message
+        if self.too_long:
+            message = f"{TOO_LONG[protocol].format(**self.too_long)} ({message})"
+        if protocol == "anthropic":
+            return {"type": "error", "error": {"type": kind, "message": message}}
+        if protocol == "tgi":
             kinds = {429: "overloaded", 500: "generation", 503: "generation"}
-            return {"error": self.message, "error_type": kinds.get(self.status, "validation")}
-        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+            return {"error": message, "error_type": kinds.get(self.status, "validation")}
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
 
     def response(self, path: str) -> Response:
         response = json_response(self.body(path), self.status)
         response.headers.update(ERROR_HEADERS.get(self.status, {}))
         return response
-
-
-def unsupported(what: str) -> APIError:
-    return APIError(f"{what} is not supported by this server", code="unsupported_parameter")
 
 
 def new_id(prefix: str) -> str:
@@ -81,21 +106,39 @@ def json_response(value: Any, status: int = 200) -> Response:
 class _EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Stream without Starlette's disconnect listener, since `Guard` already has one."""
-        await self.stream_response(send)
+        async with aclosing(cast(AsyncGenerator[str, None], self.body_iterator)):
+            await self.stream_response(send)
 
 
-def events(source: AsyncIterator[Json | str], path: str, *, named: bool = False) -> Response:
+def events(
+    source: AsyncIterator[Json | str],
+    path: str,
+    *,
+    named: bool = False,
+    ping: Callable[[], Json] | None = None,
+) -> Response:
     """Return a server-sent event stream. A failure is sent as the last event.
 
-    With `named`, each event gets an `event:` line with its "type".
+    With `named`, each event gets an `event:` line with its "type". Whenever the source has been
+    silent for `PING_SECONDS`, the event that `ping` returns is sent, or else a comment.
     """
 
     async def encoded() -> AsyncIterator[str]:
-        try:
-            async for data in source:
-                yield _event(data, named)
-        except Exception as error:
-            yield failure_event(APIError.of(error), path)
+        while True:
+            coming = asyncio.ensure_future(anext(source, None))
+            try:
+                while not coming.done():
+                    await asyncio.wait([coming], timeout=PING_SECONDS)
+                    if not coming.done():
+                        yield _event(ping(), named) if ping else ": ping\n\n"
+                if (data := coming.result()) is None:
+                    return
+            except Exception as error:
+                yield failure_event(APIError.of(error), path)
+                return
+            finally:
+                coming.cancel()
+            yield _event(data, named)
 
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return _EventStream(encoded(), headers=unbuffered, media_type="text/event-stream")

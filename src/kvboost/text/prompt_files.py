@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvboost.chat.prompts import Prompt, checked_text, plain_message
-from kvboost.checks import shown
-from kvboost.errors import PromptError
+from kvboost.chat.prompts import Prompt
+from kvboost.errors import OptionError, PromptError
+from kvboost.text.prompt_records import is_message, prompt_of
+from kvboost.text.prompt_tables import prompt_rows
 
 _SPACE = re.compile(r"[ \t\n]*")
 _ONE_ARRAY = "a file that opens with [ must be one array; write a line of JSON Lines as an object"
@@ -47,33 +48,20 @@ def records(text: str, name: str) -> Iterator[tuple[str, Any]]:
 def parse_prompts(text: str, name: str) -> list[tuple[str, Prompt]]:
     """Return (location, prompt) for each record of a prompt file.
 
-    A record is a string, an object with "prompt" or "messages", or a line of an OpenAI batch file.
+    The file is JSON Lines, a JSON array, one conversation as an array, or CSV with a "prompt"
+    column. `prompt_records` says what a record may be.
     """
+    found = prompt_rows(text, name)
+    if found is None:
+        found = list(records(text, name))  # JSON errors are reported first
+    if found and text.lstrip().startswith("[") and all(is_message(record) for _, record in found):
+        found = [(found[0][0], [record for _, record in found])]
     prompts = []
-    for location, record in list(records(text, name)):  # JSON errors are reported first
+    for location, record in found:
         try:
-            prompts.append((location, _prompt_of(record)))
-        except PromptError as error:
+            prompts.append((location, prompt_of(record)))
+        except (PromptError, OptionError) as error:
             raise PromptError(f"{location}: {error}") from None
     if not prompts:
         raise PromptError(f"{name} holds no prompts")
     return prompts
-
-
-def _prompt_of(record: Any) -> Prompt:
-    body = record.get("body", record) if isinstance(record, dict) else {"prompt": record}
-    candidates = [body[k] for k in ("messages", "prompt") if isinstance(body, dict) and body.get(k)]
-    if len(candidates) != 1 or not isinstance(prompt := candidates[0], str | list):
-        raise PromptError(
-            'expected a string that is not empty, or an object with either "prompt" or "messages"'
-        )
-    is_chat = bool(body.get("messages"))
-    if isinstance(prompt, str):
-        if is_chat:
-            raise PromptError('"messages" must be a list; give a string as "prompt"')
-        return checked_text(prompt)
-    if not is_chat and all(type(item) is int for item in prompt):
-        if min(prompt) < 0:
-            raise PromptError(f"token id {shown(min(prompt))} is negative")
-        return prompt
-    return [plain_message(message, index) for index, message in enumerate(prompt)]

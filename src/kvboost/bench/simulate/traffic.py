@@ -52,6 +52,8 @@ def synthetic_tokens(number: int, length: int) -> Ints:
 
 def is_trace(text: str, name: str) -> bool:
     """Return whether `text` is a trace rather than a file of prompts."""
+    if not text.lstrip().startswith(("{", "[")):  # such as CSV
+        return False
     _, first = next(records(text, name), ("", None))
     return isinstance(first, dict) and "pieces" in first
 

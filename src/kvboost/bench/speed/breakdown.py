@@ -20,7 +20,7 @@ from kvboost.model import KVMover, ModelRunner
 from kvboost.reuse import Repair, Selection
 
 METHODS: dict[str, list[tuple[object, str]]] = {
-    "tokenize": [(PromptEncoder, "encode")],
+    "tokenize": [(PromptEncoder, "prepare")],
     "match": [
         (scheduler, "find_prefix"),
         (scheduler, "plan_moves"),

@@ -7,6 +7,8 @@ from fastapi import APIRouter, Response
 from pydantic import StrictInt
 
 from kvboost.api import TokenDelta
+from kvboost.chat.infill import Infill
+from kvboost.chat.protocols.fields import unsupported
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
@@ -19,9 +21,10 @@ router, PATH = APIRouter(), "/v1/completions"
 
 
 class CompletionRequest(openai.Completion):
-    UNSUPPORTED: ClassVar = {"best_of": (1,), "suffix": ("",)}
+    UNSUPPORTED: ClassVar = {"best_of": (1,)}
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    suffix: str = ""  # the text after the completion, for fill-in-the-middle
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
@@ -42,11 +45,18 @@ class CompletionRequest(openai.Completion):
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
         }
+        prompts = self.prompts
+        if self.suffix:
+            if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
+                raise unsupported("suffix with echo or with token ids")
+            prompts = [Infill(prompt, self.suffix) for prompt in prompts]
         return Job(
-            self.prompts,
+            prompts,
             self.sampling() | options,
             self.n,
             prefill_only=self.echo and not self.max_tokens,
+            stop_tokens=self.stop_token_ids,
+            field_names=self.field_names(max_new_tokens="max_tokens"),
         )
 
 
@@ -76,7 +86,8 @@ class ChoiceWriter:
         return part | {"finish_reason": choice.result.finish_reason}
 
     def deltas(self, step: Step) -> list[Json]:
-        choice, piece, text = step
+        choice, piece = step
+        text = piece.text if piece else ""
         is_first = len(choice.pieces) == bool(piece)
         part = self._part(choice, [piece] if piece else [], text, echo=self._body.echo and is_first)
         reason = None if piece else choice.result.finish_reason

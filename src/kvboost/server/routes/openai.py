@@ -1,39 +1,20 @@
 """The models routes, and the request models and response parts shared by the OpenAI routes."""
 
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import Field
 
+from kvboost.chat.protocols.fields import Body
 from kvboost.results import Logprob
-from kvboost.server.routes.common import Body, SamplingBody, ServiceDep, token_text
-from kvboost.server.run import Choice, Run, Step, Usage
+from kvboost.server.routes.common import SamplingBody, ServiceDep, token_text
+from kvboost.server.run import Run, Step, Usage
 from kvboost.server.service import Service
 from kvboost.server.wire import APIError, Json, json_response, new_id
 
 router = APIRouter()
 STARTED = int(time.time())
-
-
-class Schema(Body):
-    body: Json | None = Field(default=None, alias="schema")
-
-
-class Format(Schema):
-    """A response format. Chat Completions nests its schema in `json_schema`, unlike Responses."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Schema | None = None
-
-    def output_schema(self) -> Json | None:
-        """Return the JSON schema that the output must match, or None for free text."""
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if (schema := (self.json_schema or self).body) is None:
-            raise APIError('the format "json_schema" needs its "schema"')
-        return schema
 
 
 class StreamOptions(Body):
@@ -46,19 +27,16 @@ class Completion(SamplingBody):
 
     n: int = 1
     stop: str | list[str] | None = None
+    stop_token_ids: Sequence[int] = ()
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    response_format: Format = Format()
     stream_options: StreamOptions = StreamOptions()
 
     def sampling(self) -> Json:
         names = "presence_penalty", "frequency_penalty", "logit_bias"
         options = {name: getattr(self, name) for name in names} | super().sampling()
-        return options | {
-            "stop": self.stop or None,
-            "json_schema": self.response_format.output_schema(),
-        }
+        return options | {"stop": self.stop or None}
 
 
 @router.get("/v1/models")
@@ -99,11 +77,8 @@ def usage_json(run: Run) -> Json:
         "completion_tokens": usage.generated,
         "total_tokens": usage.prompt + usage.generated,
         "prompt_tokens_details": reuse(usage),
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }
-
-
-def finish_reason(choice: Choice) -> str:
-    return "tool_calls" if choice.calls else choice.result.finish_reason
 
 
 def token_logprob(service: Service, scored: Logprob) -> Json:

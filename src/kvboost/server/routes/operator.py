@@ -1,32 +1,28 @@
 """The routes for operators: health, metrics, statistics, warming and explaining."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 
+from kvboost.chat.protocols.openai import Message, OpenAIChat
 from kvboost.server.job import Job
-from kvboost.server.routes.chat import Message, ToolObject
 from kvboost.server.routes.common import CacheBody, CallerDep, ServiceDep
 from kvboost.server.wire import APIError, json_response
 
 router = APIRouter()
 
 
-class Text(CacheBody):
+class Text(CacheBody, OpenAIChat):
     prompt: str | list[StrictInt] | None = None
-    messages: list[Message] | None = None
-    tools: Sequence[ToolObject] = ()
+    messages: list[Message] = Field(default_factory=list)
 
     def job(self) -> Job:
-        if (self.prompt is None) == (self.messages is None):
+        if (self.prompt is not None) == ("messages" in self.model_fields_set):
             raise APIError('give either "prompt" or "messages"')
-        prompt: Any = self.prompt or [each.plain() for each in self.messages or ()]
-        return Job([prompt], self.caching(), tools=[each.tool() for each in self.tools])
+        return Job([self.chat() if self.prompt is None else self.prompt], self.caching())
 
 
 class Warm(Text):

@@ -2,20 +2,21 @@
 
 from collections.abc import AsyncIterator
 from importlib.metadata import version
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from kvboost.chat.protocols.fields import Body, unsupported
 from kvboost.checks import shown
 from kvboost.results import Logprob
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import Body, CacheBody, CallerDep, ServiceDep
+from kvboost.server.routes.common import CacheBody, CallerDep, ServiceDep
 from kvboost.server.run import Run
 from kvboost.server.service import Service
 from kvboost.server.settings import MAX_STOPS
-from kvboost.server.wire import Json, events, json_response, unsupported
+from kvboost.server.wire import Json, events, json_response
 
 router = APIRouter()
 
@@ -24,20 +25,17 @@ class Grammar(Body):
     type: str
     value: Json | str
 
-    def output_schema(self) -> Any:
-        if self.type not in ("json", "json_schema"):
+    def constraint(self) -> Json:
+        """Return the grammar as a keyword of `generate`."""
+        if self.type not in ("json", "json_schema", "regex"):
             raise unsupported(f"a grammar of type {shown(self.type)}")
         if self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value:
-            return self.value["schema"]
-        return self.value
+            return {"json_schema": self.value["schema"]}
+        return {"regex" if self.type == "regex" else "json_schema": self.value}
 
 
 class Parameters(Body):
-    UNSUPPORTED: ClassVar = {
-        "best_of": (1,),
-        "typical_p": (1,),
-        "watermark": (False,),
-    }
+    UNSUPPORTED: ClassVar = {"best_of": (1,), "watermark": (False,)}
 
     adapter_id: str | None = None
     max_new_tokens: int = 100
@@ -72,11 +70,12 @@ class GenerateRequest(CacheBody):
             "do_sample": parameters.do_sample
             or any(options[name] is not None for name in sampling),
             "adapter": parameters.adapter_id,
-            "json_schema": parameters.grammar and parameters.grammar.output_schema(),
             "logprobs": parameters.top_n_tokens if scored else None,
             "prompt_logprobs": 0 if parameters.decoder_input_details else None,
         }
-        return Job([self.inputs], options, last_tokens=parameters.truncate)
+        options |= parameters.grammar.constraint() if parameters.grammar else {}
+        names = {"logprobs": "top_n_tokens"}
+        return Job([self.inputs], options, last_tokens=parameters.truncate, field_names=names)
 
 
 @router.post("/")
@@ -138,11 +137,11 @@ async def _generated(body: GenerateRequest, caller: CallerDep, service: Service)
 
 
 async def _events(body: GenerateRequest, service: Service, run: Run) -> AsyncIterator[Json]:
-    async for choice, piece, text in run:
+    async for choice, piece in run:
         if piece and (entry := piece.logprob):
             event = {
                 "index": len(choice.pieces),
-                "token": _token(service, piece.token, entry.logprob) | {"text": text},
+                "token": _token(service, piece.token, entry.logprob) | {"text": piece.text},
                 "top_tokens": _top(service, entry),
                 "generated_text": None,
                 "details": None,
