@@ -17,6 +17,7 @@ from kvboost.option_fields import ValidatedOptions, option
 
 DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
 MAX_LOGPROBS = 20
+CONSTRAINTS = "json_schema", "regex", "choice", "grammar"  # the options for structured output
 
 
 class GenerationMode(StrEnum):
@@ -466,9 +467,7 @@ class Generation(ValidatedOptions):
     @property
     def constraints(self) -> dict[str, Any]:
         """The structured output option that is set, if any, under its name."""
-        values = {
-            name: getattr(self, name) for name in ("json_schema", "regex", "choice", "grammar")
-        }
+        values = {name: getattr(self, name) for name in CONSTRAINTS}
         return {name: value for name, value in values.items() if value not in (None, ())}
 
     @property

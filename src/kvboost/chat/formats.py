@@ -89,7 +89,7 @@ class ReplyFormat:
 
     def has_marker(self, token: str) -> bool:
         """Return whether a token's text is part of this format's markup."""
-        return any(token in text for text in _strings(astuple(self)[2:]))
+        return any(token in text for text in _markup(self))
 
 
 def tagged(marker: str) -> str:
@@ -115,6 +115,12 @@ def with_tagged_markers(reply_format: ReplyFormat, markers: frozenset[str]) -> R
 def fill(template: str, **values: str) -> str:
     """Replace a syntax string's placeholders, in one pass so that values are never searched."""
     return re.sub("|".join(values), lambda found: values[found[0]], template)
+
+
+@cache
+def _markup(reply_format: ReplyFormat) -> list[str]:
+    """Return the format's strings, without its name and signature."""
+    return _strings(astuple(reply_format)[2:])
 
 
 def _strings(value: Any) -> list[str]:
@@ -145,27 +151,27 @@ def _glm(space: str) -> CallSyntax:
     return CallSyntax("<tool_call>", f"NAME{space}", "</tool_call>", between, "", parameters)
 
 
-def _deepseek(text: str) -> str:
+def deepseek_marker(text: str) -> str:
     """Spell a DeepSeek marker, whose bars and underscores are not the ASCII ones."""
     return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("_", "▁")
 
 
 _DEEPSEEK_V3_1 = CallSyntax(
-    _deepseek("<|tool_calls_begin|>"),
-    _deepseek("<|tool_call_begin|>NAME<|tool_sep|>"),
-    _deepseek("<|tool_call_end|>"),
-    end=_deepseek("<|tool_calls_end|>"),
+    deepseek_marker("<|tool_calls_begin|>"),
+    deepseek_marker("<|tool_call_begin|>NAME<|tool_sep|>"),
+    deepseek_marker("<|tool_call_end|>"),
+    end=deepseek_marker("<|tool_calls_end|>"),
 )
 _DEEPSEEK_V3 = replace(
     _DEEPSEEK_V3_1,
-    head=_deepseek("<|tool_call_begin|>function<|tool_sep|>NAME\n```json\n"),
+    head=deepseek_marker("<|tool_call_begin|>function<|tool_sep|>NAME\n```json\n"),
     tail="\n```" + _DEEPSEEK_V3_1.tail,
     between="\n",
 )
 
 
 def _dsml(space: str, calls: str) -> CallSyntax:
-    tag = _deepseek("|DSML|") + space
+    tag = deepseek_marker("|DSML|") + space
     parameter = f'<{tag}parameter name="KEY" string="%s">VALUE</{tag}parameter>\n'
     return CallSyntax(
         f"<{tag}{calls}>\n",

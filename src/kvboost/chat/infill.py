@@ -4,20 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvboost.chat.control_tokens import Escaper, control_tokens
-from kvboost.chat.formats import fill
+from kvboost.chat.formats import deepseek_marker, fill
 from kvboost.errors import UnsupportedError
 
-_BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # Each layout is the model's control tokens, with the places of the text before and after the gap.
 LAYOUTS = (
     ("<|fim_prefix|>", "BEFORE", "<|fim_suffix|>", "AFTER", "<|fim_middle|>"),  # Qwen, CodeGemma
     ("<fim_prefix>", "BEFORE", "<fim_suffix>", "AFTER", "<fim_middle>"),  # StarCoder, Granite
     (
-        f"<{_BAR}fim▁begin{_BAR}>",  # DeepSeek
+        deepseek_marker("<|fim_begin|>"),
         "BEFORE",
-        f"<{_BAR}fim▁hole{_BAR}>",
+        deepseek_marker("<|fim_hole|>"),
         "AFTER",
-        f"<{_BAR}fim▁end{_BAR}>",
+        deepseek_marker("<|fim_end|>"),
     ),
     ("▁<PRE>", "BEFORE", "▁<SUF>", "AFTER", "▁<MID>"),  # Code Llama
     ("[SUFFIX]", "AFTER", "[PREFIX]", "BEFORE"),  # Codestral

@@ -12,7 +12,7 @@ from kvboost.sampling.detokenizer import Detokenizer
 
 
 class ReplyReader:
-    """Puts the format's special tokens back into the text, which `detokenizer` leaves them out of.
+    """Restores the format's special tokens, which `detokenizer` omits from the text.
 
     They are tagged, so a marker that the model only spells out, as when it quotes a file, is text.
     """

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvboost.chat.conversation import Chat
 from kvboost.chat.prompts import Prompt
+from kvboost.options import CONSTRAINTS
 from kvboost.server.settings import (
     MAX_CHOICES,
     MAX_SCHEMA_LENGTH,
@@ -41,7 +42,7 @@ class Job:
             raise APIError(
                 f"give at most {MAX_STOPS} stop strings, of up to {MAX_STOP_LENGTH} characters each"
             )
-        for name in ("json_schema", "regex", "choice", "grammar"):
+        for name in CONSTRAINTS:
             _check_length(self.generation.get(name), self.field_names.get(name, name))
         for chat in (prompt for prompt in self.prompts if isinstance(prompt, Chat)):
             if len(chat.tools) > MAX_TOOLS:

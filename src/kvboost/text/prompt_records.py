@@ -104,7 +104,7 @@ def _conversation(messages: list[Any], body: dict[str, Any]) -> Prompt:
 
 
 def _tools_of(body: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the tools' definitions, which datasets store as JSON text. Mere names are not any."""
+    """Return the tools' definitions, which may be JSON text. Bare tool names are skipped."""
     tools = body.get("tools")
     if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
         try:

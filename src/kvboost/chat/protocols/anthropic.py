@@ -111,10 +111,10 @@ class AnthropicChat(ChatFields):
 
     def marked_prefix(self, chat: Chat) -> tuple[Chat | None, int]:
         """Return the chat up to its last `cache_control`, and for how many seconds to keep it."""
-        blocks = self._blocks()
+        blocks, num_system = self._blocks(), len(self._system())
         # Each breakpoint, with the number of blocks that it covers. Templates put tools in or
         # before the system prompt, so a breakpoint on a tool covers the system blocks.
-        breakpoints = [(tool.cache_control, len(self._system())) for tool in self.tools]
+        breakpoints = [(tool.cache_control, num_system) for tool in self.tools]
         breakpoints += [(block.breakpoint, end) for end, (_, block) in enumerate(blocks, 1)]
         breakpoints.append((self.cache_control, len(blocks)))
         if not (ends := {end: control for control, end in breakpoints if control}):

@@ -35,7 +35,7 @@ def read_arguments(text: Scanner, syntax: CallSyntax, tool: Tool, emit: Emit) ->
 
 def read_json(text: Scanner, emit: Emit, quote: str = "", depth: int = 0) -> Reading[bool]:
     """Read one JSON value. With a `quote`, keys and strings may also be bare or in those quotes."""
-    yield from text.until(r"\S", _ignore if quote else emit)
+    yield from _read_space(text, emit, quote)
     if not (opening := (yield from text.match(r"[{\[]"))):
         return (yield from _read_scalar(text, emit, quote, is_key=False))
     emit(opening[0])
@@ -51,7 +51,7 @@ def read_members(
     """Read the remaining members of an object or an array, and its `closing` bracket."""
     while True:
         if closing == "}":
-            yield from text.until(r"\S", _ignore if quote else emit)
+            yield from _read_space(text, emit, quote)
             has_key = yield from _read_scalar(text, emit, quote, is_key=True)
             if not has_key or not (yield from _read_mark(text, ":", emit, quote)):
                 return False
@@ -62,7 +62,7 @@ def read_members(
 
 
 def _read_mark(text: Scanner, mark: str, emit: Emit, quote: str) -> Reading[bool]:
-    yield from text.until(r"\S", _ignore if quote else emit)
+    yield from _read_space(text, emit, quote)
     if found := (yield from text.match(regex.escape(mark))):
         emit(mark + " " if quote and mark in ":," else mark)
     return bool(found)
@@ -94,8 +94,9 @@ def _read_json_string(text: Scanner, emit: Emit) -> Reading[bool]:
     return False
 
 
-def _ignore(_: str) -> None:
-    pass
+def _read_space(text: Scanner, emit: Emit, quote: str) -> Reading[bool]:
+    """Read whitespace, which is emitted only if the model is writing real JSON."""
+    return text.until(r"\S", (lambda _: None) if quote else emit)
 
 
 def _read_string(text: Scanner, end: str, emit: Emit) -> Reading[bool]:

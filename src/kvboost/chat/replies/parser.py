@@ -185,7 +185,7 @@ class ReplyParser:
     def _open_call(
         self, syntax: CallSyntax, name: str, written_id: str = "", *, holds: bool = False
     ) -> "_OpenCall":
-        # The grammar binds only the template's own syntax, so another one may not fit the schema.
+        # Only the template's own syntax is constrained, so another one may not fit the schema.
         holds |= name in self._validators and syntax != self._format.calls
         holds |= self._spec.one_call and bool(self.calls)
         return _OpenCall(name, written_id, lambda delta: self._deltas.append(delta), holds)
