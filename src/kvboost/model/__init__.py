@@ -3,8 +3,8 @@
 from kvboost.model.factory import make_runner
 from kvboost.model.layers.lora import Adapter, load_adapter
 from kvboost.model.loaders.fingerprint import fingerprint
+from kvboost.model.loaders.gguf_paths import gguf_path
 from kvboost.model.loaders.pretrained import (
-    gguf_path,
     kv_bytes_per_token,
     load_model,
     load_pretrained,

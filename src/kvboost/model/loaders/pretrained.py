@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from transformers import (
@@ -14,7 +13,6 @@ from transformers import (
     PreTrainedConfig,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import Mxfp4Config
 
 from kvboost.errors import ModelError, explained
@@ -22,6 +20,7 @@ from kvboost.model.loaders import awq, internlm2
 from kvboost.model.loaders.assemble import assemble
 from kvboost.model.loaders.checkpoint import mapped_tensors
 from kvboost.model.loaders.gguf import GgufFile
+from kvboost.model.loaders.gguf_paths import gguf_path
 from kvboost.model.support import check_config
 from kvboost.options import Options
 
@@ -58,17 +57,6 @@ def load_model(name: Name, options: Options) -> Any:
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name, **_hub_options(options))
     return model
-
-
-def gguf_path(name: Name, options: Options) -> Path | None:
-    """Return the local path of the GGUF file that is named, or None for any other checkpoint."""
-    if options.gguf_file:
-        with explained(f"{name} does not give {options.gguf_file}"):
-            return Path(str(cached_file(name, options.gguf_file, **_hub_options(options))))
-    path = Path(name)
-    if path.suffix.lower() == ".gguf" and not path.exists():
-        raise ModelError(f"there is no file {name}; for one on the hub, give gguf_file too")
-    return path if os.path.isfile(path) else None  # noqa: PTH113, as that raises on a long name
 
 
 def kv_bytes_per_token(name: str, options: Options) -> int:

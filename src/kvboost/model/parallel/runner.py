@@ -18,7 +18,8 @@ from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.storage import HostKV
 from kvboost.errors import OptionError
 from kvboost.kernels import kernels_for
-from kvboost.model.loaders.pretrained import Name, gguf_path, load_config
+from kvboost.model.loaders.gguf_paths import gguf_path
+from kvboost.model.loaders.pretrained import Name, load_config
 from kvboost.model.parallel.group import WorkerGroup
 from kvboost.model.parallel.shard import check_heads
 from kvboost.model.runner.base import ModelRunner
