@@ -13,6 +13,21 @@ def words(quants):  # [rows, columns]
     return sum(parts).to(torch.int32).contiguous()
 
 
+def awq_tensors(x, group):  # [outputs, inputs]
+    """Round a matrix in place, and return the tensors that encode it."""
+    groups = x.T.unflatten(0, (-1, group))
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    scales = ((high - low).clamp(min=1e-5) / 15).half().float()
+    zeros = (-low / scales).round().clamp(0, 15)
+    quants = ((groups / scales).round() + zeros).clamp(0, 15)
+    x.copy_(((quants - zeros) * scales).flatten(0, 1).T)
+    return {
+        "qweight": words(quants.flatten(0, 1)),
+        "qzeros": words(zeros[:, 0]),
+        "scales": scales[:, 0].half().contiguous(),
+    }
+
+
 def write_awq(model, tokenizer, path, group=32, **settings):
     """Write the checkpoint, and return the model with the dequantized weights that it encodes."""
     rounded, tensors = copy.deepcopy(model).float().requires_grad_(False), {}
@@ -20,15 +35,8 @@ def write_awq(model, tokenizer, path, group=32, **settings):
         if not name.endswith("_proj.weight"):
             tensors[name] = x.copy_(x.half()).half()
             continue
-        groups, layer = x.T.unflatten(0, (-1, group)), name.removesuffix(".weight")
-        low, high = groups.aminmax(dim=1, keepdim=True)
-        scales = ((high - low).clamp(min=1e-5) / 15).half().float()
-        zeros = (-low / scales).round().clamp(0, 15)
-        quants = ((groups / scales).round() + zeros).clamp(0, 15)
-        tensors[f"{layer}.qweight"] = words(quants.flatten(0, 1))
-        tensors[f"{layer}.qzeros"] = words(zeros[:, 0])
-        tensors[f"{layer}.scales"] = scales[:, 0].half().contiguous()
-        x.copy_(((quants - zeros) * scales).flatten(0, 1).T)
+        layer = name.removesuffix(".weight")
+        tensors |= {f"{layer}.{key}": part for key, part in awq_tensors(x, group).items()}
     write_config(model.config, tokenizer, path, group, **settings)
     save_file(tensors, path / "model.safetensors")
     return rounded

@@ -16,6 +16,7 @@ class ModelPatcher:
     attention: str | None  # the attention implementation to use; None keeps the model's own
     patch: Callable[[str, Any, Any], None]  # called with a name, the module, and its copy
     convert: Callable[[Tensor], Tensor]  # applied to the tensors that `patch` leaves
+    left_out: tuple[type, ...] = ()  # types of modules that `patch` replaces with their parent
     _configs: dict[int, Any] = field(default_factory=dict)
     _converted: dict[int, Tensor] = field(default_factory=dict)
 
@@ -34,6 +35,7 @@ class ModelPatcher:
         state["_modules"] = {
             key: child if child is None else self.copy_of(child, f"{name}.{key}".lstrip("."))
             for key, child in state["_modules"].items()
+            if not isinstance(child, self.left_out)
         }
         self.patch(name, module, patched)
         for tensors in (state["_parameters"], state["_buffers"]):

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +13,13 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from kvboost.kernels import Matrix, ReferenceKernels
+from kvboost.model.layers.experts import (
+    ExpertMatrices,
+    follows_interface,
+    joined,
+    projection_names,
+    run_experts,
+)
 from kvboost.model.layers.lora import apply_adapters
 from kvboost.model.layers.patched_copy import ModelPatcher
 from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, plain_source, source_of
@@ -47,43 +54,47 @@ class Experts:
     """The `forward` of an MoE module that follows the experts interface of `transformers`."""
 
     def __init__(self, module: Any, patched: Any, packer: Packer) -> None:
-        self._gate = patched._apply_gate if module.has_gate else patched.act_fn
-        self.pairs = [
-            [Linear("", packer.kernels, packer.pack(source)) for source in pair]
-            for pair in self.sources(module)
-        ]
-        for name, linear in zip(self.names(module), self.pairs[0], strict=True):
-            packer.release([getattr(module, name)], linear.matrix)
+        self._module = patched
+        self.projections = [self._packed(module, name, packer) for name in projection_names(module)]
 
     @classmethod
-    def sources(cls, module: Any) -> list[list[WeightSource]]:
-        """Return the up and down projection weights of each expert."""
+    def sources(cls, module: Any, name: str) -> list[list[WeightSource]]:
+        """Return the weights of one projection: for each expert, those of its parts."""
+        weights = getattr(module, name)
+        biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
 
-        def source(name: str, expert: int) -> WeightSource:
-            bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
-            return plain_source(getattr(module, name)[expert], bias, module.is_transposed)
+        def parts(weight: Any, bias: Tensor | None) -> list[WeightSource]:
+            if isinstance(weight, Tensor):
+                return [plain_source(weight, bias, module.is_transposed)]
+            sources = [source for part in weight if (source := source_of(part))]
+            if bias is None:
+                return sources
+            count = len(sources)
+            shares = bias.view(count, -1) if module.is_concatenated else bias.view(-1, count).T
+            return [replace(x, bias=y.contiguous()) for x, y in zip(sources, shares, strict=True)]
 
-        count = len(module.down_proj)
-        return [[source(name, expert) for name in cls.names(module)] for expert in range(count)]
+        return [parts(*expert) for expert in zip(weights, biases, strict=True)]
 
-    @staticmethod
-    def supports(module: Any) -> bool:
-        return hasattr(module, "is_transposed") and not getattr(
-            module, "has_post_expert_norm", True
-        )
+    @classmethod
+    def _packed(cls, module: Any, name: str, packer: Packer) -> list[list[Linear]]:
+        weights = getattr(module, name)
 
-    @staticmethod
-    def names(module: Any) -> tuple[str, str]:
-        """Return the parameter names of the up and down projections."""
-        return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+        def pack(source: WeightSource) -> Linear:
+            matrix = packer.pack(source)
+            if isinstance(weights, ExpertMatrices):
+                packer.release(source.stored, matrix)
+            return Linear("", packer.kernels, matrix)
+
+        experts = [[pack(source) for source in parts] for parts in cls.sources(module, name)]
+        if isinstance(weights, Tensor):
+            packer.release([weights], experts[0][0].matrix)
+        return experts
 
     def __call__(self, x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:  # [rows, hidden]
-        expert_ids, weights = *routing, *kwargs.values()  # [rows, top k]
-        out = torch.zeros_like(x)
-        for expert in expert_ids.unique().tolist():
-            (up, down), (rows, rank) = self.pairs[expert], torch.where(expert_ids == expert)
-            out.index_add_(0, rows, down(self._gate(up(x[rows]))) * weights[rows, rank, None])
-        return out
+        return run_experts(self._module, self._project, x, *routing, *kwargs.values())
+
+    def _project(self, expert: int, projection: int, x: Tensor) -> Tensor:
+        return joined(self._module, [part(x) for part in self.projections[projection][expert]])
 
 
 def patched_copy(
@@ -106,7 +117,8 @@ def patched_copy(
     def convert(x: Tensor) -> Tensor:
         return x.to(packer.device, torch.float32 if x.is_floating_point() else x.dtype)
 
-    return ModelPatcher(attention, patch, convert).copy_of(model), replacer.shapes
+    patcher = ModelPatcher(attention, patch, convert, left_out=(ExpertMatrices,))
+    return patcher.copy_of(model), replacer.shapes
 
 
 class _Replacer:
@@ -136,12 +148,12 @@ class _Replacer:
                 state["forward"] = Linear(name, kernels, matrix)
                 self.shapes[name] = matrix.outputs, matrix.inputs
             self._empty_weights(patched, "weight", *patched._parameters)
-        elif Experts.supports(module):
+        elif follows_interface(module):
             reads_weights = self._packer.reads_weights
             state["forward"] = (
                 Experts(module, patched, self._packer) if reads_weights else _dummy_experts
             )
-            self._empty_weights(patched, *Experts.names(module))
+            self._empty_weights(patched, *projection_names(module))
         elif name in self._rotaries:
             state["forward"] = self._rotaries[name]
         elif norm := _as_rms_norm(patched, self._packer.device):
@@ -182,7 +194,7 @@ def linears_of(module: nn.Module) -> Iterator[Linear]:
         if isinstance(forward := vars(child).get("forward"), Linear):
             yield forward
         elif isinstance(forward, Experts):
-            yield from (linear for pair in forward.pairs for linear in pair)
+            yield from (x for experts in forward.projections for parts in experts for x in parts)
 
 
 def _embed(kernels: ReferenceKernels, matrix: Matrix, factor: float, tokens: Tensor) -> Tensor:

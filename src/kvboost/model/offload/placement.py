@@ -3,10 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+from torch import nn
 
 from kvboost.cache.memory import free_memory
 from kvboost.errors import OptionError
+from kvboost.model.layers.experts import follows_interface, projection_names
 from kvboost.model.layers.replacements import Experts
 from kvboost.model.layers.weights import Packer, source_of
 
@@ -65,8 +69,11 @@ def _packed_sizes(model: Any, layers: Sequence[str], packer: Packer) -> tuple[li
         if source and id(source.stored[0]) not in seen:
             seen.add(id(source.stored[0]))
             sizes[layer] += packer.size_of(source)
-        elif Experts.supports(module):
-            sizes[layer] += sum(packer.size_of(x) for pair in Experts.sources(module) for x in pair)
+        elif follows_interface(module):
+            for key in projection_names(module):
+                for source in chain.from_iterable(Experts.sources(module, key)):
+                    seen.update(id(x) for x in source.stored if isinstance(x, nn.Parameter))
+                    sizes[layer] += packer.size_of(source)
         elif not source:
             sizes[""] += 4 * sum(x.numel() for x in module.parameters(recurse=False))
     return [sizes[layer_name] for layer_name in layers], sizes[""]
