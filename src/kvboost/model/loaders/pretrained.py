@@ -20,7 +20,7 @@ from kvboost.model.loaders import awq, internlm2
 from kvboost.model.loaders.assemble import assemble
 from kvboost.model.loaders.checkpoint import mapped_tensors
 from kvboost.model.loaders.gguf import GgufFile
-from kvboost.model.loaders.gguf_paths import gguf_path
+from kvboost.model.loaders.gguf_paths import gguf_path, suggesting_gguf
 from kvboost.model.support import check_config
 from kvboost.options import Options
 
@@ -35,7 +35,8 @@ def load_pretrained(name: Name, options: Options) -> tuple[Any, Any]:
         tokenizer = (file := GgufFile(path)).tokenizer()
         return file.model(tokenizer), tokenizer
     tokenizer = load_tokenizer(name, options)  # first, because a missing tokenizer fails fast
-    return load_model(name, options), tokenizer
+    with suggesting_gguf(name, options):
+        return load_model(name, options), tokenizer
 
 
 def load_model(name: Name, options: Options) -> Any:
@@ -74,11 +75,11 @@ def kv_bytes_per_token(name: str, options: Options) -> int:
 def load_tokenizer(name: Name, options: Options) -> Any:
     if path := gguf_path(name, options):
         return GgufFile(path).tokenizer()
-    with explained(f"the tokenizer of {name} does not load"):
+    with suggesting_gguf(name, options), explained(f"the tokenizer of {name} does not load"):
         config = load_config(name, options)[0]
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, **_load_options(options))
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise ModelError(f"{name} has no tokenizer files")
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ModelError(f"{name} has no tokenizer files")
     return tokenizer
 
 
