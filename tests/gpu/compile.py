@@ -7,7 +7,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from kvboost.kernels import AttentionParams, Layout, QuantFormat, Quantized, Segment, gpu
+from kvboost.kernels import AttentionParams, Layout, Segment, gpu
+from tests.kernels.weights import random_quantized
 
 SHARED_MEMORY = 99 << 10  # the smallest among sm_80 and sm_90 GPUs and their relatives
 
@@ -30,8 +31,5 @@ if __name__ == "__main__":
     kernels.attend(q, q[:, :2], q[:, :2], pool[0], layout, params)
     kernels.move(pool.to("meta"), rows, rows + 3, *torch.ones(2, 3, 64))
     kernels.dequantize(torch.zeros(2, 8, dtype=torch.uint8), 4, 32, np.ones((1, 9, 64), "f4"), pool)
-    quants = torch.zeros(64, 128, dtype=torch.uint8)
-    weight = Quantized(
-        QuantFormat(4, 128, has_zeros=True), quants, torch.ones(64, 1).half(), quants[:, :1]
-    )
-    kernels.linear(torch.ones(70, 128), kernels.pack(weight, None))
+    for name in ("Q2_K", "Q5_K", "MXFP4", "8 bits with zeros"):  # between them, every branch
+        kernels.linear(torch.ones(70, 256), kernels.pack(random_quantized(name, 64, 256), None))

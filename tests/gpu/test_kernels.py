@@ -13,11 +13,10 @@ from kvboost.cache.store.device_codec import DeviceCodec
 from kvboost.kernels import (
     AttentionParams,
     Layout,
-    QuantFormat,
-    Quantized,
     ReferenceKernels,
     Segment,
 )
+from tests.kernels.weights import FORMATS, random_quantized
 
 reference = ReferenceKernels()
 
@@ -94,22 +93,11 @@ def test_dequantizing_equals_the_codec(triton, device, bits, tokens, head_dim):
     )
 
 
-@pytest.mark.parametrize(
-    "quant_format",
-    [QuantFormat(8, 32), QuantFormat(4, 32), QuantFormat(4, 128, has_zeros=True)],
-    ids=str,
-)
-@pytest.mark.parametrize("rows", [1, 70])
-def test_the_quantized_product_equals_the_reference(triton, device, quant_format, rows):
-    quants = torch.randint(1 << quant_format.bits, (70, 2 * quant_format.block), dtype=torch.uint8)
-    zeros = torch.randint(16, (70, 2), dtype=torch.uint8) if quant_format.has_zeros else None
-    weight = Quantized(
-        quant_format, quants, (torch.randn(70, 2) / 2**quant_format.bits).half(), zeros
-    ).to(device)
-    matrix, x = (
-        triton.pack(weight, torch.randn(70, device=device)),
-        torch.randn(1, rows, 2 * quant_format.block, device=device),
-    )
+@pytest.mark.parametrize(("name", "rows"), [*((name, 1) for name in FORMATS), ("Q4_K", 70)])
+def test_the_quantized_product_equals_the_reference(triton, device, name, rows):
+    weight = random_quantized(name, 70, 288).to(device)
+    matrix = triton.pack(weight, torch.randn(70, device=device))
+    x = torch.randn(1, rows, weight.shape[1], device=device)
     tolerance = 5e-2 if device.type == "cuda" else 1e-4
     torch.testing.assert_close(
         triton.linear(x, matrix), reference.linear(x, matrix), atol=tolerance, rtol=0
@@ -121,7 +109,6 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile"]
     settings["TRITON_CACHE_DIR"] = str(tmp_path)
     result = subprocess.run(command, env=settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     kernels = "add_scores", "attend", "dequantize", "linear", "move"
-    assert sorted(result.stdout.split()) == [f"{x}:sm_{n}" for x in kernels for n in (80, 90)], (
-        result.stderr
-    )
+    assert sorted(set(result.stdout.split())) == [f"{x}:sm_{n}" for x in kernels for n in (80, 90)]

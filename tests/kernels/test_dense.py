@@ -18,10 +18,10 @@ def test_a_fused_layer_equals_the_reference_kernels_in_sequence(native, hidden, 
     angles = (6 * torch.rand(1, ROWS, head_dim // 2)).repeat(1, 1, 2)
     layout = Layout([Segment(np.arange(ROWS), np.arange(ROWS))], 2, x.device)
     kv, reference = torch.zeros(4, 2, 2, ROWS, head_dim, dtype=torch.bfloat16), ReferenceKernels()
-    apart = [native.pack(weight, None) for weight in weights]
-    with pytest.raises(ValueError, match="not adjacent in memory"):
-        DenseLayer(DenseWeights(norms, 1e-5, *apart, head_dim, AttentionParams(0.3)))
-    packed = place_contiguously(apart)
+    packed = place_contiguously([native.pack(weight, None) for weight in weights])
+    mixed = native.pack(weights[0].float(), None), *packed[1:]
+    with pytest.raises(ValueError, match="of one dtype"):
+        DenseLayer(DenseWeights(norms, 1e-5, *mixed, head_dim, AttentionParams(0.3)))
     fused = DenseLayer(DenseWeights(norms, 1e-5, *packed, head_dim, AttentionParams(0.3)))
 
     def rotated(heads):

@@ -8,13 +8,13 @@ from kvboost.kernels import (
     AttentionParams,
     Layout,
     Part,
-    QuantFormat,
-    Quantized,
     ReferenceKernels,
     Segment,
 )
 from kvboost.kernels.native import NativeKernels, variants
+from kvboost.kernels.reference import round_to_int8
 from tests.bounds import assert_within_rounding, bfloat16_products
+from tests.kernels.weights import FORMATS, random_quantized
 
 CPU = torch.device("cpu")
 reference = ReferenceKernels()
@@ -50,40 +50,32 @@ def test_linear_equals_the_reference_and_ignores_other_rows(native, dtype, outpu
             assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
 
 
-@pytest.mark.parametrize(
-    "quant_format",
-    [QuantFormat(8, 32), QuantFormat(4, 32), QuantFormat(4, 128, has_zeros=True)],
-    ids=str,
-)
-@pytest.mark.parametrize(("outputs", "blocks"), [(1, 1), (130, 5)])
-def test_quantized_weights_multiply_as_their_values_do(native, quant_format, outputs, blocks):
-    quants = torch.randint(
-        1 << quant_format.bits, (outputs, blocks * quant_format.block), dtype=torch.uint8
-    )
-    zeros = (
-        torch.randint(16, (outputs, blocks), dtype=torch.uint8) if quant_format.has_zeros else None
-    )
-    scales, bias = (
-        (torch.randn(outputs, blocks) / 2**quant_format.bits).half(),
-        torch.randn(outputs),
-    )
-    middle = (
-        zeros.repeat_interleave(quant_format.block, 1)
-        if quant_format.has_zeros
-        else 2 ** (quant_format.bits - 1)
-    )
-    values = (quants.float() - middle) * scales.float().repeat_interleave(quant_format.block, 1)
-    x, tokens = torch.randn(140, blocks * quant_format.block), torch.tensor([[outputs - 1, 0]])
-    x[0], x[1], x[2] = 0, 1, 1e-39
-    for kernels in (reference, native):
-        matrix = kernels.pack(Quantized(quant_format, quants, scales, zeros), bias)
-        whole = kernels.linear(x, matrix)
-        torch.testing.assert_close(whole, x @ values.T + bias, atol=2e-3, rtol=0)
-        assert torch.equal(kernels.embed(tokens, matrix), values[tokens])
-    for rows in range(11):
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantized_weights_multiply_as_their_values_do_and_ignore_other_rows(native, name):
+    for outputs, inputs, rows in ((1, 1, 13), (70, 544, 250)):
+        weight, bias = random_quantized(name, outputs, inputs), torch.randn(outputs)
+        values, matrix = weight.dequantize(), native.pack(weight, bias)
+        x, tokens = torch.randn(rows, weight.shape[1]), torch.tensor([[outputs - 1, 0]])
+        x[0], x[1], x[2], x[4] = 0, 1, 1e-39, -1
+        whole = native.linear(x, matrix)
+        expected = round_to_int8(x).double() @ values.double().T + bias
+        torch.testing.assert_close(whole, expected.float(), atol=2e-4, rtol=0)
+        assert torch.equal(native.embed(tokens, matrix), values[tokens])
+    for rows in (*range(8), 16, 37):
         assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
     x[3, 7] = torch.nan
     assert native.linear(x[3:4], matrix).isnan().all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_largest_quants_and_activations_do_not_overflow(native, name):
+    weight = random_quantized(name, 5, 256)
+    for plane in weight.fields.keys() & {"low", "high"}:
+        weight.fields[plane][:4] = torch.tensor([0, 0xFF, 0x7F, 0x80])[:, None, None]
+    x = torch.tensor([1.0, -1.0] * 9)[:, None].expand(-1, 256)
+    for rows in (x[:2], x):
+        out = native.linear(rows, native.pack(weight, None))
+        torch.testing.assert_close(out, rows @ weight.dequantize().T, atol=2e-3, rtol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 40])

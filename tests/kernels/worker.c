@@ -15,7 +15,7 @@ static count number(void) {
 
 int main(void) {
     for (;;) {
-        union { count fields[96]; struct linear linear; struct rowwise rowwise; struct attention attention;
+        union { count fields[128]; struct linear linear; struct rowwise rowwise; struct attention attention;
                 struct dense dense; struct move move; struct grouped grouped; struct probe probe; } job;
         char *buffers[64];
         count sizes[64];

@@ -24,9 +24,9 @@ def test_the_packing_is_that_of_compressed_tensors():
     layer = AwqLinear(
         (24, 64), qweight=words(quants), qzeros=words(zeros), scales=torch.ones(2, 24)
     )
-    ours = layer.quantized(slice(0, 24))
+    ours = layer.quantized(slice(0, 24)).dequantize()
     assert [x.tolist() for x in theirs] == [quants.tolist(), zeros.tolist()]
-    assert [x.tolist() for x in theirs] == [ours.quants.T.tolist(), ours.zeros.T.tolist()]
+    assert ours.T.tolist() == (theirs[0] - theirs[1].repeat_interleave(32, 0)).tolist()
 
 
 @pytest.mark.parametrize("group", [32, 128, 256])
@@ -47,7 +47,7 @@ def test_a_checkpoint_matches_its_dequantized_weights_and_stays_packed(
     )
     layers = engine._client.runner._model.model.layers
     bits = {8 * x.matrix.weight.nbytes / x.matrix.outputs / 256 for x in linears_of(layers)}
-    assert (bits, engine.support.fused_layers) == ({4 + 32 / min(group, 128)}, 3)
+    assert (bits, engine.support.fused_layers) == ({4 + 24 / group}, 3)
 
 
 def test_smollm2_in_four_bits(tmp_path):

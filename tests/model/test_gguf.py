@@ -86,10 +86,10 @@ def test_llama_cpp_agrees_on_the_same_file(tmp_path, name):
 
 
 def test_other_types_are_dequantized_with_a_warning(tmp_path, caplog):
-    model = MODELS["llama"]()
-    engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf", "Q5_1"))
-    assert "22 Q5_1 weights are expanded to 16 bits" in caplog.text
-    check_family(as_stored(model, "Q5_1"), engine)
+    model = tiny_model(hidden_size=256, intermediate_size=256, head_dim=64)
+    engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf", "TQ2_0"))
+    assert "22 TQ2_0 weights are expanded to 16 bits" in caplog.text
+    check_family(as_stored(model, "TQ2_0"), engine)
 
 
 def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):

@@ -9,9 +9,10 @@ from importlib.util import find_spec
 import torch
 
 from kvboost.errors import OptionError
+from kvboost.kernels.formats import QuantFormat
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import aligned_size, discard, free_pages, free_weight, place_contiguously
-from kvboost.kernels.quantized import QuantFormat, Quantized
+from kvboost.kernels.quantized import Quantized
 from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
 from kvboost.step import Segment
 

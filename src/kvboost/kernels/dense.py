@@ -1,11 +1,9 @@
 """A fused dense decoder layer, run as one native call. Its reference is the model's own layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kvboost.kernels import _native
@@ -54,7 +52,7 @@ class _Sizes(NamedTuple):
 class DenseLayer:
     """One layer's weights, as arguments of the fused kernel.
 
-    Raises `ValueError` if their shapes are inconsistent.
+    Raises `ValueError` if their shapes or formats are inconsistent.
     """
 
     def __init__(self, weights: DenseWeights) -> None:
@@ -68,9 +66,11 @@ class DenseLayer:
             or w.k.outputs % w.head_dim
         ):
             raise ValueError("the layer's matrices have inconsistent shapes")
+        if any(len({m.weight.dtype for m in ms}) > 1 for ms in ((w.q, w.k, w.v), (w.gate, w.up))):
+            raise ValueError("matrices that share an input must all be quantized, or of one dtype")
         # These references keep alive the memory whose addresses C is given.
         self._norms = [dense_rows(norm, hidden) for norm in w.norms]
-        self._matrices = [_concatenate(w.q, w.k, w.v), w.o, _concatenate(w.gate, w.up), w.down]
+        self._matrices = w.q, w.k, w.v, w.o, w.gate, w.up, w.down
         self._params = w.params
         self.weight_fields = (
             *(norm.data_ptr() for norm in self._norms),
@@ -81,7 +81,8 @@ class DenseLayer:
             *attention_fields(w.params, w.q.outputs // w.head_dim),
             *UNPARTITIONED,
         )
-        scratch = max(w.q.columns, w.down.columns), max(matrix.columns for matrix in self._matrices)
+        widest = max(w.q.columns + 2 * w.k.columns, w.o.columns, 2 * w.gate.columns)
+        scratch = max(w.q.columns, w.down.columns), widest
         heads = w.q.outputs // w.head_dim, w.k.outputs // w.head_dim
         self.sizes = _Sizes(hidden, *heads, w.head_dim, *scratch)
 
@@ -131,29 +132,3 @@ def run_layers(
             *layer.trailing_fields,
         )
     return x
-
-
-def _concatenate(*matrices: Matrix) -> Matrix:
-    """Return adjacent matrices as one, without a copy. Each keeps its padding."""
-    first = matrices[0].weight
-    if (
-        len(
-            {(m.weight.dtype, m.weight.shape[1:], m.quant_format, m.bias is None) for m in matrices}
-        )
-        > 1
-    ):
-        raise ValueError("matrices of different formats cannot be concatenated")
-    for a, b in pairwise(matrix.weight for matrix in matrices):
-        if (
-            a.data_ptr() + a.nbytes != b.data_ptr()
-            or a.untyped_storage() is not b.untyped_storage()
-        ):
-            raise ValueError("matrices that are not adjacent in memory cannot be concatenated")
-    size = sum(len(matrix.weight) for matrix in matrices), *first.shape[1:]
-    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
-    return replace(
-        matrices[0],
-        weight=first.as_strided(size, first.stride()),
-        bias=torch.cat(biases) if biases else None,
-        outputs=sum(matrix.columns for matrix in matrices),
-    )

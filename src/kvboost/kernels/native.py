@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import cache
+from math import prod
 
 import numpy as np
 import torch
@@ -11,16 +13,17 @@ from torch.nn import functional
 from kvboost.arrays import Ints
 from kvboost.containers import cores_allowed
 from kvboost.kernels import _native
+from kvboost.kernels.formats import GROUP, SCALE_DTYPES, QuantFormat
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import weight_bytes
-from kvboost.kernels.quantized import GROUP, Quantized
+from kvboost.kernels.quantized import LONGEST_BLOCK, Quantized
 from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
 
 # As in csrc/kernels.h.
 PANEL, STATE = 16, 32
 UNPARTITIONED = 0, 0, 0, 0  # the `Part` fields of attention over the whole context at once
-FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-QUANT_FORMATS = {(8, False): 3, (4, False): 4, (4, True): 5}  # keyed by (bits, has_zeros)
+FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.uint8: 3}
+NO_OTHER_PARTS = (0,) * 12  # the second and third matrix of a `struct linear`
 
 
 def variants() -> list[str]:
@@ -52,32 +55,38 @@ class NativeKernels(ReferenceKernels):
             self._scratch = self._scratch.new_empty(floats)
         return self._scratch.data_ptr()
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None) -> Matrix:
-        if isinstance(weight, Quantized):
-            (outputs, inputs), quant_format, panels = (
-                weight.quants.shape,
-                weight.quant_format,
-                weight.pack(),
-            )
-        else:
-            (outputs, inputs), quant_format = weight.shape, None
-            pair = 2 if weight.dtype == torch.bfloat16 else 1
-            if outputs % GROUP or inputs % pair:
-                weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
-            panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None, memory: Tensor | None = None
+    ) -> Matrix:
+        outputs, inputs = weight.shape
         if bias is not None:
             if bias.shape != (outputs,):
                 raise ValueError(f"a bias of {bias.shape} does not match {outputs} outputs")
             bias = functional.pad(bias.float(), (0, -outputs % GROUP))
-        packed = weight_bytes(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
-        return Matrix(packed, bias, outputs, inputs, quant_format)
+
+        def allocate(size: int) -> Tensor:
+            return weight_bytes(size) if memory is None else memory[:size]
+
+        if isinstance(weight, Quantized):
+            size = prod(weight.quant_format.packed_shape(outputs, inputs))
+            return Matrix(weight.pack(allocate(size)), bias, outputs, inputs, weight.quant_format)
+        pair = 2 if weight.dtype == torch.bfloat16 else 1
+        if outputs % GROUP or inputs % pair:
+            weight = functional.pad(weight, (0, -inputs % pair, 0, -outputs % GROUP))
+        panels = weight.reshape(len(weight) // PANEL, PANEL, -1, pair).transpose(1, 2)
+        packed = allocate(panels.nbytes).view(panels.dtype).view(panels.shape)
+        if pair == 2 and weight.is_contiguous() and not weight.storage_offset() % 2:
+            packed.view(torch.int32).copy_(panels.view(torch.int32))  # far faster than by pairs
+        else:
+            packed.copy_(panels)
+        return Matrix(packed, bias, outputs, inputs)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = dense_rows(x, matrix.inputs)
         columns = matrix.columns
         out = x.new_empty((*x.shape[:-1], columns))
         fields = x.data_ptr(), out.data_ptr(), x.numel() // matrix.inputs, matrix.inputs
-        _native.linear(self.variant, self.threads, *fields, *matrix_fields(matrix))
+        _native.linear(self.variant, self.threads, *fields, *matrix_fields(matrix), *NO_OTHER_PARTS)
         return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -213,13 +222,32 @@ def _group_fields(pool: Tensor, groups: Ints, vectors: Tensor) -> tuple[int, int
 def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
     """Return the fields of a `struct matrix`."""
     weight, bias = matrix.weight, 0 if matrix.bias is None else matrix.bias.data_ptr()
-    quant_format = matrix.quant_format
-    format_fields = (
-        (QUANT_FORMATS[quant_format.bits, quant_format.has_zeros], quant_format.block)
-        if quant_format
-        else (FORMATS[weight.dtype], 0)
+    description = _described(matrix.quant_format).data_ptr() if matrix.quant_format else 0
+    return (
+        weight.data_ptr(),
+        bias,
+        matrix.inputs,
+        matrix.columns,
+        FORMATS[weight.dtype],
+        description,
     )
-    return weight.data_ptr(), bias, matrix.inputs, matrix.columns, *format_fields
+
+
+@cache
+def _described(quant_format: QuantFormat) -> Tensor:
+    """Return a `struct quant_format`. The cache keeps it alive for C."""
+    f, fields = quant_format, quant_format.fields
+    if f.bits < 8 and f.sub_block * f.middle > 512:
+        raise ValueError(f"the sums of {f} would overflow 16 bits")
+    numbers = [f.block, f.sub_block, f.block_bytes, f.bits, f.low.bits]
+    numbers += [SCALE_DTYPES.index(f.scale_dtype), bool(f.codebook)]
+    for name in ("min", "zero", "sub_scales", "sub_mins"):
+        numbers.append(fields[name].start if name in fields else 0)
+    numbers += np.array(f.codebook or [0] * 16, np.int8).view(np.int32).tolist()
+    for name, plane in (("low", f.low), ("high", f.high) if f.high else ("low", f.low)):
+        byte, shift = plane.place(torch.arange(0, LONGEST_BLOCK, 4, device="cpu"))
+        numbers += torch.stack([fields[name].start + byte * GROUP, shift], 1).flatten().tolist()
+    return torch.tensor(numbers, dtype=torch.int32, device="cpu")
 
 
 def attention_fields(params: AttentionParams, heads: int) -> tuple[float, ...]:

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import indices, upload
+from kvboost.kernels.formats import GROUP, QuantFormat
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.quantized import GROUP, QuantFormat, Quantized, unpack_rows
+from kvboost.kernels.quantized import Quantized, unpack_rows
 
 BLOCK = 128  # keys over which attention is reduced at a time, as in csrc/attention.h
 DEQUANTIZE_ROWS = 1024  # outputs of a quantized matrix that are dequantized at a time
@@ -64,14 +65,29 @@ class ReferenceKernels:
     name, is_native = "pytorch", False
 
     @property
+    def arithmetic(self) -> str:
+        """The name that keys stored KV. Kernels that share it give the same bits."""
+        return self.name
+
+    @property
+    def released_as(self) -> str:
+        """The `arithmetic` of the kernels that the first release chose in place of these."""
+        return self.arithmetic
+
+    @property
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None) -> Matrix:  # [outputs, inputs]
-        """Convert a weight to the layout that `linear` and `embed` read."""
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None, memory: Tensor | None = None
+    ) -> Matrix:
+        """Convert a weight, [outputs, inputs], to the layout that `linear` and `embed` read.
+
+        Native kernels put it at the start of `memory`, if that is given.
+        """
         if isinstance(weight, Tensor):
             return Matrix(weight, None if bias is None else bias.to(weight), *weight.shape)
-        outputs, inputs = weight.quants.shape
+        outputs, inputs = weight.shape
         bias = None if bias is None else bias.float()
         return Matrix(weight.pack(), bias, outputs, inputs, weight.quant_format)
 
@@ -197,6 +213,13 @@ class ReferenceKernels:
         for layer, layer_shifts in zip(pool, shifts, strict=True):
             shifted = layer[:, :, slot] + _rotate_keys(layer_shifts[:, :, group], cos, sin)
             layer[:, :, slot] = shifted.to(pool.dtype)
+
+
+def round_to_int8(x: Tensor) -> Tensor:  # [..., a multiple of 32]
+    """Return activations as the CPU kernels round them, before a product with quantized weights."""
+    blocks = torch.unflatten(x, -1, (-1, 32))
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks * (1 / scales)).round() * scales).flatten(-2)
 
 
 def _scores(queries: Tensor, keys: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:

@@ -5,10 +5,6 @@
 #include "linear.h"
 #include "rowwise.h"
 
-static int project(struct matrix matrix, const float *x, count x_stride, float *out, count rows, int threads) {
-    return linear(&(struct linear){x, out, rows, x_stride, matrix}, threads);
-}
-
 static void rotate_heads(float *heads, count n, count head_dim, const float *cos, const float *sin) {
     const count half = head_dim / 2;
     for (float *x = heads; x < heads + n * head_dim; x += head_dim)
@@ -30,12 +26,11 @@ static void add_rows(float *x, const float *update, count update_stride, count r
 static int attention_half(const struct dense *job, int threads) {
     struct attention attention = job->attention;
     const count rows = attention.rows, head_dim = attention.head_dim;
-    const count hidden = job->qkv.depth, stride = job->qkv.columns;
-    float *q = job->wide, *k = q + ROUND_UP(attention.heads * head_dim, GROUP);
-    float *v = k + ROUND_UP(attention.kv_heads * head_dim, GROUP);
+    const count hidden = job->q.depth, stride = job->q.columns + job->k.columns + job->v.columns;
+    float *q = job->wide, *k = q + job->q.columns, *v = k + job->k.columns;
 
     rms_norm(&(struct rowwise){job->x, job->first_norm, job->narrow, rows, hidden, job->epsilon}, threads);
-    if (project(job->qkv, job->narrow, hidden, job->wide, rows, threads)) return -1;
+    if (linear(&(struct linear){job->narrow, job->wide, rows, hidden, {job->q, job->k, job->v}}, threads)) return -1;
 #pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
     for (count row = 0; row < rows; row++) {
         const float *cos = job->cos + row * head_dim, *sin = job->sin + row * head_dim;
@@ -50,22 +45,23 @@ static int attention_half(const struct dense *job, int threads) {
         for (count row = 0; row < rows; row++) write_row(&attention, row);
         return 0;
     }
-    if (attend(&attention, threads) || project(job->o, job->narrow, job->o.depth, job->wide, rows, threads)) return -1;
+    if (attend(&attention, threads)) return -1;
+    if (linear(&(struct linear){job->narrow, job->wide, rows, job->o.depth, {job->o}}, threads)) return -1;
     add_rows(job->x, job->wide, job->o.columns, rows, hidden, threads);
     return 0;
 }
 
 static int feed_forward_half(const struct dense *job, int threads) {
-    const count rows = job->attention.rows, hidden = job->qkv.depth, stride = job->gate_up.columns;
+    const count rows = job->attention.rows, hidden = job->q.depth, stride = 2 * job->gate.columns;
 
     rms_norm(&(struct rowwise){job->x, job->second_norm, job->narrow, rows, hidden, job->epsilon}, threads);
-    if (project(job->gate_up, job->narrow, hidden, job->wide, rows, threads)) return -1;
+    if (linear(&(struct linear){job->narrow, job->wide, rows, hidden, {job->gate, job->up}}, threads)) return -1;
 #pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
     for (count row = 0; row < rows; row++) {
         float *gate = job->wide + row * stride, *up = gate + stride / 2;
         for (count d = 0; d < stride / 2; d += LANES) store(gate + d, silu_of(load(gate + d)) * load(up + d));
     }
-    if (project(job->down, job->wide, stride, job->narrow, rows, threads)) return -1;
+    if (linear(&(struct linear){job->wide, job->narrow, rows, stride, {job->down}}, threads)) return -1;
     add_rows(job->x, job->narrow, job->down.columns, rows, hidden, threads);
     return 0;
 }

@@ -10,21 +10,40 @@ typedef ptrdiff_t count;
 /* A packed matrix is panels of PANEL output columns, padded with zeros to whole GROUPs.
  *   BF16:      [columns / PANEL][depth / 2][PANEL][2]
  *   F16, F32:  [columns / PANEL][depth][PANEL]
- * A quantized one is [columns / GROUP][depth / block] blocks, which `quantized.py` describes. */
-enum { PANEL = 16, GROUP = 64, STATE = 32 };
-enum format { BF16, F16, F32, Q8, Q4, Q4_ZEROS };
+ * A quantized one is [columns / GROUP][depth / block] blocks. CHUNK is a multiple of every block. */
+enum { PANEL = 16, GROUP = 64, STATE = 32, CHUNK = 256 };
+enum format { BF16, F16, F32, QUANTIZED };
+enum scale_type { SCALE_F16, SCALE_BF16, SCALE_F32, SCALE_EXPONENT };
+
+/* Where a plane keeps four consecutive quants of a block: in the words from this byte, at this bit. */
+struct place {
+    int32_t start, shift;
+};
+
+/* A `QuantFormat` of `formats.py`. */
+struct quant_format {
+    int32_t block, sub_block, block_bytes, bits, low_bits, scale_type, has_codebook;
+    int32_t min, zero, sub_scales, sub_mins; /* the bytes where these fields start, or 0 for none */
+    int8_t codebook[16];
+    struct place low[CHUNK / 4], high[CHUNK / 4];
+};
 
 struct matrix {
     const void *weight;
     const float *bias; /* [columns], or NULL */
-    count depth, columns, format, block;
+    count depth, columns, format;
+    const struct quant_format *quant_format;
 };
+
+/* Up to three matrices take the same input, and their outputs stand side by side. They have one
+ * `format`, but may differ in their `quant_format`. Those that are not needed have no columns. */
+enum { PARTS = 3 };
 
 struct linear {
     const float *x; /* [rows][depth], the rows `x_stride` apart */
-    float *out;     /* [rows][columns] */
+    float *out;     /* [rows][the columns of all parts] */
     count rows, x_stride;
-    struct matrix matrix;
+    struct matrix parts[PARTS];
 };
 
 struct rowwise {
@@ -84,8 +103,8 @@ struct dense {
     count only_kv;          /* stop once the KV is written */
     const float *first_norm, *second_norm;
     float epsilon;
-    struct matrix qkv, o, gate_up, down; /* a joined matrix keeps each part's padding */
-    struct attention attention;          /* without q, k, v and out */
+    struct matrix q, k, v, o, gate, up, down;
+    struct attention attention; /* without q, k, v and out */
 };
 
 struct probe {

@@ -9,9 +9,17 @@
  * the second-level cache while the band passes over it. */
 enum { BAND = 132, DEPTH_BLOCK = 1024 };
 
-/* `job->x` holds operands if the weights are BF16. */
-static void linear_task(const struct linear *job, count column, count first, count rows) {
-    const struct matrix *w = &job->matrix;
+struct linear_task {
+    const struct matrix *w;
+    const void *x; /* all rows: `operand`s for BF16 weights, `struct int8_row`s for quantized ones, or floats */
+    float *out;    /* the task's own first output */
+    count x_stride, out_stride;
+    count column, first, rows;
+};
+
+static void float_task(const struct linear_task *job) {
+    const struct matrix *w = job->w;
+    const count column = job->column, rows = job->rows;
     const count panel_bytes = steps(w->format, w->depth) * step_bytes(w->format);
     const count a_size = w->format == BF16 ? sizeof(operand) : sizeof(float);
     const count row_tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
@@ -25,15 +33,15 @@ static void linear_task(const struct linear *job, count column, count first, cou
 
         /* Each tile of rows prefetches its share of the next block, so memory never idles. */
         for (count t = 0; t < row_tiles; t++) {
-            const count row = first + rows * t / row_tiles, end = first + rows * (t + 1) / row_tiles;
+            const count row = rows * t / row_tiles, end = rows * (t + 1) / row_tiles;
             const count sharers = MIN(row_tiles, 8);
-            float *out = job->out + row * w->columns + column;
+            float *out = job->out + row * job->out_stride;
             struct product p = {
-                .a = (const char *)job->x + (row * job->x_stride + k) * a_size, .a_stride = job->x_stride,
+                .a = (const char *)job->x + ((job->first + row) * job->x_stride + k) * a_size, .a_stride = job->x_stride,
                 .b = {block, panel_bytes, depth, w->format},
                 .start = k ? out : w->bias ? w->bias + column : NULL,
-                .start_stride = k ? w->columns : 0,
-                .out = out, .out_stride = w->columns,
+                .start_stride = k ? job->out_stride : 0,
+                .out = out, .out_stride = job->out_stride,
                 .ahead = t < sharers ? next + block_bytes * t / sharers : NULL,
                 .ahead_step = step_bytes(w->format) / sharers,
             };
@@ -42,21 +50,31 @@ static void linear_task(const struct linear *job, count column, count first, cou
     }
 }
 
-/* `job->x` holds 16-bit integers. */
-static void quantized_task(const struct linear *job, const struct scaled *scales, count column, count first,
-                           count rows) {
-    const struct matrix *w = &job->matrix;
-    const count blocks = w->depth / w->block;
-    const struct quantized_product p = {
-        .w = w, .group = (const char *)w->weight + column / GROUP * blocks * quantized_block_bytes(w),
-        .a = (const int16_t *)job->x + first * job->x_stride, .a_stride = job->x_stride,
-        .a_blocks = scales + first * blocks,
-        .out = job->out + first * w->columns + column,
-    };
-    for (count row = 0; row < rows; row++)
-        for (count d = 0; d < GROUP; d += LANES)
-            store(p.out + row * w->columns + d, w->bias ? load(w->bias + column + d) : splat(0));
-    multiply_quantized(&p, rows);
+static void quantized_task(const struct linear_task *t) {
+    const struct matrix *w = t->w;
+    const struct quant_format *f = w->quant_format;
+    /* The rows of `out` are often a power of two apart, and would evict each other from the cache. */
+    _Alignas(64) float sums[INT8_BAND][GROUP];
+    for (count row = 0; row < ROUND_UP(t->rows, INT8_ROWS); row++)
+        EACH_COLUMN store(sums[row] + c, w->bias ? load(w->bias + t->column + c) : splat(0));
+    multiply_quantized(&(struct int8_product){
+        .format = f, .weights = (const char *)w->weight + t->column / GROUP * (w->depth / f->block) * f->block_bytes,
+        .x = (const struct int8_row *)t->x + t->first, .x_stride = t->x_stride,
+        .depth = w->depth, .rows = t->rows, .sums = sums,
+    });
+    for (count row = 0; row < t->rows; row++) memcpy(t->out + row * t->out_stride, sums[row], sizeof sums[row]);
+}
+
+/* Converts one row of the input to what the weights multiply. */
+INLINE void convert_row(const struct linear *job, count row, void *to, count stride) {
+    const float *x = job->x + row * job->x_stride;
+    const count depth = job->parts->depth;
+    if (job->parts->format == QUANTIZED) {
+        for (count k = 0; k < depth; k += CHUNK)
+            round_to_int8(x + k, MIN(CHUNK, depth - k), (struct int8_row *)to + k / CHUNK * stride + row);
+    } else {
+        for (count k = 0; k < depth; k += LANES) store_operand((operand *)to + row * stride + k, load_some(x + k, depth - k));
+    }
 }
 
 /* A thread's run of tasks. Taken in order, they read memory in order, which prefetching needs. */
@@ -66,49 +84,53 @@ struct share {
 };
 
 static int linear(const struct linear *job, int threads) {
-    const struct matrix *w = &job->matrix;
-    const count groups = w->columns / GROUP, bands = (job->rows + BAND - 1) / BAND;
+    const enum format format = job->parts->format;
+    const count depth = job->parts->depth, rows = job->rows;
+    count columns = 0;
+    for (int i = 0; i < PARTS; i++) columns += job->parts[i].columns;
+    /* Bands are about equal, and start at a multiple of `unit` rows. */
+    const count band = format == QUANTIZED ? INT8_BAND : BAND, unit = format == QUANTIZED ? INT8_ROWS : 1;
+    const count groups = columns / GROUP, bands = (rows + band - 1) / band, units = (rows + unit - 1) / unit;
     struct share shares[threads];
     for (int i = 0; i < threads; i++) {
         shares[i].next = groups * bands * i / threads;
         shares[i].end = groups * bands * (i + 1) / threads;
     }
-    struct linear own = *job;
-    const count blocks = is_quantized(w->format) ? w->depth / w->block : 0;
-    void *operands = NULL;
-    struct scaled *scales = NULL;
-    if (w->format == BF16 || blocks) {
-        /* The odd multiple of 32 keeps a tile's rows out of each other's cache sets. */
-        own.x_stride = ROUND_UP(w->depth, 64) + 32;
-        const count bytes = job->rows * own.x_stride * (blocks ? sizeof(int16_t) : sizeof(operand));
-        if (!(own.x = operands = allocate(bytes + job->rows * blocks * sizeof *scales))) return -1;
-        scales = (struct scaled *)((char *)operands + bytes);
+
+    void *converted = NULL;
+    count x_stride = job->x_stride;
+    if (format == QUANTIZED) {
+        const count chunks = (depth + CHUNK - 1) / CHUNK;
+        x_stride = rows <= DIRECT_ROWS ? rows : units * unit;
+        if (!(converted = allocate(chunks * x_stride * sizeof(struct int8_row)))) return -1;
+        for (count chunk = 0; chunk < chunks; chunk++)
+            memset((struct int8_row *)converted + chunk * x_stride + rows, 0, (x_stride - rows) * sizeof(struct int8_row));
+    } else if (format == BF16) {
+        x_stride = ROUND_UP(depth, 64) + 32; /* the odd multiple of 32 keeps a tile's rows in different cache sets */
+        if (!(converted = allocate(rows * x_stride * sizeof(operand)))) return -1;
     }
 
 #pragma omp parallel num_threads(threads)
     {
-        if (operands) {
+        if (converted) {
 #pragma omp for schedule(static)
-            for (count row = 0; row < job->rows; row++) {
-                const float *x = job->x + row * job->x_stride;
-                const count at = row * own.x_stride;
-                for (count k = 0; !blocks && k < w->depth; k += LANES)
-                    store_operand((operand *)operands + at + k, load_some(x + k, w->depth - k));
-                for (count b = 0; b < blocks; b++)
-                    scales[row * blocks + b] = to_integers(x + b * w->block, w->block, (int16_t *)operands + at + b * w->block);
-            }
+            for (count row = 0; row < rows; row++) convert_row(job, row, converted, x_stride);
         }
         /* Cores are seldom equally fast, so a thread that finishes its share takes tasks from the others. */
         for (int i = 0; i < threads; i++) {
             struct share *share = &shares[(omp_get_thread_num() + i) % threads];
             for (count task; share->next < share->end && (task = share->next++) < share->end;) {
-                const count band = task / groups, first = job->rows * band / bands;
-                const count column = task % groups * GROUP, rows = job->rows * (band + 1) / bands - first;
-                if (blocks) quantized_task(&own, scales, column, first, rows);
-                else linear_task(&own, column, first, rows);
+                struct linear_task t = {job->parts, converted ? converted : job->x, .x_stride = x_stride, .out_stride = columns};
+                t.first = units * (task / groups) / bands * unit;
+                t.rows = MIN(rows, units * (task / groups + 1) / bands * unit) - t.first;
+                t.column = task % groups * GROUP;
+                t.out = job->out + t.first * columns + t.column;
+                while (t.column >= t.w->columns) t.column -= t.w++->columns;
+                if (format == QUANTIZED) quantized_task(&t);
+                else float_task(&t);
             }
         }
     }
-    free(operands);
+    free(converted);
     return 0;
 }

@@ -69,7 +69,7 @@ static int address(PyObject *number, void *pointer) {
 
 /* Groups of fields, and their formats. */
 #define HEADS(h) AT(h.data), &job.h.row_stride, &job.h.head_stride
-#define MATRIX(m) AT(m.weight), AT(m.bias), &job.m.depth, &job.m.columns, &job.m.format, &job.m.block
+#define MATRIX(m) AT(m.weight), AT(m.bias), &job.m.depth, &job.m.columns, &job.m.format, AT(m.quant_format)
 #define POOL(a)                                                                                   \
     AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a score_index),            \
         AT(a attention_scores), &job.a rows, &job.a heads, &job.a kv_heads, &job.a head_dim,      \
@@ -80,16 +80,17 @@ static int address(PyObject *number, void *pointer) {
         &job.head_dim, &job.tokens, &job.half
 #define TOKENS_ "O&O&O&O&O&nnnnnn"
 #define HEADS_ "O&nn"
-#define MATRIX_ "O&O&nnnn"
+#define MATRIX_ "O&O&nnnO&"
 #define POOL_ "O&O&O&O&O&O&O&nnnnnnnfO&fO&nnn"
 
-KERNEL(linear, linear, "O&O&nn" MATRIX_, AT(x), AT(out), &job.rows, &job.x_stride, MATRIX(matrix))
+KERNEL(linear, linear, "O&O&nn" MATRIX_ MATRIX_ MATRIX_, AT(x), AT(out), &job.rows, &job.x_stride,
+       MATRIX(parts[0]), MATRIX(parts[1]), MATRIX(parts[2]))
 KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
 KERNEL(silu, rowwise, "O&O&O&nn", AT(x), AT(weight), AT(out), &job.rows, &job.width)
 KERNEL(attend, attention, HEADS_ HEADS_ HEADS_ "O&" POOL_, HEADS(q), HEADS(k), HEADS(v), AT(out), POOL())
-KERNEL(dense, dense, "O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_, AT(x), AT(cos), AT(sin),
-       AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
-       MATRIX(qkv), MATRIX(o), MATRIX(gate_up), MATRIX(down), POOL(attention.))
+KERNEL(dense, dense, "O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_,
+       AT(x), AT(cos), AT(sin), AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
+       MATRIX(q), MATRIX(k), MATRIX(v), MATRIX(o), MATRIX(gate), MATRIX(up), MATRIX(down), POOL(attention.))
 KERNEL(move, move, TOKENS_, TOKENS(source, target))
 KERNEL(sum_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
 KERNEL(shift_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)

@@ -1,115 +1,173 @@
 /* Matrix multiplication with weights that stay quantized in memory.
  *
- * Each block of a row's activations is scaled to 16-bit integers. A block's sum is then exact, and
- * the blocks are added in order, so here too a row's bits never depend on the other rows. */
+ * Activations are rounded to int8. A sub-block's integer sum is exact, and the sub-blocks are scaled
+ * and added in order, so here too a row's bits never depend on the other rows.
+ *
+ * A few rows read the packed weights directly. Many rows share the cost of unpacking them. */
 #pragma once
-#include "vector.h"
+#include "unpack.h"
 
-enum { QUANTIZED_ROWS = REGISTERS / 4, QUANTIZED_AHEAD = 4096 };
-
-struct scaled {
-    float scale;
-    int32_t sum;
+enum {
+    INT8_ROWS = REGISTERS == 32 ? 6 : 4, /* of a tile over unpacked weights */
+    DIRECT_ROWS = 4,                     /* the most that read packed weights at once */
+    INT8_BAND = 240,                     /* rows of a task; whole tiles of every kind */
+    INT8_AHEAD = 4096,                   /* bytes */
 };
 
-/* The rows of one tile, against one GROUP of columns. */
-struct quantized_product {
-    const struct matrix *w;
-    const char *group;
-    const int16_t *a;             /* [rows][depth], the rows `a_stride` apart */
-    const struct scaled *a_blocks; /* [rows][depth / block] */
-    count a_stride;
-    float *out; /* holds the bias */
+/* One GROUP of columns, for one band of rows. */
+struct int8_product {
+    const struct quant_format *format;
+    const char *weights;
+    const struct int8_row *x; /* [chunks][x_stride], padded with rows of zeros to whole tiles */
+    count depth, rows, x_stride;
+    float (*sums)[GROUP]; /* holds the bias */
 };
 
-INLINE int is_quantized(count format) { return format >= Q8; }
-INLINE count quant_bits(count format) { return format == Q8 ? 8 : 4; }
-INLINE count header_bytes(count format) { return GROUP * sizeof(uint16_t) * (format == Q4_ZEROS ? 2 : 1); }
-INLINE count quantized_block_bytes(const struct matrix *w) {
-    return header_bytes(w->format) + GROUP * w->block * quant_bits(w->format) / 8;
+/* One sub-block of a GROUP of columns. */
+struct sub_block {
+    const struct quant_format *format;
+    const char *block;
+    count word;  /* its first in the block */
+    count k;     /* its first input in the chunk */
+    count size;  /* in inputs */
+    const struct scales *scales;
+    int has_offset;
+};
+
+INLINE const struct total *total_at(const struct int8_row *x, struct sub_block b) {
+    return b.size == 32 ? &x->of_32[(size_t)b.k / 32] : &x->of_16[(size_t)b.k / 16];
 }
 
-static struct scaled to_integers(const float *x, count n, int16_t *to) {
-    const float to_integer = 0x1.8p23f; /* rounds, and leaves the result in the low bits */
-    floats top = splat(0), poison = splat(0), sum = splat(0);
-    for (count k = 0; k < n; k += LANES) {
-        top = larger(top, (floats)((words)load(x + k) & 0x7fffffff));
-        poison += load(x + k) * 0; /* NaN unless all are finite */
-    }
-    const float scale = MAX(largest_lane(top)[0], 1e-30f) / 32767 + sum_of_lanes(poison)[0];
-    for (count k = 0; k < n; k += LANES) {
-        const floats shifted = load(x + k) * (1 / scale) + to_integer;
-        const halves low = __builtin_convertvector((words)shifted, halves);
-        memcpy(to + k, &low, sizeof low);
-        sum += shifted - to_integer;
-    }
-    return (struct scaled){scale, scale == scale ? (int32_t)sum_of_lanes(sum)[0] : 0};
+/* Scales a sub-block's integer sums for one row and LANES columns, and adds them to `to`. */
+INLINE void add_scaled(ints sum, const struct int8_row *x, struct sub_block b, int column, const int has_offset, float *to) {
+    const floats scale = load(b.scales->scale + column) * x->scale[(size_t)b.k / 32];
+    floats total = fused(__builtin_convertvector(sum, floats), scale, load(to + column));
+    if (has_offset) total = fused(load(b.scales->offset + column), splat(total_at(x, b)->scaled), total);
+    store(to + column, total);
 }
 
-INLINE void quantized_tile(const struct quantized_product *p, const enum format format, const int rows,
-                           const int vectors, count block, const int column) {
-    const count bits = quant_bits(format), pairs = 16 / bits, depth = p->w->block, blocks = p->w->depth / depth;
-    const char *header = p->group + block * quantized_block_bytes(p->w), *quants = header + header_bytes(format);
-    ints sum[QUANTIZED_ROWS][GROUP / LANES];
+INLINE void int8_tile(struct sub_block b, const struct int8_row *restrict x, float (*restrict sums)[GROUP],
+                      const enum source source, const int rows, const int vectors, const int column) {
+    const int narrow = is_narrow(source);
+    const struct masks masks = masks_of(b.format);
+    ints sum[INT8_ROWS][GROUP / LANES];
 #define EACH_ROW UNROLL for (int r = 0; r < rows; r++)
 #define EACH_VECTOR UNROLL for (int v = 0; v < vectors; v++)
 #define COLUMN (column + v * LANES)
-    EACH_ROW EACH_VECTOR sum[r][v] = (ints){0};
-    const int16_t *a = p->a + block * depth;
-#pragma GCC unroll 1
-    for (const int16_t *end = a + depth; a < end; a += 2 * pairs, quants += 4 * GROUP) {
-        EACH_VECTOR if (v * LANES % PANEL == 0) __builtin_prefetch(quants + 4 * COLUMN + QUANTIZED_AHEAD, 0, 2);
-        UNROLL for (int pair = 0; pair < pairs; pair++) {
-            shorts b[GROUP / LANES];
-            EACH_VECTOR b[v] = (shorts)load(quants + 4 * COLUMN) >> (int)(pair * bits) & (uint16_t)((1 << bits) - 1);
-            EACH_ROW {
-                int32_t both;
-                memcpy(&both, a + r * p->a_stride + 2 * pair, sizeof both);
-                EACH_VECTOR {
-                    sum[r][v] += pair_products((shorts)(both - (ints){0}), b[v]);
-                    KEEP(sum[r][v]);
-                }
-            }
-        }
+#define STEP {                                                                             \
+        const struct reader reader = reader_of(b.format, b.block, b.word + word, source);  \
+        words w[GROUP / LANES];                                                            \
+        if (rows > 1) EACH_VECTOR w[v] = read_weights(b.format, reader, masks, COLUMN, source); \
+        EACH_ROW {                                                                         \
+            const words a = splat_word(x[r].quants + b.k + 4 * word);                      \
+            EACH_VECTOR {                                                                  \
+                if (rows == 1) w[v] = read_weights(b.format, reader, masks, COLUMN, source); \
+                sum[r][v] = dot(sum[r][v], w[v], a, narrow);                               \
+                KEEP(sum[r][v]);                                                           \
+            }                                                                              \
+        }                                                                                  \
     }
-    EACH_VECTOR {
-        const floats scale = from_f16(load_halves(header + 2 * COLUMN, LANES));
-        const ints zero = format == Q4_ZEROS ? (ints)widen(load_halves(header + 2 * (GROUP + COLUMN), LANES))
-                                             : (1 << (bits - 1)) - (ints){0};
-        EACH_ROW {
-            const struct scaled own = p->a_blocks[r * blocks + block];
-            float *out = p->out + r * p->w->columns + COLUMN;
-            const floats whole = __builtin_convertvector(sum[r][v] - zero * own.sum, floats);
-            store(out, fused(whole, scale * own.scale, load(out)));
-        }
+    EACH_ROW EACH_VECTOR sum[r][v] = dot_start(total_at(x + r, b), narrow, b.format->bits);
+    if (source >= UNPACKED_NARROW) {
+        UNROLL for (count word = 0; word < b.size / 4; word++) STEP
+    } else {
+        _Pragma("GCC unroll 1") for (count word = 0; word < b.size / 4; word++) STEP
+    }
+    if (b.has_offset) {
+        EACH_ROW EACH_VECTOR add_scaled(dot_end(sum[r][v], narrow), x + r, b, COLUMN, 1, sums[r]);
+    } else {
+        EACH_ROW EACH_VECTOR add_scaled(dot_end(sum[r][v], narrow), x + r, b, COLUMN, 0, sums[r]);
     }
 #undef EACH_ROW
 #undef EACH_VECTOR
 #undef COLUMN
+#undef STEP
 }
 
-INLINE void quantized_tiles(struct quantized_product p, const enum format format, const int rows) {
-    const int fit = REGISTERS / 2 / rows, vectors = MIN(GROUP / LANES, fit >= 8 && rows == 1 ? 8 : fit >= 4 ? 4 : 2);
-    for (count block = 0; block < p.w->depth / p.w->block; block++)
-        for (int column = 0; column < GROUP; column += vectors * LANES)
-            quantized_tile(&p, format, rows, vectors, block, column);
+INLINE void prefetch_bytes(const char *from, count size) {
+    for (count at = 0; at < size; at += 64) __builtin_prefetch(from + at, 0, 2);
 }
 
-INLINE void multiply_quantized_as(struct quantized_product p, const enum format format, count rows) {
-    while (rows) {
-        const count n = rows >= QUANTIZED_ROWS ? QUANTIZED_ROWS : MIN(rows, 4);
-        if (n == 1) quantized_tiles(p, format, 1);
-        else if (n == 2) quantized_tiles(p, format, 2);
-        else if (n == 3) quantized_tiles(p, format, 3);
-        else if (n == 4) quantized_tiles(p, format, 4);
-        else quantized_tiles(p, format, QUANTIZED_ROWS);
-        p.a += n * p.a_stride, p.a_blocks += n * (p.w->depth / p.w->block), p.out += n * p.w->columns;
-        rows -= n;
+INLINE void multiply_packed_as(const struct int8_product *p, count row, const enum source source, const int rows) {
+    const struct quant_format *f = p->format;
+    const int fit = REGISTERS / 2 / rows, vectors = MIN(GROUP / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : 2);
+    const count sub_blocks = f->block / f->sub_block, share = f->block_bytes / sub_blocks;
+    struct scales of_block, of_sub_block;
+    struct sub_block b = {f, p->weights, .size = f->sub_block, .has_offset = f->min || f->zero};
+    b.scales = f->sub_scales ? &of_sub_block : &of_block;
+    for (size_t k = 0; k < (size_t)p->depth; b.block += f->block_bytes) {
+        read_block_scales(f, b.block, &of_block);
+        for (count sub_block = 0; sub_block < sub_blocks; sub_block++, k += b.size) {
+            const struct int8_row *x = p->x + k / CHUNK * p->x_stride + row;
+            prefetch_bytes(b.block + MAX(INT8_AHEAD, f->block_bytes) + sub_block * share, share);
+            if (f->sub_scales) read_sub_scales(f, b.block, sub_block, &of_block, &of_sub_block);
+            b.word = sub_block * b.size / 4, b.k = k % CHUNK;
+            _Pragma("GCC unroll 1") for (int column = 0; column < GROUP; column += vectors * LANES)
+                int8_tile(b, x, p->sums + row, source, rows, vectors, column);
+        }
     }
 }
 
-static void multiply_quantized(const struct quantized_product *p, count rows) {
-    if (p->w->format == Q8) multiply_quantized_as(*p, Q8, rows);
-    else if (p->w->format == Q4) multiply_quantized_as(*p, Q4, rows);
-    else multiply_quantized_as(*p, Q4_ZEROS, rows);
+INLINE void multiply_packed_rows(const struct int8_product *p, const enum source source) {
+    for (count row = 0; row < p->rows; row += DIRECT_ROWS)
+        switch (p->rows - row) {
+        case 1: multiply_packed_as(p, row, source, 1); break;
+        case 2: multiply_packed_as(p, row, source, 2); break;
+        case 3: multiply_packed_as(p, row, source, 3); break;
+        default: multiply_packed_as(p, row, source, DIRECT_ROWS);
+        }
+}
+
+static void multiply_packed(const struct int8_product *p) {
+    switch (source_of(p->format)) {
+    case ONE_PLANE: multiply_packed_rows(p, ONE_PLANE); break;
+    case TWO_PLANES: multiply_packed_rows(p, TWO_PLANES); break;
+    case CODEBOOK: multiply_packed_rows(p, CODEBOOK); break;
+    default: multiply_packed_rows(p, BYTES);
+    }
+}
+
+/* Multiplies INT8_ROWS rows by `depth` unpacked inputs, and prefetches `ahead` meanwhile. */
+INLINE void multiply_chunk_as(const struct quant_format *f, const struct unpacked *w, count depth, const struct int8_row *x,
+                              float (*sums)[GROUP], const char *ahead, count ahead_step, const enum source source, const count size) {
+    const int vectors = REGISTERS == 32 ? 4 : 2;
+    struct sub_block b = {f, w->weights[0][0], .size = size, .scales = w->scales, .has_offset = f->min || f->zero};
+    for (; b.k < depth; b.k += size, b.word += size / 4, b.scales++, ahead += ahead_step) {
+        prefetch_bytes(ahead, ahead_step);
+        _Pragma("GCC unroll 1") for (int column = 0; column < GROUP; column += vectors * LANES)
+            int8_tile(b, x, sums, source, INT8_ROWS, vectors, column);
+    }
+}
+
+static void multiply_chunk(const struct quant_format *f, const struct unpacked *w, count depth, const struct int8_row *x,
+                           float (*sums)[GROUP], const char *ahead, count ahead_step) {
+    if (is_narrow(source_of(f))) {
+        if (f->sub_block == 32) multiply_chunk_as(f, w, depth, x, sums, ahead, ahead_step, UNPACKED_NARROW, 32);
+        else multiply_chunk_as(f, w, depth, x, sums, ahead, ahead_step, UNPACKED_NARROW, 16);
+    } else {
+        if (f->sub_block == 32) multiply_chunk_as(f, w, depth, x, sums, ahead, ahead_step, UNPACKED_WIDE, 32);
+        else multiply_chunk_as(f, w, depth, x, sums, ahead, ahead_step, UNPACKED_WIDE, 16);
+    }
+}
+
+static void multiply_unpacked(const struct int8_product *p) {
+    const struct quant_format *f = p->format;
+    const count chunk_bytes = CHUNK / f->block * f->block_bytes, tiles = (p->rows + INT8_ROWS - 1) / INT8_ROWS;
+    /* The first tiles share the prefetching of the next chunk, so that memory never idles. */
+    const count steps = CHUNK / f->sub_block, ahead_step = ROUND_UP(chunk_bytes / (tiles * steps) + 1, 64);
+    struct unpacked w;
+    for (count k = 0; k < p->depth; k += CHUNK) {
+        const char *chunk = p->weights + k / CHUNK * chunk_bytes;
+        const struct int8_row *x = p->x + k / CHUNK * p->x_stride;
+        const count depth = MIN(CHUNK, p->depth - k);
+        unpack(f, chunk, depth, &w);
+        for (count row = 0, fetched = 0; row < p->rows; row += INT8_ROWS, fetched += steps * ahead_step)
+            multiply_chunk(f, &w, depth, x + row, p->sums + row, chunk + depth / f->block * f->block_bytes + fetched,
+                           fetched < chunk_bytes ? ahead_step : 0);
+    }
+}
+
+static void multiply_quantized(const struct int8_product *p) {
+    if (p->rows <= DIRECT_ROWS) multiply_packed(p);
+    else multiply_unpacked(p);
 }

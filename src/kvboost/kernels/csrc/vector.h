@@ -122,25 +122,6 @@ INLINE floats from_f16(halves x) {
 #endif
 #endif
 
-/* Each lane is the sum of two neighbouring products of signed 16-bit integers. KEEP holds a sum in
- * its register, where the compiler would reorder the additions and spill. */
-#if defined(X86)
-#define KEEP(x) __asm__("" : "+v"(x))
-typedef long long x86_ints __attribute__((vector_size(4 * LANES)));
-INLINE ints pair_products(shorts a, shorts b) { return (ints)X86(madd_epi16)((x86_ints)a, (x86_ints)b); }
-#elif defined(__aarch64__)
-#define KEEP(x) __asm__("" : "+w"(x))
-INLINE ints pair_products(shorts a, shorts b) {
-    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-    return (ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
-#else
-#define KEEP(x)
-INLINE ints pair_products(shorts a, shorts b) {
-    return ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + ((ints)a >> 16) * ((ints)b >> 16);
-}
-#endif
-
 INLINE floats from_bf16(halves x) { return (floats)(widen(x) << 16); }
 
 /* An `operand` is an activation as it meets bfloat16: rounded only if the multiplier needs that. */

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import indices, upload
+from kvboost.kernels.formats import GROUP, Plane
 from kvboost.kernels.gpu import attention, compat, kv, linear
 from kvboost.kernels.layout import Layout
-from kvboost.kernels.quantized import GROUP
 from kvboost.kernels.reference import AttentionParams, Matrix, ReferenceKernels
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -41,12 +42,16 @@ class TritonKernels(ReferenceKernels):
             return super().linear(x, matrix)
         out, rows = x.new_empty((*x.shape[:-1], matrix.outputs)), x.numel() // matrix.inputs
         tile, weight = 16 if rows <= 16 else 32, matrix.weight
+        starts = {name: field.start for name, field in quant.fields.items()}
+        codebook = _codebook(quant.codebook, x.device)
         _launch(
             linear.linear,
             (triton.cdiv(rows, tile), len(weight)),
-            *(x.contiguous(), weight.view(torch.int16), weight.view(torch.int32), out),
-            *(rows, matrix.inputs, matrix.outputs, tile, GROUP, quant.block, quant.bits),
-            int(quant.has_zeros),
+            *(x.contiguous(), weight, weight.view(quant.scale_dtype), codebook, out),
+            *(rows, matrix.inputs, matrix.outputs, tile, GROUP),
+            *(quant.block, quant.sub_block, quant.block_bytes, quant.scale_dtype.itemsize),
+            *(quant.sub_scale_bits, bool(quant.codebook), *quant.low, *(quant.high or Plane(0))),
+            *(starts.get(x, 0) for x in ("min", "zero", "sub_scales", "sub_mins", "high", "low")),
         )
         return out if matrix.bias is None else out + matrix.bias
 
@@ -133,6 +138,11 @@ class TritonKernels(ReferenceKernels):
             triton.next_power_of_2(head_dim),
         )
         _launch(kv.dequantize, (tokens, layers * kv_heads), *encoded, *rotation, out, *sizes)
+
+
+@cache
+def _codebook(values: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values or [0], dtype=torch.int32, device=device)
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:

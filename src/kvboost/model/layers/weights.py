@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from kvboost.kernels import Matrix, QuantFormat, Quantized, ReferenceKernels, discard, free_weight
+from kvboost.kernels.formats import GROUP
 from kvboost.kernels.pages import weight_bytes
-from kvboost.kernels.quantized import GROUP
 
 STRIP = 1 << 23  # the number of weights that are packed at a time
 
@@ -42,8 +43,8 @@ class QuantizedModule(nn.Module, ABC):
         return replacement
 
     @property
-    @abstractmethod
-    def quant_format(self) -> QuantFormat: ...
+    def quant_format(self) -> QuantFormat:
+        return self.quantized(slice(0, 1)).quant_format
 
     @abstractmethod
     def quantized(self, outputs: slice) -> Quantized:
@@ -139,8 +140,8 @@ class Packer:
         parts, memory, at = [], weight_bytes(self.size_of(source)), 0
         for start in range(0, outputs, strip):
             rows = slice(start, min(outputs, start + strip))
-            part = self._pack_rows(source, rows)
-            memory[at : (at := at + part.weight.nbytes)] = part.weight.flatten().view(torch.uint8)
+            part = self._pack_rows(source, rows, memory[at:])
+            at += part.weight.nbytes
             parts.append(part.bias)
             if last_use and self.consume and source.stored[0].shape[:1] == (outputs,) != (inputs,):
                 discard(source.stored[0][rows])
@@ -151,9 +152,8 @@ class Packer:
     def size_of(self, source: WeightSource) -> int:
         """Return an upper bound on the bytes of the packed matrix."""
         outputs, inputs = source.shape
-        if isinstance(quant_format := source.kind, QuantFormat):
-            block = quant_format.header + GROUP * quant_format.block * quant_format.bits // 8
-            return -(-outputs // GROUP) * inputs // quant_format.block * block
+        if isinstance(source.kind, QuantFormat):
+            return prod(source.kind.packed_shape(outputs, inputs))
         dtype = self._dtype_of(source)
         if self.kernels.is_native:
             outputs += -outputs % GROUP
@@ -161,13 +161,13 @@ class Packer:
         size = outputs * inputs * dtype.itemsize
         return size + -size % GROUP
 
-    def _pack_rows(self, source: WeightSource, rows: slice) -> Matrix:
+    def _pack_rows(self, source: WeightSource, rows: slice, memory: Tensor | None = None) -> Matrix:
         weight = source.read(rows)
         converted = (
             self._converted(weight) if isinstance(weight, Tensor) else weight.to(self.device)
         )
         bias = None if source.bias is None else source.bias.detach()[rows].to(self.device)
-        return self.kernels.pack(converted, bias)
+        return self.kernels.pack(converted, bias, memory)
 
     def _dtype_of(self, source: WeightSource) -> torch.dtype:
         dtype = self.dtype or source.kind

@@ -1,14 +1,13 @@
 """Reads AWQ checkpoints in the 4-bit GEMM layout, and keeps their weights at 4 bits."""
 
 from collections.abc import Mapping
-from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvboost.errors import ModelError
-from kvboost.kernels import QuantFormat, Quantized
+from kvboost.kernels import Quantized
 from kvboost.model.layers.weights import QuantizedModule
 
 
@@ -19,20 +18,11 @@ class AwqLinear(QuantizedModule):
     qzeros: Tensor  # [groups, outputs / 8], int32
     scales: Tensor  # [groups, outputs]
 
-    @property
-    def quant_format(self) -> QuantFormat:
-        return QuantFormat(4, gcd(self.shape[1] // len(self.scales), 128), has_zeros=True)
-
     def quantized(self, outputs: slice) -> Quantized:
         words = slice(outputs.start // 8, -(-outputs.stop // 8))
-        blocks = self.shape[1] // len(self.scales) // self.quant_format.block
-        scales, zeros = (
-            x.T.repeat_interleave(blocks, 1)
-            for x in (self.scales[:, outputs].half(), _nibbles(self.qzeros[:, words]))
-        )
-        return Quantized(
-            self.quant_format, _nibbles(self.qweight[:, words]).T.contiguous(), scales, zeros
-        )
+        rows = slice(outputs.start % 8, outputs.stop - 8 * words.start)
+        quants, zeros = (_nibbles(x[:, words]).T[rows] for x in (self.qweight, self.qzeros))
+        return Quantized.from_integers(quants, 4, self.scales[:, outputs].T, zeros)
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:

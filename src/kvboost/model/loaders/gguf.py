@@ -1,4 +1,4 @@
-"""Reads a GGUF file, and keeps its Q8_0 and Q4_0 weights quantized."""
+"""Reads a GGUF file, and keeps its weights quantized."""
 
 import logging
 from collections import Counter
@@ -17,13 +17,13 @@ from transformers.utils.quantization_config import GgufConfig
 
 from kvboost.errors import ModelError, explained
 from kvboost.extras import require_extra
-from kvboost.kernels import QuantFormat, Quantized
+from kvboost.kernels import Quantized
+from kvboost.kernels.formats import GGUF_TYPES
 from kvboost.model.compat import GGUF_VERSION, require_transformers
 from kvboost.model.layers.weights import QuantizedModule
 from kvboost.model.loaders.assemble import assemble
 from kvboost.model.loaders.gguf_config import FAMILIES, architecture_settings, config_of
 
-KEPT_QUANTIZED = "Q8_0", "Q4_0"
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 SPLIT_AS_GPT2 = ("default", "gpt-2", "phi-2", "mpt", "olmo", "jais")
@@ -34,22 +34,17 @@ log = logging.getLogger("kvboost")
 
 
 class GgufBlocks(QuantizedModule):
-    """A linear layer or an embedding with Q8_0 or Q4_0 weights."""
+    """A linear layer or an embedding whose weights have one of the `GGUF_TYPES`."""
 
-    blocks: Tensor  # [outputs, inputs / 32, bytes]: a float16 scale, and then the quants
+    blocks: Tensor  # [outputs, blocks, bytes]
 
-    @property
-    def quant_format(self) -> QuantFormat:
-        return QuantFormat(8 if self.blocks.shape[2] == 34 else 4, 32)
+    def __init__(self, type_name: str, blocks: Tensor) -> None:
+        inputs = blocks.shape[1] * GGUF_TYPES[type_name].quant_format.block
+        super().__init__((len(blocks), inputs), blocks=blocks)
+        self.type_name = type_name
 
     def quantized(self, outputs: slice) -> Quantized:
-        head, body = self.blocks[outputs, :, :2], self.blocks[outputs, :, 2:]
-        quants = (
-            body ^ 0x80 if self.quant_format.bits == 8 else torch.cat([body & 15, body >> 4], 2)
-        )
-        return Quantized(
-            self.quant_format, quants.flatten(1), head.contiguous().view(torch.float16)[..., 0]
-        )
+        return Quantized.from_gguf(self.type_name, self.blocks.detach()[outputs])
 
 
 class GgufFile:
@@ -160,9 +155,7 @@ class GgufFile:
             for frequencies in model.model.rotary_emb.buffers():
                 frequencies /= self._floats("rope_freqs.weight")
         for kind, count in self._dequantized.items():
-            log.warning(
-                "%d %s weights are expanded to 16 bits; Q8_0 and Q4_0 stay small", count, kind
-            )
+            log.warning("%d %s weights are expanded to 16 bits", count, kind)
         return model
 
     def _weight(self, name: str, config: Any) -> Tensor | QuantizedModule:
@@ -170,12 +163,12 @@ class GgufFile:
         shape, (kind, data) = self._tensors[name].shape, self._raw(name)
         if len(shape) == 1:  # Gemma's norm weights are stored with 1 added
             return self._floats(name) - int(self._family.startswith("gemma"))
-        stays_quantized = kind.name in KEPT_QUANTIZED
-        x = data.view(shape[0], shape[1] // 32, -1) if stays_quantized else self._floats(name)
+        packed = GGUF_TYPES.get(kind.name)
+        x = data.view(shape[0], -1, packed.block_bytes) if packed else self._floats(name)
         if self._family == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
             # llama.cpp's RoPE pairs adjacent channels; `transformers` pairs the halves of a head.
             x = torch.unflatten(x, 0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return GgufBlocks((shape[0], shape[1]), blocks=x) if stays_quantized else x
+        return GgufBlocks(kind.name, x) if packed else x
 
     def _floats(self, name: str) -> Tensor:
         """Return a tensor as floats, dequantized to float16 if it is quantized."""
