@@ -1,5 +1,8 @@
 """Loads the engine for a command."""
 
+import gc
+import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from kvboost.errors import OptionError
@@ -25,6 +28,7 @@ def reject_persistent_tiers(options: dict[str, Any]) -> None:
 def load_engine(model: str, options: dict[str, Any], adapter: str | None = None) -> "KVBoost":
     """Load a model and, optionally, a LoRA adapter, whose path also serves as its name."""
     Options.resolve(options)  # a bad option is rejected before the slow import
+    _import_api()
     from kvboost.api import KVBoost
 
     if not err.is_terminal:
@@ -39,3 +43,18 @@ def load_engine(model: str, options: dict[str, Any], adapter: str | None = None)
             engine.close()
             raise
     return engine
+
+
+def _import_api() -> None:
+    """Import torch and `transformers`, and exempt their objects from garbage collection.
+
+    They live as long as the process, and scanning them costs about a second during the import and
+    another at exit.
+    """
+    if "kvboost.api" not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module("kvboost.api")
+            gc.freeze()
+        finally:
+            gc.enable()

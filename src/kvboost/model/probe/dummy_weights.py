@@ -17,7 +17,9 @@ class _DummyKernels(ReferenceKernels):
     """Kernels in which each output mixes two inputs, whose indices are the matrix's `weight`."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return 0.8 * x[..., matrix.weight[0]] - 0.6 * x[..., matrix.weight[1]]
+        rows = x.reshape(-1, x.shape[-1])  # `index_select` is far faster in two dimensions
+        first, second = (rows.index_select(1, inputs) for inputs in matrix.weight)
+        return first.mul_(0.8).sub_(second, alpha=0.6).view(*x.shape[:-1], matrix.outputs)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return torch.sin((tokens[..., None] + 1) * torch.arange(1, matrix.inputs + 1) ** 1.5)
