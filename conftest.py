@@ -4,6 +4,7 @@ import os
 
 import torch
 
+os.environ["KVBOOST_STARTUP_CACHE"] = "off"  # no test touches the user's own
 if not torch.cuda.is_available():  # Triton looks once, as it is imported
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, and idle threads would spin

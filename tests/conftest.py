@@ -27,6 +27,7 @@ if find_spec("hypothesis"):  # `make test-gpu` needs no test tool but pytest
 def _no_outside_options(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("KVBOOST_", "AWS_"))]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("KVBOOST_STARTUP_CACHE", "off")
     # With these, no client looks elsewhere for credentials.
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")

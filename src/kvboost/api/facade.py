@@ -25,7 +25,7 @@ from kvboost.errors import OptionError, PromptError
 from kvboost.kernels.devices import best_device
 from kvboost.model import (
     load_adapter,
-    load_pretrained,
+    load_recorded,
     load_tokenizer,
 )
 from kvboost.model.parallel import ShardedRunner
@@ -79,7 +79,7 @@ class KVBoost:
             tokenizer = load_tokenizer(model_name, resolved)
             model: Any = ShardedRunner(model_name, device, resolved)
         else:
-            model, tokenizer = load_pretrained(model_name, resolved)
+            model, tokenizer = load_recorded(model_name, resolved)
         return cls(model, tokenizer, consume=True, **(options | {"device": device}))
 
     def warm(

@@ -1,9 +1,10 @@
 """Builds an engine around a loaded model."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -12,7 +13,7 @@ from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.pool import KVPool
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.device_codec import DeviceCodec
-from kvboost.cache.store.factory import check_tiers, open_tiers
+from kvboost.cache.store.factory import Identity, check_tiers, open_tiers
 from kvboost.engine.budgets import KVBudget, split_kv_budget
 from kvboost.engine.client import EngineClient
 from kvboost.engine.core import EngineCore
@@ -27,7 +28,7 @@ from kvboost.engine.speculation.draft_model import (
 from kvboost.engine.speculation.speculator import Speculator
 from kvboost.errors import ModelError, OptionError
 from kvboost.kernels.devices import best_device
-from kvboost.model import ModelRunner, check_model, fingerprint, make_runner
+from kvboost.model import ModelIdentity, ModelRunner, check_model, make_runner
 from kvboost.model.parallel import ShardedRunner
 from kvboost.options import Options, Speculation
 from kvboost.text.sentences import ends_sentence, token_text
@@ -45,10 +46,7 @@ def build_client(model: Any, tokenizer: Any, options: Options, consume: bool) ->
     device = best_device(options.device or str(model.device))
     check_tiers(options)
     check_draft_tokenizer(tokenizer, options)
-    runner, weights = _build_runner(model, device, options, consume)
-    # Stored KV is keyed by these bytes, so they must not change between releases.
-    arithmetic = f"{runner.kernels.name} {device.type} {options.dtype} {runner.cache_spec.dtype}"
-    identity = weights + arithmetic.encode()
+    runner, identity = _build_runner(model, device, options, consume)
 
     if options.draft_model:
         draft = load_draft_runner(device, options)
@@ -66,15 +64,49 @@ def build_client(model: Any, tokenizer: Any, options: Options, consume: bool) ->
 
 def _build_runner(
     model: Any, device: torch.device, options: Options, consume: bool
-) -> tuple[ModelRunner, bytes]:
-    """Return the runner, and the fingerprint of its weights if KV will outlive the process."""
+) -> tuple[ModelRunner, Identity]:
+    """Return the runner, and the identity of its KV if that will outlive the process."""
     if isinstance(model, ShardedRunner):
-        return model, model.fingerprint + b"%d ranks " % options.tensor_parallel
+        weights = model.fingerprint + b"%d ranks " % options.tensor_parallel
+        return model, _identity(model, options, weights, False, lambda compute: weights)
     if options.tensor_parallel > 1:
         raise OptionError("with tensor_parallel each rank loads its own part; use from_pretrained")
-    persists = options.disk_cache_dir or options.remote_cache
-    weights = fingerprint(model, page_out=bool(options.weight_budget)) if persists else b""
-    return make_runner(model, device, options, consume), weights
+    if not (options.disk_cache_dir or options.remote_cache):
+        return make_runner(model, device, options, consume), Identity()
+    known = ModelIdentity(model, options)
+    runner = make_runner(model, device, options, consume)
+    return runner, _identity(
+        runner, options, known.weights, known.is_quantized, known.released_weights
+    )
+
+
+def _identity(
+    runner: ModelRunner,
+    options: Options,
+    weights: bytes,
+    is_quantized: bool,
+    released_weights: Callable[[bool], bytes | None],
+) -> Identity:
+    """Name the model and its arithmetic. Stored KV is keyed by these bytes, so they must stay."""
+    kernels, spec = runner.kernels, runner.cache_spec
+
+    def name(weights: bytes, arithmetic: str, kv_dtype: object) -> bytes:
+        return weights + f"{arithmetic} {runner.device.type} {options.dtype} {kv_dtype}".encode()
+
+    # Kernel variants that share their 16-bit arithmetic may still differ in their int8 products.
+    own = name(weights, f"{kernels.name} int8" if is_quantized else kernels.name, spec.dtype)
+
+    def released(compute: bool) -> dict[bytes, np.dtype[Any]] | None:
+        if (old := released_weights(compute)) is None:
+            return None
+        dtypes = {spec.dtype: spec.numpy_dtype}
+        if old != weights and spec.dtype.itemsize == 2 and not kernels.is_native:
+            # On these kernels, weights that were expanded to float16 had KV in float16.
+            dtypes |= {torch.float16: np.dtype("f2"), torch.bfloat16: np.dtype("u2")}
+        names = {name(old, kernels.name, x): dtype for x, dtype in dtypes.items() if old}
+        return {key: dtype for key, dtype in names.items() if key != own}
+
+    return Identity(own, released)
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
@@ -89,7 +121,7 @@ def _build_core(
     options: Options,
     budget: KVBudget,
     end_tokens: Collection[int] = (),
-    identity: bytes = b"",
+    identity: Identity | None = None,
     draft_model: DraftModel | None = None,
 ) -> tuple[InputProcessor, EngineCore]:
     pool = runner.open_pool(budget.total, budget.on_device, options.spill_dir)
@@ -99,7 +131,7 @@ def _build_core(
         Chunker(options.chunk_size, options.chunk_strategy, partial(ends_sentence, tokenizer)),
         options,
         runner.needs_snapshots,
-        partial(open_tiers, options, pool.kv.device, codec, identity),
+        partial(open_tiers, options, pool.kv.device, codec, identity or Identity()),
     )
     one_step = runner.prefills_in_one_step
     config = SchedulerConfig(

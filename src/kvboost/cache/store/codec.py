@@ -69,6 +69,13 @@ class Codec:
             np.stack([self._rotate(keys, position, 1), values], 1), self.spec.numpy_dtype
         )
 
+    def converted(self, data: memoryview, dtype: np.dtype[Any]) -> memoryview:
+        """Return encoded KV that a pool of `dtype` stored, as this codec would have encoded it."""
+        if self.lossy or dtype == self.spec.numpy_dtype:
+            return data
+        floats = _to_float32(np.frombuffer(data, dtype), dtype)
+        return _from_float32(floats, self.spec.numpy_dtype).view(np.uint8).data
+
     def _group_shapes(self, tokens: int) -> list[tuple[int, int, int]]:
         """Return shapes for the keys and for the values, in which groups run along axis 1."""
         planes, head_dim = self.spec.num_layers * self.spec.kv_heads, self.spec.head_dim

@@ -1,10 +1,16 @@
 """Opens the tiers that the options ask for."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import numpy as np
 import torch
 
 from kvboost.cache.manager import KVCacheManager
@@ -14,44 +20,87 @@ from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.disk import DiskTier
 from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.host_memory import HostMemory
-from kvboost.cache.store.tier import PersistentTier
+from kvboost.cache.store.inherited import Inherited, InheritingTier, holds_kv_like
+from kvboost.cache.store.tier import PersistentTier, Tier
 from kvboost.cache.store.tier_client import TierClient
 from kvboost.cache.store.tiered import TieredStore
 from kvboost.errors import KVBoostError, OptionError, StorageError
 from kvboost.extras import require_extra
 from kvboost.options import Options
 
+Opener = Callable[[bytes], PersistentTier]  # opens a store's records of one model fingerprint
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The bytes that name a model and its arithmetic in the keys of stored KV."""
+
+    own: bytes = b""
+    # Returns what an earlier release may have named the same model, with the dtype of its KV. That
+    # can be slow to find out, so it returns None unless it knows already, or is called with True.
+    released: Callable[[bool], Mapping[bytes, np.dtype[Any]] | None] = lambda compute: {}
+
 
 def open_tiers(
-    options: Options, device: torch.device, codec: Codec, identity: bytes, manager: KVCacheManager
+    options: Options,
+    device: torch.device,
+    codec: Codec,
+    identity: Identity,
+    manager: KVCacheManager,
 ) -> TieredStore:
-    """Open the tiers below a pool on `device`. `identity` names the model and its arithmetic."""
-    # The personalization b"space" is part of the stored format, so it must not change.
-    fingerprint = blake2b(
-        b"%d:%b" % (codec.bits, identity), digest_size=16, person=b"space"
-    ).digest()
-    persistent = []
+    """Open the tiers below a pool on `device`."""
+    fingerprint, persistent = _fingerprint(identity.own, codec), []
+
+    def open_client(
+        name: str, own: Tier, opener: Opener, secrets: Sequence[str] = (), ttl: float | None = None
+    ) -> TierClient:
+        if inherited := _find_inherited(opener, identity, codec):
+            own = InheritingTier(own, opener(inherited.fingerprint), inherited.fingerprint)
+        return TierClient(name, own, fingerprint, codec, secrets, ttl, inherited)
+
     if options.disk_cache_dir:
+        root = resolve_folder(options.disk_cache_dir)
+        open_disk = partial(DiskTier, root, quota=options.max_disk_bytes)
         try:
-            disk = DiskTier(
-                resolve_folder(options.disk_cache_dir), fingerprint, options.max_disk_bytes
-            )
+            client = open_client("disk", disk := open_disk(fingerprint), open_disk)
         except StorageError as error:
             log.warning("the disk cache is not used: %a", str(error))
         else:
-            persistent.append(client := TierClient("disk", disk, fingerprint, codec))
+            persistent.append(client)
             with client.write_breaker.guard():
                 disk.trim()
     if url := options.remote_cache:
-        remote = open_remote(url, fingerprint, options.remote_ttl)
+        opener = partial(open_remote, url, lifetime=options.remote_ttl)
         persistent.append(
-            TierClient("remote", remote, fingerprint, codec, secrets_of(url), options.remote_ttl)
+            open_client("remote", opener(fingerprint), opener, secrets_of(url), options.remote_ttl)
         )
     host = _open_host(options, device, codec, manager)
     host_client = TierClient("host", host, fingerprint, codec) if host else None
     return TieredStore(
         manager.storage, manager.quant_state, codec, fingerprint, host_client, persistent
     )
+
+
+def _fingerprint(identity: bytes, codec: Codec) -> bytes:
+    # The personalization b"space" is part of the stored format, so it must not change.
+    return blake2b(b"%d:%b" % (codec.bits, identity), digest_size=16, person=b"space").digest()
+
+
+def _find_inherited(opener: Opener, identity: Identity, codec: Codec) -> Inherited | None:
+    """Return the identity under which a store holds an earlier release's KV of this model, if any.
+
+    That identity is computed only if the store holds KV of this size under another fingerprint.
+    """
+    own = _fingerprint(identity.own, codec)
+    with suppress(Exception):  # a failing store is reported as soon as its change feed is read
+        if (released := identity.released(False)) is None:
+            others = opener(own).fingerprints() - {own}
+            if any(holds_kv_like(opener(other), codec) for other in others):
+                released = identity.released(True)
+        for name, dtype in (released or {}).items():
+            if holds_kv_like(opener(fingerprint := _fingerprint(name, codec)), codec):
+                return Inherited(fingerprint, dtype)
+    return None
 
 
 def check_tiers(options: Options) -> None:

@@ -15,6 +15,7 @@ from kvboost.cache.store.breaker import CircuitBreaker, log
 from kvboost.cache.store.catalog import Catalog, Entry
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import CostEstimator
+from kvboost.cache.store.inherited import Inherited
 from kvboost.cache.store.record import (
     Bytes,
     DamagedRecordError,
@@ -54,8 +55,13 @@ class TierClient:
         codec: Codec,
         secrets: Sequence[str] = (),
         lifetime: float | None = None,
+        inherited: Inherited | None = None,
     ) -> None:
-        self.name, self.tier, self._fingerprint, self._codec = name, tier, fingerprint, codec
+        self.name, self.tier, self._codec = name, tier, codec
+        # The model fingerprints whose records it serves, each with the dtype of their KV.
+        self._dtypes = {fingerprint: codec.spec.numpy_dtype}
+        if inherited:
+            self._dtypes[inherited.fingerprint] = inherited.dtype
         self.read_breaker = CircuitBreaker(f"reading the {name} cache", secrets)
         self.write_breaker = CircuitBreaker(f"writing to the {name} cache", secrets)
         self.load_cost, self.feed_cost = CostEstimator(RETRY_SECONDS), CostEstimator(RETRY_SECONDS)
@@ -104,7 +110,7 @@ class TierClient:
             try:
                 if header_bytes is None:
                     self._mark_lost(address, damaged=False)
-                elif (header := read_header(header_bytes)).fingerprint == self._fingerprint:
+                elif (header := read_header(header_bytes)).fingerprint in self._dtypes:
                     self._add_entry(address, header, written_here=False)
             except DamagedRecordError:
                 self._mark_lost(address, damaged=True)
@@ -144,9 +150,10 @@ class TierClient:
         self._read_ahead = dict(zip(addresses, self.tier.get(addresses), strict=True))
 
     def put(self, header: RecordHeader, record: Bytes) -> None:
-        """Store a record, unless it is expired or already stored, or writes are failing."""
+        """Store a record, unless it is expired, foreign or already stored, or writes fail."""
         if (
             not self.write_breaker.allows_calls
+            or header.fingerprint not in self._dtypes
             or self.contains(header)
             or header.expires <= time.time()
         ):
@@ -236,6 +243,7 @@ class TierClient:
         header, data = read_record(record)
         if not header.is_same_chunk(expected) or len(data) != self._codec.size(len(header.tokens)):
             raise DamagedRecordError
+        data = self._codec.converted(data, self._dtypes[header.fingerprint])
         return LoadedRecord(
             header, record, self._codec.decode(data, len(header.tokens), header.position)
         )

@@ -13,8 +13,9 @@ from transformers.utils import logging
 
 from kvboost.errors import ClosedError, KVBoostError, OptionError
 from kvboost.model.factory import make_runner
-from kvboost.model.loaders.fingerprint import fingerprint
+from kvboost.model.loaders.identity import ModelIdentity
 from kvboost.model.loaders.pretrained import load_model
+from kvboost.model.loaders.source import load_recorded
 from kvboost.model.parallel.group import Channel
 from kvboost.model.parallel.shard import check_heads, shard
 from kvboost.model.support import check_model
@@ -55,11 +56,11 @@ class Worker:
         distributed.init_process_group(
             backend, f"file://{rendezvous}", COLLECTIVE_TIMEOUT, world_size, self._rank
         )
-        model = load_model(name, options)
+        needs_fingerprint = self._rank == 0 and (options.disk_cache_dir or options.remote_cache)
+        model = load_recorded(name, options)[0] if needs_fingerprint else load_model(name, options)
         check_model(model)
         kv_heads = check_heads(model.config.get_text_config(decoder=True), world_size)
-        needs_fingerprint = self._rank == 0 and (options.disk_cache_dir or options.remote_cache)
-        model_fingerprint = fingerprint(model) if needs_fingerprint else b""
+        model_fingerprint = ModelIdentity(model, options).weights if needs_fingerprint else b""
         shard(model, self._rank, world_size)
         with warnings.catch_warnings(record=True) as caught:
             self._runner = runner = make_runner(model, device, options, consume=True)

@@ -1,0 +1,82 @@
+"""Serves the records that an earlier release stored for the same model under another identity."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvboost.cache.store.codec import Codec
+from kvboost.cache.store.record import (
+    Bytes,
+    DamagedRecordError,
+    RecordHeader,
+    header_size,
+    read_header,
+    record_size,
+)
+from kvboost.cache.store.tier import Address, PersistentTier, PutResult, Tier
+
+MARK = "inherited:"  # begins the address of an inherited record
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """The model fingerprint of the inherited records, and the dtype of their unquantized KV."""
+
+    fingerprint: bytes
+    dtype: np.dtype[Any]
+
+
+class InheritingTier:
+    """One tier made of a model's own records and those that it inherits, in the same store.
+
+    New KV goes under the model's own fingerprint. An inherited record keeps its fingerprint when it
+    is rewritten with a new expiry, or copied from another tier.
+    """
+
+    def __init__(self, own: Tier, inherited: Tier, inherited_fingerprint: bytes) -> None:
+        self._own, self._inherited, self._fingerprint = own, inherited, inherited_fingerprint
+
+    def changes(self) -> Iterator[tuple[Address, Bytes | None]]:
+        yield from self._own.changes()  # first, because a catalog keeps the first of equal chunks
+        for address, header_bytes in self._inherited.changes():
+            yield MARK + address, header_bytes
+
+    def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
+        found: dict[Address, Bytes | None] = {}
+        for tier, mark, names in self._by_tier(addresses):
+            found |= {mark + name: x for name, x in zip(names, tier.get(names), strict=True)}
+        return [found[address] for address in addresses]
+
+    def put(self, header: RecordHeader, record: Bytes) -> PutResult:
+        is_inherited = header.fingerprint == self._fingerprint
+        address, displaced = (self._inherited if is_inherited else self._own).put(header, record)
+        # Only the disk displaces records, and its addresses begin with their fingerprint.
+        displaced = [MARK * x.startswith(self._fingerprint.hex()) + x for x in displaced]
+        return PutResult(address and MARK * is_inherited + address, displaced)
+
+    def touch(self, addresses: Sequence[Address]) -> None:
+        for tier, _, names in self._by_tier(addresses):
+            tier.touch(names)
+
+    def delete(self, addresses: Sequence[Address]) -> None:
+        for tier, _, names in self._by_tier(addresses):
+            tier.delete(names)
+
+    def _by_tier(self, addresses: Sequence[Address]) -> Iterator[tuple[Tier, str, list[Address]]]:
+        """Yield each tier that has any of the addresses, with its mark and its names for them."""
+        for tier, mark in (self._own, ""), (self._inherited, MARK):
+            if names := [x[len(mark) :] for x in addresses if x.startswith(MARK) == bool(mark)]:
+                yield tier, mark, names
+
+
+def holds_kv_like(tier: PersistentTier, codec: Codec) -> bool:
+    """Return whether a tier's first intact record has the size that `codec` would give it."""
+    for _, header_bytes in tier.changes():
+        with suppress(DamagedRecordError):
+            if header_bytes is not None:
+                tokens = len(read_header(header_bytes).tokens)
+                return record_size(header_bytes) - header_size(header_bytes) == codec.size(tokens)
+    return False
