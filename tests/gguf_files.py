@@ -1,9 +1,13 @@
-"""Writes a model and its tokenizer as llama.cpp's converter would."""
+"""Writes a model and its tokenizer as llama.cpp's converter would, and runs llama.cpp on them."""
 
+import ctypes
 import json
+from importlib.util import find_spec
 
 import gguf
 import torch
+
+from tests.tools import needs
 
 SIZES = {
     "context_length": "max_position_embeddings",
@@ -16,16 +20,29 @@ SIZES = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "logit_scale": "logits_scaling",
+    "residual_scale": "residual_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
 }
+ROTARY = {
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
+ARCHITECTURES = {"gemma3_text": "gemma3", "mixtral": "llama", "ministral3": "mistral3"}
+ARCHITECTURES |= {"qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
 
 
-def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default"):
+def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default", tensors_per_part=0):
+    """Return the path of the file, or that of its first part."""
     config, kind = model.config, gguf.GGMLQuantizationType[kind]
-    family, head_dim = (
-        config.model_type.removesuffix("_text"),
-        model.model.layers[0].self_attn.head_dim,
-    )
-    writer = gguf.GGUFWriter(path, family)
+    family = ARCHITECTURES.get(config.model_type, config.model_type)
+    head_dim = model.model.layers[0].self_attn.head_dim
+    writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_per_part)
     for key, name in SIZES.items():
         if value := getattr(config, name, None):
             (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(
@@ -38,19 +55,73 @@ def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default"):
 
     kinds = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(kinds[family], config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        x, gguf_name = parameter.detach().float(), names.get_name(name, (".weight", ".bias"))
-        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+    for name, x in _tensors_of(model):
+        gguf_name = names.get_name(name, (".weight", ".bias"))
+        is_permuted = family in ("llama", "smollm3", "granite", "mistral3")
+        if is_permuted and name.endswith(("q_proj.weight", "k_proj.weight")):
             x = torch.unflatten(x, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if x.ndim == 1:
-            writer.add_tensor(gguf_name, (x + family.startswith("gemma")).numpy())
+        if gguf_name == "blk.0.ffn_up_exps.weight":
+            writer.add_expert_count(len(x))
+            writer.add_expert_feed_forward_length(x.shape[1])
+        if x.ndim == 1 or name.endswith("bias") or "ffn_gate_inp" in gguf_name:
+            writer.add_tensor(gguf_name, (x.squeeze() + family.startswith("gemma")).numpy())
         else:
             writer.add_tensor(gguf_name, gguf.quantize(x.numpy(), kind), raw_dtype=kind)
+    finish(writer)
+    return writer.format_shard_names(path)[0]
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+
+
+def quantize(path, mix, **options):
+    """Return a copy of a file that llama.cpp has quantized to a mix of types, such as Q4_K_M."""
+    llama_cpp, target = _llama_cpp(), path.with_name(f"{path.stem}-{mix}.gguf")
+    settings = llama_cpp.llama_model_quantize_default_params()
+    options |= {"nthread": 1, "ftype": getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")}
+    for name, value in options.items():
+        setattr(settings, name, value)
+    assert not llama_cpp.llama_model_quantize(bytes(path), bytes(target), ctypes.byref(settings))
+    return target
+
+
+def open_in_llama_cpp(path, **options):
+    return _llama_cpp().Llama(str(path), verbose=False, n_threads=1, n_threads_batch=1, **options)
+
+
+def llama_cpp_logits(path, ids):
+    peer = open_in_llama_cpp(path, n_ctx=256, logits_all=True, yarn_beta_fast=-1.0)  # the file's
+    peer.eval(ids)
+    return torch.tensor(peer.scores[: len(ids)])
+
+
+def _llama_cpp():
+    needs("llama-cpp-python", find_spec("llama_cpp"))
+    import llama_cpp
+
+    return llama_cpp
+
+
+def _tensors_of(model):
+    """Yield the parameters, with each expert's gate and up projection apart."""
+    is_gpt_oss = model.config.model_type == "gpt_oss"
+    for name, parameter in model.named_parameters():
+        x = parameter.detach().float()
+        if ".experts." not in name:
+            yield name.replace("sinks", "sinks.weight"), x
+            continue
+        name = name.replace("_bias", ".bias") if name.endswith("_bias") else f"{name}.weight"
+        x = x.mT if is_gpt_oss and x.ndim == 3 else x
+        if "gate_up" not in name:
+            yield name, x.contiguous()
+            continue
+        gate, up = (x[:, ::2], x[:, 1::2]) if is_gpt_oss else x.chunk(2, 1)
+        yield name.replace("gate_up", "gate"), gate.contiguous()
+        yield name.replace("gate_up", "up"), up.contiguous()
 
 
 def _add_rotary(writer, model, head_dim):
@@ -59,6 +130,11 @@ def _add_rotary(writer, model, head_dim):
     kind = rotary["rope_type"]
     writer.add_rope_freq_base(rotary["rope_theta"])
     writer.add_rope_dimension_count(int(head_dim * rotary.get("partial_rotary_factor", 1)))
+    for key, name in ROTARY.items():
+        if name in rotary:
+            writer.add_float32(f"{writer.arch}.{key}", rotary[name])
+    if rotary.get("truncate"):
+        writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", True)
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rotary["factor"])

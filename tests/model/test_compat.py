@@ -30,11 +30,14 @@ def test_versions_are_compared_as_numbers(monkeypatch, installed, enough):
     assert has_transformers("5.23") == enough
 
 
-def test_a_gguf_file_on_an_old_transformers_is_refused_with_both_versions(tmp_path, monkeypatch):
-    model, words = tiny_model(intermediate_size=96), byte_tokenizer([("t", "h")])
-    path = write_gguf(model, words, tmp_path / "a.gguf")
+def test_only_a_gguf_file_that_an_old_transformers_would_read_is_refused(tmp_path, monkeypatch):
+    words = byte_tokenizer([("t", "h")])
+    path, other = (
+        write_gguf(tiny_model(family, intermediate_size=96), words, tmp_path / f"{family}.gguf")
+        for family in ("llama", "starcoder2")
+    )
     monkeypatch.setattr(compat.transformers, "__version__", "5.17.0")
     message = r"needs transformers 5\.23 or later, but 5\.17\.0 is installed; run `pip install"
     with pytest.raises(ModelError, match=message):
-        KVBoost.from_pretrained(path)
-    assert kv_bytes_per_token(str(path), Options()) == 3 * 2 * 2 * 16 * 2  # needs no tokenizer
+        KVBoost.from_pretrained(other)
+    assert kv_bytes_per_token(str(path), Options()) == 3 * 2 * 2 * 16 * 2

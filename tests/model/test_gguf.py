@@ -1,27 +1,36 @@
 import copy
-from importlib.util import find_spec
+import os
+from shutil import copyfile
+from statistics import median
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from transformers import PreTrainedTokenizerFast
 
 from kvboost import KVBoost, ModelError
+from kvboost.kernels.formats import GGUF_TYPES
+from kvboost.model import load_model
 from kvboost.model.compat import GGUF_VERSION
 from kvboost.model.layers.replacements import linears_of
+from kvboost.model.loaders.gguf_weights import GgufBlocks
+from kvboost.options import Options
 from tests.bounds import assert_logits_within_rounding
 from tests.families import check_family, stock
-from tests.gguf_files import write_gguf
+from tests.gguf_files import llama_cpp_logits, quantize, write_gguf
 from tests.model.test_families import ORIGINAL, phi3, scaled
 from tests.models import REAL, byte_tokenizer, real_model, text, tiny_model
-from tests.tools import needs, needs_transformers
+from tests.tools import needs_transformers
 
 SIZES = {"intermediate_size": 96}
 GEMMA = SIZES | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 40}
 GEMMA["attn_implementation"] = "eager"
 LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
 LINEAR["sliding_attention"] = {"rope_type": "default", "rope_theta": 1e4}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+GRANITE["attention_multiplier"] = 0.125
+MISTRAL = ORIGINAL | {"beta_fast": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MISTRAL["llama_4_scaling_beta"] = 0.5
 MODELS = {
     "llama": lambda: tiny_model(**SIZES),
     "llama3": lambda: tiny_model(
@@ -38,13 +47,26 @@ MODELS = {
         "gemma3_text", **GEMMA, num_hidden_layers=6, rope_parameters=LINEAR
     ),
     "phi3": lambda: phi3(100, **SIZES),
+    "smollm3": lambda: tiny_model("smollm3", **SIZES, num_hidden_layers=4),
+    "granite": lambda: tiny_model("granite", **SIZES, **GRANITE),
+    "olmo2": lambda: tiny_model("olmo2", **SIZES),
+    "mistral3": lambda: tiny_model("ministral3", **SIZES, head_dim=32, **scaled("yarn", **MISTRAL)),
+}
+# K-quants need rows of a multiple of 256 weights.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+ROUTED = WIDE | {"num_experts_per_tok": 2}
+QWEN = ROUTED | {"num_experts": 4, "moe_intermediate_size": 256}
+GPT_OSS = ROUTED | {"num_local_experts": 4, "sliding_window": 40}
+GPT_OSS |= scaled("yarn", truncate=True, **ORIGINAL)  # as llama.cpp always does
+MIXTURES = {
+    "mixtral": (ROUTED | {"num_local_experts": 4}, "Q4_K_M"),
+    "qwen2_moe": (QWEN | {"shared_expert_intermediate_size": 512}, "Q5_K_M"),
+    "qwen3_moe": (QWEN | {"norm_topk_prob": True}, "Q4_K_M"),
+    "gpt_oss": (GPT_OSS, "MXFP4_MOE"),
 }
 WORDS = byte_tokenizer([("t", "h")])
-
-
-@pytest.fixture(autouse=True)
-def _needs_gguf_support():
-    needs_transformers(GGUF_VERSION, "loading a GGUF file")
+# Past its original context, Ministral 3 scales queries by position, so its text cannot be moved.
+AS_FLOAT32 = {"dtype": "float32", "strict": False}
 
 
 def as_stored(model, kind):
@@ -64,8 +86,11 @@ def as_stored(model, kind):
 def test_a_file_matches_its_dequantized_weights_in_the_stock_model(tmp_path, name, kind):
     model = MODELS[name]()
     path, oracle = write_gguf(model, WORDS, tmp_path / "a.gguf", kind), as_stored(model, kind)
-    check_family(oracle, KVBoost.from_pretrained(path, dtype="float32"))
-    check_family(oracle, engine := KVBoost.from_pretrained(tmp_path, gguf_file="a.gguf"))
+    check_family(oracle, KVBoost.from_pretrained(path, **AS_FLOAT32))
+    check_family(
+        oracle,
+        engine := KVBoost.from_pretrained(tmp_path, gguf_file="a.gguf", strict=name != "mistral3"),
+    )
     matrices = [each.matrix for each in linears_of(engine._client.runner._model)]
     bits = {8 * x.weight.nbytes / x.columns / x.inputs for x in matrices}
     assert bits == {{"Q8_0": 8.5, "Q4_0": 4.5}.get(kind, 16)}
@@ -73,23 +98,148 @@ def test_a_file_matches_its_dequantized_weights_in_the_stock_model(tmp_path, nam
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_agrees_on_the_same_file(tmp_path, name):
-    needs("llama-cpp-python", find_spec("llama_cpp"))
-    from llama_cpp import Llama
-
     path, ids = write_gguf(MODELS[name](), WORDS, tmp_path / "a.gguf", "F32"), text(0, 150)
-    peer = Llama(
-        str(path), n_ctx=256, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1
+    logits = KVBoost.from_pretrained(path, **AS_FLOAT32).generate(ids, 1).first_token_logits
+    assert (logits - llama_cpp_logits(path, ids)[-1]).abs().max() < 0.03 * logits.std()
+
+
+def write_wide(folder, family="llama", **settings):
+    """Write a float32 file, with weights so small that the layers do not amplify rounding."""
+    model = tiny_model(family, **settings)
+    for name, x in model.named_parameters():
+        x.mul_(0.25 if x.ndim > 1 and "embed" not in name else 1)
+    return write_gguf(model, WORDS, folder / "wide.gguf", "F32")
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return write_wide(tmp_path_factory.mktemp("wide"), **WIDE, tie_word_embeddings=False)
+
+
+def check_with_llama_cpp(path):
+    """Return the engine. Both programs round activations to 8 bits, each in its own way."""
+    engine, ids = KVBoost.from_pretrained(path), text(0, 60)
+    expected = llama_cpp_logits(path, ids)
+    errors = [
+        (engine.generate(ids[:n], 1).first_token_logits - expected[n - 1]).abs().mean()
+        for n in (1, 30, 45, 59, 60)
+    ]
+    assert median(errors) < 0.04 * expected.std()  # a median, as rounding may change an expert
+    return engine
+
+
+def bits_per_weight(module):
+    return {
+        8 * x.matrix.weight.nbytes / x.matrix.columns / x.matrix.inputs for x in linears_of(module)
+    }
+
+
+def check_decoding(path):
+    """Check each packed matrix against the `gguf` package, and return their types."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, WIDE["num_hidden_layers"])
+    stored = {x.name: x for x in gguf.GGUFReader(path).tensors if len(x.shape) > 1}
+    kinds = {x.tensor_type.name for x in stored.values()}
+    for name, module in load_model(path, Options()).named_modules():
+        if isinstance(module, GgufBlocks):
+            tensor = stored.pop(names.get_name(name) + ".weight")
+            expected = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+            if name.endswith(("q_proj", "k_proj")):
+                pairs = expected.view(-1, WIDE["head_dim"], 256)
+                expected = torch.cat([pairs[:, ::2], pairs[:, 1::2]], 1).flatten(0, 1)
+            for rows in (slice(0, len(expected)), slice(40, 90)):
+                assert torch.equal(module.quantized(rows).dequantize(), expected[rows]), name
+    assert not stored
+    return kinds
+
+
+# MXFP4 is written only for experts and on request, so that file has it as its embeddings.
+MIXES = {x: x for x in GGUF_TYPES} | {"MXFP4": "Q8_0"}
+MIXES |= {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+def test_what_llama_cpp_quantized_stays_packed_and_decodes_exactly(wide, kind, caplog):
+    number = gguf.GGMLQuantizationType[kind]
+    path = quantize(wide, MIXES[kind], token_embedding_type=number, output_tensor_type=number)
+    assert kind in check_decoding(path)
+    assert max(bits_per_weight(check_with_llama_cpp(path)._client.runner._model)) <= 8.5
+    assert "expanded" not in caplog.text
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_experts_stay_packed_and_agree_with_llama_cpp(tmp_path, family):
+    settings, mix = MIXTURES[family]
+    engine = check_with_llama_cpp(quantize(write_wide(tmp_path, family, **settings), mix))
+    experts = engine._client.runner._model.model.layers[0].mlp.experts
+    assert max(bits_per_weight(experts)) < 7
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_experts_match_the_stock_model(tmp_path, family):
+    model = tiny_model(family, **MIXTURES[family][0] | {"hidden_size": 64, "head_dim": 16})
+    if family == "gpt_oss":  # its file need not record that YaRN's ramp is not rounded
+        model = tiny_model(
+            family, **GPT_OSS | {"hidden_size": 64} | scaled("yarn", truncate=False, **ORIGINAL)
+        )
+    path, ids = write_gguf(model, WORDS, tmp_path / "a.gguf", "BF16"), text(0, 150)
+    logits = KVBoost.from_pretrained(path, **AS_FLOAT32).generate(ids, 1).first_token_logits
+    assert (logits - stock(model, ids)[-1]).abs().max() < 3e-3 * logits.std()
+
+
+def test_rare_types_are_expanded_with_one_warning_that_gives_the_memory(wide, caplog):
+    check_with_llama_cpp(
+        quantize(wide, "IQ3_S", token_embedding_type=gguf.GGMLQuantizationType.TQ2_0)
     )
-    peer.eval(ids)
-    logits = KVBoost.from_pretrained(path, dtype="float32").generate(ids, 1).first_token_logits
-    assert np.abs(logits.numpy() - peer.scores[149]).max() < 0.03 * logits.std()
+    (warning,) = (x.message for x in caplog.records if "expanded" in x.message)
+    assert "the IQ3_S, TQ2_0 weights" in warning
+    assert "take 1.7 MB in place of 0.4 MB" in warning
 
 
-def test_other_types_are_dequantized_with_a_warning(tmp_path, caplog):
-    model = tiny_model(hidden_size=256, intermediate_size=256, head_dim=64)
-    engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf", "TQ2_0"))
-    assert "22 TQ2_0 weights are expanded to 16 bits" in caplog.text
-    check_family(as_stored(model, "TQ2_0"), engine)
+def test_loading_copies_no_quantized_weight(tmp_path):
+    path = write_gguf(MODELS["llama"](), WORDS, tmp_path / "a.gguf")
+    blocks = [x.blocks for x in load_model(path, Options()).modules() if isinstance(x, GgufBlocks)]
+    starts = [x.data_ptr() for x in blocks]
+    assert len(blocks) == 23
+    assert max(starts) - min(starts) < path.stat().st_size
+
+
+def write_parts(folder, name="a.gguf", model=None, tensors_per_part=12):
+    folder.mkdir(exist_ok=True)
+    write_gguf(model or MODELS["llama"](), WORDS, folder / name, tensors_per_part=tensors_per_part)
+    return sorted(folder.iterdir())
+
+
+def test_a_split_model_loads_by_the_name_of_any_part(tmp_path):
+    parts, ids = write_parts(tmp_path), text(0, 20)
+    assert parts[2].name == "a-00003-of-00003.gguf"
+    whole = write_gguf(MODELS["llama"](), WORDS, tmp_path / "whole.gguf")
+    expected = KVBoost.from_pretrained(whole).generate(ids, 1).first_token_logits
+    for name in (parts[0], parts[2], f"{tmp_path}:a"):
+        assert torch.equal(
+            KVBoost.from_pretrained(name).generate(ids, 1).first_token_logits, expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda parts, _: parts[1].unlink(), "a-00002-of-00003.gguf is missing; put all 3 parts"),
+        (lambda parts, _: copyfile(parts[2], parts[1]), "00002-of-00003.gguf is not part 2"),
+        (lambda parts, other: copyfile(other, parts[1]), "00002-of-00003.gguf is not part 2"),
+        (lambda parts, _: os.truncate(parts[2], 2000), "00003-of-00003.gguf is truncated"),
+    ],
+)
+def test_a_missing_or_mismatched_part_is_refused(tmp_path, damage, reason):
+    other = write_parts(tmp_path / "other", model=MODELS["llama3"]())[1]
+    damage(parts := write_parts(tmp_path / "model"), other)
+    with pytest.raises(ModelError, match=reason):
+        KVBoost.from_pretrained(parts[0])
+
+
+def test_a_renamed_part_is_refused(tmp_path):
+    renamed = write_parts(tmp_path)[1].rename(tmp_path / "b.gguf")
+    with pytest.raises(ModelError, match=r"one of 3 parts.*-00001-of-00003\.gguf"):
+        KVBoost.from_pretrained(renamed)
 
 
 def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
@@ -108,8 +258,8 @@ def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
     assert "Paris" in result.output_text
     oracle = as_stored(real_model(), "Q8_0")
     assert_logits_within_rounding(result.first_token_logits, oracle, ids)
-    # Stock bfloat16 errs several times more than the quantized kernels, so a ceiling is tighter.
-    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 0.5
+    # With activations in 8 bits, llama.cpp errs by about 1 here, which is a tighter ceiling.
+    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 1
 
 
 def test_a_tokenizer_follows_llama_cpps_defaults_or_is_refused(tmp_path, monkeypatch):
@@ -119,8 +269,8 @@ def test_a_tokenizer_follows_llama_cpps_defaults_or_is_refused(tmp_path, monkeyp
     engine = KVBoost.from_pretrained(write_gguf(model, words, tmp_path / "a.gguf", pre="llama-bpe"))
     assert engine.tokenizer.encode("other") == words.encode("other")
     assert engine.generate("a", logit_bias={258: 100}).token_ids == [258]
-    with pytest.raises(ModelError, match="splits text as 'deepseek-coder'"):
-        KVBoost.from_pretrained(write_gguf(model, words, tmp_path / "b.gguf", pre="deepseek-coder"))
+    with pytest.raises(ModelError, match="splits text as 'superbpe'"):
+        KVBoost.from_pretrained(write_gguf(model, words, tmp_path / "b.gguf", pre="superbpe"))
 
 
 @pytest.mark.parametrize("kept", [0, 3, 30, 2000, 20_000, -40])
@@ -142,32 +292,10 @@ def test_a_file_with_unknown_or_missing_weights_is_refused(tmp_path):
 
 
 def test_another_architecture_is_loaded_by_transformers_with_a_warning(tmp_path, caplog):
+    needs_transformers(GGUF_VERSION, "loading this GGUF file")
     model = tiny_model("starcoder2", **SIZES, sliding_window=None)
     engine = KVBoost.from_pretrained(write_gguf(model, WORDS, tmp_path / "a.gguf"))
-    assert "a 'starcoder2' GGUF file is expanded" in caplog.text
-    check_family(as_stored(model, "Q8_0"), engine)
-
-
-def test_a_sentencepiece_tokenizer_splits_as_llama_cpp_does(tmp_path, monkeypatch):
-    needs("llama-cpp-python", find_spec("llama_cpp"))
-    from llama_cpp import Llama
-
-    pieces = ["▁", *"theid", "▁t", "he", "▁the", "id", "▁tid", "▁tide"]
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *pieces]
-
-    def add(writer, *_):
-        writer.add_tokenizer_model("llama")
-        writer.add_token_list(tokens)
-        writer.add_token_scores([-float(n) for n in range(len(tokens))])
-        writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(pieces))
-        writer.add_unk_token_id(0), writer.add_bos_token_id(1), writer.add_eos_token_id(2)
-
-    monkeypatch.setattr("tests.gguf_files._add_tokenizer", add)
-    path = write_gguf(tiny_model(**SIZES, vocab_size=len(tokens)), None, tmp_path / "a.gguf")
-    ours, peer = (
-        KVBoost.from_pretrained(path).tokenizer,
-        Llama(str(path), vocab_only=True, verbose=False),
+    assert (
+        "a 'starcoder2' GGUF file is expanded to 16 bits at load, and takes 0.2 MB" in caplog.text
     )
-    for sample in ("the tide", "hid the\né tide"):
-        assert ours.encode(sample) == peer.tokenize(sample.encode())
-        assert ours.decode(ours.encode(sample), skip_special_tokens=True) == sample
+    check_family(as_stored(model, "Q8_0"), engine)

@@ -17,8 +17,7 @@ _HAS_ONE_CACHE_NAME = any(field.name == "cache" for field in fields(CausalLMOutp
 CACHE_NAME = "cache" if _HAS_ONE_CACHE_NAME else "past_key_values"
 CACHE_NAMES = (CACHE_NAME,) if _HAS_ONE_CACHE_NAME else (CACHE_NAME, "cache_params")
 
-# Version 5.17 lacks the tokenizer converter. Versions 5.18 to 5.22 have it, but ignore a file's
-# `add_bos_token`, so prompts would silently lose their BOS token.
+# The oldest version that is trusted with the GGUF architectures that `transformers` loads for us.
 GGUF_VERSION = "5.23"
 
 

@@ -7,18 +7,27 @@ from transformers import AutoConfig
 
 from kvboost.errors import ModelError
 
-FAMILIES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3")}
-FAMILIES["gemma3"] = "gemma3_text"
+# The architectures that are read directly, and the `model_type` of each.
+FAMILIES = {
+    x: x for x in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "smollm3", "granite", "olmo2")
+}
+FAMILIES |= {"gemma3": "gemma3_text", "mistral3": "ministral3", "gpt-oss": "gpt_oss"}
+FAMILIES |= {"qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe"}
 NAMES = {
     "context_length": "max_position_embeddings",
     "block_count": "num_hidden_layers",
     "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
 # The 27B models scale their queries differently, which the file does not record.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
+YARN_NAMES = {
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+}
 
 
 def architecture_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +39,10 @@ def architecture_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tensor: Any) -> Any:
     """Return the config for a file's metadata and tensor shapes. `read_tensor` takes a name."""
     family, gguf = metadata["general.architecture"], architecture_settings(metadata)
+    if missing := [key for key in NAMES if key not in gguf]:
+        raise ModelError(f"the GGUF file's metadata lacks {family}.{missing[0]}")
+    if "token_embd.weight" not in shapes:
+        raise ModelError("the GGUF file lacks weights, such as token_embd.weight")
     settings = {name: gguf[key] for key, name in NAMES.items()}
     default_head_dim = settings["hidden_size"] // settings["num_attention_heads"]
     head_dim = gguf.get("attention.key_length", default_head_dim)
@@ -63,7 +76,52 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
     if family == "gemma3":
         local = {"rope_type": "default", "rope_theta": gguf.get("rope.freq_base_swa", 10_000.0)}
         settings["rope_parameters"] = {"full_attention": rotary, "sliding_attention": local}
-    return AutoConfig.for_model(FAMILIES[family], **settings)
+    if family == "granite":
+        settings |= _granite_settings(gguf, head_dim)
+    if family == "olmo2" and gguf.get("attention.sliding_window"):
+        raise ModelError("an OLMo 3 GGUF file is not supported; use a safetensors checkpoint")
+    if family == "mistral3":
+        rotary["llama_4_scaling_beta"] = gguf.get("attention.temperature_scale", 0.0)
+        rotary.setdefault("original_max_position_embeddings", gguf["context_length"])
+    if family == "gpt-oss":
+        settings["sliding_window"] = gguf["attention.sliding_window"]
+        if rotary["rope_type"] == "yarn":  # as it was trained, which early files do not record
+            rotary.setdefault("truncate", False)
+    settings |= _mlp_settings(family, gguf, shapes)
+    is_mixtral = family == "llama" and gguf.get("expert_count")
+    return AutoConfig.for_model("mixtral" if is_mixtral else FAMILIES[family], **settings)
+
+
+def _mlp_settings(
+    family: str, gguf: Mapping[str, Any], shapes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the sizes of the MLPs. Those of experts come from tensors, as files may omit them."""
+    if not gguf.get("expert_count"):
+        return {"intermediate_size": gguf["feed_forward_length"]}
+    if "blk.0.ffn_up_exps.weight" not in shapes or family == "granite":
+        raise ModelError(
+            f"the experts of this {family} GGUF file are in a layout that is not supported; "
+            "convert the model again with a recent llama.cpp"
+        )
+    experts, size, _ = shapes["blk.0.ffn_up_exps.weight"]
+    settings = {"num_experts_per_tok": gguf["expert_used_count"]}
+    if not family.startswith("qwen"):
+        return settings | {"num_local_experts": experts, "intermediate_size": size}
+    if family == "qwen2moe":
+        settings["shared_expert_intermediate_size"] = shapes["blk.0.ffn_up_shexp.weight"][0]
+    settings["norm_topk_prob"] = family == "qwen3moe"
+    return settings | {"num_experts": experts, "moe_intermediate_size": size}
+
+
+def _granite_settings(gguf: Mapping[str, Any], head_dim: int) -> dict[str, Any]:
+    if not gguf.get("rope.scaling.finetuned", True):  # which is how Granite's files turn RoPE off
+        raise ModelError("a granite GGUF file without RoPE is not supported")
+    return {
+        "logits_scaling": gguf["logit_scale"],
+        "residual_multiplier": gguf.get("residual_scale") or 1.0,
+        "embedding_multiplier": gguf.get("embedding_scale") or 1.0,
+        "attention_multiplier": gguf.get("attention.scale") or head_dim**-0.5,
+    }
 
 
 def _rope_parameters(
@@ -91,9 +149,12 @@ def _rope_parameters(
     known = {
         f"rope.scaling.{x}" for x in ("type", "factor", "original_context_length", "finetuned")
     }
-    unknown = {key for key in gguf if key.startswith("rope.scaling.")} - known
+    unknown = {key for key in gguf if key.startswith("rope.scaling.")} - known - YARN_NAMES.keys()
     if unknown or kind not in ("linear", "yarn"):
         raise ModelError(
             f"the file's rotary scaling ({min(unknown, default=kind)}) is not supported"
         )
+    scaled |= {name: gguf[key] for key, name in YARN_NAMES.items() if key in gguf}
+    if scaled.get("mscale_all_dim"):
+        scaled["mscale"] = 1.0
     return (scaled if kind == "yarn" else plain) | {"rope_type": kind, "factor": factor}

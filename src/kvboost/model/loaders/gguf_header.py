@@ -129,7 +129,7 @@ class _Cursor:
         """Read a tensor's name, shape, ggml type and offset."""
         name, (rank,) = self.string(), self.unpack("I")
         *sizes, kind, offset = self.unpack(f"{rank}QIQ")
-        return name, tuple(sizes[::-1]), kind, offset
+        return name, tuple(sizes[::-1]) or (1,), kind, offset
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == STRING:
