@@ -5,13 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers import (
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from kvboost.arrays import Ints
 from kvboost.errors import ModelError
@@ -19,6 +15,8 @@ from kvboost.options import Generation
 from kvboost.results import Logprob
 from kvboost.sampling.grammar import Grammar
 from kvboost.step import SampledToken, SamplerOutput, SamplingTask, StepOutput, StepPlan
+
+Doubles = NDArray[np.float64]
 
 
 def sample_batch(plan: StepPlan, output: StepOutput) -> list[SamplerOutput]:
@@ -84,13 +82,6 @@ class Sampler:
         self._penalty: Any = None
         if generation.repetition_penalty != 1:
             self._penalty = RepetitionPenaltyLogitsProcessor(generation.repetition_penalty)
-        self._filters: list[Any] = []  # in the order that `transformers` applies them
-        if generation.top_k:
-            self._filters.append(TopKLogitsWarper(generation.top_k))
-        if generation.top_p < 1:
-            self._filters.append(TopPLogitsWarper(generation.top_p))
-        if generation.min_p:
-            self._filters.append(MinPLogitsWarper(generation.min_p))
         seed = generation.seed
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
 
@@ -119,13 +110,92 @@ class Sampler:
         if self._biases:
             amounts = logits.new_tensor(list(self._biases.values()))
             logits = logits.index_add(0, torch.tensor(list(self._biases)), amounts)
-        return (self._matcher.mask(logits) if self._matcher else logits)[None]
+        return self._matcher.mask(logits) if self._matcher else logits
 
-    def _draw(self, scores: Tensor) -> int:  # [1, vocab]
+    def _draw(self, logits: Tensor) -> int:  # [vocab]
+        scores = logits.numpy()
         if not self._temperature:
-            return int(scores.numpy().argmax())
-        # With the top score at 0, no temperature can overflow.
-        scores = (scores.double() - scores.max()) / self._temperature
-        for narrow in self._filters:
-            scores = narrow(None, scores)
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+            return int(scores.argmax())
+        generation, generator = self._generation, self._generator
+        tokens, weights, surplus = _candidates(scores, self._temperature, generation)
+        if generator is None:
+            if surplus:
+                weights[np.flatnonzero(weights == weights.min())[:surplus]] = 0
+            totals = torch.from_numpy(weights).cumsum(0).numpy()
+            point = (1 - float(torch.rand((), dtype=torch.float64))) * totals[-1]
+            return int(tokens[totals.searchsorted(point)])
+        # A seed gives the tokens of `torch.multinomial`, which draws for the whole vocabulary.
+        uniform = torch.rand(len(scores), dtype=torch.float64, generator=generator).numpy()
+        uniform = uniform[tokens] if len(tokens) < len(scores) else uniform
+        index = _first_arrival(weights, uniform)
+        if surplus and weights[index] == weights.min():
+            # Whether this token is among the surplus depends on PyTorch's unstable sort.
+            kept = _kept_by_transformers(logits, self._temperature, generation)[tokens]
+            tokens, index = tokens[kept], _first_arrival(weights[kept], uniform[kept])
+        return int(tokens[index])
+
+
+def _candidates(
+    scores: NDArray[Any], temperature: float, generation: Generation
+) -> tuple[NDArray[np.intp], Doubles, int]:
+    """Return the tokens that pass top-k, top-p and min-p, and their weights, the largest being 1.
+
+    The filters apply in the order that `transformers` has, each to what the last one left. Where
+    top-p cuts through equal weights, all are returned, and the third result is how many must go.
+    """
+    top = float(scores.max())
+    if not math.isfinite(top):
+        raise ModelError("no token can be sampled; check `logit_bias` and the penalties")
+    cutoff = -math.inf
+    if 0 < generation.top_k < len(scores):
+        cutoff = np.partition(scores, -generation.top_k)[-generation.top_k]
+    if generation.min_p and generation.top_p == 1:  # a loose bound, which saves exponentials
+        cutoff = max(float(cutoff), top + temperature * (math.log(generation.min_p) - 1))
+    if cutoff > -math.inf:
+        tokens = np.flatnonzero(scores >= np.float64(cutoff))
+        scores = scores[tokens]
+    else:
+        tokens = np.arange(len(scores))
+    # With the top score at 0, no temperature can overflow.
+    weights = torch.from_numpy(scores.astype(np.float64)).sub_(top).div_(temperature).exp_().numpy()
+    least, surplus = _nucleus(weights, generation.top_p) if generation.top_p < 1 else (0.0, 0)
+    if generation.min_p > least:
+        least, surplus = generation.min_p, 0
+    if least:
+        kept = np.flatnonzero(weights >= least)
+        tokens, weights = tokens[kept], weights[kept]
+    return tokens, weights, surplus
+
+
+def _nucleus(weights: Doubles, top_p: float) -> tuple[float, int]:
+    """Return the least weight that top-p keeps, and how many equal weights it drops."""
+    total = weights.sum()
+    droppable = (1 - top_p) * total
+    # The weights under this bound add up to less than may be dropped, so they need no sorting.
+    large = np.sort(weights[weights >= min(droppable / len(weights), 1)])
+    small_total = total - large.sum() if len(large) < len(weights) else 0
+    dropped = (small_total + large[:-1].cumsum()).searchsorted(droppable, "right")
+    return float(large[dropped]), int(dropped - large.searchsorted(large[dropped]))
+
+
+def _kept_by_transformers(
+    logits: Tensor, temperature: float, generation: Generation
+) -> NDArray[np.bool_]:
+    """Return which tokens pass top-k and top-p in `transformers`, which sorts the vocabulary."""
+    scores: Any = (logits[None].double() - logits.max()) / temperature
+    no_history: Any = None
+    if generation.top_k:
+        scores = TopKLogitsWarper(generation.top_k)(no_history, scores)
+    scores = TopPLogitsWarper(generation.top_p)(no_history, scores)
+    return np.asarray(scores[0].isfinite())
+
+
+def _first_arrival(weights: Doubles, uniform: Doubles) -> int:
+    """Draw an index: that of the least `exponential / weight`, with exponentials from `uniform`.
+
+    An exponential is at least its uniform number, so few can beat the one of weight 1. Only those
+    need a logarithm.
+    """
+    to_beat = -math.log1p(-uniform[weights.argmax()])
+    rivals = np.flatnonzero(uniform <= to_beat * weights)
+    return int(rivals[(-np.log1p(-uniform[rivals]) / weights[rivals]).argmin()])
