@@ -34,7 +34,7 @@ demo: $(BASE)
 	$(BIN)/kvboost demo
 
 bench: llama
-	$(BIN)/kvboost bench
+	$(BIN)/kvboost bench $(BENCH_FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

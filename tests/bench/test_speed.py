@@ -1,10 +1,11 @@
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kvboost.bench.speed import comparison
+from kvboost.bench.speed import accuracy, comparison
 from kvboost.bench.speed.breakdown import stages_timed
 from kvboost.bench.speed.engines import KVBoostEngine, Run
 from kvboost.bench.speed.huggingface import transformers_peers
@@ -16,6 +17,10 @@ from tests.tools import needs
 
 ONE = Workload("", ("other", "a long document, then"), ("a long document, why?",))
 BATCH = Workload("", ONE.seen, ("a long document, why?", "a long document, how?"), "all tokens", 5)
+
+
+class Peer(SimpleNamespace):
+    __hash__ = object.__hash__
 
 
 def test_each_peer_reuses_its_prefix_and_gives_the_logits_of_a_full_prefill(model, tokenizer):
@@ -43,6 +48,7 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
                 run = peer.run(workload)
                 assert run.reused == (18 / 22 if workload.seen else 0)
                 assert_within_rounding(run.logits, expected, rounded)
+            assert_within_rounding(peer.all_logits(ids)[-1], expected, rounded)
             peer.prepare(BATCH)
             rows = [(token, 18 + n, 1, n == 3) for n, token in enumerate(ids[18:])]
             (of_the_second,) = peer._decode(rows)
@@ -57,10 +63,7 @@ def test_a_peer_is_shown_at_its_best_and_a_slow_setting_prefills_once(serve, mon
         timed.append((workload.name, tested.name))
         if isinstance(tested, KVBoostEngine):
             tested.run(workload)
-        return Run(None, torch.zeros(3), 0), costs[tested.name]
-
-    class Peer(SimpleNamespace):
-        __hash__ = object.__hash__
+        return Run(None, None, 0), costs[tested.name]
 
     monkeypatch.setattr(comparison, "_time", fake)
     peers = [
@@ -83,6 +86,41 @@ def test_a_peer_is_shown_at_its_best_and_a_slow_setting_prefills_once(serve, mon
     assert [name for name, peer in timed if name and peer == "a slowest"] == ["short", "seen"]
     assert sum(bool(name) and peer == "a near" for name, peer in timed) == 10
     assert outcome.speedup_over_no_cache == 30
+
+
+def test_only_contenders_run_every_round(serve, monkeypatch):
+    timed, costs = [], {"KVBoost": 2, "best": 10, "near": 12, "far": 14}
+
+    def fake(tested, workload):
+        timed.append((workload.name, tested.name))
+        if isinstance(tested, KVBoostEngine):
+            tested.run(workload)
+        return Run(None, None, 0), costs[tested.name]
+
+    monkeypatch.setattr(comparison, "_time", fake)
+    peers = [Peer(name=n, family=n, caches=True, supports=bool) for n in list(costs)[1:]]
+    asked = [Workload(name, (), ("x" * 300,)) for name in "12"]
+    race = comparison.Comparison(serve(), peers, None, contenders_only=True)
+    first, second = race.run(asked, 3, lambda *_: None)
+    assert (set(first.peers), set(second.peers)) == ({"best", "near", "far"}, {"best", "near"})
+    assert [timed.count(("1", name)) for name in costs] == [3, 3, 3, 1]
+
+
+def test_accuracy_covers_every_position_of_every_window(serve, model, monkeypatch):
+    monkeypatch.setattr(accuracy, "WINDOW", 40)
+    ids, other = text(0, 70), tiny_model(intermediate_size=96)
+    engines = {
+        "same": partial(accuracy.kvboost_logits, serve(max_step_tokens=16)),
+        "other": lambda window: other(torch.tensor([window])).logits[0].detach(),
+    }
+    same, different = accuracy.accuracies(model, engines, ids, lambda *_: None)
+    assert (same.tokens, same.same_top_token, same.divergence < 1e-6) == (70, 1, True)
+    p, q = (
+        torch.cat([x(torch.tensor([w])).logits[0] for w in (ids[:40], ids[40:])]).log_softmax(-1)
+        for x in (model, other)
+    )
+    expected = torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True)
+    assert different.divergence == pytest.approx(expected.item(), 1e-3)
 
 
 def test_decoding_is_timed_from_the_first_token(monkeypatch):

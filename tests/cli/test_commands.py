@@ -51,6 +51,8 @@ def test_generate_takes_an_argument_a_file_or_standard_input(kvboost, folder, tm
         (["explain", "a"], "--prompts or --warm"),
         (["audit", __file__, "--model", "gpt2"], "line 1: not JSON"),
         (["bench", "--workload", "hot"], "--workload must be one of"),
+        (["bench", "--peer", "vllm"], "needs --vllm-python"),
+        (["bench", "--openvino-python", "/no/python"], "must be a Python interpreter"),
         (["bench", "--json", "quality", "f"], "after `quality`"),
         (["bench", "quality", __file__], "line 1: not JSON"),
     ],

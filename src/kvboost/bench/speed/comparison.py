@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from kvboost.api import KVBoost, client_of
-from kvboost.bench.speed.engines import EngineUnderTest, KVBoostEngine, Run
+from kvboost.bench.speed.engines import EngineUnderTest, KVBoostEngine, PeerError, Run
 from kvboost.bench.speed.roofline import Limits, roofline_ms
 from kvboost.bench.speed.workloads import Workload
 from kvboost.sampling.divergence import divergence
@@ -16,6 +16,9 @@ from kvboost.sampling.divergence import divergence
 DROP_FACTOR = 1.5
 # A setting that is this many times slower on a short prefill at the start skips all long prefills.
 SKIP_FACTOR = 3
+# With `contenders_only`, a peer that is this many times slower than the fastest keeps the time of
+# its first round, and skips the same prefills as a dropped setting.
+CONTENDER_FACTOR = 1.3
 LONG_PREFILL = 200  # tokens
 
 Report = Callable[[str, float], None]  # takes a progress text and the fraction done
@@ -43,8 +46,10 @@ class Outcome:
     kvboost: Timing
     floor: float | None  # the roofline time
     peers: dict[str, Timing]  # each at its fastest setting
-    speedup: float | None  # over the faster peer
-    divergence: float | None  # KL of the first token's distribution, against that peer
+    speedup: float | None  # over the fastest peer
+    divergence: (
+        float | None
+    )  # KL of the first token's distribution, against the fastest peer that gives logits
     speedup_over_no_cache: float | None
 
 
@@ -55,20 +60,27 @@ class Comparison:
     """
 
     def __init__(
-        self, engine: KVBoost, peers: Sequence[EngineUnderTest], limits: Limits | None
+        self,
+        engine: KVBoost,
+        peers: Sequence[EngineUnderTest],
+        limits: Limits | None,
+        failures: dict[str, str] | None = None,
+        contenders_only: bool = False,
     ) -> None:
-        self._engine, self._peers, self._limits = engine, peers, limits
+        """A setting that fails is left out from then on, and its error goes into `failures`."""
+        self._engine, self._peers, self._limits = engine, list(peers), limits
+        self._failures = {} if failures is None else failures
+        self._contenders_only = contenders_only
         self._kvboost = KVBoostEngine(engine)
         warm_up = Workload("", ("Warm up " * 20,), ("Warm up " * 24,), "decoding", 2)
         for tested in (self._kvboost, *peers):
-            _time(tested, warm_up)
+            self._try(tested, warm_up)
         short_prefill = Workload("", (), ("Warm up " * 48,))
-        times = {
-            tested: min(_time(tested, short_prefill)[1] for _ in range(2))
-            for tested in peers
-            if tested.supports(short_prefill)
-        }
-        self._too_slow = _slower(times, SKIP_FACTOR)
+        times: dict[EngineUnderTest, float] = {}
+        for tested in [peer for peer in peers if peer.supports(short_prefill)] * 2:
+            if timed := self._try(tested, short_prefill):
+                times[tested] = min(timed[1], times.get(tested, timed[1]))
+        self._too_slow = _slower({x: times[x] for x in self._peers if x in times}, SKIP_FACTOR)
         self._dropped: list[tuple[EngineUnderTest, int]] = []  # with the prefill's length
 
     def run(self, workloads: Sequence[Workload], rounds: int, report: Report) -> list[Outcome]:
@@ -78,20 +90,35 @@ class Comparison:
                 tested: [] for tested in self._engines_for(workload)
             }
             runs: dict[EngineUnderTest, Run] = {}
+            far_behind: set[EngineUnderTest] = set()
             for number in range(rounds):
-                for tested in times:
+                for tested in [each for each in times if each not in far_behind]:
                     status = f"{workload.name}, round {number + 1} of {rounds}: {tested.name}"
                     report(status, (done + number / rounds) / len(workloads))
-                    runs[tested], milliseconds = _time(tested, workload)
-                    times[tested].append(milliseconds)
+                    if timed := self._try(tested, workload):
+                        runs[tested] = timed[0]
+                        times[tested].append(timed[1])
+                    else:
+                        del times[tested]
                 if not number:
-                    self._drop_slow_settings(workload, times)
+                    far_behind = self._drop_slow_settings(workload, times)
             timings = {
                 tested: Timing(tested.name, median(t), min(t), max(t))
                 for tested, t in times.items()
             }
             outcomes.append(self._outcome(workload, timings, runs))
         return outcomes
+
+    def _try(self, tested: EngineUnderTest, workload: Workload) -> tuple[Run, float] | None:
+        """Time a workload, or return None if the engine fails now or has failed before."""
+        if tested is not self._kvboost and tested not in self._peers:
+            return None
+        try:
+            return _time(tested, workload)
+        except PeerError as error:
+            self._failures[tested.name] = str(error)
+            self._peers.remove(tested)
+            return None
 
     def _engines_for(self, workload: Workload) -> list[EngineUnderTest]:
         """Return the engines to time on `workload`, without those known to be too slow for it."""
@@ -114,12 +141,21 @@ class Comparison:
 
     def _drop_slow_settings(
         self, workload: Workload, times: dict[EngineUnderTest, list[float]]
-    ) -> None:
-        """Remove from `times` the settings that were too slow in the first round."""
-        first_round = {tested: rounds[0] for tested, rounds in times.items()}
-        for setting in _slower(first_round, DROP_FACTOR):
+    ) -> set[EngineUnderTest]:
+        """Remove from `times` the settings that were too slow in the first round.
+
+        Return those that keep their time, but run no more rounds.
+        """
+        first_round = {x: rounds[0] for x, rounds in times.items() if x is not self._kvboost}
+        slow = _slower(first_round, DROP_FACTOR)
+        for setting in slow:
             del times[setting]
-            self._dropped.append((setting, self._prefill_tokens(setting, workload)))
+        far_behind = set()
+        if self._contenders_only:
+            limit = CONTENDER_FACTOR * min(first_round.values(), default=0)
+            far_behind = {setting for setting, taken in first_round.items() if taken > limit}
+        self._dropped += [(x, self._prefill_tokens(x, workload)) for x in slow | far_behind]
+        return far_behind
 
     def _outcome(
         self,
@@ -130,7 +166,8 @@ class Comparison:
         ours, results = timings.pop(self._kvboost), self._kvboost.results
         ranked = sorted(timings, key=lambda tested: timings[tested].median)
         uncached = [tested for tested in ranked if not tested.caches]
-        runner, logits = client_of(self._engine).runner, runs[self._kvboost].logits
+        runner = client_of(self._engine).runner
+        logits = [x for tested in ranked if (x := runs[tested].logits) is not None]
         return Outcome(
             workload=workload.name,
             timed=workload.timed,
@@ -141,7 +178,7 @@ class Comparison:
             floor=roofline_ms(self._limits, runner, workload, results) if self._limits else None,
             peers={tested.family: timings[tested] for tested in reversed(ranked)},
             speedup=timings[ranked[0]].median / ours.median if ranked else None,
-            divergence=divergence(runs[ranked[0]].logits, logits) if ranked else None,
+            divergence=divergence(logits[0], results[0].first_token_logits) if logits else None,
             speedup_over_no_cache=timings[uncached[0]].median / ours.median if uncached else None,
         )
 

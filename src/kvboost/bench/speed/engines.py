@@ -8,7 +8,12 @@ from torch import Tensor
 
 from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed.workloads import Workload
+from kvboost.errors import KVBoostError
 from kvboost.results import GenerationResult
+
+
+class PeerError(KVBoostError):
+    """A peer engine failed. The benchmark reports that, and goes on without it."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class Run:
     """What an engine under test reports about one run of a workload."""
 
     first_token_at: float | None  # by `perf_counter`; None for a KVBoost batch
-    logits: Tensor  # of the first prompt's first token
+    logits: Tensor | None  # of the first prompt's first token; None for a worker
     reused: float
 
 

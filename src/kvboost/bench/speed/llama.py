@@ -13,7 +13,7 @@ import llama_cpp as llama
 import numpy as np
 import torch
 
-from kvboost.bench.speed.engines import EngineUnderTest, Run
+from kvboost.bench.speed.engines import PeerError, Run
 from kvboost.bench.speed.gguf_file import write_gguf
 from kvboost.bench.speed.workloads import Workload
 from kvboost.errors import ModelError
@@ -22,7 +22,7 @@ BATCH = 2048  # llama.cpp's default, which it cuts into passes of 512
 SEQUENCES = 8
 
 Row = tuple[int, int, int, bool]  # token, position, sequence, and whether it wants logits
-States = dict[tuple[str, bool], Any]  # saved KV, by text and by whether flash attention is on
+States = dict[tuple[tuple[int, ...], bool], Any]  # saved KV, by tokens and by flash attention
 
 
 class LlamaCpp:
@@ -56,19 +56,18 @@ class LlamaCpp:
         return True
 
     def prepare(self, workload: Workload) -> None:
-        self._cached, text = workload.best_prefix(self._tokenizer)
-        seen = self._tokenizer.encode(text) if self._cached else []
+        self._cached, seen = workload.tokens_to_cache(self._tokenizer)
         uncached = (len(ids) - self._cached + workload.new_tokens for ids in self._ids(workload))
         memory = self._empty_kv_cache(cells=len(seen) + sum(uncached))
         if not self._cached:
             return
-        if (state := self._states.get((text, self._flash))) is None:
+        if (state := self._states.get(key := (tuple(seen), self._flash))) is None:
             self._decode([(token, position, 0, False) for position, token in enumerate(seen)])
             state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
             llama.llama_state_seq_get_data(self._context, state, len(state), 0)
-            self._states[text, self._flash] = state
+            self._states[key] = state
         elif not llama.llama_state_seq_set_data(self._context, state, len(state), 0):
-            raise ModelError("llama.cpp failed to restore its saved KV state")
+            raise PeerError("llama.cpp failed to restore its saved KV state")
         llama.llama_memory_seq_rm(memory, 0, self._cached, -1)
         for sequence in range(1, len(workload.prompts)):
             llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
@@ -91,6 +90,12 @@ class LlamaCpp:
         self._tokenizer.decode([int(logits[0].argmax())])
         return Run(first_at, torch.from_numpy(first[0]), self._cached / len(prompts[0]))
 
+    def all_logits(self, ids: list[int]) -> torch.Tensor:
+        """Return the logits of every position: `[tokens, vocab]`."""
+        self._empty_kv_cache(cells=len(ids))
+        rows = [(token, position, 0, True) for position, token in enumerate(ids)]
+        return torch.from_numpy(np.stack(self._decode(rows)))
+
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self._context)
@@ -105,7 +110,7 @@ class LlamaCpp:
             self._settings.n_ctx = cells + 512
             self._context = llama.llama_init_from_model(self._model, self._settings)
             if not self._context:
-                raise ModelError(f"{self.name} failed to create a context for {cells:,} tokens")
+                raise PeerError(f"{self.name} failed to create a context for {cells:,} tokens")
             self._decode([(0, 0, 0, True)])  # a context's first forward pass allocates memory
         memory = llama.llama_get_memory(self._context)
         llama.llama_memory_clear(memory, True)
@@ -121,7 +126,7 @@ class LlamaCpp:
                 batch.token[n], batch.pos[n], batch.seq_id[n][0], batch.logits[n] = row
                 batch.n_seq_id[n] = 1
             if status := llama.llama_decode(self._context, batch):
-                raise ModelError(f"{self.name} failed to decode, with status {status}")
+                raise PeerError(f"{self.name} failed to decode, with status {status}")
             for n in (n for n, row in enumerate(part) if row[3]):
                 pointer = llama.llama_get_logits_ith(self._context, n)
                 logits.append(np.ctypeslib.as_array(pointer, (self._vocab_size,)).copy())
@@ -129,7 +134,7 @@ class LlamaCpp:
 
 
 @contextmanager
-def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[EngineUnderTest]]:
+def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[LlamaCpp]]:
     """Yield llama.cpp with flash attention on and off.
 
     `model` is a GGUF file's path, or a model that is converted to both float16 and bfloat16.
@@ -149,4 +154,4 @@ def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Engin
             for flash in (True, False):
                 peers.append(LlamaCpp(loaded, kind, flash, tokenizer, threads, states))
                 stack.callback(peers[-1].close)
-        yield [*peers]
+        yield peers

@@ -39,6 +39,19 @@ class Workload:
 
         return max(((shared(text), text) for text in self.seen), default=(0, ""))
 
+    def tokens_to_cache(self, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, list[int]]:
+        """Return the length of the best prefix hit, and what a peer must prefill to have it.
+
+        That is the whole `seen` text, unless most of it would be of no use.
+        """
+        shared, text = self.best_prefix(tokenizer)
+        seen = tokenizer.encode(text)
+        return shared, seen if 2 * shared > len(seen) else seen[:shared]
+
+    def longest(self, tokenizer: "PreTrainedTokenizerBase") -> int:
+        """Return the tokens of the longest sequence, with its output."""
+        return max(len(tokenizer.encode(x)) for x in self.seen + self.prompts) + self.new_tokens
+
 
 def workloads(
     tokenizer: "PreTrainedTokenizerBase", per_prompt: int, output_tokens: int = 64

@@ -1,5 +1,6 @@
 """`kvboost bench` without a subcommand: the speed benchmark against peer engines."""
 
+import shutil
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvboost import checks
-from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, Plan
+from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, WORKER_PEERS, Plan
 from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli.bench import speed_tables
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
@@ -27,7 +28,7 @@ def speed(
     context: typer.Context,
     model: Model = SMALL_MODEL,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Run a small version of every part, once.")
+        bool, typer.Option("--quick", help="Run a small version of the first five parts, once.")
     ] = False,
     part: Annotated[
         Names,
@@ -40,9 +41,39 @@ def speed(
         Names,
         typer.Option(
             help=f"Peer engine to compare with: {', '.join(PEERS)} or none. Repeatable. Default: "
-            "both."
+            "llama.cpp, transformers, and those whose interpreter is given."
         ),
     ] = None,
+    openvino_python: Annotated[
+        Path | None,
+        typer.Option(help="Race OpenVINO GenAI under this Python, which has optimum-intel too."),
+    ] = None,
+    vllm_python: Annotated[
+        Path | None, typer.Option(help="Race vLLM under this Python, which has its CPU build.")
+    ] = None,
+    vllm_eager: Annotated[
+        bool, typer.Option("--vllm-eager", help="Run vLLM without compiling, which takes minutes.")
+    ] = False,
+    export_dir: Annotated[
+        Path | None,
+        typer.Option(
+            help="Folder that keeps OpenVINO's exports. Default: ~/.cache/kvboost/exports."
+        ),
+    ] = None,
+    source_model: Annotated[
+        str | None,
+        typer.Option(
+            help="The 16-bit checkpoint that a quantized --model was made from. The `accuracy` "
+            "part compares with it, and OpenVINO runs it in its nearest format to a GGUF file's."
+        ),
+    ] = None,
+    contenders_only: Annotated[
+        bool,
+        typer.Option(
+            "--contenders-only",
+            help="Save time: give a peer that is far behind the fastest one only one round.",
+        ),
+    ] = False,
     workload: Annotated[
         Names, typer.Option(help=f"Workload to run: {', '.join(NAMES)}. Repeatable. Default: all.")
     ] = None,
@@ -69,26 +100,33 @@ def speed(
 ) -> None:
     """Benchmark speed, quality and memory.
 
-    Without a subcommand, this compares KVBoost's speed with llama.cpp and transformers, each at its
-    fastest settings. Run it on an otherwise idle machine.
+    Without a subcommand, this compares KVBoost's speed with peer engines, each at its fastest
+    settings. Run it on an otherwise idle machine.
     """
     if context.invoked_subcommand:
         sources = (context.get_parameter_source(name) for name in context.params)
         if any(source and source.name == "COMMANDLINE" for source in sources):
             raise OptionError(f"put the flags after `{context.invoked_subcommand}`")
         return
+    named = _select("--peer", peer, (*PEERS, "none"))
+    interpreters = _interpreters({"openvino": openvino_python, "vllm": vllm_python}, named)
+    peers = {*(named or Plan.peers), *interpreters}
     overrides: dict[str, Any] = {
         "parts": _select("--part", part, PARTS),
-        "peers": _select("--peer", peer, (*PEERS, "none")),
         "workloads": _select("--workload", workload, NAMES),
         "rounds": rounds,
         "passages": passages,
         "lengths": tuple(length or ()),
         "models": tuple(sweep_model or ()),
+        "interpreters": interpreters,
+        "exports": export_dir and export_dir.absolute(),
+        "source_model": source_model,
+        "contenders_only": contenders_only,
     }
     plan = replace(
         QUICK if quick else Plan(), **{k: value for k, value in overrides.items() if value}
     )
+    plan = replace(plan, peers=tuple(x for x in PEERS if x in peers), vllm_compiles=not vllm_eager)
     reject_persistent_tiers(options)
     if plot:
         check_plot(plot)
@@ -97,19 +135,29 @@ def speed(
 
     with load_engine(model, options) as engine:
         from kvboost.bench.machine import machine
-        from kvboost.bench.speed.peers import why_no_llama
+        from kvboost.bench.speed.peers import why_left_out
         from kvboost.bench.speed.run import Benchmark
+        from kvboost.model import gguf_path
 
-        if "llama.cpp" in plan.peers and (reason := why_no_llama(model, engine)):
-            if peer:
-                raise OptionError(f"llama.cpp cannot be compared: {reason}")
-            err.print(f"llama.cpp is left out, as {reason}")
+        if "accuracy" in plan.parts and not source_model and gguf_path(model, engine.options):
+            raise OptionError(
+                "--part accuracy needs the file's 16-bit checkpoint: give --source-model"
+            )
+        reasons = {name: why_left_out(name, model, engine, plan) for name in plan.peers}
+        for name, reason in reasons.items():
+            if reason and name in ("llama.cpp", *WORKER_PEERS) and name in (*named, *interpreters):
+                raise OptionError(f"{name} cannot be compared: {reason}")
+            if reason:
+                err.print(f"{name} is left out, as {reason}")
         with progress_bar() as report:
             benchmark = Benchmark(engine, model, options, plan, report)
             parts = dict(benchmark.parts())
         setting = {"model": model, **machine(engine), "rounds": plan.rounds}
-        if "llama.cpp" in plan.peers and not reason:
+        if "llama.cpp" in plan.peers and not reasons["llama.cpp"]:
             setting["llama-cpp-python"] = version("llama-cpp-python")
+        setting |= benchmark.notes.versions
+        if benchmark.notes.failures:
+            parts["failures"] = benchmark.notes.failures
         if benchmark.limits:
             setting |= {name: round(value, 1) for name, value in asdict(benchmark.limits).items()}
     if as_json:
@@ -120,6 +168,19 @@ def speed(
         from kvboost.bench.speed.plot import plot as draw
 
         draw(parts["race"], f"{model}, {setting['threads']} threads, {setting['kernels']}", plot)
+
+
+def _interpreters(given: dict[str, Path | None], peers: tuple[str, ...]) -> dict[str, Path]:
+    """Validate the interpreters of the worker peers, and return those that were given."""
+    found = {}
+    for name, python in given.items():
+        if python is None and name in peers:
+            raise OptionError(f"--peer {name} needs --{name}-python, a Python that has it")
+        if python is not None:
+            if not (program := shutil.which(python)):
+                raise OptionError(f"--{name}-python must be a Python interpreter, not {python}")
+            found[name] = Path(program).absolute()  # following a link would leave its environment
+    return found
 
 
 def _select(flag: str, values: Names, names: tuple[str, ...]) -> tuple[str, ...]:

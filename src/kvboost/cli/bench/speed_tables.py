@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kvboost.bench.speed.plan import PEERS
 from kvboost.cli.terminal import duration, format_setting, out, print_table, printable
 
 if TYPE_CHECKING:
@@ -27,15 +26,30 @@ def show(setting: dict[str, Any], parts: dict[str, Any]) -> None:
         _comparison(model, outcomes)
     if "overheads" in parts:
         _overheads(parts["overheads"])
+    if "accuracy" in parts:
+        rows = [
+            [x.engine, f"{x.tokens:,}", f"{x.divergence:.4f}", f"{x.same_top_token:.1%}"]
+            for x in parts["accuracy"]
+        ]
+        print_table("Against the 16-bit model", ["engine", "tokens", "KL", "same top token"], rows)
+    if "startup" in parts:
+        rows = [
+            [x.command, f"{x.seconds:.2f} s", f"{x.over_imports:.2f}x", f"{x.peak_megabytes:,.0f}"]
+            for x in parts["startup"]
+        ]
+        print_table("Process start to one token", ["", "time", "vs imports", "peak MB"], rows)
+    for name, error in parts.get("failures", {}).items():
+        out.print(printable(f"{name} failed: {error}"))
 
 
 def _comparison(title: str, outcomes: Sequence["Outcome"]) -> None:
-    rows = [_comparison_row(each) for each in outcomes]
+    peers = sorted({name for each in outcomes for name in each.peers}, key=str.lower)
+    rows = [_comparison_row(each, peers) for each in outcomes]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     print_table(title, columns, [[row[name] for name in columns] for row in rows])
 
 
-def _comparison_row(outcome: "Outcome") -> dict[str, str]:
+def _comparison_row(outcome: "Outcome", peers: list[str]) -> dict[str, str]:
     def figure(milliseconds: float) -> str:
         is_rate = outcome.timed != "first token"
         return f"{1000 / milliseconds:.1f}/s" if is_rate else duration(milliseconds)
@@ -55,7 +69,7 @@ def _comparison_row(outcome: "Outcome") -> dict[str, str]:
         "KL": "" if outcome.divergence is None else f"{outcome.divergence:.3f}",
         "roofline": figure(outcome.floor) if outcome.floor else "",
         "KVBoost": with_spread(outcome.kvboost),
-        **{name: with_spread(outcome.peers.get(name)) for name in PEERS},
+        **{name: with_spread(outcome.peers.get(name)) for name in peers},
         "speed-up": f"{outcome.speedup:.2f}x" if outcome.speedup else "",
         "vs no cache": f"{uncached:.1f}x" if uncached else "",
     }
