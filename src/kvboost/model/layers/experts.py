@@ -38,7 +38,8 @@ class ExpertMatrices(nn.ModuleList):
 
 def follows_interface(module: Any) -> bool:
     """Return whether a module holds experts as the experts interface of `transformers` has them."""
-    return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", True)
+    has_norm = getattr(module, "has_post_expert_norm", False)  # older versions have no such norm
+    return hasattr(module, "is_transposed") and not has_norm
 
 
 def projection_names(module: Any) -> tuple[str, str]:
