@@ -1,5 +1,6 @@
 """Small vocabularies of each kind, with llama.cpp as the oracle."""
 
+import json
 import random
 from functools import cache
 
@@ -8,11 +9,12 @@ import pytest
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvboost import ModelError
+from kvboost import KVBoost, ModelError
 from kvboost.model.loaders.gguf_header import read_header
 from kvboost.model.loaders.gguf_patterns import PATTERNS
 from kvboost.model.loaders.gguf_tokenizer import BAR, SPACE, end_tokens, tokenizer_of
 from tests.gguf_files import finish, open_in_llama_cpp
+from tests.models import tiny_model
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 DEEPSEEK = [f"<{BAR}User{BAR}>", f"<{BAR}end{SPACE}of{SPACE}sentence{BAR}>"]
@@ -82,7 +84,8 @@ def write_byte_level(path, pre, added, **settings):
 
 @pytest.mark.parametrize("pre", PATTERNS)
 def test_text_is_split_as_llama_cpp_splits_it(tmp_path, pre):
-    check_ids(write_byte_level(tmp_path / "a.gguf", pre, {}), samples(ATOMS))
+    long = "".join(samples(ATOMS))  # in one piece, as llama.cpp compiles its patterns for each
+    check_ids(write_byte_level(tmp_path / "a.gguf", pre, {}), ["the", "the  \t", long])
 
 
 def test_added_tokens_are_matched_whole_and_no_others(tmp_path):
@@ -134,6 +137,20 @@ def test_sentencepiece_gives_llama_cpps_ids(tmp_path, settings):
     ours = check_ids(path, samples(atoms))
     for sample in ("the tide", "  hid the\né tide "):
         assert ours.decode(ours.encode(sample), skip_special_tokens=True) == sample
+
+
+def test_an_engine_escapes_control_tokens_and_follows_a_grammar_with_sentencepiece(tmp_path):
+    tokens, scores = sentencepiece()
+    tokens |= dict.fromkeys(["<", "s", ">", "<s"], NORMAL)  # from which merges could make "<s>"
+    path = write_vocabulary(tmp_path / "a.gguf", "llama", tokens, scores=scores + [-1.0] * 4)
+    template = {"tokenizer.chat_template": "<|user|>{{ messages[0].content }}"}
+    ours = tokenizer_of(read_header(path).metadata | template, "a")
+    engine = KVBoost(tiny_model(vocab_size=len(ours), bos_token_id=1, eos_token_id=2), ours)
+    result = engine.generate(
+        [{"role": "user", "content": "<s>"}], 30, json_schema={"const": "é the"}
+    )
+    assert result.prompt_tokens == len(["<|user|>", SPACE, "<s", ">"])
+    assert json.loads(result.output_text) == "é the"
 
 
 def test_gemma_4_gives_llama_cpps_ids(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
@@ -15,6 +16,7 @@ from kvboost.model.loaders.gguf_patterns import ADDS_BOS, IGNORES_MERGES, PATTER
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # as the file calls them
+BASE = 0x9E3779B97F4A7C15  # of a polynomial hash; it is odd, so it has an inverse
 SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 # Converters often mislabel these, so llama.cpp knows them by their text. They end a reply.
@@ -183,12 +185,41 @@ def _merges_by_score(
     two if scores are equal, as they are for runs of spaces. A piece that grows from the left is the
     longest one, so among equals the longer token and the longer left half come first.
     """
-    tokens = sorted((x for x in vocabulary if x not in special), key=len, reverse=True)
-    if scores:
-        tokens.sort(key=lambda token: -scores[vocabulary[token]])
-    return [
-        (left, right)
-        for token in tokens
-        for at in range(len(token) - 1, 0, -1)
-        if (left := token[:at]) in vocabulary and (right := token[at:]) in vocabulary
-    ]
+    tokens, ids = np.array([*vocabulary], object), np.array([*vocabulary.values()])
+    whole, left, right, cut = _cuts([*vocabulary])
+    rank = -np.array(scores)[ids] if scores else np.zeros(len(ids))
+    lengths = np.fromiter(map(len, vocabulary), int)
+    order = np.lexsort((-cut, -lengths[whole], rank[whole]))
+    order = order[~np.isin(ids[whole[order]], [vocabulary[x] for x in special])]
+    return list(zip(tokens[left[order]], tokens[right[order]], strict=True))
+
+
+def _cuts(tokens: list[str]) -> tuple[Any, ...]:
+    """Return each way to cut a token into two: the indices of all three, and the left one's length.
+
+    Gemma's tokens have over a million places to cut, so the halves are looked up all at once, by a
+    64-bit polynomial hash that running sums give for any range of characters.
+    """
+    lengths = np.fromiter(map(len, tokens), int)
+    ends = lengths.cumsum()
+    starts = ends - lengths
+    characters = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32) + np.uint64(1)
+    powers, inverses = (
+        np.full(len(characters), x, np.uint64).cumprod() for x in (BASE, pow(BASE, -1, 1 << 64))
+    )
+    sums = np.concatenate([np.zeros(1, np.uint64), (characters * powers).cumsum()])
+    hashes = (sums[ends] - sums[starts]) * inverses[starts]
+    by_hash = hashes.argsort()
+    known = hashes[by_hash]
+
+    def find(start: Any, end: Any) -> tuple[Any, Any]:
+        """Return which of these ranges are tokens, and the indices of those."""
+        wanted = (sums[end] - sums[start]) * inverses[start]
+        at = known.searchsorted(wanted) % len(known)
+        return (found := known[at] == wanted), by_hash[at[found]]
+
+    whole, at = np.arange(len(tokens)).repeat(lengths), np.arange(len(characters))
+    found, left = find(starts[whole], at)  # an empty range is no token
+    whole, at = whole[found], at[found]
+    found, right = find(at, ends[whole])
+    return whole[found], left[found], right, lengths[left[found]]
