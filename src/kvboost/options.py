@@ -77,6 +77,8 @@ def _device(value: Any) -> str:
 
 
 def _dtype(value: Any) -> Any:
+    if value == "auto":
+        return None
     return checks.one_of(["float32", "bfloat16", "float16"])(str(value).removeprefix("torch."))
 
 
@@ -95,6 +97,10 @@ def _folder(value: Any) -> str:
     if isinstance(path, str) and path and "\0" not in path:
         return path
     raise Must("the path of a folder")
+
+
+def _subfolder(value: Any) -> str | None:
+    return None if value == "" else _folder(value)
 
 
 def _model(value: Any) -> str:
@@ -309,6 +315,31 @@ class Options(ValidatedOptions):
     )
     trust_remote_code: bool = option(
         False, bool, checks.flag, "Allow code from the model's repository to run."
+    )
+    cache_dir: str | None = option(
+        None,
+        str,
+        _folder,
+        "Folder for models downloaded from the Hub; not for KV, which goes to --disk-cache-dir. "
+        "Default: the Hugging Face cache.",
+    )
+    local_files_only: bool = option(
+        False, bool, checks.flag, "Use only files that are already downloaded."
+    )
+    force_download: bool = option(
+        False, bool, checks.flag, "Download the model's files again, even if they are cached."
+    )
+    subfolder: str | None = option(
+        None, str, _subfolder, "Subfolder of the repository or folder that holds the model."
+    )
+    variant: str | None = option(
+        None, str, checks.text, "Variant of the weight files: fp16 for model.fp16.safetensors."
+    )
+    use_safetensors: bool | None = option(
+        None,
+        bool,
+        checks.flag,
+        "Load only safetensors weights. Default: those if there are any, otherwise .bin files.",
     )
     gguf_file: str | None = option(
         None,

@@ -72,5 +72,5 @@ def test_a_layer_without_its_zeros_is_refused(tmp_path, tokenizer):
     tensors = {k: x.clone() for k, x in load_file(tmp_path / "model.safetensors").items()}
     del tensors["model.layers.1.mlp.up_proj.qzeros"]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj is not in AWQ's GEMM layout"):
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj of .* has no qzeros"):
         KVBoost.from_pretrained(tmp_path)

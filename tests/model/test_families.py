@@ -268,7 +268,7 @@ def test_a_strict_engine_leaves_a_refused_model_intact(tokenizer):
     assert torch.equal(stock(model, text(0, 20)), before)
 
 
-def test_gpt_oss_is_dequantized_from_mxfp4(tmp_path, tokenizer):
+def test_gpt_oss_is_read_from_mxfp4(tmp_path, tokenizer):
     model, values = small_model("gpt_oss").bfloat16(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     tensors, generator = dict(model.state_dict()), torch.Generator().manual_seed(0)
     for name in [x for x in tensors if x.endswith(("gate_up_proj", "down_proj"))]:

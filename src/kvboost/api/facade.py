@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from kvboost import checks
 from kvboost.api.audit import audit, run_untracked
 from kvboost.api.explain import explain
+from kvboost.api.loader_arguments import as_options
 from kvboost.api.streams import AsyncStream, Stream
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.factory import check_tiers
@@ -24,6 +25,8 @@ from kvboost.engine.factory import build_client
 from kvboost.errors import OptionError, PromptError
 from kvboost.kernels.devices import best_device
 from kvboost.model import (
+    LOADING,
+    add_end_tokens,
     load_adapter,
     load_recorded,
     load_tokenizer,
@@ -61,7 +64,8 @@ class KVBoost:
         """
         self.options = Options.resolve(options)
         consume = checks.checked("consume", consume, checks.flag)
-        self._client = build_client(model, tokenizer, self.options, consume)
+        with LOADING:
+            self._client = build_client(model, tokenizer, self.options, consume)
         runner = self._client.runner
         self.tokenizer, self._model_name = tokenizer, model.name_or_path
         self.device, self.kernels = runner.device, runner.kernels.name
@@ -71,13 +75,18 @@ class KVBoost:
     def from_pretrained(
         cls, model_name: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any
     ) -> Self:
-        """Serve a model from the hub or from a folder, on the best device present."""
+        """Serve a model from the hub or from a folder, on the best device present.
+
+        It also takes the usual arguments of `transformers`, such as `torch_dtype` and `device_map`.
+        """
+        options = as_options(options)
         resolved = Options.resolve(options)
         device = best_device(resolved.device)
         check_tiers(resolved)
         if resolved.tensor_parallel > 1:
             tokenizer = load_tokenizer(model_name, resolved)
             model: Any = ShardedRunner(model_name, device, resolved)
+            add_end_tokens(model.generation_config, tokenizer, model.vocab_size)
         else:
             model, tokenizer = load_recorded(model_name, resolved)
         return cls(model, tokenizer, consume=True, **(options | {"device": device}))

@@ -19,6 +19,8 @@ INHERITED_OPTIONS = (
     "device",
     "dtype",
     "token",
+    "cache_dir",
+    "local_files_only",
     "trust_remote_code",
     "chunk_size",
     "max_step_tokens",

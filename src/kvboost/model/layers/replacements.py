@@ -32,9 +32,11 @@ class Linear:
     name: str
     kernels: ReferenceKernels
     matrix: Matrix
+    input_order: Tensor | None = None  # the input that each column of the matrix multiplies
 
     def __call__(self, x: Tensor) -> Tensor:
-        return apply_adapters(self.name, x, self.kernels.linear(x, self.matrix))
+        ordered = x if self.input_order is None else x.index_select(-1, self.input_order)
+        return apply_adapters(self.name, x, self.kernels.linear(ordered, self.matrix))
 
 
 class KernelEmbedding(nn.Embedding):
@@ -80,10 +82,10 @@ class Experts:
         weights = getattr(module, name)
 
         def pack(source: WeightSource) -> Linear:
-            matrix = packer.pack(source)
+            order, matrix = _input_order(source, packer), packer.pack(source)
             if isinstance(weights, ExpertMatrices):
                 packer.release(source.stored, matrix)
-            return Linear("", packer.kernels, matrix)
+            return Linear("", packer.kernels, matrix, order)
 
         experts = [[pack(source) for source in parts] for parts in cls.sources(module, name)]
         if isinstance(weights, Tensor):
@@ -138,14 +140,15 @@ class _Replacer:
         kernels, state = self._packer.kernels, vars(patched)
         module_type: Any = type(module)
         if name in self._sources:
-            matrix = self._matrix(self._sources.pop(name))
+            order = _input_order(source := self._sources.pop(name), self._packer)
+            matrix = self._matrix(source)
             if isinstance(module, nn.Embedding):
                 patched.__class__ = _with_kernel_embedding(module_type)
                 state["look_up"] = partial(kernels.embed, matrix=matrix)
             elif is_embedding(module):
                 state["forward"] = partial(_embed, kernels, matrix, module.factor)
             else:
-                state["forward"] = Linear(name, kernels, matrix)
+                state["forward"] = Linear(name, kernels, matrix, order)
                 self.shapes[name] = matrix.outputs, matrix.inputs
             self._empty_weights(patched, "weight", *patched._parameters)
         elif follows_interface(module):
@@ -195,6 +198,12 @@ def linears_of(module: nn.Module) -> Iterator[Linear]:
             yield forward
         elif isinstance(forward, Experts):
             yield from (x for experts in forward.projections for parts in experts for x in parts)
+
+
+def _input_order(source: WeightSource, packer: Packer) -> Tensor | None:
+    """Return a copy of a matrix's input order, since the original is freed with its weights."""
+    order = source.input_order
+    return None if order is None else order.detach().to(packer.device, copy=True)
 
 
 def _embed(kernels: ReferenceKernels, matrix: Matrix, factor: float, tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -24,7 +25,7 @@ class QuantizedModule(nn.Module, ABC):
 
     bias: Tensor | None
 
-    def __init__(self, shape: tuple[int, int], **stored: Tensor) -> None:
+    def __init__(self, shape: tuple[int, int], **stored: Tensor | None) -> None:
         super().__init__()
         self.shape, self.num_embeddings = shape, shape[0]
         self.is_embedding, self.factor = False, 1.0
@@ -42,16 +43,25 @@ class QuantizedModule(nn.Module, ABC):
         replacement.factor = float(getattr(module, "scalar_embed_scale", 1))
         return replacement
 
-    @property
+    @cached_property
     def quant_format(self) -> QuantFormat:
         return self.quantized(slice(0, 1)).quant_format
+
+    @property
+    def input_order(self) -> Tensor | None:
+        """The input that each column of `quantized` multiplies, if they are not in order."""
+        return None
 
     @abstractmethod
     def quantized(self, outputs: slice) -> Quantized:
         """Return these rows of the weight matrix."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def dequantize(self) -> Tensor:  # [outputs, inputs], float32
         weight = self.quantized(slice(0, self.shape[0])).dequantize()
+        return weight if self.input_order is None else weight[:, self.input_order.argsort()]
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.dequantize()
         if self.is_embedding:
             return weight[x] * self.factor
         return functional.linear(x, weight.to(x.dtype)) + (0 if self.bias is None else self.bias)
@@ -66,6 +76,7 @@ class WeightSource:
     kind: torch.dtype | QuantFormat
     bias: Tensor | None
     stored: tuple[Tensor, ...]  # the parameters that hold it
+    input_order: Tensor | None = None  # as in `QuantizedModule`
 
 
 def source_of(module: Any) -> WeightSource | None:
@@ -73,7 +84,12 @@ def source_of(module: Any) -> WeightSource | None:
     if isinstance(module, QuantizedModule):
         stored = tuple(x for name, x in module.named_parameters() if name != "bias")
         return WeightSource(
-            module.shape, module.quantized, module.quant_format, module.bias, stored
+            module.shape,
+            module.quantized,
+            module.quant_format,
+            module.bias,
+            stored,
+            module.input_order,
         )
     if not (type(module) is Conv1D or _is_linear(module) or isinstance(module, nn.Embedding)):
         return None

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from kvboost.errors import ModelError
 from kvboost.model.layers.experts import ExpertMatrices, follows_interface
-from kvboost.model.layers.weights import QuantizedModule
+from kvboost.model.layers.weights import QuantizedModule, source_of
 
 Weight = Tensor | QuantizedModule | ExpertMatrices
 WeightReader = Callable[[str], Weight | None]  # takes the name of a parameter or a stored buffer
@@ -23,10 +23,11 @@ def assemble(config: Any, read: WeightReader, source: str) -> Any:
     return fill(empty_model(config), read, source)
 
 
-def empty_model(config: Any, **code_options: Any) -> Any:
+def empty_model(config: Any, model_class: Any = None) -> Any:
     """Return a model whose weights are placeholders. They are never touched, so take no RAM."""
+    build = model_class._from_config if model_class else AutoModelForCausalLM.from_config
     with no_init_weights():
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **code_options).eval()
+        return build(config, dtype=torch.bfloat16).eval()
 
 
 def fill(model: Any, read: WeightReader, source: str) -> Any:
@@ -44,7 +45,9 @@ def fill(model: Any, read: WeightReader, source: str) -> Any:
             raise missing_weight(source, name)
         if (shape := _shape_in(module, value)) != shapes[name]:
             raise wrong_shape(source, name, shape, shapes[name], model.config)
-        if isinstance(value, QuantizedModule):
+        if isinstance(value, QuantizedModule) and not _can_replace(module, value):
+            setattr(module, key, nn.Parameter(value.dequantize(), False))
+        elif isinstance(value, QuantizedModule):
             model.set_submodule(path, value.in_place_of(module))
         elif isinstance(value, ExpertMatrices):
             if not follows_interface(module):
@@ -85,6 +88,14 @@ def wrong_shape(source: str, name: str, found: Any, expected: Any, config: Any) 
 
 def _as_parameter(value: Weight | None) -> Weight | None:
     return nn.Parameter(value, False) if isinstance(value, Tensor) else value
+
+
+def _can_replace(module: Any, value: QuantizedModule) -> bool:
+    """Return whether a module only applies its matrix. An MoE router, for one, does more."""
+    if isinstance(module, nn.Embedding):
+        is_plain = type(module) is nn.Embedding or hasattr(module, "scalar_embed_scale")
+        return is_plain and value.input_order is None
+    return source_of(module) is not None
 
 
 def _shape_in(module: Any, value: Weight) -> tuple[int, ...]:

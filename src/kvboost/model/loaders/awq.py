@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvboost.errors import ModelError
 from kvboost.kernels import Quantized
@@ -25,6 +25,25 @@ class AwqLinear(QuantizedModule):
         return Quantized.from_integers(quants, 4, self.scales[:, outputs].T, zeros)
 
 
+class ScaledActivation(nn.Module):
+    """An activation whose output AWQ divides by the scales that it folded into the next layer."""
+
+    def __init__(self, activation: nn.Module, channels: int) -> None:
+        super().__init__()
+        self.act, self.scales = activation, nn.Parameter(torch.empty(channels), False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(x) / self.scales.to(x.dtype)  # type: ignore[no-any-return]
+
+
+def scale_activations(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Make room in an empty model for the activation scales that a checkpoint has."""
+    for path, module in list(model.named_modules()):
+        scales = weights.get(f"{path}.scales")
+        if isinstance(scales, Tensor) and scales.ndim == 1 and not module.state_dict():
+            model.set_submodule(path, ScaledActivation(module, len(scales)))
+
+
 def check_settings(settings: Mapping[str, Any]) -> None:
     """Raise `ModelError` unless the `quantization_config` is 4-bit GEMM with zero points."""
     layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
@@ -36,15 +55,10 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         )
 
 
-def weight_of(name: str, tensors: Mapping[str, Tensor]) -> Tensor | AwqLinear | None:
-    """Return the parameter `name` from the checkpoint, quantized if it is stored so, or None."""
-    layer = name.removesuffix(".weight")
-    if f"{layer}.qweight" not in tensors:
-        return tensors.get(name)
-    parts = {
-        key: tensors.get(f"{layer}.{key}", torch.empty(0)) for key in AwqLinear.__annotations__
-    }
-    weight, zeros, scales = parts.values()
+def read_layer(parts: dict[str, Tensor], settings: Mapping[str, Any]) -> AwqLinear | None:
+    if "qweight" not in parts:
+        return None
+    weight, zeros, scales = (parts.pop(key) for key in ("qweight", "qzeros", "scales"))
     if not (
         weight.ndim == zeros.ndim == scales.ndim == 2
         and weight.dtype == zeros.dtype == torch.int32
@@ -52,8 +66,8 @@ def weight_of(name: str, tensors: Mapping[str, Tensor]) -> Tensor | AwqLinear | 
         and len(zeros)
         and len(weight) % (32 * len(zeros)) == 0
     ):
-        raise ModelError(f"{layer} is not in AWQ's GEMM layout, with groups of a multiple of 32")
-    return AwqLinear((scales.shape[1], len(weight)), **parts)
+        raise ValueError("it is not in AWQ's GEMM layout, with groups of a multiple of 32")
+    return AwqLinear((scales.shape[1], len(weight)), qweight=weight, qzeros=zeros, scales=scales)
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from huggingface_hub import HfApi, constants, is_offline_mode
 from transformers.utils.hub import cached_file
 
 from kvboost.errors import ModelError, explained
+from kvboost.model.loaders.checkpoint import hub_options
 from kvboost.model.loaders.gguf_header import PART, part_names
 from kvboost.options import Options
 
@@ -33,7 +34,8 @@ def gguf_path(name: str | os.PathLike[str], options: Options) -> Path | None:
         place, tag = tagged.groups()
         if options.gguf_file:
             raise ModelError(f"give either the type in {name} or gguf_file, not both")
-        return _fetch(place, _file_of_type(place, tag, options), options)
+        file = _file_of_type(place, tag, options)  # with its subfolder
+        return _fetch(place, file, replace(options, subfolder=None))
     if options.gguf_file:
         return _fetch(name, options.gguf_file, options)
     if not exists and name.lower().endswith(".gguf"):
@@ -63,17 +65,18 @@ def suggesting_gguf(name: str | os.PathLike[str], options: Options) -> Iterator[
 
 def _fetch(place: str, file: str, options: Options) -> Path:
     """Return the local path of a file, with the other parts of its model beside it."""
-    if Path(place).is_dir() and Path(place, file).is_file():
-        return Path(place, file)
+    if Path(place).is_dir() and (path := Path(place, options.subfolder or "", file)).is_file():
+        return path
     paths = []
     for part in part_names(file):
         with explained(f"{place} does not give {part}"):
-            paths.append(Path(str(cached_file(place, part, **_hub_options(options)))))
+            paths.append(Path(str(cached_file(place, part, **hub_options(options)))))
     return paths[0]
 
 
 def _file_of_type(place: str, tag: str, options: Options) -> str:
     files, is_whole = _files_of(place, options)
+    files = [x for x in files if PurePosixPath(x).is_relative_to(options.subfolder or "")]
     where = "" if is_whole else " in the cache, and the hub is offline or did not answer"
     if not (models := _models_in(files)):
         raise ModelError(f"{place} has no GGUF model{where}")
@@ -118,10 +121,12 @@ def _files_of(place: str, options: Options) -> tuple[list[str], bool]:
     """List a folder or a repository, and say whether that is all of it or only what is cached."""
     if os.path.isdir(place):  # noqa: PTH112, as `Path.is_dir` raises on a long name
         return _files_under(Path(place)), True
-    hub = _hub_options(options)
+    hub = hub_options(options)
     with explained(f"{place} is neither a folder nor a repository that the hub gives"):
-        cached = _cached_files(place, hub["revision"], Path(constants.HF_HUB_CACHE))
-        if is_offline_mode():
+        cached = _cached_files(
+            place, hub["revision"], Path(options.cache_dir or constants.HF_HUB_CACHE)
+        )
+        if options.local_files_only or is_offline_mode():
             if not cached:
                 raise OSError("the hub is offline, and the cache has nothing of it")
             return cached, False
@@ -147,7 +152,3 @@ def _files_under(folder: Path) -> list[str]:
     """List a folder down to the subfolders of its subfolders, since it may be anything."""
     paths = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern))
     return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]  # noqa: PTH113
-
-
-def _hub_options(options: Options) -> dict[str, Any]:
-    return {"revision": options.revision or "main", "token": options.token}

@@ -19,7 +19,6 @@ NAMES = {
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
     "self_attn.o_proj": "attention.wo",
-    "self_attn.[qkv]_proj": "attention.wqkv",
     "mlp.gate_proj": "feed_forward.w1",
     "mlp.down_proj": "feed_forward.w2",
     "mlp.up_proj": "feed_forward.w3",
@@ -31,16 +30,20 @@ def as_llama(settings: Mapping[str, Any]) -> LlamaConfig:
     return LlamaConfig(**shared, attention_bias=settings.get("bias", True))
 
 
-def weight_of(name: str, config: Any, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """Return the weight that a Llama calls `name`, or None if the checkpoint lacks it.
+def renamed(config: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the weights as a Llama has them.
 
     In the fused matrix, each KV head has its query rows, then its key rows, then its value rows.
     """
-    stored_name = name
-    for pattern, replacement in NAMES.items():
-        stored_name = re.sub(pattern, replacement, stored_name)
-    if (x := tensors.get(stored_name)) is None or not (part := re.search(r"([qkv])_proj", name)):
-        return x
-    heads = torch.unflatten(x, 0, (config.num_key_value_heads, -1, config.head_dim))
-    rows = {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}[part[1]]
-    return heads[:, rows].flatten(0, 2)
+    weights = {}
+    for name, x in tensors.items():
+        for ours, theirs in NAMES.items():
+            name = re.sub(rf"\b{theirs}\b", ours, name)
+        if "attention.wqkv" not in name:
+            weights[name] = x
+            continue
+        heads = torch.unflatten(x, 0, (config.num_key_value_heads, -1, config.head_dim))
+        for part, rows in {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}.items():
+            key = name.replace("attention.wqkv", f"self_attn.{part}_proj")
+            weights[key] = heads[:, rows].flatten(0, 2)
+    return weights

@@ -13,8 +13,9 @@ from weakref import WeakKeyDictionary
 
 from transformers.utils import hub
 
+from kvboost.model.loaders.checkpoint import Name, hub_options
 from kvboost.model.loaders.gguf_paths import gguf_path
-from kvboost.model.loaders.pretrained import Name, load_pretrained
+from kvboost.model.loaders.pretrained import load_pretrained
 from kvboost.options import Options
 
 # A file system's clock may be this coarse, so a younger file could change and keep its times.
@@ -57,9 +58,10 @@ def load_recorded(name: Name, options: Options) -> tuple[Any, Any]:
     before = Source.of(file or _folder_of(name, options))
     model, tokenizer = load_pretrained(name, options)
     path = file or _folder_of(name, options)
-    if before and before.stamps and path and before.path == path.absolute():
+    chooses_files = options.variant or options.use_safetensors is False  # which no stamp shows
+    if before and before.stamps and path and before.path == path.absolute() and not chooses_files:
         _sources[model] = before
-    elif after := Source.of(path):  # it has only now been downloaded
+    elif after := Source.of(path):  # it may only now have been downloaded
         _sources[model] = replace(after, is_reliable=False)
     return model, tokenizer
 
@@ -79,15 +81,15 @@ def _with_resolved_revision(name: Name, options: Options) -> Options:
     resolve = getattr(hub, "resolve_revision", None)  # older versions of `transformers` lack it
     if not resolve or str(name).lower().endswith(".gguf"):
         return options
-    return replace(options, revision=resolve(name, options.revision or "main", token=options.token))
+    arguments = {key: getattr(options, key) for key in ("token", "cache_dir", "local_files_only")}
+    return replace(options, revision=resolve(name, options.revision or "main", **arguments))
 
 
 def _folder_of(name: Name, options: Options) -> Path | None:
     """Return a model's folder, or None if it is not on this machine."""
     with suppress(OSError, ValueError):
-        config = hub.cached_file(
-            name, "config.json", revision=options.revision, local_files_only=True
-        )
+        offline = {"local_files_only": True, "force_download": False}
+        config = hub.cached_file(name, "config.json", **hub_options(options) | offline)
         return Path(str(config)).parent if config else None
     return None
 

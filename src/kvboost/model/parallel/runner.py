@@ -18,8 +18,9 @@ from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.storage import HostKV
 from kvboost.errors import OptionError
 from kvboost.kernels import kernels_for
+from kvboost.model.loaders.checkpoint import Name
 from kvboost.model.loaders.gguf_paths import gguf_path
-from kvboost.model.loaders.pretrained import Name, load_config
+from kvboost.model.loaders.pretrained import load_config
 from kvboost.model.parallel.group import WorkerGroup
 from kvboost.model.parallel.shard import check_heads
 from kvboost.model.runner.base import ModelRunner
@@ -33,7 +34,7 @@ class ShardedRunner(ModelRunner):
 
     def __init__(self, name: Name, device: torch.device, options: Options) -> None:
         world_size = options.tensor_parallel
-        config = None if gguf_path(name, options) else load_config(name, options)[0]
+        config = None if gguf_path(name, options) else load_config(name, options)
         if not config or getattr(config, "quantization_config", None):
             raise OptionError(
                 f"tensor_parallel cannot shard {name}, which is quantized; use a 16-bit checkpoint"
