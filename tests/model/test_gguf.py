@@ -13,6 +13,8 @@ from kvboost.kernels.formats import GGUF_TYPES
 from kvboost.model import load_model
 from kvboost.model.compat import GGUF_VERSION
 from kvboost.model.layers.replacements import linears_of
+from kvboost.model.loaders.gguf_config import config_of
+from kvboost.model.loaders.gguf_header import read_header
 from kvboost.model.loaders.gguf_weights import GgufBlocks
 from kvboost.options import Options
 from tests.bounds import assert_logits_within_rounding
@@ -193,6 +195,15 @@ def test_rare_types_are_expanded_with_one_warning_that_gives_the_memory(wide, ca
     (warning,) = (x.message for x in caplog.records if "expanded" in x.message)
     assert "the IQ3_S, TQ2_0 weights" in warning
     assert "take 1.7 MB in place of 0.4 MB" in warning
+
+
+def test_a_size_may_be_given_for_each_layer_if_it_is_the_same(tmp_path):
+    header = read_header(write_gguf(MODELS["granite"](), WORDS, tmp_path / "a.gguf"))
+    shapes, key = {name: x.shape for name, x in header.tensors.items()}, "attention.head_count_kv"
+    alike, unlike = (header.metadata | {f"granite.{key}": [2, 2, n]} for n in (2, 0))
+    assert config_of(alike, shapes, None).num_key_value_heads == 2
+    with pytest.raises(ModelError, match=f"layers differ in {key}"):
+        config_of(unlike, shapes, None)
 
 
 def test_loading_copies_no_quantized_weight(tmp_path):

@@ -20,6 +20,8 @@ NAMES = {
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
+# A file may give these once for each layer, as Granite 4's do.
+PER_LAYER = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
 # The 27B models scale their queries differently, which the file does not record.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 YARN_NAMES = {
@@ -43,6 +45,11 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
         raise ModelError(f"the GGUF file's metadata lacks {family}.{missing[0]}")
     if "token_embd.weight" not in shapes:
         raise ModelError("the GGUF file lacks weights, such as token_embd.weight")
+    for key in PER_LAYER:
+        if isinstance(sizes := gguf.get(key), list):
+            if len(set(sizes)) != 1:
+                raise ModelError(f"a {family} model whose layers differ in {key} is not supported")
+            gguf[key] = sizes[0]
     settings = {name: gguf[key] for key, name in NAMES.items()}
     default_head_dim = settings["hidden_size"] // settings["num_attention_heads"]
     head_dim = gguf.get("attention.key_length", default_head_dim)
