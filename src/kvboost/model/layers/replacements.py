@@ -23,6 +23,7 @@ from kvboost.model.layers.experts import (
 from kvboost.model.layers.lora import apply_adapters
 from kvboost.model.layers.patched_copy import ModelPatcher
 from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, plain_source, source_of
+from kvboost.model.progress import byte_progress
 
 
 @dataclass(eq=False)
@@ -111,16 +112,21 @@ def patched_copy(
     `on_patched` is called with each module of the copy as soon as it is patched.
     """
     replacer = _Replacer(model, packer, rotaries)
+    sizes = {id(x): x.nbytes for x in model.parameters()}
+    description = "Packing weights" if packer.reads_weights else "Probing the model"
 
     def patch(name: str, module: Any, patched: Any) -> None:
         replacer.patch(name, module, patched)
+        own = module.parameters(recurse=follows_interface(module))
+        advance(sum(sizes.pop(id(x), 0) for x in own))
         on_patched(name, patched)
 
     def convert(x: Tensor) -> Tensor:
         return x.to(packer.device, torch.float32 if x.is_floating_point() else x.dtype)
 
     patcher = ModelPatcher(attention, patch, convert, left_out=(ExpertMatrices,))
-    return patcher.copy_of(model), replacer.shapes
+    with byte_progress(description, sum(sizes.values())) as advance:
+        return patcher.copy_of(model), replacer.shapes
 
 
 class _Replacer:
