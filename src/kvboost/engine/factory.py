@@ -93,8 +93,7 @@ def _identity(
     def name(weights: bytes, arithmetic: str, kv_dtype: object) -> bytes:
         return weights + f"{arithmetic} {runner.device.type} {options.dtype} {kv_dtype}".encode()
 
-    # Kernel variants that share their 16-bit arithmetic may still differ in their int8 products.
-    own = name(weights, f"{kernels.name} int8" if is_quantized else kernels.name, spec.dtype)
+    own = name(weights, kernels.arithmetic + " quantized" * is_quantized, spec.dtype)
 
     def released(compute: bool) -> dict[bytes, np.dtype[Any]] | None:
         if (old := released_weights(compute)) is None:
@@ -103,7 +102,7 @@ def _identity(
         if old != weights and spec.dtype.itemsize == 2 and not kernels.is_native:
             # On these kernels, weights that were expanded to float16 had KV in float16.
             dtypes |= {torch.float16: np.dtype("f2"), torch.bfloat16: np.dtype("u2")}
-        names = {name(old, kernels.name, x): dtype for x, dtype in dtypes.items() if old}
+        names = {name(old, kernels.released_as, x): dtype for x, dtype in dtypes.items() if old}
         return {key: dtype for key, dtype in names.items() if key != own}
 
     return Identity(own, released)

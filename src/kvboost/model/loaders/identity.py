@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -26,16 +26,13 @@ class ModelIdentity:
     """
 
     def __init__(self, model: Any, options: Options) -> None:
-        page_out = bool(options.weight_budget)
         self._dtype = "auto" if options.weight_budget else options.dtype or "auto"
         self._config, self._source = model.config, source_of(model)
         self._key = self._startup_key(model)
         self._known: dict[bytes, bytes | None] = {}
-        formats = [str(x.quant_format) for x in model.modules() if isinstance(x, QuantizedModule)]
-        self.is_quantized = bool(formats)
-        weights = self._remembered(b"weights", partial(fingerprint, model, page_out=page_out))
-        assert weights
-        self.weights = sha256(weights + str(formats).encode()).digest() if formats else weights
+        self.is_quantized = bool(_quantized_modules(model))
+        compute = partial(_hash_weights, model, page_out=bool(options.weight_budget))
+        self.weights = cast(bytes, self._remembered(b"weights", compute))
 
     def released_weights(self, compute: bool) -> bytes | None:
         """Return the release's fingerprint, or None if that is unknown.
@@ -70,3 +67,16 @@ class ModelIdentity:
                 facts = source.stamps, self._dtype, sorted(map(stamp_of, code)), versions
                 return sha256(ascii(facts).encode() + sampled_fingerprint(model)).digest()
         return None
+
+
+def _hash_weights(model: Any, page_out: bool) -> bytes:
+    """Return the fingerprint, with a decoded row of each quantized matrix to tell formats apart."""
+    weights, modules = fingerprint(model, page_out=page_out), _quantized_modules(model)
+    digest = sha256(weights)
+    for module in modules:
+        digest.update(module.quantized(slice(0, 1)).dequantize().detach().numpy().tobytes())
+    return digest.digest() if modules else weights
+
+
+def _quantized_modules(model: Any) -> list[QuantizedModule]:
+    return [module for module in model.modules() if isinstance(module, QuantizedModule)]

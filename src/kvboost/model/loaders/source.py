@@ -2,11 +2,9 @@
 
 import json
 import os
-import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from glob import escape
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -14,6 +12,7 @@ from weakref import WeakKeyDictionary
 from transformers.utils import hub
 
 from kvboost.model.loaders.checkpoint import Name, hub_options
+from kvboost.model.loaders.gguf_header import part_names
 from kvboost.model.loaders.gguf_paths import gguf_path
 from kvboost.model.loaders.pretrained import load_pretrained
 from kvboost.options import Options
@@ -102,8 +101,7 @@ def _stamps(path: Path) -> tuple[Stamp, ...]:
 
 
 def _parts_of_gguf(path: Path) -> set[Path]:
-    split = re.fullmatch(r"(.*)-\d+(-of-\d+\.gguf)", path.name, re.IGNORECASE)
-    return {path, *(path.parent.glob(f"{escape(split[1])}-*{split[2]}") if split else ())}
+    return set(map(path.with_name, part_names(path.name)))
 
 
 def _files_of_folder(folder: Path) -> set[Path]:
