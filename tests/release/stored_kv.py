@@ -14,6 +14,7 @@ import gguf
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from transformers import GptOssConfig, GptOssForCausalLM
 
 from kvboost import KVBoost
 from tests.models import BOS, EOS, VOCABULARY, byte_tokenizer
@@ -21,10 +22,13 @@ from tests.models import BOS, EOS, VOCABULARY, byte_tokenizer
 STORED = Path(__file__).with_name("stored_kv")
 CASES = [  # a checkpoint, and kernels that every machine has
     *((kind, "portable") for kind in ("16-bit", "AWQ", "BF16", "Q8_0", "Q4_K_M")),
+    ("MXFP4", "portable"),
+    ("qwen3moe", "portable"),
     ("Q4_K_M", "pytorch"),  # here the release kept KV in float16
 ]
 PROMPT = list(range(40, 64))
 WIDTH, HEAD_DIM, LAYERS = 256, 32, 2
+EXPERT_WIDTH = 768  # the only one with which the release loaded a qwen3moe file
 MATRICES = {  # each with its name in a GGUF file, its outputs, and its type in the Q4_K_M file
     "self_attn.q_proj": ("attn_q", WIDTH, "Q4_K"),
     "self_attn.k_proj": ("attn_k", HEAD_DIM, "Q5_0"),
@@ -43,7 +47,9 @@ SCALES = {  # where a block has its float16 scales, and values that keep the wei
 
 
 def write_checkpoint(kind, folder):
-    """Write a tiny Llama into `folder`, and return the name by which it loads."""
+    """Write a tiny model into `folder`, and return the name by which it loads."""
+    if kind == "MXFP4":
+        return _write_gpt_oss(folder)
     if kind in ("16-bit", "AWQ"):
         return _write_folder(folder, kind == "AWQ")
     return _write_gguf(folder / "model.gguf", kind)
@@ -75,7 +81,6 @@ def _write_folder(folder, is_awq):
             tensors[f"{name}.scales"] = torch.full((groups, outputs), 2**-6)
     dtype = torch.float16 if is_awq else torch.bfloat16
     tensors = {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = {
         "model_type": "llama",
         "dtype": str(dtype).removeprefix("torch."),
@@ -92,13 +97,41 @@ def _write_folder(folder, is_awq):
     if is_awq:
         settings = {"bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
         config["quantization_config"] = {"quant_method": "awq"} | settings
+    return _save(folder, config, tensors)
+
+
+def _write_gpt_oss(folder):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": HEAD_DIM}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": LAYERS}
+    config = sizes | heads | {"vocab_size": VOCABULARY, "dtype": "bfloat16"}
+    config |= {"num_local_experts": 2, "num_experts_per_tok": 2}
+    tensors = {}
+    for name, x in GptOssForCausalLM(GptOssConfig(**config)).named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            blocks = torch.from_numpy(_noise(name, len(x), x.shape[2], x.shape[1] // 32, 16))
+            tensors[f"{name}_blocks"] = blocks
+            tensors[f"{name}_scales"] = torch.full_like(blocks[..., 0], 127 - 5)
+        else:
+            tensors[name] = (_floats(name, *x.shape) + ("norm" in name)).bfloat16()
+    config |= {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    return _save(folder, config, tensors)
+
+
+def _save(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
 def _write_gguf(path, kind):
-    writer = gguf.GGUFWriter(path, "llama")
+    is_mixture = kind == "qwen3moe"
+    writer = gguf.GGUFWriter(path, kind if is_mixture else "llama")
+    if is_mixture:
+        writer.add_key_length(HEAD_DIM)
+        writer.add_expert_count(2)
+        writer.add_expert_used_count(2)
+        writer.add_expert_feed_forward_length(EXPERT_WIDTH)
     writer.add_context_length(1024)
     writer.add_block_count(LAYERS)
     writer.add_embedding_length(WIDTH)
@@ -115,25 +148,35 @@ def _write_gguf(path, kind):
     writer.add_bos_token_id(BOS)
     writer.add_eos_token_id(EOS)
 
-    def add_matrix(name, outputs, mixed_type):
-        quant_type = gguf.GGMLQuantizationType[mixed_type if kind == "Q4_K_M" else kind]
+    def add_matrix(name, mixed_type, *rows, inputs=WIDTH):
+        quant_type = gguf.GGMLQuantizationType[kind if kind in ("BF16", "Q8_0") else mixed_type]
         if kind == "BF16":
-            data = _floats(name, outputs, WIDTH).bfloat16().view(torch.uint8).numpy()
+            data = _floats(name, *rows, inputs).bfloat16().view(torch.uint8).numpy()
         else:
             weights, size = gguf.GGML_QUANT_SIZES[quant_type]
-            data = _noise(name, outputs, WIDTH // weights, size)
+            data = _noise(name, *rows, inputs // weights, size)
             where, scales = SCALES[quant_type.name]
             data[..., where] = np.array(scales, "<f2").view(np.uint8)
-        writer.add_tensor(f"{name}.weight", data.reshape(outputs, -1), raw_dtype=quant_type)
+        writer.add_tensor(f"{name}.weight", data.reshape(*rows, -1), raw_dtype=quant_type)
 
-    add_matrix("token_embd", VOCABULARY, "Q6_K")
+    add_matrix("token_embd", "Q6_K", VOCABULARY)
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
-    writer.add_tensor("rope_freqs.weight", np.repeat(np.float32([1, 8]), HEAD_DIM // 4))
-    for layer in range(LAYERS):
+    if not is_mixture:
+        writer.add_tensor("rope_freqs.weight", np.repeat(np.float32([1, 8]), HEAD_DIM // 4))
+    for layer in (f"blk.{n}" for n in range(LAYERS)):
         for norm in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{layer}.{norm}.weight", np.ones(WIDTH, np.float32))
+            writer.add_tensor(f"{layer}.{norm}.weight", np.ones(WIDTH, np.float32))
         for name, outputs, mixed_type in MATRICES.values():
-            add_matrix(f"blk.{layer}.{name}", outputs, mixed_type)
+            if not is_mixture or name.startswith("attn"):
+                add_matrix(f"{layer}.{name}", mixed_type, outputs)
+            elif name == "ffn_down":
+                add_matrix(f"{layer}.{name}_exps", mixed_type, 2, WIDTH, inputs=EXPERT_WIDTH)
+            else:
+                add_matrix(f"{layer}.{name}_exps", mixed_type, 2, EXPERT_WIDTH)
+        if is_mixture:
+            writer.add_tensor(f"{layer}.ffn_gate_inp.weight", _floats(layer, 2, WIDTH).numpy())
+            for norm in ("attn_q_norm", "attn_k_norm"):
+                writer.add_tensor(f"{layer}.{norm}.weight", np.ones(HEAD_DIM, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

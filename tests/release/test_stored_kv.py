@@ -95,11 +95,11 @@ def test_the_kv_of_the_release_does_not_serve_other_weights(start):
 def test_the_kv_of_the_release_is_not_used_if_it_ignored_a_tensor(tmp_path):
     folder = write_checkpoint("AWQ", tmp_path)
     config = KVBoost.from_pretrained(folder)._client.runner.config
-    assert identity.release_fingerprint(folder, config, "auto")
+    assert identity.release_fingerprint(folder, config, None)
     extra = {"model.layers.0.mlp.act.scales": torch.ones(256)}
     save_file(load_file(folder / "model.safetensors") | extra, folder / "new")
     (folder / "new").replace(folder / "model.safetensors")
-    assert not identity.release_fingerprint(folder, config, "auto")
+    assert not identity.release_fingerprint(folder, config, None)
 
 
 def test_reset_and_expiry_reach_the_kv_of_the_release(start, tmp_path, skip_ahead):

@@ -14,7 +14,7 @@ import transformers
 from kvboost.model.layers.weights import QuantizedModule
 from kvboost.model.loaders import startup_cache
 from kvboost.model.loaders.fingerprint import fingerprint, sampled_fingerprint
-from kvboost.model.loaders.release_fingerprint import release_fingerprint
+from kvboost.model.loaders.release_fingerprint import GGUF_MIXTURES, release_fingerprint
 from kvboost.model.loaders.source import source_of, stamp_of
 from kvboost.options import Options
 
@@ -26,7 +26,7 @@ class ModelIdentity:
     """
 
     def __init__(self, model: Any, options: Options) -> None:
-        self._dtype = "auto" if options.weight_budget else options.dtype or "auto"
+        self._dtype = None if options.weight_budget else getattr(torch, options.dtype or "", None)
         self._config, self._source = model.config, source_of(model)
         self._key = self._startup_key(model)
         self._known: dict[bytes, bytes | None] = {}
@@ -40,7 +40,9 @@ class ModelIdentity:
         Finding it may take as long as the release took to load the model, so it needs `compute`.
         """
         source = self._source
-        if not self.is_quantized and (not source or source.path.is_dir()):
+        is_gguf = source and not source.path.is_dir()
+        was_converted = is_gguf and self._config.model_type in GGUF_MIXTURES.values()
+        if not self.is_quantized and not was_converted:
             return self.weights
         if not source or source.has_changed:
             return None
