@@ -52,6 +52,15 @@ def test_weights_are_hashed_once_for_each_way_of_loading_them(hashed):
     assert [hashed(dtype="float32"), hashed(dtype="float32"), hashed()] == [True, False, False]
 
 
+def test_each_variant_and_subfolder_has_its_own_hash(hashed, copy):
+    (copy / "model.other.safetensors").write_bytes(changed_weights(copy))
+    inner = shutil.copytree(copy, copy.with_name("inner")).rename(copy / "inner")
+    assert [hashed(), hashed(variant="other"), hashed(variant="other")] == [True, True, False]
+    assert [hashed(subfolder="inner"), hashed(subfolder="inner")] == [True, False]
+    (inner / "model.other.safetensors").replace(inner / "model.safetensors")
+    assert hashed(subfolder="inner")
+
+
 def test_a_file_that_is_edited_in_place_and_backdated_is_hashed_again(hashed, copy):
     hashed()
     before = (path := copy / "model.safetensors").stat()

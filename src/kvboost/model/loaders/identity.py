@@ -28,7 +28,7 @@ class ModelIdentity:
     def __init__(self, model: Any, options: Options) -> None:
         self._dtype = None if options.weight_budget else getattr(torch, options.dtype or "", None)
         self._config, self._source = model.config, source_of(model)
-        self._key = self._startup_key(model)
+        self._key = self._startup_key(model, options)
         self._known: dict[bytes, bytes | None] = {}
         self.is_quantized = bool(_quantized_modules(model))
         compute = partial(_hash_weights, model, page_out=bool(options.weight_budget))
@@ -59,14 +59,15 @@ class ModelIdentity:
                 startup_cache.remember(key, value)
         return value
 
-    def _startup_key(self, model: Any) -> bytes | None:
+    def _startup_key(self, model: Any, options: Options) -> bytes | None:
         """Return a hash of the model's files and of all that turns them into these weights."""
         source = self._source
         if source and source.is_reliable and not source.has_changed:
             with suppress(OSError, TypeError):  # the code is not in files
                 code = Path(inspect.getfile(type(model))), *Path(__file__).parent.glob("*.py")
                 versions = torch.__version__, transformers.__version__
-                facts = source.stamps, self._dtype, sorted(map(stamp_of, code)), versions
+                choices = self._dtype, options.variant, options.use_safetensors
+                facts = source.stamps, choices, sorted(map(stamp_of, code)), versions
                 return sha256(ascii(facts).encode() + sampled_fingerprint(model)).digest()
         return None
 

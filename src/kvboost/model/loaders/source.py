@@ -57,8 +57,7 @@ def load_recorded(name: Name, options: Options) -> tuple[Any, Any]:
     before = Source.of(file or _folder_of(name, options))
     model, tokenizer = load_pretrained(name, options)
     path = file or _folder_of(name, options)
-    chooses_files = options.variant or options.use_safetensors is False  # which no stamp shows
-    if before and before.stamps and path and before.path == path.absolute() and not chooses_files:
+    if before and before.stamps and path and before.path == path.absolute():
         _sources[model] = before
     elif after := Source.of(path):  # it may only now have been downloaded
         _sources[model] = replace(after, is_reliable=False)
@@ -107,8 +106,8 @@ def _parts_of_gguf(path: Path) -> set[Path]:
 def _files_of_folder(folder: Path) -> set[Path]:
     """Return the files that may shape the weights, or none if some weights may lie elsewhere."""
     weights = {path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES}
-    for index in folder.glob("*.index.json"):
+    for index in folder.glob("*.index*.json"):
         weights |= {folder / x for x in json.loads(index.read_bytes())["weight_map"].values()}
-    if not weights or (folder / "adapter_config.json").exists():
+    if not weights or "transformers_weights" in json.loads((folder / "config.json").read_bytes()):
         return set()
     return {*filter(Path.exists, weights), *folder.glob("*.json"), *folder.glob("*.py")}
