@@ -119,3 +119,9 @@ def test_bench_quick_runs_every_part(kvboost, folder, tmp_path):
 def test_bench_refuses_bad_flags_before_a_model_loads(kvboost, flags):
     code, _, err = kvboost("bench", "--model", "no such model", *flags)
     assert (code, flags[0] in err) == (2, True)
+
+
+def test_a_process_that_generates_exits_without_a_word_on_standard_error(folder):
+    command = [sys.executable, "-m", "kvboost", "generate", "Hi", "--model", folder]
+    ended = subprocess.run([*command, "--max-new-tokens", "1"], capture_output=True, check=True)
+    assert ended.stderr == b""

@@ -1,5 +1,6 @@
 """Loads the engine for a command."""
 
+import atexit
 import gc
 import importlib
 import sys
@@ -48,13 +49,13 @@ def load_engine(model: str, options: dict[str, Any], adapter: str | None = None)
 def _import_api() -> None:
     """Import torch and `transformers`, and exempt their objects from garbage collection.
 
-    They live as long as the process, and scanning them costs about a second during the import and
-    another at exit.
+    They live as long as the process, and scanning them again and again costs about a second.
     """
     if "kvboost.api" not in sys.modules and gc.isenabled():
         gc.disable()
         try:
             importlib.import_module("kvboost.api")
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton's bindings report them as leaks
         finally:
             gc.enable()
