@@ -1,5 +1,6 @@
 """KVBoost's exception types. Those caused by bad input are also `ValueError`s."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -63,5 +64,8 @@ def explained(what: str) -> Iterator[None]:
     except KVBoostError:
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"{what}: {reason}") from error
+        # The first line says what is wrong, unless it ends in a colon.
+        reason = re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0]
+        if isinstance(error, KeyError):
+            reason = f"{reason} is missing or unknown"
+        raise ModelError(f"{what}: {reason or type(error).__name__}") from error

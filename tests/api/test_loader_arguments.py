@@ -6,7 +6,8 @@ import torch
 
 from kvboost import KVBoost, ModelError, OptionError
 from kvboost.api.loader_arguments import as_options
-from tests.models import text
+from tests.gguf_files import write_gguf
+from tests.models import byte_tokenizer, text, tiny_model
 
 
 def test_the_arguments_of_transformers_find_a_model_in_another_cache(folder, tmp_path):
@@ -45,12 +46,15 @@ def test_an_argument_with_no_meaning_here_names_what_to_use(folder, arguments, a
         KVBoost.from_pretrained(folder, **arguments)
 
 
-def test_threads_load_engines_while_another_generates(folder):
+def test_threads_load_engines_while_another_generates(folder, tmp_path):
     def logits(engine):
         return engine.generate(text(0, 9), 1, "baseline").first_token_logits
 
     expected = logits(first := KVBoost.from_pretrained(folder))
-    with ThreadPoolExecutor(3) as threads:
+    file = tmp_path / "tiny.gguf"
+    write_gguf(tiny_model(intermediate_size=64), byte_tokenizer([("a", "b")]), file)
+    with ThreadPoolExecutor(4) as threads:
+        gguf = threads.submit(KVBoost.from_pretrained, file)
         loads = [
             threads.submit(KVBoost.from_pretrained, folder, torch_dtype="auto", draft_model=draft)
             for draft in (None, folder, None)
@@ -58,4 +62,5 @@ def test_threads_load_engines_while_another_generates(folder):
         while not all(load.done() for load in loads):
             assert torch.equal(logits(first), expected)
     assert all(torch.equal(logits(load.result()), expected) for load in loads)
+    assert torch.equal(logits(gguf.result()), logits(KVBoost.from_pretrained(file)))
     assert torch.get_default_dtype() == torch.float32

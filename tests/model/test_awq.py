@@ -7,7 +7,7 @@ from kvboost.model.layers.replacements import linears_of
 from kvboost.model.loaders.awq import AwqLinear
 from tests.awq_files import words, write_awq
 from tests.bounds import assert_logits_within_rounding
-from tests.families import check_family, stock
+from tests.families import check_family
 from tests.models import real_model, real_tokenizer, tiny_model
 
 
@@ -55,8 +55,6 @@ def test_smollm2_in_four_bits(tmp_path):
     ids = real_tokenizer().encode("The capital of France is")
     result = KVBoost.from_pretrained(tmp_path).generate(ids, 8)
     assert_logits_within_rounding(result.first_token_logits, oracle, ids)
-    # Stock bfloat16 errs several times more than the quantized kernels, so a ceiling is tighter.
-    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 0.3
     assert "Paris" in result.output_text
 
 

@@ -16,6 +16,7 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from kvboost import KVBoost, ModelError
 from kvboost.model import load_model
@@ -84,7 +85,8 @@ def assert_packed_and_close(oracle, path, most_bits):
     error = engine.generate(PROMPT, 1).first_token_logits - expected
     assert error.norm() < 0.1 * expected.norm()
     matrices = [x.matrix for x in linears_of(engine._client.runner._model.model.layers)]
-    bits = [8 * x.weight.nbytes / x.outputs / x.inputs for x in matrices if x.outputs >= 64]
+    bits = [8 * x.weight.nbytes / x.outputs / x.inputs for x in matrices if x.quant_format]
+    assert len(bits) >= 6
     assert max(bits) <= most_bits
 
 
@@ -171,6 +173,7 @@ def gptq(bits, group, version=1, symmetric=False, act_order=False):
 def test_gptq_weights_are_read_exactly(write, tmp_path, scheme):
     oracle = write(small(), *gptq(*scheme))
     assert len(assert_same_matrices(oracle, tmp_path, 1e-7)) == 7
+    assert_packed_and_close(oracle, tmp_path, scheme[0] + 0.75)
 
 
 def test_gptq_with_act_order_is_served_packed(write, tmp_path, monkeypatch):
@@ -202,6 +205,31 @@ def test_a_tensor_for_each_expert_is_served_packed(write, tmp_path, family, chan
     oracle = write(small(family, **EXPERTS | changes), *scheme)
     assert_served_as(oracle, tmp_path)
     assert_packed_and_close(oracle, tmp_path, 4.75)
+
+
+def test_quantized_experts_are_streamed_under_a_weight_budget(write, tmp_path):
+    model = small("mixtral", num_local_experts=4, num_hidden_layers=3, **EXPERTS)
+    write(model, *gptq(4, 32, act_order=True))
+    engines = [KVBoost.from_pretrained(tmp_path, weight_budget=x) for x in (None, "750KB")]
+    assert engines[1].support.streamed_layers == 3
+    assert torch.equal(*(x.generate(PROMPT, 1).first_token_logits for x in engines))
+
+
+def test_a_multimodal_checkpoint_is_renamed_as_in_transformers(write, tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    decoder = small("gemma3_text", head_dim=32).config
+    config = Gemma3Config(text_config=decoder, vision_config=vision | {"num_hidden_layers": 1})
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    oracle = write(model, awq, AWQ, lambda key: "language_model" in key and "layers" in key)
+    assert len(assert_same_matrices(oracle, tmp_path, 1e-7)) == 7
+    assert_served_as(oracle, tmp_path)
+
+
+def test_the_transposed_layers_of_gpt2_are_read(write, tmp_path):
+    encode, settings = gptq(4, 32)
+    oracle = write(small("gpt2"), lambda x: encode(x.T), settings, lambda key: ".h." in key)
+    assert_served_as(oracle, tmp_path, strict=False)
 
 
 def test_quantized_experts_run_on_the_fallback(write, tmp_path):
@@ -295,8 +323,7 @@ def test_files_of_compressed_tensors_give_its_weights(tmp_path, tokenizer, prese
     oracle = write_compressed(tmp_path, tokenizer, preset, **changes)
     layers = assert_same_matrices(oracle, tmp_path, 0.008 if "FP8" in preset else 1e-6)
     assert (len(layers), any("v_proj" in name for name in layers)) == (6, False)
-    up = load_model(tmp_path, Options()).get_submodule(UP)
-    assert 8 * up.quantized(slice(0, 256)).pack().nbytes <= bits * 256 * 128
+    assert_packed_and_close(oracle, tmp_path, bits)
 
 
 def test_compressed_tensors_with_act_order_scale_each_input_by_its_group(tmp_path, tokenizer):

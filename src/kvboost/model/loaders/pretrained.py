@@ -52,10 +52,11 @@ def load_model(name: Name, options: Options) -> Any:
 
 
 def load_tokenizer(name: Name, options: Options) -> Any:
-    if path := gguf_path(name, options):
-        return GgufFile(path).tokenizer()
-    with suggesting_gguf(name, options):
-        return read_tokenizer(checkpoint := Checkpoint(name, options), _read_config(checkpoint))
+    with LOADING:
+        if path := gguf_path(name, options):
+            return GgufFile(path).tokenizer()
+        with suggesting_gguf(name, options):
+            return read_tokenizer(checkpoint := Checkpoint(name, options), _read_config(checkpoint))
 
 
 def load_config(name: Name, options: Options) -> Any:

@@ -29,10 +29,11 @@ def read_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
     try:
         with explained(f"the tokenizer of {checkpoint} does not load"):
             tokenizer = AutoTokenizer.from_pretrained(checkpoint.name, config=config, **arguments)
+            has_vocabulary = bool(tokenizer.encode("a", add_special_tokens=False))
     except ModelError:
         _check_files(checkpoint)
         raise
-    if not tokenizer.encode("a", add_special_tokens=False):
+    if not has_vocabulary:
         raise _no_tokenizer(checkpoint)
     _settle_template(tokenizer, checkpoint)
     return tokenizer
@@ -47,7 +48,12 @@ def add_end_tokens(generation_config: Any, tokenizer: Any, vocab_size: int) -> N
     ends = list(declared) if isinstance(declared, list | tuple) else [declared]
     ends += [tokenizer.eos_token_id, _end_of_reply(tokenizer)]
     ends = [token for token in dict.fromkeys(ends) if token is not None]
-    if outside := [token for token in ends if token >= vocab_size and token < len(tokenizer)]:
+    if not all(type(token) is int for token in ends):
+        raise ModelError(
+            f"eos_token_id is {declared!r} in the model's generation_config.json or config.json; "
+            "make it a whole number, or a list of them"
+        )
+    if outside := [token for token in ends if vocab_size <= token < len(tokenizer)]:
         log.warning(
             "the end token %a has no embedding, so the model cannot write or read it; if it was "
             "added for training, save the model after resize_token_embeddings",

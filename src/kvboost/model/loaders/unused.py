@@ -50,8 +50,8 @@ def check_unused(model: Any, names: Iterable[str], tensors: Mapping[str, Any], s
         if not is_extra_layer and (in_a_layer or not any(True for _ in modules[-1].children())):
             raise ModelError(
                 f"{source} has weights that a {model.config.model_type} model with this config "
-                f"does not use, such as {name}; correct config.json, or use a checkpoint in a "
-                "supported format"
+                f"does not use, such as {name}; correct config.json, or if they are not needed, "
+                "load the model with `transformers` and pass it to KVBoost(model, tokenizer)"
             )
         components.add(name.removesuffix("." + ".".join(rest[1:])))
     if components:
