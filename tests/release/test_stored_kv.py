@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from kvboost import KVBoost
 from kvboost.cache.store.factory import open_remote
 from kvboost.cache.store.record import read_header
+from kvboost.kernels.native import NativeKernels
 from kvboost.model.loaders import identity
 from tests.models import text
 from tests.release.stored_kv import CASES, PROMPT, STORED, write_checkpoint
@@ -69,6 +70,16 @@ def test_the_kv_of_the_release_serves_and_only_a_16_bit_model_adds_to_it(
     assert len(written) == 1
     assert (written <= {name[:32] for name in RELEASED}) == (kind in ("16-bit", "BF16"))
     assert cached_tokens(start(kind)) == len(LONGER) - 1
+
+
+def test_kernels_with_new_16_bit_arithmetic_read_the_old_kv_and_write_their_own(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(NativeKernels, "arithmetic", "new")
+    monkeypatch.setattr(NativeKernels, "released_as", "portable")
+    assert cached_tokens(start("16-bit")) == len(PROMPT)
+    (written,) = {name[:32] for name in records_in(tmp_path / "kv") - RELEASED}
+    assert written not in {name[:32] for name in RELEASED}
 
 
 def test_the_kv_of_the_release_serves_from_a_remote_store_and_is_copied_to_disk(
