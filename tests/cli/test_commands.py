@@ -95,6 +95,19 @@ def test_bench_compares_every_workload_on_the_same_outputs(kvboost, folder):
         assert outcome["speedup"] == peer["median"] / outcome["kvboost"]["median"]
 
 
+def test_bench_reports_a_peer_that_fails_and_goes_on(kvboost, folder, tmp_path):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho no such module >&2; exit 1")
+    python.chmod(0o700)
+    flags = "--openvino-python", python, "--vllm-python", python, "--export-dir", tmp_path
+    flags += "--part", "race", "--part", "accuracy", "--workload", "short", "--passages", 1
+    code, out, _ = kvboost("bench", "--model", folder, "--peer", "none", *flags, "--json")
+    result = json.loads(out)
+    assert (code, result["race"][0]["peers"]) == (0, {})
+    assert result["accuracy"][0]["divergence"] < 0.01
+    assert [name.split(",")[0] for name in result["failures"]] == ["OpenVINO", "vLLM", "vLLM"]
+    assert all(error.endswith("no such module") for error in result["failures"].values())
+
+
 def test_bench_quick_runs_every_part(kvboost, folder, tmp_path):
     flags = "--model", folder, "--sweep-model", folder, "--plot", tmp_path / "p.png"
     code, out, err = kvboost("bench", "--quick", *flags)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed.comparison import Report
-from kvboost.errors import ModelError
 from kvboost.options import GenerationMode
 from kvboost.sampling.divergence import divergence
 
@@ -41,11 +40,7 @@ def accuracies(
             expected = reference(torch.tensor([window]), use_cache=False).logits[0]
         for name, all_logits in engines.items():
             report(f"accuracy: {name}", start / len(ids))
-            if (logits := all_logits(window)).shape != expected.shape:
-                raise ModelError(
-                    f"--source-model has {expected.shape[1]:,} tokens in its vocabulary, and "
-                    f"--model has {logits.shape[1]:,}; name the checkpoint that was quantized"
-                )
+            logits = all_logits(window)
             divergences[name] += sum(map(divergence, expected, logits))
             same[name] += int((expected.argmax(-1) == logits.argmax(-1)).sum())
     return [Accuracy(x, len(ids), divergences[x] / len(ids), same[x] / len(ids)) for x in engines]

@@ -8,6 +8,7 @@ from statistics import median
 from kvboost.api import KVBoost, client_of
 from kvboost.bench.speed.engines import EngineUnderTest, KVBoostEngine, PeerError, Run
 from kvboost.bench.speed.roofline import Limits, roofline_ms
+from kvboost.bench.speed.worker import WorkerPeer
 from kvboost.bench.speed.workloads import Workload
 from kvboost.sampling.divergence import divergence
 
@@ -124,6 +125,8 @@ class Comparison:
         """Return the engines to time on `workload`, without those known to be too slow for it."""
 
         def is_skipped(peer: EngineUnderTest) -> bool:
+            if peer in self._too_slow and isinstance(peer, WorkerPeer):  # it fills its own cache
+                return workload.longest(self._engine.tokenizer) >= LONG_PREFILL
             prefill = self._prefill_tokens(peer, workload)
             was_dropped = any(
                 setting is peer and n < 2 * prefill < 4 * n for setting, n in self._dropped

@@ -16,7 +16,6 @@ import torch
 from kvboost.bench.speed.engines import PeerError, Run
 from kvboost.bench.speed.gguf_file import write_gguf
 from kvboost.bench.speed.workloads import Workload
-from kvboost.errors import ModelError
 
 BATCH = 2048  # llama.cpp's default, which it cuts into passes of 512
 SEQUENCES = 8
@@ -149,7 +148,7 @@ def llama_peers(model: Any, tokenizer: Any, threads: int) -> Iterator[list[Llama
                 write_gguf(model, getattr(torch, kind), path := folder / f"{kind}.gguf")
             settings = llama.llama_model_default_params()
             if not (loaded := llama.llama_model_load_from_file(bytes(path), settings)):
-                raise ModelError("llama.cpp failed to load the model; use --peer transformers")
+                raise PeerError(f"llama.cpp cannot load {path}")
             stack.callback(llama.llama_model_free, loaded)
             for flash in (True, False):
                 peers.append(LlamaCpp(loaded, kind, flash, tokenizer, threads, states))

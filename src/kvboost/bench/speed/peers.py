@@ -70,7 +70,7 @@ def load_peers(
 ) -> Iterator[list[EngineUnderTest]]:
     """Yield every setting of the plan's peer engines, on as many threads as `engine`.
 
-    No sequence will have more than `longest` tokens. A worker that fails goes into `notes`.
+    No sequence will have more than `longest` tokens. A peer that fails goes into `notes`.
     """
 
     def load(dtype: str | None) -> Any:
@@ -86,7 +86,10 @@ def load_peers(
             from kvboost.bench.speed.llama import llama_peers
 
             model = gguf_path(name, engine.options) or load(None)
-            peers += stack.enter_context(llama_peers(model, engine.tokenizer, threads))
+            try:
+                peers += stack.enter_context(llama_peers(model, engine.tokenizer, threads))
+            except PeerError as error:
+                notes.failures["llama.cpp"] = str(error)
         if "transformers" in families:
             models = [load(dtype).to(engine.device) for dtype in ("bfloat16", "float32")]
             peers += transformers_peers(models, engine.tokenizer)
@@ -141,11 +144,8 @@ def _worker_specs(
         else:
             specs += openvino_peer.openvino_specs(python, folder, threads, cache_tokens)
     if "vllm" in families:
-        python, checkpoint = plan.interpreters["vllm"], _folder(name, options)
         cache_bytes = cache_tokens * client_of(engine).runner.cache_spec.bytes_per_token
-        specs += vllm_peer.vllm_specs(
-            python, checkpoint, threads, longest, cache_bytes, plan.vllm_compiles
-        )
+        specs += vllm_peer.vllm_specs(plan, _folder(name, options), threads, longest, cache_bytes)
     return specs
 
 

@@ -10,6 +10,7 @@ from kvboost.bench.speed.workloads import NAMES
 PARTS = ("race", "breakdown", "lengths", "models", "overheads", "accuracy", "startup")
 WORKER_PEERS = ("openvino", "vllm")  # these run under interpreters of their own
 PEERS = ("llama.cpp", "transformers", *WORKER_PEERS)
+VLLM_DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4}  # with their bytes
 SIZES = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 
 
@@ -35,6 +36,7 @@ class Plan:
     interpreters: Mapping[str, Path] = field(default_factory=dict)  # by worker peer
     exports: Path = field(default_factory=_default_exports)
     source_model: str | None = None  # the 16-bit checkpoint that a quantized model was made from
+    vllm_dtypes: tuple[str, ...] = ("bfloat16", "float32")
     vllm_compiles: bool = True
 
 

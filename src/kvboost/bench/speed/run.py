@@ -18,6 +18,7 @@ from kvboost.bench.speed.plan import Plan
 from kvboost.bench.speed.roofline import measure_limits
 from kvboost.bench.speed.startup import Start, starts
 from kvboost.bench.speed.workloads import Workload, of_length, workloads
+from kvboost.errors import ModelError
 from kvboost.model import gguf_path, load_model
 
 SWEPT_PASSAGES, SWEPT_WORKLOADS = 5, ("cold", "document", "header", "decode")  # for each model
@@ -96,6 +97,11 @@ class Benchmark:
         options = source_options(engine.options) if plan.source_model else engine.options
         self._report("accuracy: loading the reference", 0)
         reference = load_model(plan.source_model or self._model, replace(options, dtype="float32"))
+        if reference.config.get_text_config().vocab_size != client_of(engine).runner.vocab_size:
+            raise ModelError(
+                f"{plan.source_model} and {self._model} have different vocabularies; "
+                "--source-model must be the checkpoint that was quantized"
+            )
         ids = engine.tokenizer.encode("\n\n".join(prose.passages(engine.tokenizer, plan.passages)))
         engines: dict[str, AllLogits] = {"KVBoost": partial(kvboost_logits, engine)}
         with ExitStack() as stack:

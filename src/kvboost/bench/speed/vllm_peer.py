@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from kvboost.bench.speed.plan import VLLM_DTYPES, Plan
 from kvboost.bench.speed.worker import SCRIPTS, WorkerSpec
 
 FAMILY = "vLLM"
@@ -10,14 +11,10 @@ BLOCK_TOKENS = 32  # only whole blocks are reused, and the default of 128 wastes
 
 
 def vllm_specs(
-    python: Path,
-    checkpoint: Path,
-    threads: int,
-    longest: int,
-    cache_bytes: int,
-    compiles: bool,
+    plan: Plan, checkpoint: Path, threads: int, longest: int, cache_bytes: int
 ) -> list[WorkerSpec]:
     """Return a spec for each setting. `cache_bytes` is the size of the KV cache at 16 bits."""
+    python, compiles = plan.interpreters["vllm"], plan.vllm_compiles
     environment = {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -45,11 +42,11 @@ def vllm_specs(
                 "enforce_eager": not compiles,
                 "block_size": BLOCK_TOKENS,
                 "max_model_len": longest,
-                "kv_cache_memory_bytes": cache_bytes * size // 2,
+                "kv_cache_memory_bytes": cache_bytes * VLLM_DTYPES[dtype] // 2,
             },
             environment,
         )
-        for dtype, size in (("bfloat16", 2), ("float32", 4))
+        for dtype in plan.vllm_dtypes
     ]
 
 

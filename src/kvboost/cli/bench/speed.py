@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvboost import checks
-from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, WORKER_PEERS, Plan
+from kvboost.bench.speed.plan import PARTS, PEERS, QUICK, VLLM_DTYPES, WORKER_PEERS, Plan
 from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli.bench import speed_tables
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
@@ -50,6 +50,9 @@ def speed(
     ] = None,
     vllm_python: Annotated[
         Path | None, typer.Option(help="Race vLLM under this Python, which has its CPU build.")
+    ] = None,
+    vllm_dtype: Annotated[
+        Names, typer.Option(help="Dtype to try vLLM in. Repeatable. Default: bfloat16 and float32.")
     ] = None,
     vllm_eager: Annotated[
         bool, typer.Option("--vllm-eager", help="Run vLLM without compiling, which takes minutes.")
@@ -120,6 +123,7 @@ def speed(
         "models": tuple(sweep_model or ()),
         "interpreters": interpreters,
         "exports": export_dir and export_dir.absolute(),
+        "vllm_dtypes": _select("--vllm-dtype", vllm_dtype, tuple(VLLM_DTYPES)),
         "source_model": source_model,
         "contenders_only": contenders_only,
     }
