@@ -1,3 +1,3 @@
-from kvboost.cli import main
+from kvboost.cli import run
 
-main()
+run()

@@ -134,7 +134,10 @@ def test_bench_refuses_bad_flags_before_a_model_loads(kvboost, flags):
     assert (code, flags[0] in err) == (2, True)
 
 
-def test_a_process_that_generates_exits_without_a_word_on_standard_error(folder):
-    command = [sys.executable, "-m", "kvboost", "generate", "Hi", "--model", folder]
-    ended = subprocess.run([*command, "--max-new-tokens", "1"], capture_output=True, check=True)
-    assert ended.stderr == b""
+def test_a_process_that_generates_leaves_its_output_and_its_kv(folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [sys.executable, "-m", "kvboost", "generate", "A prompt to store", "--json"]
+    command += ["--model", folder, "--max-new-tokens", "1", "--disk-cache-dir", tmp_path]
+    ended = subprocess.run(command, capture_output=True, check=True)
+    assert (json.loads(ended.stdout)["generated_tokens"], ended.stderr) == (1, b"")
+    assert list(tmp_path.glob("*/*.kv"))

@@ -1,6 +1,8 @@
 """The `kvboost` command line. Commands import torch only when they run, so `--help` is fast."""
 
+import atexit
 import io
+import os
 import sys
 
 import typer
@@ -51,3 +53,20 @@ def main() -> None:
     except KVBoostError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+
+
+def run() -> None:
+    """Run the command line as the whole process.
+
+    A `generate` that succeeds runs the exit handlers but skips the interpreter's teardown, which
+    takes over a second once torch is imported. Its engine is closed and its KV is stored by then.
+    """
+    try:
+        main()
+    except SystemExit as ended:
+        if ended.code or sys.argv[1:2] != ["generate"]:
+            raise
+        atexit._run_exitfuncs()  # noqa: SLF001
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(0)
