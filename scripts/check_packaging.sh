@@ -24,7 +24,7 @@ check() {  # takes a name, what to install, and a pattern for the kernels that i
     echo "$1: passed"
 }
 
-native='avx2|avx512|avx512_bf16|neon|portable'
+native='amx|avx2|avx2_vnni|avx512|avx512_vnni|avx512_bf16|neon|neon_dot|portable'
 check wheel dist/*.whl "$native"
 check sdist dist/*.tar.gz "$native"
 check git "git+file://$root" "$native"

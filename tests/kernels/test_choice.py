@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from kvboost import OptionError, kernels
-from kvboost.kernels.native import variants
+from kvboost.kernels import self_check
+from kvboost.kernels.native import NativeKernels, variants
 from tests.bounds import assert_logits_within_rounding
 from tests.models import text
 
@@ -22,6 +23,22 @@ def test_a_variable_forces_other_kernels(serve, monkeypatch):
     monkeypatch.setenv("KVBOOST_KERNELS", "mmx")
     with pytest.raises(OptionError, match=r"'mmx'.*pytorch"):
         serve(dtype=None)
+
+
+@pytest.mark.parametrize("wrong_rows", [1, 37])
+def test_a_variant_that_gives_wrong_results_steps_down(monkeypatch, wrong_rows):
+    fastest, linear = variants()[0], NativeKernels.linear
+
+    def faulty(self, x, matrix):
+        is_wrong = self.name == fastest and matrix.quant_format and len(x) == wrong_rows
+        return linear(self, x, matrix) * (1.001 if is_wrong else 1)
+
+    monkeypatch.setattr(NativeKernels, "linear", faulty)
+    monkeypatch.setattr(
+        self_check, "gives_right_results", self_check.gives_right_results.__wrapped__
+    )
+    with pytest.warns(RuntimeWarning, match=f"{fastest} kernels give wrong results"):
+        assert kernels.cpu_kernels().name == [*variants(), "pytorch"][1]
 
 
 def test_threads_follow_torch_up_to_the_containers_quota(monkeypatch):
@@ -47,6 +64,6 @@ def test_without_the_extension_the_reference_kernels_serve_after_one_warning(
 
 @pytest.mark.skipif("avx512_bf16" not in variants(), reason="this processor has no AVX-512 BF16")
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_bfloat16_variant_comes_second_on_intel_where_it_is_slower():
+def test_the_bfloat16_variant_comes_later_on_intel_where_it_is_slower():
     is_intel = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-    assert variants()[:2] == (["avx512", "avx512_bf16"] if is_intel else ["avx512_bf16", "avx512"])
+    assert (variants().index("avx512") < variants().index("avx512_bf16")) == is_intel

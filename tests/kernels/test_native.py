@@ -12,9 +12,7 @@ from kvboost.kernels import (
     Segment,
 )
 from kvboost.kernels.native import NativeKernels, variants
-from kvboost.kernels.reference import round_to_int8
 from tests.bounds import assert_within_rounding, bfloat16_products
-from tests.kernels.weights import FORMATS, random_quantized
 
 CPU = torch.device("cpu")
 reference = ReferenceKernels()
@@ -33,49 +31,6 @@ def assert_attention_close(native, out, expected, q, k, v, layer, segments, para
     with bfloat16_products():
         bfloat16 = reference.attend(q, k, v, layer.clone(), layout, params)
     assert_within_rounding(out, expected, bfloat16)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (70, 33), (200, 2101)])
-def test_linear_equals_the_reference_and_ignores_other_rows(native, dtype, outputs, inputs):
-    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(61, inputs)
-    for bias in (None, torch.randn(outputs)):
-        matrix = native.pack(weight, bias)
-        whole = native.linear(x, matrix)
-        rounds = (dtype, native.name) == (torch.bfloat16, "avx512_bf16")
-        operand = x.bfloat16().float() if rounds else x
-        expected = reference.linear(operand, reference.pack(weight.float(), bias))
-        torch.testing.assert_close(whole, expected, atol=5e-4, rtol=1e-5)
-        for rows in range(14):
-            assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_quantized_weights_multiply_as_their_values_do_and_ignore_other_rows(native, name):
-    for outputs, inputs, rows in ((1, 1, 13), (70, 544, 250)):
-        weight, bias = random_quantized(name, outputs, inputs), torch.randn(outputs)
-        values, matrix = weight.dequantize(), native.pack(weight, bias)
-        x, tokens = torch.randn(rows, weight.shape[1]), torch.tensor([[outputs - 1, 0]])
-        x[0], x[1], x[2], x[4] = 0, 1, 1e-39, -1
-        whole = native.linear(x, matrix)
-        expected = round_to_int8(x).double() @ values.double().T + bias
-        torch.testing.assert_close(whole, expected.float(), atol=2e-4, rtol=0)
-        assert torch.equal(native.embed(tokens, matrix), values[tokens])
-    for rows in (*range(8), 16, 37):
-        assert torch.equal(native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
-    x[3, 7] = torch.nan
-    assert native.linear(x[3:4], matrix).isnan().all()
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_largest_quants_and_activations_do_not_overflow(native, name):
-    weight = random_quantized(name, 5, 256)
-    for plane in weight.fields.keys() & {"low", "high"}:
-        weight.fields[plane][:4] = torch.tensor([0, 0xFF, 0x7F, 0x80])[:, None, None]
-    x = torch.tensor([1.0, -1.0] * 9)[:, None].expand(-1, 256)
-    for rows in (x[:2], x):
-        out = native.linear(rows, native.pack(weight, None))
-        torch.testing.assert_close(out, rows @ weight.dequantize().T, atol=2e-3, rtol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 40])

@@ -20,7 +20,7 @@ KERNELS += ["sum_groups", "shift_groups", "probe"]
 POOL_FIELDS, FIELDS_SET_BY_DENSE = 21, 10
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))
-FLAGS, TARGETS = BUILD["FLAGS"], BUILD["VARIANTS"]
+FLAGS, ARM, X86 = BUILD["FLAGS"], BUILD["ARM_VARIANTS"], BUILD["X86_VARIANTS"]
 SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
@@ -28,12 +28,19 @@ ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 class Worker:
     def __init__(self, variant, emulated, folder):
         program = folder / "worker"
-        compiler, extra_flags = (ARM_COMPILER, ["-static"]) if emulated else ("gcc", SANITIZED)
-        flags = [*FLAGS, *extra_flags, *TARGETS.get(variant, []), f"-DVARIANT={variant}"]
+        on_qemu = emulated and variant in ARM
+        compiler, extra_flags = (
+            (ARM_COMPILER, ["-O1", "-static"]) if on_qemu else ("gcc", SANITIZED)
+        )
+        target = (ARM | X86).get(variant, [])
+        if emulated and not on_qemu:  # define what each flag would, and supply the intrinsics in C
+            target = [f"-D__{flag[2:].upper().replace('-', '_')}__" for flag in target]
+            target += [f"-I{Path(__file__).parent / 'emulated'}", "-Wno-psabi"]
+        flags = [*FLAGS, *extra_flags, *target, "-DUNROLL=", f"-DVARIANT={variant}"]
         files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
         subprocess.run([compiler, *flags, *files], check=True)
         self.variants = lambda: [variant]
-        self._command = [EMULATOR] * emulated + [program]
+        self._command = [EMULATOR] * on_qemu + [program]
         self._process, self._buffers = None, {}
         for number, name in enumerate(KERNELS):
             setattr(self, name, partial(self._call, number))

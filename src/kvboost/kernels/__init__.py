@@ -72,13 +72,23 @@ def cpu_kernels() -> ReferenceKernels:
         return ReferenceKernels()
     try:
         from kvboost.kernels.native import NativeKernels, variants
+        from kvboost.kernels.self_check import gives_right_results
     except ImportError:
         _warn_of_no_extension()
         return ReferenceKernels()
     if requested and requested not in variants():
         choices = ", ".join([*variants(), ReferenceKernels.name])
         raise OptionError(f"KVBOOST_KERNELS is {requested!r}, but this processor runs: {choices}")
-    return NativeKernels(requested or variants()[0])
+    for variant in variants()[variants().index(requested) if requested else 0 :]:
+        if gives_right_results(variant):
+            return NativeKernels(variant)
+        warnings.warn(
+            f"KVBoost's {variant} kernels give wrong results on this processor, so it runs on "
+            "slower ones. Please report this, with the output of `kvboost doctor`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return ReferenceKernels()
 
 
 @cache

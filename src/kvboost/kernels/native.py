@@ -46,6 +46,15 @@ class NativeKernels(ReferenceKernels):
         self._max_threads = min(cores_allowed(), default=sys.maxsize)
 
     @property
+    def arithmetic(self) -> str:
+        # Integer sums are exact, so the instructions that compute them change no bit.
+        return self.name.removesuffix("_vnni").removesuffix("_dot")
+
+    @property
+    def released_as(self) -> str:
+        return "avx512" if self.name == "amx" else self.arithmetic
+
+    @property
     def threads(self) -> int:
         return min(torch.get_num_threads(), self._max_threads)
 

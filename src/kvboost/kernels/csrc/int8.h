@@ -11,6 +11,10 @@
 typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef int8_t quarters __attribute__((vector_size(LANES)));
 
+#if defined(X86)
+typedef long long x86_ints __attribute__((vector_size(4 * LANES)));
+#endif
+
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define VNNI 1
 #elif defined(X86)
@@ -20,9 +24,9 @@ typedef int8_t quarters __attribute__((vector_size(LANES)));
 #endif
 
 /* KEEP holds a sum in its register, where the compiler would reorder the additions and spill. */
-#if defined(X86)
+#if defined(KEEP)
+#elif defined(X86)
 #define KEEP(x) __asm__("" : "+v"(x))
-typedef long long x86_ints __attribute__((vector_size(4 * LANES)));
 #elif defined(__aarch64__)
 #define KEEP(x) __asm__("" : "+w"(x))
 #else
@@ -50,7 +54,7 @@ INLINE ints larger_ints(ints a, ints b) {
 #endif
 }
 
-/* Returns the sums of the first two and of the last two bytes of each of four words. */
+/* Sums 16 quants: the first two of every four, and apart from them the last two. */
 INLINE void sum_pairs(const int8_t *quants, int sums[2]) {
     typedef int16_t eight __attribute__((vector_size(16)));
     typedef uint16_t unsigned_eight __attribute__((vector_size(16)));

@@ -2,16 +2,31 @@
 #pragma once
 #include <omp.h>
 
-#include "quantized.h"
 #include "product.h"
+#include "quantized.h"
+#if defined(__AMX_TILE__)
+#include "amx.h"
+#define AMX 1
+#else
+#define AMX 0
+#endif
 
 /* A task is one GROUP of columns for one BAND of rows. One block of the group's depth stays in
  * the second-level cache while the band passes over it. */
 enum { BAND = 132, DEPTH_BLOCK = 1024 };
 
+INLINE int is_buffered(enum format format) { return format == QUANTIZED || (AMX && format == BF16); }
+
+/* Buffered tasks compute whole tiles of rows. With AMX, 48 rows are whole tiles of both kinds. */
+INLINE count row_unit(enum format format) { return !is_buffered(format) ? 1 : !AMX ? INT8_ROWS : format == BF16 ? 16 : 48; }
+
+INLINE count padded_rows(enum format format, count rows) {
+    return format == QUANTIZED && rows <= DIRECT_ROWS ? rows : ROUND_UP(rows, row_unit(format));
+}
+
 struct linear_task {
     const struct matrix *w;
-    const void *x; /* all rows: `operand`s for BF16 weights, `struct int8_row`s for quantized ones, or floats */
+    const void *x; /* all rows, as `convert_row` leaves them */
     float *out;    /* the task's own first output */
     count x_stride, out_stride;
     count column, first, rows;
@@ -50,28 +65,48 @@ static void float_task(const struct linear_task *job) {
     }
 }
 
-static void quantized_task(const struct linear_task *t) {
+/* Sums in a buffer of its own, because the rows of `out` are often a power of two apart, and would
+ * evict each other from the cache. */
+static void buffered_task(const struct linear_task *t) {
     const struct matrix *w = t->w;
     const struct quant_format *f = w->quant_format;
-    /* The rows of `out` are often a power of two apart, and would evict each other from the cache. */
     _Alignas(64) float sums[INT8_BAND][GROUP];
-    for (count row = 0; row < ROUND_UP(t->rows, INT8_ROWS); row++)
+    for (count row = 0; row < padded_rows(w->format, t->rows); row++)
         EACH_COLUMN store(sums[row] + c, w->bias ? load(w->bias + t->column + c) : splat(0));
-    multiply_quantized(&(struct int8_product){
-        .format = f, .weights = (const char *)w->weight + t->column / GROUP * (w->depth / f->block) * f->block_bytes,
-        .x = (const struct int8_row *)t->x + t->first, .x_stride = t->x_stride,
-        .depth = w->depth, .rows = t->rows, .sums = sums,
-    });
+    if (w->format == QUANTIZED) {
+        const struct int8_product p = {
+            .format = f, .weights = (const char *)w->weight + t->column / GROUP * (w->depth / f->block) * f->block_bytes,
+            .x = (const struct int8_row *)t->x + t->first, .x_stride = t->x_stride,
+            .depth = w->depth, .rows = t->rows, .sums = sums,
+        };
+#if AMX
+        if (t->rows >= AMX_ROWS) amx_multiply_quantized(&p);
+        else multiply_quantized(&p);
+    } else {
+        const count stride = steps(BF16, w->depth) * step_bytes(BF16);
+        const struct panels panels = from_column((struct panels){w->weight, stride, w->depth, BF16}, t->column);
+        amx_multiply_bf16(panels, (const bf16 *)t->x + t->first * t->x_stride, t->x_stride, t->rows, sums);
+#else
+        multiply_quantized(&p);
+#endif
+    }
     for (count row = 0; row < t->rows; row++) memcpy(t->out + row * t->out_stride, sums[row], sizeof sums[row]);
 }
 
-/* Converts one row of the input to what the weights multiply. */
+/* Converts one row of the input to what the weights multiply. A row past the end is all zeros. */
 INLINE void convert_row(const struct linear *job, count row, void *to, count stride) {
-    const float *x = job->x + row * job->x_stride;
+    const int is_padding = row >= job->rows;
+    const float *x = job->x + (is_padding ? 0 : row) * job->x_stride;
     const count depth = job->parts->depth;
     if (job->parts->format == QUANTIZED) {
-        for (count k = 0; k < depth; k += CHUNK)
-            round_to_int8(x + k, MIN(CHUNK, depth - k), (struct int8_row *)to + k / CHUNK * stride + row);
+        for (count k = 0; k < depth; k += CHUNK) {
+            struct int8_row *chunk = (struct int8_row *)to + k / CHUNK * stride + row;
+            if (is_padding) memset(chunk, 0, sizeof *chunk);
+            else round_to_int8(x + k, MIN(CHUNK, depth - k), chunk);
+        }
+    } else if (AMX) {
+        memset((bf16 *)to + row * stride, 0, stride * sizeof(bf16));
+        for (count k = 0; !is_padding && k < depth; k += LANES) store_bf16((bf16 *)to + row * stride + k, load_some(x + k, depth - k), LANES);
     } else {
         for (count k = 0; k < depth; k += LANES) store_operand((operand *)to + row * stride + k, load_some(x + k, depth - k));
     }
@@ -89,7 +124,7 @@ static int linear(const struct linear *job, int threads) {
     count columns = 0;
     for (int i = 0; i < PARTS; i++) columns += job->parts[i].columns;
     /* Bands are about equal, and start at a multiple of `unit` rows. */
-    const count band = format == QUANTIZED ? INT8_BAND : BAND, unit = format == QUANTIZED ? INT8_ROWS : 1;
+    const count band = is_buffered(format) ? INT8_BAND : BAND, unit = row_unit(format), padded = padded_rows(format, rows);
     const count groups = columns / GROUP, bands = (rows + band - 1) / band, units = (rows + unit - 1) / unit;
     struct share shares[threads];
     for (int i = 0; i < threads; i++) {
@@ -100,21 +135,18 @@ static int linear(const struct linear *job, int threads) {
     void *converted = NULL;
     count x_stride = job->x_stride;
     if (format == QUANTIZED) {
-        const count chunks = (depth + CHUNK - 1) / CHUNK;
-        x_stride = rows <= DIRECT_ROWS ? rows : units * unit;
-        if (!(converted = allocate(chunks * x_stride * sizeof(struct int8_row)))) return -1;
-        for (count chunk = 0; chunk < chunks; chunk++)
-            memset((struct int8_row *)converted + chunk * x_stride + rows, 0, (x_stride - rows) * sizeof(struct int8_row));
+        x_stride = padded;
+        if (!(converted = allocate(ROUND_UP(depth, CHUNK) / CHUNK * padded * sizeof(struct int8_row)))) return -1;
     } else if (format == BF16) {
         x_stride = ROUND_UP(depth, 64) + 32; /* the odd multiple of 32 keeps a tile's rows in different cache sets */
-        if (!(converted = allocate(rows * x_stride * sizeof(operand)))) return -1;
+        if (!(converted = allocate(padded * x_stride * sizeof(operand)))) return -1;
     }
 
 #pragma omp parallel num_threads(threads)
     {
         if (converted) {
 #pragma omp for schedule(static)
-            for (count row = 0; row < rows; row++) convert_row(job, row, converted, x_stride);
+            for (count row = 0; row < padded; row++) convert_row(job, row, converted, x_stride);
         }
         /* Cores are seldom equally fast, so a thread that finishes its share takes tasks from the others. */
         for (int i = 0; i < threads; i++) {
@@ -126,7 +158,7 @@ static int linear(const struct linear *job, int threads) {
                 t.column = task % groups * GROUP;
                 t.out = job->out + t.first * columns + t.column;
                 while (t.column >= t.w->columns) t.column -= t.w++->columns;
-                if (format == QUANTIZED) quantized_task(&t);
+                if (is_buffered(format)) buffered_task(&t);
                 else float_task(&t);
             }
         }

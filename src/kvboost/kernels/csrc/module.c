@@ -5,14 +5,45 @@
 
 #include "kernels.h"
 
-extern const struct kernels avx512_bf16, avx512, avx2, neon, portable;
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+/* The build defines HAS_<name> for those of the newer variants that the compiler could make. */
+extern const struct kernels amx, avx512_bf16, avx512_vnni, avx512, avx2_vnni, avx2, neon_dot, neon, portable;
 
 /* The variants that this processor can run, fastest first. */
 static struct {
     const char *name;
     const struct kernels *kernels;
-} usable[4];
+} usable[7];
 static int usable_count;
+
+#if defined(__x86_64__)
+enum { EAX, EBX, ECX, EDX };
+
+/* Reads a feature flag that older compilers have no name for. */
+static int has_feature(unsigned subleaf, int in_register, int bit) {
+    unsigned r[4];
+    return __get_cpuid_count(7, subleaf, r + EAX, r + EBX, r + ECX, r + EDX) && r[in_register] >> bit & 1;
+}
+
+/* Linux lets a process use the tile registers only once it has asked for them. */
+static int may_use_amx(void) {
+#if defined(__linux__)
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18, AMX_BF16 = 22, AMX_TILE = 24, AMX_INT8 = 25 };
+    return has_feature(0, EDX, AMX_BF16) && has_feature(0, EDX, AMX_TILE) && has_feature(0, EDX, AMX_INT8) &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+    return 0;
+#endif
+}
+#endif
 
 static void find_usable(void) {
 #define OFFER(variant) (usable[usable_count].name = #variant, usable[usable_count++].kernels = &variant)
@@ -21,16 +52,29 @@ static void find_usable(void) {
 #define HAS __builtin_cpu_supports
     const int has_avx2 = HAS("avx2") && HAS("fma");
     const int has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
-    const int has_bf16 = has_avx512 && HAS("avx512bf16");
+    const int has_vnni = has_avx512 && HAS("avx512vnni"), has_bf16 = has_vnni && HAS("avx512bf16");
     /* Intel's BF16 dot product has half the peak of its float32 multiply-add. Timing the two here
      * would make the choice, and so the logits and the keys of stored KV, depend on the load. */
     const int bf16_is_faster = !__builtin_cpu_is("intel");
+#if defined(HAS_amx)
+    if (has_vnni && may_use_amx()) OFFER(amx);
+#endif
     if (has_bf16 && bf16_is_faster) OFFER(avx512_bf16);
+    if (has_vnni) OFFER(avx512_vnni);
     if (has_avx512) OFFER(avx512);
     if (has_bf16 && !bf16_is_faster) OFFER(avx512_bf16);
+#if defined(HAS_avx2_vnni)
+    enum { AVX_VNNI = 4 };
+    if (has_avx2 && has_feature(1, EAX, AVX_VNNI)) OFFER(avx2_vnni);
+#endif
     if (has_avx2) OFFER(avx2);
 #endif
 #if defined(__aarch64__)
+#if defined(HAS_neon_dot) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) OFFER(neon_dot);
+#elif defined(HAS_neon_dot) && defined(__APPLE__)
+    OFFER(neon_dot);
+#endif
     OFFER(neon);
 #else
     OFFER(portable);

@@ -89,7 +89,7 @@ INLINE void tile(const struct product *p, const enum format format, const int ro
                 floats a = splat(pairs[r * p->a_stride + odd]);
                 EACH_VECTOR sum[r][v] = fused(a, b[v], sum[r][v]);
             }
-            __asm__ volatile("" ::: "memory"); /* reloading b is cheaper than spilling a sum */
+            IN_ORDER(); /* reloading b is cheaper than spilling a sum */
         }
 #endif
     }

@@ -60,6 +60,7 @@ INLINE void read_sub_scales(const struct quant_format *f, const char *block, cou
         EACH_COLUMN store(to->scale + c, load(of_block->scale + c) * from_integers(sub_scales + c, 1));
     } else if (f->sub_mins) {
         EACH_COLUMN {
+            IN_ORDER(); /* or the loads that all branches share come first, and spill */
             const floats scale = load(of_block->scale + c) * from_integers(sub_scales + c, 1);
             store(to->scale + c, scale);
             store(to->offset + c, fused(scale, middle, load(of_block->offset + c) * from_integers(sub_mins + c, 1)));

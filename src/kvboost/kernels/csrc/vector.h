@@ -6,7 +6,11 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLL /* the tests build faster without it */
 #define UNROLL _Pragma("GCC unroll 24")
+#endif
+/* Stops the compiler from moving loads and stores across this point. */
+#define IN_ORDER() __asm__ volatile("" ::: "memory")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(n, unit) (((n) + (unit)-1) / (unit) * (unit))

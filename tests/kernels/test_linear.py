@@ -1,0 +1,58 @@
+"""Tests of the matrix products of every variant of the C kernels."""
+
+import pytest
+import torch
+
+from kvboost.kernels import ReferenceKernels
+from kvboost.kernels.reference import round_to_int8
+from kvboost.kernels.self_check import gives_right_results
+from tests.kernels.weights import FORMATS, random_quantized
+
+reference = ReferenceKernels()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (70, 33), (200, 2101)])
+def test_linear_equals_the_reference_and_ignores_other_rows(any_native, dtype, outputs, inputs):
+    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(61, inputs)
+    for bias in (None, torch.randn(outputs)):
+        matrix = any_native.pack(weight, bias)
+        whole = any_native.linear(x, matrix)
+        rounds = dtype == torch.bfloat16 and any_native.name in ("avx512_bf16", "amx")
+        operand = x.bfloat16().float() if rounds else x
+        expected = reference.linear(operand, reference.pack(weight.float(), bias))
+        torch.testing.assert_close(whole, expected, atol=5e-4, rtol=1e-5)
+        for rows in range(14):
+            assert torch.equal(any_native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantized_weights_multiply_as_their_values_do_and_ignore_other_rows(any_native, name):
+    for outputs, inputs, rows in ((1, 1, 13), (70, 288, 250 if name == "Q4_K" else 42)):
+        weight, bias = random_quantized(name, outputs, inputs), torch.randn(outputs)
+        values, matrix = weight.dequantize(), any_native.pack(weight, bias)
+        x, tokens = torch.randn(rows, weight.shape[1]), torch.tensor([[outputs - 1, 0]])
+        x[0], x[1], x[2], x[4] = 0, 1, 1e-39, -1
+        whole = any_native.linear(x, matrix)
+        expected = round_to_int8(x).double() @ values.double().T + bias
+        torch.testing.assert_close(whole, expected.float(), atol=2e-4, rtol=0)
+        assert torch.equal(any_native.embed(tokens, matrix), values[tokens])
+    for rows in (*range(6), 16, 37):
+        assert torch.equal(any_native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+    x[3, 7] = torch.nan
+    assert any_native.linear(x[3:4], matrix).isnan().all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_largest_quants_and_activations_do_not_overflow(any_native, name):
+    weight = random_quantized(name, 5, 256)
+    for plane in weight.fields.keys() & {"low", "high"}:
+        weight.fields[plane][:4] = torch.tensor([0, 0xFF, 0x7F, 0x80])[:, None, None]
+    x = torch.tensor([1.0, -1.0] * 9)[:, None].expand(-1, 256)
+    for rows in (x[:2], x):
+        out = any_native.linear(rows, any_native.pack(weight, None))
+        torch.testing.assert_close(out, rows @ weight.dequantize().T, atol=2e-3, rtol=1e-5)
+
+
+def test_every_variant_passes_its_check_at_start_up(any_native):
+    assert gives_right_results.__wrapped__(any_native.name)
