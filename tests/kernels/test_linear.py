@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvboost.kernels import ReferenceKernels
+from kvboost.kernels.native import NativeKernels, variants
 from kvboost.kernels.reference import round_to_int8
 from kvboost.kernels.self_check import gives_right_results
 from tests.kernels.weights import FORMATS, random_quantized
@@ -11,19 +12,34 @@ from tests.kernels.weights import FORMATS, random_quantized
 reference = ReferenceKernels()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (70, 33), (200, 2101)])
-def test_linear_equals_the_reference_and_ignores_other_rows(any_native, dtype, outputs, inputs):
+def check_floats(kernels, dtype, outputs, inputs):
     weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(61, inputs)
     for bias in (None, torch.randn(outputs)):
-        matrix = any_native.pack(weight, bias)
-        whole = any_native.linear(x, matrix)
-        rounds = dtype == torch.bfloat16 and any_native.name in ("avx512_bf16", "amx")
+        matrix = kernels.pack(weight, bias)
+        whole = kernels.linear(x, matrix)
+        rounds = dtype == torch.bfloat16 and kernels.name in ("avx512_bf16", "amx")
         operand = x.bfloat16().float() if rounds else x
         expected = reference.linear(operand, reference.pack(weight.float(), bias))
         torch.testing.assert_close(whole, expected, atol=5e-4, rtol=1e-5)
-        for rows in range(14):
-            assert torch.equal(any_native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+        for rows in (*range(14), 17, 33):
+            assert torch.equal(kernels.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (70, 33)])
+def test_linear_equals_the_reference_and_ignores_other_rows(any_native, dtype, outputs, inputs):
+    check_floats(any_native, dtype, outputs, inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_so_does_a_linear_layer_that_is_deeper_than_one_block(native, dtype):
+    check_floats(native, dtype, 200, 2101)
+
+
+def test_rows_beyond_one_task_are_all_multiplied(any_native):
+    weight, x = torch.randn(70, 40).bfloat16(), torch.randn(500, 40).bfloat16().float()
+    out = any_native.linear(x, any_native.pack(weight, None))
+    torch.testing.assert_close(out, x @ weight.float().T)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -52,6 +68,25 @@ def test_the_largest_quants_and_activations_do_not_overflow(any_native, name):
     for rows in (x[:2], x):
         out = any_native.linear(rows, any_native.pack(weight, None))
         torch.testing.assert_close(out, rows @ weight.dequantize().T, atol=2e-3, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def products_of_this_processor():
+    """Return inputs and outputs of the fastest variant, from before any emulator is installed."""
+    torch.manual_seed(0)
+    kernels, x = NativeKernels(variants()[0]), torch.randn(20, 256)
+    weights = [random_quantized(name, 64, 256) for name in FORMATS]
+    return kernels.name, [(x, w, kernels.linear(x, kernels.pack(w, None))) for w in weights]
+
+
+def test_int8_products_have_the_same_bits_on_every_instruction_set(
+    products_of_this_processor, any_native
+):
+    name, products = products_of_this_processor
+    fused = "portable" not in (name, any_native.name)  # it has no fused multiply-add
+    for x, weight, expected in products:
+        out = any_native.linear(x, any_native.pack(weight, None))
+        torch.testing.assert_close(out, expected, atol=0 if fused else 1e-4, rtol=0)
 
 
 def test_every_variant_passes_its_check_at_start_up(any_native):

@@ -1,7 +1,11 @@
 /* Runs the kernels for another process. See worker.py, which writes the jobs that this reads. */
 #include <stdio.h>
 
+#if defined(ONLY_LINEAR) /* which builds faster */
+#include "linear.h"
+#else
 #include "variant.c"
+#endif
 
 static void take(void *to, size_t bytes) {
     if (fread(to, 1, bytes, stdin) != bytes) exit(0);
@@ -31,6 +35,7 @@ int main(void) {
         int status = -1;
         switch (kernel) {
         case 0: status = linear(&job.linear, threads); break;
+#if !defined(ONLY_LINEAR)
         case 1: status = rms_norm(&job.rowwise, threads); break;
         case 2: status = silu(&job.rowwise, threads); break;
         case 3: status = attend(&job.attention, threads); break;
@@ -39,6 +44,7 @@ int main(void) {
         case 6: status = sum_groups(&job.grouped, threads); break;
         case 7: status = shift_groups(&job.grouped, threads); break;
         case 8: status = probe(&job.probe, threads); break;
+#endif
         }
         if (status) return 1;
         for (count i = 0; i < buffer_count; i++) {

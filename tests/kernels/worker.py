@@ -36,6 +36,8 @@ class Worker:
         if emulated and not on_qemu:  # define what each flag would, and supply the intrinsics in C
             target = [f"-D__{flag[2:].upper().replace('-', '_')}__" for flag in target]
             target += [f"-I{Path(__file__).parent / 'emulated'}", "-Wno-psabi"]
+        if emulated and variant != "neon":
+            target = [*target, "-DONLY_LINEAR"]
         flags = [*FLAGS, *extra_flags, *target, "-DUNROLL=", f"-DVARIANT={variant}"]
         files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
         subprocess.run([compiler, *flags, *files], check=True)

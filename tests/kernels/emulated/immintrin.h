@@ -97,9 +97,9 @@ static inline uint64_t _mm512_movepi8_mask(reg a) {
 static _Thread_local struct tile {
     int rows, bytes;
     union { int8_t i8[16][64]; uint8_t u8[16][64]; uint16_t u16[16][32]; int32_t i32[16][16]; float f32[16][16]; };
-} amx[8];
+} tile_registers[8];
 
-static inline void _tile_release(void) { memset(amx, 0, sizeof amx); }
+static inline void _tile_release(void) { memset(tile_registers, 0, sizeof tile_registers); }
 
 static inline void _tile_loadconfig(const void *from) {
     const uint8_t *config = from;
@@ -107,21 +107,21 @@ static inline void _tile_loadconfig(const void *from) {
     for (int i = 0; i < 64; i++)
         if (!(i >= 16 && i < 32) && !(i >= 48 && i < 56) && config[i] != (i == 0)) abort();
     for (int t = 0; t < 8; t++) {
-        amx[t].bytes = config[16 + 2 * t] | config[17 + 2 * t] << 8, amx[t].rows = config[48 + t];
-        if (amx[t].bytes > 64 || amx[t].rows > 16) abort();
+        tile_registers[t].bytes = config[16 + 2 * t] | config[17 + 2 * t] << 8, tile_registers[t].rows = config[48 + t];
+        if (tile_registers[t].bytes > 64 || tile_registers[t].rows > 16) abort();
     }
 }
 
-static inline struct tile *configured(int t) { return amx[t].rows && amx[t].bytes % 4 == 0 ? &amx[t] : (abort(), amx); }
-static inline void _tile_zero(int t) { memset(configured(t)->i8, 0, sizeof amx->i8); }
+static inline struct tile *configured(int t) { return tile_registers[t].rows && tile_registers[t].bytes % 4 == 0 ? &tile_registers[t] : (abort(), tile_registers); }
+static inline void _tile_zero(int t) { memset(configured(t)->i8, 0, sizeof tile_registers->i8); }
 
 static inline void _tile_loadd(int t, const void *from, long stride) {
     _tile_zero(t);
-    for (int r = 0; r < amx[t].rows; r++) memcpy(amx[t].i8[r], (const char *)from + r * stride, amx[t].bytes);
+    for (int r = 0; r < tile_registers[t].rows; r++) memcpy(tile_registers[t].i8[r], (const char *)from + r * stride, tile_registers[t].bytes);
 }
 
 static inline void _tile_stored(int t, void *to, long stride) {
-    for (int r = 0; r < configured(t)->rows; r++) memcpy((char *)to + r * stride, amx[t].i8[r], amx[t].bytes);
+    for (int r = 0; r < configured(t)->rows; r++) memcpy((char *)to + r * stride, tile_registers[t].i8[r], tile_registers[t].bytes);
 }
 
 #define TILE_PRODUCT(name, body)                                                        \
