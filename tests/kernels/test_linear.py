@@ -53,7 +53,7 @@ def test_quantized_weights_multiply_as_their_values_do_and_ignore_other_rows(any
         expected = round_to_int8(x).double() @ values.double().T + bias
         torch.testing.assert_close(whole, expected.float(), atol=2e-4, rtol=0)
         assert torch.equal(any_native.embed(tokens, matrix), values[tokens])
-    for rows in (*range(6), 16, 37):
+    for rows in (*range(10), 16, 37):
         assert torch.equal(any_native.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
     x[3, 7] = torch.nan
     assert any_native.linear(x[3:4], matrix).isnan().all()

@@ -95,11 +95,13 @@ def test_attention_equals_the_reference(native, heads, kv_heads, head_dim, windo
     )  # a first row sees itself alone
 
 
-@pytest.mark.parametrize("window", [None, 140])
-def test_attention_is_batch_invariant(native, window):
+@pytest.mark.parametrize(
+    ("window", "heads", "head_dim"), [(None, 6, 48), (140, 6, 48), (None, 2, 64), (140, 6, 128)]
+)
+def test_attention_is_batch_invariant(native, window, heads, head_dim):
     table = np.random.default_rng(0).permutation(400)
-    q, k, v = (torch.randn(1, n, 400, 48) for n in (6, 2, 2))
-    layer = torch.empty(2, 2, 400, 48, dtype=torch.bfloat16)
+    q, k, v = (torch.randn(1, n, 400, head_dim) for n in (heads, 2, 2))
+    layer = torch.empty(2, 2, 400, head_dim, dtype=torch.bfloat16)
 
     def attend(rows):
         layout = Layout([Segment(table, np.array(rows))], 2, CPU)
@@ -108,7 +110,16 @@ def test_attention_is_batch_invariant(native, window):
         )
 
     whole = attend(list(range(400)))
-    for rows in ([0], [127], [128], [399], [3, 129, 130, 290, 398], list(range(101, 333))):
+    for rows in (
+        [0],
+        [127],
+        [128],
+        [399],
+        [9, 300],
+        [1, 2, 200, 201],
+        [3, 129, 130, 290, 398],
+        list(range(101, 333)),
+    ):
         assert torch.equal(attend(rows), whole[:, rows])
 
 

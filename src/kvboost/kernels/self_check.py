@@ -30,7 +30,7 @@ def gives_right_results(variant: str) -> bool:
         matrix = kernels.pack(weight, None)
         whole = kernels.linear(x, matrix)
         return bool((whole - expected).abs().max() < 1e-4 * expected.abs().max()) and all(
-            torch.equal(kernels.linear(x[:rows], matrix), whole[:rows]) for rows in (1, 3, 7)
+            torch.equal(kernels.linear(x[:rows], matrix), whole[:rows]) for rows in (1, 7, 12)
         )
 
     x = random_bytes(ROWS, INPUTS).float() - 100  # integers, which bfloat16 holds exactly

@@ -3,7 +3,7 @@
  * A task is some rows with all the query heads of one KV head. It gathers a BLOCK of slots into
  * panels and keeps a running softmax per query. Rows of sequences with a common prefix share a task,
  * and gather the blocks of that prefix once. Blocks are aligned to entries of the slot table, and a key
- * that a query cannot see scoring_pass exactly 0, so the result of a query does not depend on the other
+ * that a query cannot see adds exactly 0, so the result of a query does not depend on the other
  * queries of its task. */
 #pragma once
 #include <math.h>
@@ -89,6 +89,40 @@ static struct panels gather_values(const struct task *t, count block) {
     return widens(t) ? widened(values, padded, t->wide + BLOCK * padded) : values;
 }
 
+/* The queries of one tile, as in decoding, read values from the pool: gathering would cost more
+ * than their product. A BF16 multiplier needs them gathered, since it takes pairs of keys. */
+INLINE int reads_values_in_place(const struct task *t) {
+    return sizeof(operand) == sizeof(float) && t->queries <= TILE_ROWS && t->job->head_dim == t->padded;
+}
+
+/* Adds the weighted values of a block to the outputs of `n` queries, in the order of `multiply`. */
+INLINE void add_values_as(const struct task *t, count block, const operand weights[][BLOCK], const int n) {
+    const int fit = ACCUMULATORS / n, vectors = MIN(GROUP / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
+    for (count d = 0; d < t->padded; d += vectors * LANES) {
+        floats sum[TILE_ROWS][GROUP / LANES];
+#define EACH_SUM UNROLL for (int v = 0; v < vectors; v++) UNROLL for (int i = 0; i < n; i++)
+        EACH_SUM sum[i][v] = load(t->out + i * t->padded + d + v * LANES);
+        for (count key = 0; key < BLOCK; key++) {
+            const bf16 *value = stored(t, t->job->values, block + key) + d;
+            prefetch_bytes((const char *)(stored(t, t->job->values, block + BLOCK + key) + d), vectors * LANES * sizeof(bf16));
+            EACH_SUM sum[i][v] = fused(splat(weights[i][key]), from_bf16(load_halves(value + v * LANES, LANES)), sum[i][v]);
+        }
+        EACH_SUM store(t->out + i * t->padded + d + v * LANES, sum[i][v]);
+#undef EACH_SUM
+    }
+}
+
+static __attribute__((noinline)) void add_values(const struct task *t, count block, const operand weights[][BLOCK]) {
+    switch (t->queries) {
+    case 1: add_values_as(t, block, weights, 1); break;
+    case 2: add_values_as(t, block, weights, 2); break;
+    case 3: add_values_as(t, block, weights, 3); break;
+    case 4: add_values_as(t, block, weights, 4); break;
+    case 5: add_values_as(t, block, weights, 5); break;
+    default: add_values_as(t, block, weights, TILE_ROWS);
+    }
+}
+
 /* Applies cap * tanh(score / cap) to scores that are not yet scaled. */
 static void soft_cap(const struct attention *job, float *scores, count n) {
     const float limit = job->cap / job->scale;
@@ -120,7 +154,8 @@ static int score(const struct task *t, struct panels keys, count block, count qu
 }
 
 static void add_block(const struct task *t, count block) {
-    const struct panels keys = gather_keys(t, block), values = gather_values(t, block);
+    const int in_place = reads_values_in_place(t);
+    const struct panels keys = gather_keys(t, block), values = in_place ? (struct panels){0} : gather_values(t, block);
     const floats scale = splat(t->job->scale * LOG2_E);
     _Alignas(64) float scores[TILE_ROWS][BLOCK];
     _Alignas(64) operand weights[TILE_ROWS][BLOCK];
@@ -147,7 +182,8 @@ static void add_block(const struct task *t, count block) {
             float *out = t->out + (query + i) * t->padded;
             for (count d = 0; d < t->padded; d += LANES) store(out + d, load(out + d) * fade);
         }
-        for (count d = 0; d < t->padded; d += GROUP) {
+        if (in_place) add_values(t, block, weights);
+        for (count d = 0; !in_place && d < t->padded; d += GROUP) {
             float *out = t->out + query * t->padded + d;
             struct product p = {
                 .a = weights, .a_stride = BLOCK,

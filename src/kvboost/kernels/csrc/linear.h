@@ -15,6 +15,13 @@
  * the second-level cache while the band passes over it. */
 enum { BAND = 132, DEPTH_BLOCK = 1024 };
 
+/* Many rows share the cost of converting 16-bit weights to F32, unless the multiplier takes them. */
+enum { WIDE_BAND = 264, WIDE_DEPTH_BLOCK = 512 };
+
+INLINE int widens_weights(enum format format, count rows) {
+    return rows >= 48 && (format == F16 || (format == BF16 && sizeof(operand) == sizeof(float)));
+}
+
 INLINE int is_buffered(enum format format) { return format == QUANTIZED || (AMX && format == BF16); }
 
 /* Buffered tasks compute whole tiles of rows. With AMX, 48 rows are whole tiles of both kinds. */
@@ -39,25 +46,33 @@ static void float_task(const struct linear_task *job) {
     const count a_size = w->format == BF16 ? sizeof(operand) : sizeof(float);
     const count row_tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     const char *group = (const char *)w->weight + column / PANEL * panel_bytes;
+    const int widens = widens_weights(w->format, rows);
+    const count depth_block = widens ? WIDE_DEPTH_BLOCK : DEPTH_BLOCK;
+    _Alignas(64) float wide[WIDE_DEPTH_BLOCK * GROUP];
 
-    for (count k = 0; k < w->depth; k += DEPTH_BLOCK) {
-        const count depth = MIN(DEPTH_BLOCK, w->depth - k);
+    for (count k = 0; k < w->depth; k += depth_block) {
+        const count depth = MIN(depth_block, w->depth - k);
         const count block_bytes = steps(w->format, depth) * step_bytes(w->format);
         const char *block = group + steps(w->format, k) * step_bytes(w->format);
         const char *next = k + depth < w->depth ? block + block_bytes : group + GROUP / PANEL * panel_bytes;
+        const struct panels stored = {block, panel_bytes, depth, w->format};
+        const struct panels b = widens ? widened(stored, GROUP, wide) : stored;
 
         /* Each tile of rows prefetches its share of the next block, so memory never idles. */
         for (count t = 0; t < row_tiles; t++) {
             const count row = rows * t / row_tiles, end = rows * (t + 1) / row_tiles;
-            const count sharers = MIN(row_tiles, 8);
+            const count sharers = MIN(row_tiles, widens ? 32 : 8);
+            const char *ahead = t < sharers ? next + block_bytes * t / sharers : NULL;
+            for (int panel = 0; widens && ahead && panel < GROUP / PANEL; panel++)
+                prefetch_bytes(ahead + panel * panel_bytes, block_bytes / sharers);
             float *out = job->out + row * job->out_stride;
             struct product p = {
                 .a = (const char *)job->x + ((job->first + row) * job->x_stride + k) * a_size, .a_stride = job->x_stride,
-                .b = {block, panel_bytes, depth, w->format},
+                .b = b,
                 .start = k ? out : w->bias ? w->bias + column : NULL,
                 .start_stride = k ? job->out_stride : 0,
                 .out = out, .out_stride = job->out_stride,
-                .ahead = t < sharers ? next + block_bytes * t / sharers : NULL,
+                .ahead = widens ? NULL : ahead,
                 .ahead_step = step_bytes(w->format) / sharers,
             };
             multiply(&p, end - row);
@@ -124,7 +139,8 @@ static int linear(const struct linear *job, int threads) {
     count columns = 0;
     for (int i = 0; i < PARTS; i++) columns += job->parts[i].columns;
     /* Bands are about equal, and start at a multiple of `unit` rows. */
-    const count band = is_buffered(format) ? INT8_BAND : BAND, unit = row_unit(format), padded = padded_rows(format, rows);
+    const count band = is_buffered(format) ? INT8_BAND : widens_weights(format, rows) ? WIDE_BAND : BAND;
+    const count unit = row_unit(format), padded = padded_rows(format, rows);
     const count groups = columns / GROUP, bands = (rows + band - 1) / band, units = (rows + unit - 1) / unit;
     struct share shares[threads];
     for (int i = 0; i < threads; i++) {

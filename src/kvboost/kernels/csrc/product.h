@@ -38,15 +38,20 @@ INLINE floats half_of_pairs(floats pairs, int odd) {
     return (floats)(odd ? (words)pairs & 0xffff0000 : (words)pairs << 16);
 }
 
-/* Converts BF16 panels to F32, in `to`. A product with them has the same bits. */
+/* Converts BF16 or F16 panels to F32, in `to`. A product with them has the same bits. */
 INLINE struct panels widened(struct panels b, count columns, float *to) {
     const count depth = ROUND_UP(b.depth, 2);
     for (count panel = 0; panel < columns / PANEL; panel++)
-        for (count k = 0; k < depth; k += 2)
+        for (count step = 0; step < steps(b.format, b.depth); step++)
             UNROLL for (int column = 0; column < PANEL; column += LANES) {
-                const floats pairs = load(b.data + panel * b.stride + (k / 2 * PANEL + column) * 4);
-                for (int odd = 0; odd < 2; odd++)
-                    store(to + (panel * depth + k + odd) * PANEL + column, half_of_pairs(pairs, odd));
+                const char *from = b.data + panel * b.stride + step * step_bytes(b.format);
+                float *own = to + panel * depth * PANEL + column;
+                if (b.format == F16) {
+                    store(own + step * PANEL, from_f16(load_halves(from + 2 * column, LANES)));
+                } else {
+                    const floats pairs = load(from + 4 * column);
+                    for (int odd = 0; odd < 2; odd++) store(own + (2 * step + odd) * PANEL, half_of_pairs(pairs, odd));
+                }
             }
     return (struct panels){(const char *)to, depth * step_bytes(F32), b.depth, F32};
 }

@@ -13,7 +13,7 @@ enum {
 #else
     INT8_ROWS = 4,
 #endif
-    DIRECT_ROWS = 4,   /* the most that read packed weights at once */
+    DIRECT_ROWS = 8,   /* the most that read packed weights, in tiles of up to 4 */
     INT8_BAND = 240,   /* rows of a task; whole tiles of every kind */
     INT8_AHEAD = 8192, /* bytes */
 };
@@ -97,10 +97,6 @@ INLINE void int8_tile(const struct quant_format *f, struct sub_block b, struct m
 #undef EACH_ROW
 #undef EACH_VECTOR
 
-INLINE void prefetch_bytes(const char *from, count size) {
-    for (count at = 0; at < size; at += 64) __builtin_prefetch(from + at, 0, 2);
-}
-
 INLINE void packed_tiles(const struct quant_format *f, struct sub_block b, const struct int8_row *x, float *sums,
                          const enum source source, const int rows) {
     const int fit = REGISTERS / 2 / rows, vectors = MIN(GROUP / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : 2), width = vectors * LANES;
@@ -119,7 +115,7 @@ INLINE void packed_rows(const struct quant_format *f, struct sub_block b, const 
     case 1: packed_tiles(f, b, x, sums, source, 1); break;
     case 2: packed_tiles(f, b, x, sums, source, 2); break;
     case 3: packed_tiles(f, b, x, sums, source, 3); break;
-    default: packed_tiles(f, b, x, sums, source, DIRECT_ROWS);
+    default: packed_tiles(f, b, x, sums, source, 4);
     }
 }
 
@@ -138,12 +134,13 @@ static void multiply_packed(const struct int8_product *p) {
             b.ahead = b.block + INT8_AHEAD + sub_block * share;
             if (f->sub_scales) read_sub_scales(f, b.block, sub_block, &of_block, &of_sub_block);
             b.word = sub_block * b.size / 4, b.k = k % CHUNK;
-            switch (source) {
-            case ONE_PLANE: packed_rows(f, b, x, *p->sums, ONE_PLANE, p->rows); break;
-            case TWO_PLANES: packed_rows(f, b, x, *p->sums, TWO_PLANES, p->rows); break;
-            case CODEBOOK: packed_rows(f, b, x, *p->sums, CODEBOOK, p->rows); break;
-            default: packed_rows(f, b, x, *p->sums, BYTES, p->rows);
-            }
+            for (count row = 0; row < p->rows; row += 4)
+                switch (source) {
+                case ONE_PLANE: packed_rows(f, b, x + row, p->sums[row], ONE_PLANE, p->rows - row); break;
+                case TWO_PLANES: packed_rows(f, b, x + row, p->sums[row], TWO_PLANES, p->rows - row); break;
+                case CODEBOOK: packed_rows(f, b, x + row, p->sums[row], CODEBOOK, p->rows - row); break;
+                default: packed_rows(f, b, x + row, p->sums[row], BYTES, p->rows - row);
+                }
         }
     }
 }

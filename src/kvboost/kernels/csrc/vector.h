@@ -98,6 +98,10 @@ INLINE halves load_halves(const void *from, count n) {
     return some;
 }
 
+INLINE void prefetch_bytes(const char *from, count size) {
+    for (count at = 0; at < size; at += 64) __builtin_prefetch(from + at, 0, 2);
+}
+
 INLINE void *allocate(size_t bytes) { return aligned_alloc(64, ROUND_UP(bytes + 1, 64)); }
 
 /* Arithmetic. The build forbids contraction, so a product is fused only where it says `fused`. */
@@ -161,6 +165,22 @@ INLINE floats largest_lane(floats x) {
 }
 
 INLINE void transpose(floats x[LANES]) {
+#if LANES == 8 /* a zip would cross the halves of a register, which takes several instructions */
+    floats pairs[8], fours[8];
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        pairs[i] = SHUFFLE(x[i], x[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = SHUFFLE(x[i], x[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        const int at = i / 4 * 4 + i / 2 % 2;
+        fours[i] = SHUFFLE(pairs[at], pairs[at + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        fours[i + 1] = SHUFFLE(pairs[at], pairs[at + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        x[i] = SHUFFLE(fours[i], fours[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        x[i + 4] = SHUFFLE(fours[i], fours[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#else
     UNROLL for (int n = LANES; n > 1; n /= 2) {
         floats zipped[LANES];
         UNROLL for (int i = 0; i < LANES / 2; i++) {
@@ -169,6 +189,7 @@ INLINE void transpose(floats x[LANES]) {
         }
         UNROLL for (int i = 0; i < LANES; i++) x[i] = zipped[i];
     }
+#endif
 }
 
 #define LOG2_E 1.44269504f
