@@ -197,6 +197,14 @@ def test_rare_types_are_expanded_with_one_warning_that_gives_the_memory(wide, ca
     assert "take 1.7 MB in place of 0.4 MB" in warning
 
 
+@pytest.mark.parametrize(("kind", "stays_packed"), [("Q4_K_M", False), ("Q8_0", True)])
+def test_pytorchs_kernels_expand_what_they_would_decode_slowly(wide, caplog, kind, stays_packed):
+    engine = KVBoost.from_pretrained(quantize(wide, kind), dtype="float32")
+    matrices = [x.matrix for x in linears_of(engine._client.runner._model)]
+    assert {x.quant_format is not None for x in matrices} == {stays_packed}
+    assert ("expanded to floats, which take 3.7 MB" in caplog.text) != stays_packed
+
+
 def test_a_size_may_be_given_for_each_layer_if_it_is_the_same(tmp_path):
     header = read_header(write_gguf(MODELS["granite"](), WORDS, tmp_path / "a.gguf"))
     shapes, key = {name: x.shape for name, x in header.tensors.items()}, "attention.head_count_kv"

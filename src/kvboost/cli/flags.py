@@ -13,7 +13,8 @@ Model = Annotated[
     typer.Option(
         "--model",
         envvar="KVBOOST_MODEL",
-        help="Model to use: a Hugging Face Hub id, a local folder or a GGUF file.",
+        help="Model to use: a Hugging Face Hub id, a local folder, a GGUF file, or "
+        "owner/repo:Q4_K_M for a repository's GGUF file of that type.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

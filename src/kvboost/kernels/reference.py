@@ -78,6 +78,14 @@ class ReferenceKernels:
     def threads(self) -> int:
         return torch.get_num_threads()
 
+    def keeps_packed(self, quant_format: QuantFormat) -> bool:
+        """Return whether weights of a format should stay quantized, rather than be expanded.
+
+        The reference decodes a matrix at each use, which is too slow for all but plain integers.
+        """
+        is_plain = not (quant_format.high or quant_format.codebook or quant_format.offset == "min")
+        return is_plain or self.name != ReferenceKernels.name
+
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None, memory: Tensor | None = None
     ) -> Matrix:

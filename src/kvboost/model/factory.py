@@ -1,5 +1,6 @@
 """Chooses and builds a model's runner, from what the probe finds out about the model."""
 
+import logging
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from kvboost.errors import ModelError, OptionError
 from kvboost.kernels import kernels_for
-from kvboost.model.layers.weights import Packer
+from kvboost.model.layers.weights import Packer, QuantizedModule, source_of
 from kvboost.model.offload.placement import plan_placement
 from kvboost.model.offload.streaming import Streamer, transport_for
 from kvboost.model.probe.attention_trace import Unsupported
@@ -22,6 +23,8 @@ from kvboost.options import Options
 
 TIER_OPTIONS = "disk_cache_dir", "remote_cache", "max_host_bytes", "kv_cache_bits"
 BATCHED_OPTIONS = "weight_budget", "kv_budget", "speculation", "draft_model"
+
+log = logging.getLogger("kvboost")
 
 
 def make_runner(
@@ -74,6 +77,7 @@ def _batched_runner(
         not kernels.is_native and weight_dtype == torch.float16
     )
     packer = Packer(kernels, device, requested, consume)
+    _warn_of_expansion(model, packer)
     kv_dtype = weight_dtype if kv_follows_weights else torch.bfloat16
     # Tensor-parallel ranks never stream layers, because all must tile a step identically.
     layers = spec.layers if options.tensor_parallel == 1 else ()
@@ -87,6 +91,18 @@ def _batched_runner(
     return BatchedRunner(
         model, spec, packer, kv_dtype, streamer, placement.resident, options.max_step_tokens
     )
+
+
+def _warn_of_expansion(model: Any, packer: Packer) -> None:
+    sources = (source_of(x) for x in model.modules() if isinstance(x, QuantizedModule))
+    expanded = {id(x.stored[0]): x for x in sources if x and packer.expands(x)}  # tied ones once
+    if expanded:
+        log.warning(
+            "PyTorch's kernels cannot multiply this model's quantized weights, so %d matrices are "
+            "expanded to floats, which take %.1f MB. The C and Triton kernels keep them packed",
+            len(expanded),
+            sum(map(packer.size_of, expanded.values())) / 1e6,
+        )
 
 
 def _reject_options(options: Options, names: Iterable[str], subject: str) -> None:

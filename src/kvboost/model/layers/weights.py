@@ -3,10 +3,10 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -146,6 +146,7 @@ class Packer:
 
     def pack(self, source: WeightSource, last_use: bool = False) -> Matrix:
         """Pack one matrix. On a CPU a large one goes in strips, so it is never in memory twice."""
+        source = self._expanded(source)
         outputs, inputs = source.shape
         strip = GROUP * max(1, STRIP // inputs // GROUP)
         packs_in_strips = (
@@ -167,6 +168,7 @@ class Packer:
 
     def size_of(self, source: WeightSource) -> int:
         """Return an upper bound on the bytes of the packed matrix."""
+        source = self._expanded(source)
         outputs, inputs = source.shape
         if isinstance(source.kind, QuantFormat):
             return prod(source.kind.packed_shape(outputs, inputs))
@@ -176,6 +178,20 @@ class Packer:
             inputs += inputs % 2 * (dtype != torch.float16)
         size = outputs * inputs * dtype.itemsize
         return size + -size % GROUP
+
+    def expands(self, source: WeightSource) -> bool:
+        """Return whether a quantized matrix is converted to floats, because the kernels need that."""
+        return isinstance(source.kind, QuantFormat) and not self.kernels.keeps_packed(source.kind)
+
+    def _expanded(self, source: WeightSource) -> WeightSource:
+        if not self.expands(source):
+            return source
+        dtype = self.dtype or (torch.float32 if self.device.type == "cpu" else torch.float16)
+
+        def read(rows: slice) -> Tensor:
+            return cast(Quantized, source.read(rows)).dequantize().to(dtype)
+
+        return replace(source, read=read, kind=dtype)
 
     def _pack_rows(self, source: WeightSource, rows: slice, memory: Tensor | None = None) -> Matrix:
         weight = source.read(rows)
