@@ -1,3 +1,3 @@
-from kvboost.cli import run
+from kvboost.cli import main
 
-run()
+main()

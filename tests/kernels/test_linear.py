@@ -32,7 +32,7 @@ def test_linear_equals_the_reference_and_ignores_other_rows(any_native, dtype, o
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_so_does_a_linear_layer_that_is_deeper_than_one_block(native, dtype):
+def test_deep_linear_equals_the_reference_and_ignores_other_rows(native, dtype):
     check_floats(native, dtype, 200, 2101)
 
 

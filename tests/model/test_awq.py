@@ -5,9 +5,10 @@ from safetensors.torch import load_file, save_file
 from kvboost import KVBoost, ModelError
 from kvboost.model.layers.replacements import linears_of
 from kvboost.model.loaders.awq import AwqLinear
+from kvboost.sampling.divergence import divergence
 from tests.awq_files import words, write_awq
 from tests.bounds import assert_logits_within_rounding
-from tests.families import check_family
+from tests.families import check_family, stock
 from tests.models import real_model, real_tokenizer, tiny_model
 
 
@@ -56,6 +57,11 @@ def test_smollm2_in_four_bits(tmp_path):
     result = KVBoost.from_pretrained(tmp_path).generate(ids, 8)
     assert_logits_within_rounding(result.first_token_logits, oracle, ids)
     assert "Paris" in result.output_text
+    expected, original = stock(oracle, ids)[-1], stock(real_model(), ids)[-1]
+    # Rounding activations to int8 must add little to what rounding the weights has cost.
+    assert divergence(expected, result.first_token_logits) < 0.1 * divergence(original, expected)
+    unrounded = KVBoost.from_pretrained(tmp_path, dtype="float32").generate(ids, 1)
+    assert (unrounded.first_token_logits - expected).abs().max() < 0.01
 
 
 @pytest.mark.parametrize("settings", [{"version": "gemv"}, {"bits": 8}, {"zero_point": False}])

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from kvboost import KVBoost, ModelError
 from kvboost.model import load_pretrained
 from kvboost.model.loaders.fingerprint import fingerprint
+from kvboost.model.loaders.pretrained import load_model
 from kvboost.options import Options
 from tests.families import stock
 from tests.models import EOS, assert_as_stock, byte_tokenizer, text, tiny_model
@@ -148,13 +149,27 @@ def test_a_pickle_beside_safetensors_matters_if_it_is_newer_and_differs(path, ba
     assert_loads_as(base, path)
 
 
-def test_an_adapter_beside_merged_weights_is_not_applied_again(path, base, caplog):
+def test_an_adapter_beside_full_weights_is_refused_but_a_leftover_config_is_not(path, base, caplog):
     (path / "adapter_config.json").write_text('{"base_model_name_or_path": "elsewhere"}')
     assert_loads_as(base, path)
     assert "adapter" not in caplog.text
     save_file({"lora_A": torch.ones(1)}, path / "adapter_model.safetensors")
+    with pytest.raises(ModelError, match="an adapter beside full weights"):
+        load(path)
+
+
+def test_a_compression_config_that_quantizes_nothing_stays_in_the_config(path, base):
+    update(path / "config.json", compression_config={"sparsity_config": {"format": "dense"}})
     assert_loads_as(base, path)
-    assert "is not applied" in caplog.text
+    assert load_model(path, Options()).config.compression_config
+
+
+def test_a_stored_copy_of_a_computed_buffer_is_ignored(tmp_path):
+    (model := tiny_model("gemma")).save_pretrained(tmp_path)
+    tensors = {name: x.clone() for name, x in model.state_dict().items()}
+    scale = {"model.embed_tokens.embed_scale": model.model.embed_tokens.embed_scale}
+    save_file(tensors | scale, tmp_path / SINGLE)
+    assert torch.equal(load_model(tmp_path, Options()).lm_head.weight, model.lm_head.weight)
 
 
 def test_a_trained_head_is_used_although_the_config_ties_it(path):

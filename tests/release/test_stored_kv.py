@@ -76,7 +76,7 @@ def test_kernels_with_new_16_bit_arithmetic_read_the_old_kv_and_write_their_own(
     start, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(NativeKernels, "arithmetic", "new")
-    monkeypatch.setattr(NativeKernels, "released_as", "portable")
+    monkeypatch.setattr(NativeKernels, "legacy_arithmetic", "portable")
     assert cached_tokens(start("16-bit")) == len(PROMPT)
     (written,) = {name[:32] for name in records_in(tmp_path / "kv") - RELEASED}
     assert written not in {name[:32] for name in RELEASED}

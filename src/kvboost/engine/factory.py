@@ -102,7 +102,9 @@ def _identity(
         if old != weights and spec.dtype.itemsize == 2 and not kernels.is_native:
             # On these kernels, weights that were expanded to float16 had KV in float16.
             dtypes |= {torch.float16: np.dtype("f2"), torch.bfloat16: np.dtype("u2")}
-        names = {name(old, kernels.released_as, x): dtype for x, dtype in dtypes.items() if old}
+        names = {
+            name(old, kernels.legacy_arithmetic, x): dtype for x, dtype in dtypes.items() if old
+        }
         return {key: dtype for key, dtype in names.items() if key != own}
 
     return Identity(own, released)

@@ -51,7 +51,7 @@ class NativeKernels(ReferenceKernels):
         return self.name.removesuffix("_vnni").removesuffix("_dot")
 
     @property
-    def released_as(self) -> str:
+    def legacy_arithmetic(self) -> str:
         return "avx512" if self.name == "amx" else self.arithmetic
 
     @property

@@ -70,7 +70,7 @@ class ReferenceKernels:
         return self.name
 
     @property
-    def released_as(self) -> str:
+    def legacy_arithmetic(self) -> str:
         """The `arithmetic` of the kernels that the first release chose in place of these."""
         return self.arithmetic
 

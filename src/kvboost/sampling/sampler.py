@@ -117,21 +117,21 @@ class Sampler:
         if not self._temperature:
             return int(scores.argmax())
         generation, generator = self._generation, self._generator
-        tokens, weights, surplus = _candidates(scores, self._temperature, generation)
+        tokens, weights, ties_to_drop = _candidates(scores, self._temperature, generation)
         if generator is None:
-            if surplus:
-                weights[np.flatnonzero(weights == weights.min())[:surplus]] = 0
+            if ties_to_drop:
+                weights[np.flatnonzero(weights == weights.min())[:ties_to_drop]] = 0
             totals = torch.from_numpy(weights).cumsum(0).numpy()
             point = (1 - float(torch.rand((), dtype=torch.float64))) * totals[-1]
             return int(tokens[totals.searchsorted(point)])
         # A seed gives the tokens of `torch.multinomial`, which draws for the whole vocabulary.
         uniform = torch.rand(len(scores), dtype=torch.float64, generator=generator).numpy()
         uniform = uniform[tokens] if len(tokens) < len(scores) else uniform
-        index = _first_arrival(weights, uniform)
-        if surplus and weights[index] == weights.min():
-            # Whether this token is among the surplus depends on PyTorch's unstable sort.
+        index = _exponential_race(weights, uniform)
+        if ties_to_drop and weights[index] == weights.min():
+            # Whether this token is one of the dropped ties depends on PyTorch's unstable sort.
             kept = _kept_by_transformers(logits, self._temperature, generation)[tokens]
-            tokens, index = tokens[kept], _first_arrival(weights[kept], uniform[kept])
+            tokens, index = tokens[kept], _exponential_race(weights[kept], uniform[kept])
         return int(tokens[index])
 
 
@@ -158,13 +158,13 @@ def _candidates(
         tokens = np.arange(len(scores))
     # With the top score at 0, no temperature can overflow.
     weights = torch.from_numpy(scores.astype(np.float64)).sub_(top).div_(temperature).exp_().numpy()
-    least, surplus = _nucleus(weights, generation.top_p) if generation.top_p < 1 else (0.0, 0)
+    least, ties_to_drop = _nucleus(weights, generation.top_p) if generation.top_p < 1 else (0.0, 0)
     if generation.min_p > least:
-        least, surplus = generation.min_p, 0
+        least, ties_to_drop = generation.min_p, 0
     if least:
         kept = np.flatnonzero(weights >= least)
         tokens, weights = tokens[kept], weights[kept]
-    return tokens, weights, surplus
+    return tokens, weights, ties_to_drop
 
 
 def _nucleus(weights: Doubles, top_p: float) -> tuple[float, int]:
@@ -190,7 +190,7 @@ def _kept_by_transformers(
     return np.asarray(scores[0].isfinite())
 
 
-def _first_arrival(weights: Doubles, uniform: Doubles) -> int:
+def _exponential_race(weights: Doubles, uniform: Doubles) -> int:
     """Draw an index: that of the least `exponential / weight`, with exponentials from `uniform`.
 
     An exponential is at least its uniform number, so few can beat the one of weight 1. Only those

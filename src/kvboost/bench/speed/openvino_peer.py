@@ -11,7 +11,7 @@ from kvboost.bench.speed.worker import SCRIPTS, WorkerSpec, last_line, peer_envi
 
 FAMILY = "OpenVINO"
 # The KV cache's type, and the most tokens in one forward pass.
-SETTINGS = (("u8", 256), ("f16", 4096))
+SETTINGS = (("u8", 256), ("u8", 4096), ("f16", 4096))
 # The exporter turns its telemetry off in CI. It has no other switch that holds for one process.
 ENVIRONMENT = {"CI": "true", "HF_HUB_OFFLINE": "1"}
 

@@ -22,10 +22,10 @@ INLINE int widens_weights(enum format format, count rows) {
     return rows >= 48 && (format == F16 || (format == BF16 && sizeof(operand) == sizeof(float)));
 }
 
-INLINE int is_buffered(enum format format) { return format == QUANTIZED || (AMX && format == BF16); }
+INLINE int sums_in_buffer(enum format format) { return format == QUANTIZED || (AMX && format == BF16); }
 
-/* Buffered tasks compute whole tiles of rows. With AMX, 48 rows are whole tiles of both kinds. */
-INLINE count row_unit(enum format format) { return !is_buffered(format) ? 1 : !AMX ? INT8_ROWS : format == BF16 ? 16 : 48; }
+/* Buffered tasks compute whole tiles of rows. With AMX, 48 is a multiple of both tile heights. */
+INLINE count row_unit(enum format format) { return !sums_in_buffer(format) ? 1 : !AMX ? INT8_ROWS : format == BF16 ? 16 : 48; }
 
 INLINE count padded_rows(enum format format, count rows) {
     return format == QUANTIZED && rows <= DIRECT_ROWS ? rows : ROUND_UP(rows, row_unit(format));
@@ -48,7 +48,7 @@ static void float_task(const struct linear_task *job) {
     const char *group = (const char *)w->weight + column / PANEL * panel_bytes;
     const int widens = widens_weights(w->format, rows);
     const count depth_block = widens ? WIDE_DEPTH_BLOCK : DEPTH_BLOCK;
-    _Alignas(64) float wide[WIDE_DEPTH_BLOCK * GROUP];
+    _Alignas(64) float f32_weights[WIDE_DEPTH_BLOCK * GROUP];
 
     for (count k = 0; k < w->depth; k += depth_block) {
         const count depth = MIN(depth_block, w->depth - k);
@@ -56,7 +56,7 @@ static void float_task(const struct linear_task *job) {
         const char *block = group + steps(w->format, k) * step_bytes(w->format);
         const char *next = k + depth < w->depth ? block + block_bytes : group + GROUP / PANEL * panel_bytes;
         const struct panels stored = {block, panel_bytes, depth, w->format};
-        const struct panels b = widens ? widened(stored, GROUP, wide) : stored;
+        const struct panels b = widens ? widened(stored, GROUP, f32_weights) : stored;
 
         /* Each tile of rows prefetches its share of the next block, so memory never idles. */
         for (count t = 0; t < row_tiles; t++) {
@@ -139,7 +139,7 @@ static int linear(const struct linear *job, int threads) {
     count columns = 0;
     for (int i = 0; i < PARTS; i++) columns += job->parts[i].columns;
     /* Bands are about equal, and start at a multiple of `unit` rows. */
-    const count band = is_buffered(format) ? INT8_BAND : widens_weights(format, rows) ? WIDE_BAND : BAND;
+    const count band = sums_in_buffer(format) ? INT8_BAND : widens_weights(format, rows) ? WIDE_BAND : BAND;
     const count unit = row_unit(format), padded = padded_rows(format, rows);
     const count groups = columns / GROUP, bands = (rows + band - 1) / band, units = (rows + unit - 1) / unit;
     struct share shares[threads];
@@ -174,7 +174,7 @@ static int linear(const struct linear *job, int threads) {
                 t.column = task % groups * GROUP;
                 t.out = job->out + t.first * columns + t.column;
                 while (t.column >= t.w->columns) t.column -= t.w++->columns;
-                if (is_buffered(format)) buffered_task(&t);
+                if (sums_in_buffer(format)) buffered_task(&t);
                 else float_task(&t);
             }
         }

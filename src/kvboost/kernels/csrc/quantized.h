@@ -14,7 +14,7 @@ enum {
     INT8_ROWS = 4,
 #endif
     DIRECT_ROWS = 8,   /* the most that read packed weights, in tiles of up to 4 */
-    INT8_BAND = 240,   /* rows of a task; whole tiles of every kind */
+    INT8_BAND = 240,   /* rows of a task; a multiple of each kernel's tile height */
     INT8_AHEAD = 8192, /* bytes */
 };
 

@@ -180,7 +180,7 @@ class Packer:
         return size + -size % GROUP
 
     def expands(self, source: WeightSource) -> bool:
-        """Return whether a quantized matrix is converted to floats, because the kernels need that."""
+        """Return whether a quantized matrix is converted to floats for these kernels."""
         return isinstance(source.kind, QuantFormat) and not self.kernels.keeps_packed(source.kind)
 
     def _expanded(self, source: WeightSource) -> WeightSource:

@@ -62,7 +62,7 @@ class ModelIdentity:
     def _startup_key(self, model: Any, options: Options) -> bytes | None:
         """Return a hash of the model's files and of all that turns them into these weights."""
         source = self._source
-        if source and source.is_reliable and not source.has_changed:
+        if source and source.stamps_detect_changes and not source.has_changed:
             with suppress(OSError, TypeError):  # the code is not in files
                 code = Path(inspect.getfile(type(model))), *Path(__file__).parent.glob("*.py")
                 versions = torch.__version__, transformers.__version__

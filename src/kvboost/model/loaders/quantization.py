@@ -53,6 +53,7 @@ def pop_settings(config: Any) -> Settings:
         vars(each).pop(name, None)
         for each in (config, config.get_text_config(decoder=True))
         for name in ("quantization_config", "compression_config")
+        if name == "quantization_config" or "quant_method" in (vars(each).get(name) or ())
     ]
     if not (settings := next(filter(None, found), None)):
         return {}

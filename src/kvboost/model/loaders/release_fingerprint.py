@@ -52,7 +52,7 @@ def release_fingerprint(path: Path, config: Any, dtype: torch.dtype | None) -> b
         return _of_gguf(path, config)
     except FileNotFoundError:
         return NOT_SERVED
-    except (MemoryError, OSError) as error:
+    except (MemoryError, OSError, RuntimeError) as error:  # the last is torch's for no memory
         log.warning("any KV that KVBoost 0.1.0 stored for this model is not used: %a", str(error))
         return None
     except Exception:  # a tensor is missing, or `transformers` refuses the config

@@ -32,7 +32,7 @@ class Source:
 
     path: Path
     stamps: tuple[Stamp, ...]
-    is_reliable: bool  # whether any change to the weights would show in the stamps
+    stamps_detect_changes: bool  # whether any change to the weights would show in the stamps
 
     @classmethod
     def of(cls, path: Path | None) -> Self | None:
@@ -60,7 +60,7 @@ def load_recorded(name: Name, options: Options) -> tuple[Any, Any]:
     if before and before.stamps and path and before.path == path.absolute():
         _sources[model] = before
     elif after := Source.of(path):  # it may only now have been downloaded
-        _sources[model] = replace(after, is_reliable=False)
+        _sources[model] = replace(after, stamps_detect_changes=False)
     return model, tokenizer
 
 

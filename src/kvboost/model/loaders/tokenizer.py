@@ -73,7 +73,7 @@ def _end_of_reply(tokenizer: Any) -> int | None:
 
 
 def _settle_template(tokenizer: Any, checkpoint: Checkpoint) -> None:
-    """Settle between the places in which a chat template may be."""
+    """Choose the chat template when several files hold one."""
     if not tokenizer.chat_template:  # older processors saved it in a file of their own
         tokenizer.chat_template = (checkpoint.json("chat_template.json") or {}).get("chat_template")
     if not isinstance(template := tokenizer.chat_template, str):

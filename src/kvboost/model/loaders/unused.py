@@ -30,9 +30,11 @@ def check_unused(model: Any, names: Iterable[str], tensors: Mapping[str, Any], s
     A separate component, such as a vision tower or a value head, is left out with a log line.
     """
     declared = model._keys_to_ignore_on_load_unexpected or ()
-    components = set()
+    components, buffers = set(), dict(model.named_buffers())
     for name in sorted(names):
         if HARMLESS.search(name) or any(re.search(pattern, name) for pattern in declared):
+            continue
+        if name in buffers:  # a stored copy of one that the model computes
             continue
         if name.endswith(".bias") and name in tensors and not tensors[name].any():
             continue
@@ -45,7 +47,8 @@ def check_unused(model: Any, names: Iterable[str], tensors: Mapping[str, Any], s
         if is_extra_layer and int(rest[0]) >= len(modules[-1]) + _mtp_layers(model.config):
             raise ModelError(
                 f"{source} has more layers than the {len(modules[-1])} of its config, as {name} "
-                "shows; correct config.json"
+                "shows; correct config.json, or to run only those layers, load the model with "
+                "`transformers` and pass it to KVBoost(model, tokenizer)"
             )
         if not is_extra_layer and (in_a_layer or not any(True for _ in modules[-1].children())):
             raise ModelError(

@@ -1,6 +1,5 @@
 """Chooses a checkpoint's weight files among those that training left, and memory-maps them."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -28,8 +27,6 @@ OTHER_FORMATS = {
     "*.safetensors": "if {file} is the whole model, rename it to model.safetensors",
 }
 SAMPLE = 256  # the values of each tensor by which two sets of weights are compared
-
-log = logging.getLogger("kvboost")
 
 
 @dataclass(frozen=True)
@@ -77,18 +74,16 @@ def mapped_tensors(checkpoint: Checkpoint, named_file: str | None = None) -> dic
             "after merge_and_unload(), or save only the adapter and use load_adapter"
         )
     for other in sets if checkpoint.folder else ():
-        if _rivals(other, chosen) and _differs(other, tensors):
+        if _may_be_newer(other, chosen) and _differs(other, tensors):
             raise ModelError(
                 f"{checkpoint} holds different weights in {chosen.title} and in {other.title}; "
                 "remove the stale ones"
             )
-    if checkpoint.path("adapter_config.json") and (
-        checkpoint.glob("adapter_model.*") or not checkpoint.folder
-    ):
-        log.warning(
-            "the adapter in %a is not applied to the full weights beside it; unless they are "
-            "merged with it, use load_adapter (--adapter)",
-            str(checkpoint),
+    adapter_files = "adapter_model.safetensors", "adapter_model.bin"
+    if checkpoint.path("adapter_config.json") and any(map(checkpoint.path, adapter_files)):
+        raise ModelError(
+            f"{checkpoint} holds an adapter beside full weights; if they are merged with it, "
+            "remove the adapter's files, or else move them to another folder and use load_adapter"
         )
     return tensors
 
@@ -188,7 +183,7 @@ def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def _rivals(other: _Files, chosen: _Files) -> bool:
+def _may_be_newer(other: _Files, chosen: _Files) -> bool:
     """Return whether `other` may be the set that was saved last. An older pickle is a leftover."""
     same_format = len({Path(file).suffix for file in (*other.paths, *chosen.paths)}) == 1
     return not other.missing and (same_format or other.modified > chosen.modified)
