@@ -64,7 +64,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "falcon": {"num_kv_heads": 4},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"layer_types": SLIDING, "num_kv_shared_layers": 2},
-    "gemma4_text": {"global_head_dim": 32},
+    "gemma4_text": {"global_head_dim": 32, "layer_types": SLIDING, "num_kv_shared_layers": 2},
     "gemma4_unified_text": {"global_head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": HYBRID},

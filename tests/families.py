@@ -12,9 +12,8 @@ from kvboost import GenerationMode, OptionError
 from kvboost.api.audit import run_untracked
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
-from kvboost.model import KVMover
 from kvboost.options import Generation
-from kvboost.step import Rows
+from kvboost.step import Rows, StateRows
 from tests.bounds import assert_error_within_bound, in_bfloat16
 from tests.models import assert_no_leak, text
 
@@ -79,21 +78,22 @@ def check_family(model, engine):
 
 def check_rotation(runner, tolerance, rope_length=0, new=41):
     """A text that is read alone has the same KV anywhere, in every layer, but for the rotation."""
-    pool, places = (
-        KVPool(runner.cache_spec, 60 * runner.cache_spec.bytes_per_token, runner.device),
-        np.arange(20),
-    )
+    spec, places = runner.cache_spec, np.arange(20)
+    budget = 60 * spec.bytes_per_token + spec.bytes_per_state
+    pool = KVPool(spec, budget, runner.device, num_states=1)
     for slots, start in ((places, 3), (places + 20, new)):
-        segment = Segment(slots, places)
+        segment = Segment(slots, places, state=StateRows(-1, np.full(20, -1)))
         runner.run(
             [Rows(np.array(text(0, 20)), places + start, segment, 0, rope_length=rope_length)], pool
         )
-    mover = KVMover(runner.kernels, pool.kv, runner.frequencies(rope_length))
-    mover.move(places, places + 40, places + 3, places + new)
-    original, fresh, moved = pool.kv.float().split(20, 3)
-    layers = slice(None if pool.kv.dtype == torch.float32 else 1)
-    assert (moved - fresh)[layers].abs().max() < tolerance * fresh.abs().max()
-    assert (original - fresh)[:, 0].abs().max() > 0.1 * fresh[:, 0].abs().max()
+    # With a norm after RoPE, only the first layer's KV is the same anywhere.
+    is_relative = all(layer.key_scale is None for layer in runner._attention_layers)
+    for mover in runner.movers(pool, rope_length):
+        mover.move(places, places + 40, places + 3, places + new)
+        original, fresh, moved = mover.kv.float().split(20, 3)
+        layers = slice(None if spec.dtype == torch.float32 and is_relative else 1)
+        assert (moved - fresh)[layers].abs().max() < tolerance * fresh.abs().max()
+        assert (original - fresh)[:, 0].abs().max() > 0.1 * fresh[:, 0].abs().max()
 
 
 def least_budget(serve, model, **options):

@@ -88,3 +88,5 @@ def assert_as_stock(model, prompt, result):
 def assert_no_leak(engine):
     stats = engine.cache_stats()
     assert stats["free_slots"] + stats["cached_slots"] == stats["total_slots"]
+    if "total_states" in stats:
+        assert stats["free_states"] + stats["snapshots"] == stats["total_states"]

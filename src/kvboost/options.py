@@ -139,12 +139,12 @@ def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
 class Options(ValidatedOptions):
     """Engine options, fixed when the engine is created."""
 
-    strict: bool = option(
-        True,
+    strict: bool | None = option(
+        None,
         bool,
         checks.flag,
-        "Reject a model whose cached KV cannot be moved to new positions. With --no-strict, such "
-        "a model runs with prefix caching only. Default: strict.",
+        "Reject a model whose cached KV cannot be moved to new positions. Default: such a model "
+        "runs with prefix caching only, after one warning.",
     )
     device: str | None = option(
         None,
@@ -353,6 +353,13 @@ class Options(ValidatedOptions):
         checks.flag,
         "Tokenize control tokens that user and tool messages spell out as the real tokens. By "
         "default they stay text, so that a message cannot open a turn.",
+    )
+    hybrid_moved_text: bool = option(
+        False,
+        bool,
+        checks.flag,
+        "Reuse text at new positions in a model with recurrent layers too. The loss has not been "
+        "measured on a real model, so check it with `kvboost audit`.",
     )
 
     def __post_init__(self) -> None:

@@ -134,3 +134,4 @@ class Support:
     streamed_layers: int
     context_length: int
     bytes_per_token: int  # KV cache size of one token, excluding snapshots
+    bytes_per_state: int = 0  # size of a running sequence's recurrent state, or of one snapshot

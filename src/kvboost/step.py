@@ -58,8 +58,17 @@ class Rows:
     early_exit: bool = False  # stop at the second layer's KV, and report how much it changed
     adapter: "Adapter | None" = None
     rope_length: int = 0  # the length that RoPE is scaled for, or 0 if it is unscaled
+    # Only for the Hugging Face fallback:
     state: "RunnerState | None" = None  # from this sequence's previous `RowsOutput`
     snapshot: "Snapshot | None" = None  # the recurrent state to start from, if `state` is None
+
+
+@dataclass(frozen=True)
+class StateRows:
+    """Where one sequence's rows read and write recurrent state, as state slots of the pool."""
+
+    source: int  # the state before the first row, or -1 at the start of a text
+    targets: Ints  # for each row, the slot that gets the state after it, or -1
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,7 @@ class Segment:
     table: Ints
     index: Ints
     scored_queries: int = 0  # how many of the last rows report their attention scores
+    state: StateRows | None = None  # for a model with recurrent layers
 
     def __post_init__(self) -> None:
         index = self.index
@@ -82,6 +92,8 @@ class Segment:
             raise ValueError(f"rows {index} do not ascend")
         if not 0 <= self.scored_queries <= len(index):
             raise ValueError(f"cannot score {self.scored_queries} of {len(index)} rows")
+        if self.state and len(self.state.targets) != len(index):
+            raise ValueError(f"{len(index)} rows cannot have the states {self.state.targets}")
 
     @property
     def visible(self) -> Ints:
@@ -154,7 +166,7 @@ class StepOutput:
 
     batch: tuple["RowsOutput", ...] = ()  # for the last `Rows` of each scheduled sequence
     seconds: float = 0  # the duration of the forward pass
-    kv_sums: "Tensor | None" = None  # the result of a `SumKV`
+    kv_sums: "list[Tensor] | None" = None  # the result of a `SumKV`, for each group of layers
 
 
 @dataclass(frozen=True)
@@ -188,7 +200,7 @@ class SamplerOutput:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The state of a model's recurrent layers after some token."""
+    """A copy of what the Hugging Face fallback keeps besides KV, after some token."""
 
     structure: Any  # how the runner turns `data` back into its state
     data: "Tensor"  # [bytes], uint8

@@ -21,7 +21,8 @@ def test_the_doctor_says_what_a_model_supports_and_why(kvboost, folder, tmp_path
     small_model("gpt2").save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     code, out, _ = kvboost("doctor", "--model", tmp_path)
     assert (code, "its positions are not rotary" in out) == (0, True)
-    assert kvboost("generate", "--model", tmp_path, "Hi")[0] == 2
+    assert kvboost("generate", "--model", tmp_path, "--strict", "Hi")[0] == 2
+    assert kvboost("generate", "--model", tmp_path, "Hi")[0] == 0
     assert kvboost("generate", "--model", tmp_path, "--no-strict", "Hi")[0] == 0
 
 

@@ -7,9 +7,10 @@ from scripts.small_models import small_model
 from tests.models import EOS, assert_as_stock, assert_no_leak, text
 
 
-@pytest.fixture(scope="module")
-def hybrid():
-    return small_model("lfm2")
+@pytest.fixture(scope="module", params=["lfm2", "jamba"])
+def hybrid(request):
+    """One with its state in the pool, and one on the Hugging Face fallback."""
+    return small_model(request.param)
 
 
 def test_a_prefix_serves_up_to_the_end_of_a_chunk_or_a_message(serve, hybrid):
@@ -58,7 +59,8 @@ def test_a_pin_holds_its_snapshots(serve, hybrid):
     size = serve(hybrid, strict=False).support.bytes_per_token
     engine = serve(hybrid, strict=False, max_cache_bytes=400 * size)
     engine.warm(text(0, 100), pin=True)
-    engine.generate(text(1, 400 - engine.cache_stats()["pinned_slots"]), 1)
+    stats = engine.cache_stats()
+    engine.generate(text(1, stats["total_slots"] - stats["pinned_slots"]), 1)
     assert engine.generate(text(0, 101), 1).cached_tokens == 100
 
 
@@ -75,9 +77,9 @@ def test_a_preempted_sequence_resumes_from_its_snapshot(serve, hybrid, steps):
     assert max(steps) == [1]
 
 
-def test_tiers_are_refused_for_a_model_that_needs_snapshots(serve, hybrid, tmp_path):
-    with pytest.raises(OptionError, match="disk_cache_dir cannot serve a lfm2 model"):
-        serve(hybrid, strict=False, disk_cache_dir=tmp_path)
+def test_tiers_are_refused_for_snapshots_of_the_fallback(serve, tmp_path):
+    with pytest.raises(OptionError, match="disk_cache_dir cannot serve a mamba model"):
+        serve(small_model("mamba"), disk_cache_dir=tmp_path)
 
 
 @pytest.mark.parametrize("family", ["bloom", "gemma3_text"])

@@ -74,7 +74,7 @@ def test_moving_equals_the_reference(triton, device, head_dim, half):
 def test_dequantizing_equals_the_codec(triton, device, bits, tokens, head_dim):
     shape, frequencies = (
         KVCacheSpec.uniform(2, 1, head_dim, torch.float16),
-        np.float32([[1, 0.3], [0.1, 0]]),
+        [np.float32([[1, 0.3], [0.1, 0]])],
     )
     plain, kv = (
         Codec(shape, bits, frequencies),

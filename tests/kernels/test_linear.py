@@ -1,9 +1,10 @@
 """Tests of the matrix products of every variant of the C kernels."""
 
+import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import ReferenceKernels
+from kvboost.kernels import MatrixGroups, ReferenceKernels
 from kvboost.kernels.native import NativeKernels, variants
 from kvboost.kernels.reference import round_to_int8
 from kvboost.kernels.self_check import gives_right_results
@@ -91,3 +92,26 @@ def test_int8_products_have_the_same_bits_on_every_instruction_set(
 
 def test_every_variant_passes_its_check_at_start_up(any_native):
     assert gives_right_results.__wrapped__(any_native.name)
+
+
+@pytest.mark.parametrize(
+    "kinds", [["bf16"] * 5, ["Q4_K", "Q6_K", "Q8_0", "Q4_K", "Q4_0"], ["bf16", "Q8_0"] * 3]
+)
+def test_a_grouped_product_has_the_bits_of_each_matrix_alone(any_native, kinds):
+    def matrix(kind):
+        weight = (
+            torch.randn(70, 256).bfloat16() if kind == "bf16" else random_quantized(kind, 70, 256)
+        )
+        return any_native.pack(weight, torch.randn(70))
+
+    groups, counts = (
+        MatrixGroups([matrix(kind) for kind in kinds[:5]]),
+        np.array([3, 0, 250, 17, 1]),
+    )
+    x = torch.randn(counts.sum(), 256)
+    pairs = zip(x.split(counts.tolist()), groups.matrices, strict=True)
+    expected = torch.cat([any_native.linear(rows, each) for rows, each in pairs if len(rows)])
+    assert torch.equal(any_native.grouped_linear(x, counts, groups), expected)
+    if kinds[0] == kinds[1]:
+        with pytest.raises(ValueError, match="do not divide"):
+            any_native.grouped_linear(x[1:], counts, groups)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from kvboost.kernels import (
+    Activation,
     AttentionParams,
     Layout,
     Part,
@@ -53,9 +54,12 @@ def test_norm_and_activation_equal_the_reference_and_ignore_other_rows(native, h
     torch.testing.assert_close(
         native.rms_norm(x, weight, 1e-2), reference.rms_norm(x, weight, 1e-2)
     )
-    torch.testing.assert_close(native.silu(x), reference.silu(x), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(native.rms_norm(x, None, 1e-2), reference.rms_norm(x, None, 1e-2))
     assert torch.equal(native.rms_norm(x[3:4], weight, 0), native.rms_norm(x, weight, 0)[3:4])
-    assert torch.equal(native.silu(x[3:4]), native.silu(x)[3:4])
+    for kind in Activation:
+        out = native.activate(x, kind)
+        torch.testing.assert_close(out, reference.activate(x, kind), atol=1e-6, rtol=1e-5)
+        assert torch.equal(native.activate(x[3:4], kind), out[3:4])
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,38 @@ def test_sequences_that_share_slots_attend_as_they_do_alone(native, seed, window
         )
 
 
+@pytest.mark.parametrize(("planes", "is_chunked"), [(1, False), (2, True)])
+def test_latents_chunks_and_shared_kv_equal_the_reference(native, planes, is_chunked):
+    """The layout has scores for more KV heads than this layer has."""
+    segments = [Segment(np.arange(300), np.array([0, 139, 140, 150, 299]), scored_queries=2)]
+    q, k, pool = rounded(1, 4, 5, 40), rounded(1, 1, 5, 40), rounded(planes, 1, 300, 40).bfloat16()
+    params, outcomes = AttentionParams(0.2, 140 * is_chunked, is_chunked=is_chunked), []
+    for kernels in (reference, native):
+        layout, layer = Layout(segments, 3, CPU), pool.clone()
+        out = kernels.attend(q, k, k, layer, layout, params)
+        outcomes.append((out, layout.attention_scores, layer))
+    assert_attention_close(native, out, outcomes[0][0], q, k, k, pool, segments, params)
+    torch.testing.assert_close(outcomes[1][1:], outcomes[0][1:], atol=1e-4, rtol=1e-4)
+    if is_chunked:  # the first row of a chunk sees itself alone
+        torch.testing.assert_close(out[0, 2], k[0, :, 2].expand(4, -1), atol=1e-4, rtol=0)
+    # One row of one KV head is split between the threads.
+    last = Layout([Segment(np.arange(300), np.array([299]))], 3, CPU)
+    assert torch.equal(native.attend(q[:, :, 4:], None, None, layer, last, params), out[:, 4:])
+
+
+def test_latents_move_as_keys_do(native):
+    keys_and_values, angles = torch.randn(3, 2, 1, 20, 24).bfloat16(), 6 * torch.rand(2, 4)
+    tokens, shifts = (
+        (np.array([4, 9]), np.array([0, 1]), angles.cos(), angles.sin()),
+        torch.randn(3, 2, 1, 2, 24),
+    )
+    latents = keys_and_values[:, :1].clone()
+    for pool in (keys_and_values, latents):
+        native.move(pool, *tokens)
+        native.shift_groups(pool, *tokens, shifts[:, : pool.shape[1]].contiguous())
+    assert torch.equal(latents, keys_and_values[:, :1])
+
+
 def test_the_probe_counts_its_operations(native):
     data = torch.ones(1001)
     assert native.probe(data, 0) == 0 < native.probe(data, 2) == 2 * native.probe(data, 1)
@@ -196,7 +232,7 @@ def test_bad_shapes_and_slots_never_reach_c():
 
     refused = {
         "float32 rows of 5": lambda: native.linear(x, native.pack(torch.ones(3, 5), None)),
-        "float32 rows of 4": lambda: native.silu(x.double()),
+        "float32 rows of 4": lambda: native.activate(x.double(), Activation.SILU),
         "outside a pool": lambda: attend(table=[8]),
         "negative": lambda: attend(table=[-1]),
         "do not lie in": lambda: attend(index=[1]),

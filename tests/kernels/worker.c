@@ -3,9 +3,16 @@
 
 #if defined(ONLY_LINEAR) /* which builds faster */
 #include "linear.h"
+#undef EACH_KERNEL
+#define EACH_KERNEL(DO) DO(linear, linear)
 #else
 #include "variant.c"
 #endif
+
+#define MEMBER(name, type) struct type name;
+#define RUN(name, type) if (kernel == next++) status = name(&job.name, threads);
+
+enum { TABLE = -2 }; /* the matrices of a grouped product, whose fields follow the job's */
 
 static void take(void *to, size_t bytes) {
     if (fread(to, 1, bytes, stdin) != bytes) exit(0);
@@ -19,34 +26,23 @@ static count number(void) {
 
 int main(void) {
     for (;;) {
-        union { count fields[128]; struct linear linear; struct rowwise rowwise; struct attention attention;
-                struct dense dense; struct move move; struct grouped grouped; struct probe probe; } job;
+        union { count fields[256]; EACH_KERNEL(MEMBER) } job;
         char *buffers[64];
         count sizes[64];
-        const count kernel = number(), threads = number(), buffer_count = number(), field_count = number();
+        const count kernel = number(), threads = number(), buffer_count = number(), field_count = number(), table_size = number();
         for (count i = 0; i < buffer_count; i++) {
             sizes[i] = number();
             take(buffers[i] = malloc(sizes[i]), sizes[i]); /* no slack, so that a sanitizer sees the edge */
         }
-        for (count i = 0; i < field_count; i++) {
-            const count buffer = number();
-            job.fields[i] = number() + (buffer < 0 ? 0 : (count)buffers[buffer]);
+        count *table = malloc(table_size * sizeof(count));
+        for (count i = 0; i < field_count + table_size; i++) {
+            const count buffer = number(), base = buffer == TABLE ? (count)table : buffer < 0 ? 0 : (count)buffers[buffer];
+            *(i < field_count ? job.fields + i : table + i - field_count) = base + number();
         }
-        int status = -1;
-        switch (kernel) {
-        case 0: status = linear(&job.linear, threads); break;
-#if !defined(ONLY_LINEAR)
-        case 1: status = rms_norm(&job.rowwise, threads); break;
-        case 2: status = silu(&job.rowwise, threads); break;
-        case 3: status = attend(&job.attention, threads); break;
-        case 4: status = dense(&job.dense, threads); break;
-        case 5: status = move(&job.move, threads); break;
-        case 6: status = sum_groups(&job.grouped, threads); break;
-        case 7: status = shift_groups(&job.grouped, threads); break;
-        case 8: status = probe(&job.probe, threads); break;
-#endif
-        }
+        int status = -1, next = 0;
+        EACH_KERNEL(RUN)
         if (status) return 1;
+        free(table);
         for (count i = 0; i < buffer_count; i++) {
             fwrite(buffers[i], 1, sizes[i], stdout);
             free(buffers[i]);

@@ -4,6 +4,7 @@ Every field of a job is eight bytes. A field that is an address is sent with its
 """
 
 import ctypes
+import re
 import runpy
 import struct
 import subprocess
@@ -15,9 +16,8 @@ import torch
 from kvboost import kernels
 
 SOURCE = Path(kernels.__file__).parent / "csrc"
-KERNELS = ["linear", "rms_norm", "silu", "attend", "dense", "move"]
-KERNELS += ["sum_groups", "shift_groups", "probe"]
-POOL_FIELDS, FIELDS_SET_BY_DENSE = 21, 10
+KERNELS = re.findall(r"DO\((\w+),", (SOURCE / "kernels.h").read_text())
+TABLE, MATRIX_FIELDS = -2, 6  # as in worker.c and kernels.h
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))
 FLAGS, ARM, X86 = BUILD["FLAGS"], BUILD["ARM_VARIANTS"], BUILD["X86_VARIANTS"]
@@ -57,7 +57,7 @@ class Worker:
 
         monkeypatch.setattr(torch.Tensor, "data_ptr", recording_data_ptr)
         monkeypatch.setattr("kvboost.kernels.native._native", self)
-        monkeypatch.setattr("kvboost.kernels.dense._native", self)
+        monkeypatch.setattr("kvboost.kernels.layer._native", self)
         # LeakSanitizer needs ptrace, which containers may forbid.
         settings = {"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
         for name, value in settings.items():
@@ -67,10 +67,14 @@ class Worker:
         return self._process
 
     def _call(self, kernel, _variant, threads, *fields):
-        if KERNELS[kernel] == "dense":
-            fields = *fields[:-POOL_FIELDS], *[0] * FIELDS_SET_BY_DENSE, *fields[-POOL_FIELDS:]
-        sent, words = {}, b""
-        for field in fields:
+        sent, words, table, table_address = {}, b"", [], None
+        if KERNELS[kernel] == "linear" and fields[-1]:  # its table of matrices holds addresses too
+            table_address = fields[-3]
+            table = [*(ctypes.c_int64 * (MATRIX_FIELDS * fields[-1])).from_address(table_address)]
+        for field in [*fields, *table]:
+            if field == table_address:
+                words += struct.pack("qq", TABLE, 0)
+                continue
             if isinstance(field, float):
                 words += struct.pack("qf4x", -1, field)
                 continue
@@ -81,7 +85,7 @@ class Worker:
                     buffer, offset = list(sent).index(start), field - start
             words += struct.pack("qq", buffer, offset)
         to, back = self._process.stdin, self._process.stdout
-        to.write(struct.pack("4q", kernel, threads, len(sent), len(fields)))
+        to.write(struct.pack("5q", kernel, threads, len(sent), len(fields), len(table)))
         for start, size in sent.items():
             to.write(struct.pack("q", size) + ctypes.string_at(start, size))
         to.write(words)

@@ -12,6 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from kvboost import KVBoost, ModelError, OptionError, PromptError
 from kvboost.model.compat import CACHE_NAME, has_transformers
+from kvboost.model.layers import recurrent
 from scripts.small_models import small_model
 from tests.families import check_family, check_rotation, stock
 from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
@@ -38,6 +39,23 @@ def phi3(threshold, **more):
     )
 
 
+def gemma4_with_experts():
+    needs_transformers("5.27", "gemma4 on the kernels")
+    return tiny_model(
+        "gemma4_text",
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=32,
+        enable_moe_block=True,
+        head_dim=16,
+        global_head_dim=32,
+        sliding_window=40,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+    )
+
+
 VARIANTS = {
     "linear": lambda: tiny_model(**scaled("linear", factor=4.0)),
     "yarn": lambda: tiny_model(**scaled("yarn", **ORIGINAL)),
@@ -58,11 +76,14 @@ VARIANTS = {
         query_pre_attn_scalar=4,
         attn_implementation="eager",
     ),
+    "gemma4 with experts and one projection for keys and values": gemma4_with_experts,
     "falcon with alibi": lambda: tiny_model("falcon", alibi=True),
 }
 MOVED = (
     "llama qwen2_moe qwen3 qwen3_moe gemma gemma2 gemma3_text gemma3 mistral mixtral phi phi3 "
-    "stablelm internlm3 gpt_neox falcon smollm3 olmo olmo2 olmo3 granite gpt_oss cohere2 glm4"
+    "stablelm internlm3 gpt_neox falcon smollm3 olmo olmo2 olmo3 granite gpt_oss cohere2 glm4 "
+    "gemma4 gemma4_unified gemma3n_text deepseek_v2 deepseek_v3 mimo_v2_flash llama4_text gptj "
+    "hunyuan_v1_dense"
 )
 FIXED = (
     "gpt2",
@@ -71,16 +92,17 @@ FIXED = (
     "bloom",
     "mpt",
     "falcon with alibi",
-    "deepseek_v3",
-    "llama4_text",
 )
-RECURRENT = ("qwen3_next", "lfm2", "mamba")
+RECURRENT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "nemotron_h", "mamba")
+NEW_LAYERS = {*MOVED.split()[MOVED.split().index("gemma4") :], *RECURRENT[:-1]}
 
 
 @pytest.mark.parametrize("name", dict.fromkeys([*MOVED.split(), *VARIANTS, *FIXED, *RECURRENT]))
 def test_a_family_matches_the_stock_model(serve, name):
     if name == "internlm3":
         needs_transformers("5.23", "the internlm3 architecture")
+    if name in NEW_LAYERS:
+        needs_transformers("5.27", f"{name} on the kernels")
     model, moves = VARIANTS.get(name, lambda: small_model(name))(), name not in FIXED + RECURRENT
     if name == "falcon":  # which did not use the attention interface before
         moves = has_transformers("5.25")
@@ -209,6 +231,17 @@ def test_an_unknown_model_gets_the_features_that_the_probe_verifies(serve, kind,
     check_family(model, serve(model, strict=False, dtype=None))
 
 
+def test_state_that_the_kernels_do_not_compute_sends_a_hybrid_to_the_fallback(serve, monkeypatch):
+    """Here that state is too faint for the logits to show that it is missed."""
+    needs_transformers("5.27", "qwen3_5 on the kernels")
+    model = small_model("qwen3_5_text")
+    for name, x in model.named_parameters():
+        x.add_(9 * name.endswith("A_log"))
+    monkeypatch.delitem(recurrent.REPLACEMENTS, "torch_chunk_gated_delta_rule")
+    monkeypatch.setattr(recurrent, "_rebound", recurrent._rebound.__wrapped__)
+    assert "recurrent state of a kind" in serve(model).support.reason
+
+
 def test_internlm2_is_loaded_as_a_llama(tmp_path, tokenizer):
     model, tensors = tiny_model(tie_word_embeddings=False), {}
     names = {"self_attn.o_proj": "attention.wo", "input_layernorm": "attention_norm"}
@@ -264,7 +297,7 @@ def test_a_strict_engine_leaves_a_refused_model_intact(tokenizer):
     model = small_model("bloom").bfloat16()
     before = stock(model, text(0, 20))
     with pytest.raises(ModelError, match=r"cannot be moved in this bloom model.*strict=False"):
-        KVBoost(model, tokenizer, consume=True)
+        KVBoost(model, tokenizer, strict=True, consume=True)
     assert torch.equal(stock(model, text(0, 20)), before)
 
 

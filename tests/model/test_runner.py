@@ -49,7 +49,7 @@ def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype):
 
     for old, new in [(0, 901), (990, 3)]:
         runner.run([Rows(np.array(tokens), index + old, Segment(index, index), 0)], pool)
-        KVMover(runner.kernels, pool.kv, runner.frequencies()).move(
+        KVMover(runner.kernels, pool.kv, *runner.frequencies()).move(
             index, index + 30, index + old, index + new
         )
         moved, fresh = pool.kv[0, 0, :, 30:], keys_of(model, new)

@@ -1,16 +1,17 @@
 """The KV cache manager, which is the only owner of the slots' reference counts.
 
 Four things hold references: the slot table of a running sequence, a chunk in the index, a snapshot
-of recurrent state, and a quantized record that the host tier keeps in the pool. A slot is freed in
-`KVCacheManager._release`, when its last holder lets go. So a finished sequence's KV stays in the
-pool for as long as a chunk holds it, and evicting that chunk is what frees it.
+of the Hugging Face fallback, and a quantized record that the host tier keeps in the pool. A slot is
+freed in `KVCacheManager._release`, when its last holder lets go. So a finished sequence's KV stays
+in the pool for as long as a chunk holds it, and evicting that chunk is what frees it. State slots
+are counted in `states.py`.
 """
 
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,15 +28,16 @@ from kvboost.cache.index import (
     Namespace,
     Prefix,
 )
+from kvboost.cache.recurrent import RecurrentCache
 from kvboost.cache.retention import Retention, RetentionTracker
 from kvboost.cache.slots import SlotAllocator
-from kvboost.cache.snapshots import SnapshotTable, StoredSnapshot
-from kvboost.cache.storage import HostKV, KVStorage, QuantState
+from kvboost.cache.spec import HostKV
+from kvboost.cache.states import SequenceState
+from kvboost.cache.storage import KVStorage, QuantState
 from kvboost.cache.store.tier_client import LoadedRecord
 from kvboost.cache.store.tiered import TieredStore
 from kvboost.errors import BudgetError
 from kvboost.options import Eviction, Generation, Options
-from kvboost.step import Snapshot
 
 RESERVE = 256 << 20  # bytes of host memory that the cache shrinks to keep free
 
@@ -62,6 +64,7 @@ class SlotTable:
     slots: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     move_sources: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # held until copied
     quant_state: QuantState = QuantState.NONE  # of the KV that the sequence will compute
+    state: SequenceState | None = None  # if the pool holds the model's recurrent state
 
 
 class KVCacheManager:
@@ -75,7 +78,7 @@ class KVCacheManager:
         needs_snapshots: bool = False,
         open_tiers: Callable[["KVCacheManager"], TieredStore] | None = None,
     ) -> None:
-        self.storage, self.needs_snapshots = storage, needs_snapshots
+        self.storage, self._needs_snapshots = storage, needs_snapshots
         self.num_slots, self._max_chunks = storage.num_slots, options.max_chunks
         self.quant_state = np.zeros(self.num_slots, np.uint8)  # each slot's `QuantState`
         self._evictions = 0
@@ -84,7 +87,8 @@ class KVCacheManager:
 
     def _start_empty(self, index: Index) -> None:
         self.index, self._retention = index, RetentionTracker(index)
-        self._allocator, self._snapshots = SlotAllocator(self.num_slots), SnapshotTable()
+        self._allocator = SlotAllocator(self.num_slots)
+        self.recurrent = RecurrentCache(self) if self._needs_snapshots else None
         self._tables: set[SlotTable] = set()
         self._num_lent = 0
 
@@ -98,9 +102,7 @@ class KVCacheManager:
     def pinned_slots(self) -> Ints:
         """The slots of pinned text and of its snapshots, which eviction cannot free."""
         text = self._retention.pinned_slots
-        if not self.needs_snapshots:
-            return text
-        return np.concatenate([text, *self._snapshots.slots_ending_in(text)])
+        return np.concatenate([text, *self.recurrent.pinned_slots()]) if self.recurrent else text
 
     def exact_prefix(self, lookup: Lookup) -> Prefix:
         return self.index.exact_prefix(lookup.namespace, lookup.tokens, lookup.offset)
@@ -108,9 +110,7 @@ class KVCacheManager:
     def usable_part(self, prefix: Prefix, lookup: Lookup) -> Prefix:
         """Cut a prefix to `max_prefix`, and for a recurrent model back to its last snapshot."""
         prefix = prefix.cut(lookup.max_prefix)
-        if self.needs_snapshots:
-            return prefix.cut(self._snapshots.resumable_length(prefix.slots))
-        return prefix
+        return prefix.cut(self.recurrent.resumable_length(prefix)) if self.recurrent else prefix
 
     def moved_matches(self, lookup: Lookup, start: int) -> list[Match]:
         """Find cached text at any offset of the tokens from `start` on."""
@@ -151,6 +151,8 @@ class KVCacheManager:
         self.truncate(table, 0)
         self.release_move_sources(table)
         self._tables.discard(table)
+        if self.recurrent:
+            self.recurrent.close(table)
 
     # Cached KV.
 
@@ -160,29 +162,35 @@ class KVCacheManager:
         """Cache a sequence's KV, and return how many new chunks stayed.
 
         `keep` gives the request's `keep_tokens` and `keep_seconds`. If a pin would pass
-        `max_chunks`, the text is cached unpinned and `BudgetError` is raised.
+        `max_chunks` or take the last state slot, the text is cached unpinned and `BudgetError` is
+        raised.
         """
-        change = self.index.insert(kv)
-        if self.needs_snapshots:
-            cached = self.index.exact_prefix(kv.namespace, kv.tokens)
-            self._snapshots.move_to_cached(kv.slots, cached.slots)
+        if self.recurrent:
+            change = self.index.insert(replace(kv, slots=self.recurrent.cached_slots(kv)))
+            self.recurrent.move_to_cached(kv)
+        else:
+            change = self.index.insert(kv)
         self._apply_index_change(change)
         if keep:
             for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
         pins = len(self._retention.pinned.union(change.path)) if retention and retention.pin else 0
-        refused = bool(self._max_chunks and pins > self._max_chunks)
+        refusal = None
+        if self._max_chunks and pins > self._max_chunks:
+            refusal = f"{pins:,} chunks would be pinned, but max_chunks is {self._max_chunks:,}"
+        elif pins and self.recurrent:
+            refusal = self.recurrent.pin(kv)
         if retention:
-            granted = Retention(retention.pin and not refused, retention.ttl)
+            granted = Retention(retention.pin and not refusal, retention.ttl)
             self._retention.apply(change.path, granted)
         self.tiers.record_use(change.path)
         if retention and change.path:
             self.tiers.set_expiry(kv, change.path[-1].expires)
+            if self.recurrent:
+                self.recurrent.set_expiry(kv, change.path[-1].expires)
         self.enforce_max_chunks()
-        if refused:
-            raise BudgetError(
-                f"{pins:,} chunks would be pinned, but max_chunks is {self._max_chunks:,}"
-            )
+        if refusal:
+            raise BudgetError(refusal)
         return sum(chunk in self.index for chunk in change.added)
 
     def store_loaded_prefix(
@@ -214,24 +222,8 @@ class KVCacheManager:
         """Raise the eviction priority of the chunks that a request reuses."""
         self.index.record_hit(prefix.chunks, moved)
 
-    def save_snapshot(self, last_slot: int, snapshot: Snapshot) -> None:
-        """Cache the state after the token in `last_slot`, unless it would take half the pool."""
-        size = len(snapshot.data)
-        count = -(-size // self.storage.spec.bytes_per_token)
-        if 2 * count > self.num_slots:
-            return
-        self.make_room(count)
-        if last_slot not in self._snapshots and count <= self.num_free:
-            slots = self._take(count)
-            self.storage.write_state(slots, snapshot.data)
-            self._snapshots.add(last_slot, StoredSnapshot(snapshot.structure, slots, size))
-
-    def load_snapshot(self, last_slot: int) -> Snapshot:
-        stored = self._snapshots.use(last_slot)
-        return Snapshot(stored.structure, self.storage.read_state(stored.slots, stored.size))
-
     def lend(self, count: int) -> Ints | None:
-        """Give the host tier free slots for a quantized record, or None if there are too few."""
+        """Lend free slots for a quantized record or a snapshot, or return None if too few are."""
         if count > self.num_free:
             return None
         self._num_lent += count
@@ -260,7 +252,7 @@ class KVCacheManager:
         """Evict until `count` slots are free, or nothing is left to evict.
 
         Chunks go first, except those whose slots are all in use or in `protect`. Quantized records
-        follow, since they hold more tokens for their size, and snapshots go last.
+        follow, since they hold more tokens for their size, and the fallback's snapshots go last.
         """
         if self.num_free >= count:
             return
@@ -275,11 +267,10 @@ class KVCacheManager:
                     self._evict(chunk, demote)
                 if self.num_free >= count:
                     return
-        while self.num_free < count and self._num_lent:
-            self.tiers.drop_oldest_host_record()
-        pinned = self._retention.pinned_slots
-        while self.num_free < count and (snapshot := self._snapshots.pop_least_recent(pinned)):
-            self._release(snapshot.slots)
+        while self.num_free < count and self._num_lent and self.tiers.drop_oldest_host_record():
+            pass
+        while self.num_free < count and self.recurrent and self.recurrent.evict_from_token_slots():
+            pass
 
     def relieve_memory_pressure(self, count: int, protect: Sequence[Ints] = ()) -> None:
         """Shrink the cache if filling `count` more slots would leave the host short of memory."""
@@ -300,7 +291,8 @@ class KVCacheManager:
         free = self._allocator.recycled_slots()
         if self.storage.free_host_memory() is not None:  # only host memory loses its contents
             self._before_overwrite(free)
-        self.storage.release_memory(free)
+        states = self.recurrent.states.recycled_slots() if self.recurrent else free[:0]
+        self.storage.release_memory(free, states)
 
     def enforce_max_chunks(self) -> None:
         with closing(self._victims()) as victims:
@@ -338,17 +330,19 @@ class KVCacheManager:
         in_chunks = np.zeros(self._allocator.touched, np.bool_)
         for chunk in self.index:
             in_chunks[chunk.slots] = True
-        cached = int(np.count_nonzero(in_chunks)) + self._num_lent + self._snapshots.num_slots
-        slot_bytes = self.storage.spec.bytes_per_token
+        cached = int(np.count_nonzero(in_chunks)) + self._num_lent
+        states = self.recurrent.stats() if self.recurrent else {"snapshots": 0}
+        spec = self.storage.spec
+        slot_bytes, state_bytes = spec.bytes_per_token, spec.bytes_per_state
         return {
             "hot_chunks": len(self.index),
-            "hot_memory_mb": cached * slot_bytes / 1e6,
+            "hot_memory_mb": (cached * slot_bytes + states["snapshots"] * state_bytes) / 1e6,
             "evictions": self._evictions,
             "total_slots": self.num_slots,
             "free_slots": self.num_free,
             "cached_slots": cached,
             "pinned_slots": len(self.pinned_slots),
-            "snapshots": len(self._snapshots),
+            **states,
             "bytes_per_token": slot_bytes,
             **self.tiers.stats(),
         }
@@ -393,6 +387,8 @@ class KVCacheManager:
             yield from self.index.victims()
 
     def _evict(self, chunk: Chunk, demote: bool) -> None:
+        if demote and self.recurrent:
+            self.recurrent.demote_ending_in(chunk.slots)
         self._drop(chunk)
         self._evictions += 1
         if demote:
@@ -413,8 +409,9 @@ class KVCacheManager:
 
     def _release(self, slots: Ints) -> None:
         """Drop one reference to each slot. A snapshot goes when its last slot is freed."""
-        for snapshot in self._snapshots.pop_ending_in(self._allocator.release(slots)):
-            self._release(snapshot.slots)
+        freed = self._allocator.release(slots)
+        if self.recurrent:
+            self.recurrent.drop_ending_in(freed)
 
     def _before_overwrite(self, slots: Ints) -> None:
         self.storage.invalidate(slots)

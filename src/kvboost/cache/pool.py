@@ -1,4 +1,8 @@
-"""The tensor that holds all KV, running and cached."""
+"""The tensors that hold all KV and recurrent state, running and cached."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -7,8 +11,7 @@ from torch import Tensor
 from kvboost.arrays import Ints, runs
 from kvboost.cache.memory import free_host_memory
 from kvboost.cache.paging import Pager
-from kvboost.cache.spec import KVCacheSpec
-from kvboost.cache.storage import HostKV
+from kvboost.cache.spec import HostKV, KVCacheSpec
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
 from kvboost.kernels.devices import indices, transfer_stream
@@ -18,9 +21,9 @@ from kvboost.kernels.spill import SpillFile
 class KVPool:
     """A `KVStorage` with as many slots as fit in `total_bytes`. A slot holds one token's KV.
 
-    On a CPU, a slot takes memory only once it is written. With `device_bytes`, only that many bytes
-    are on the device, and the pool itself is in host memory, or in a file in `spill_dir` if the
-    device is a CPU.
+    For a model with recurrent layers, part of those bytes is state slots. On a CPU, a slot takes
+    memory only once it is written. With `device_bytes`, only that many bytes are on the device, and
+    the pool itself is in host memory, or in a file in `spill_dir` if the device is a CPU.
     """
 
     def __init__(
@@ -30,58 +33,91 @@ class KVPool:
         device: torch.device,
         device_bytes: int | None = None,
         spill_dir: str | None = None,
+        num_states: int | None = None,  # in place of the share that `spec` gives them
     ) -> None:
         self.spec = spec
-        self.num_slots = min(total_bytes // spec.bytes_per_token, 2**31 - 1)
-        if not self.num_slots:
+        self.num_states = spec.states_in(total_bytes) if num_states is None else num_states
+        kv_bytes = total_bytes - self.num_states * spec.bytes_per_state
+        self.num_slots = min(kv_bytes // spec.bytes_per_token, 2**31 - 1)
+        if self.num_slots < 1:
+            state = f", and a sequence's state {spec.bytes_per_state:,}" if spec.states else ""
             raise OptionError(
-                f"max_cache_bytes is {total_bytes}, but one token takes {spec.bytes_per_token:,}"
+                f"max_cache_bytes is {total_bytes}, but one token takes "
+                f"{spec.bytes_per_token:,}{state}"
             )
-        shape = spec.num_layers, 2, spec.kv_heads, self.num_slots, spec.head_dim
+        shapes = [group.shape(self.num_slots) for group in spec.groups]
         try:
             if device_bytes and device.type == "cpu":
                 self.spill = SpillFile(spill_dir)
                 memory = self.spill.reserve(self.num_slots * spec.bytes_per_token)
-                self.kv = memory.view(spec.dtype).view(shape)
+                self.groups = [memory.view(spec.dtype).view(*shapes)]
             else:
                 home = "cpu" if device_bytes else device
-                self.kv = torch.empty(shape, dtype=spec.dtype, device=home)
+                self.groups = [torch.empty(x, dtype=spec.dtype, device=home) for x in shapes]
             self.pager = Pager(self.kv, device_bytes, device) if device_bytes else None
+            floats = spec.bytes_per_state // 4
+            self._states = torch.empty(self.num_states, floats, dtype=torch.float32, device=device)
         except (RuntimeError, MemoryError) as error:
             raise OptionError(
                 f"{device} has no room for {total_bytes:,} bytes of KV; lower max_cache_bytes"
             ) from error
+        self.device = self.groups[0].device
+        by_number = {
+            number: layer
+            for group, kv in zip(spec.groups, self.groups, strict=True)
+            for number, layer in zip(group.layers, kv, strict=True)
+        }
+        # Each attention layer's [planes, kv heads, slots, head_dim], and each recurrent one's
+        # [state slots, ...].
+        self.layers = [by_number[number] for number in range(spec.num_layers)]
+        parts = self._states.split([*map(prod, spec.states)], 1) if spec.states else ()
+        self.states = [torch.unflatten(x, 1, s) for x, s in zip(parts, spec.states, strict=True)]
+
+    @property
+    def kv(self) -> Tensor:  # [layers, planes, kv heads, slots, head_dim]
+        """The KV of a model whose layers are all of one shape."""
+        (kv,) = self.groups
+        return kv
 
     def read(self, slots: Ints) -> HostKV:
-        if self.kv.is_cpu:  # NumPy alone: PyTorch would start an OpenMP team in the caller's thread
-            kv = np.take(self._as_numpy(self.kv), slots, 3)
+        if self.device.type == "cpu":
+            # NumPy alone: PyTorch would start an OpenMP team in the caller's thread.
+            parts = [np.take(self._as_numpy(kv), slots, 3) for kv in self.groups]
             self._page_out()
-            return kv
-        with transfer_stream(self.kv.device, after_work=True):
-            return self._as_numpy(self.kv[:, :, :, indices(slots, self.kv.device)].cpu())
+            return self.spec.join(parts)
+        with transfer_stream(self.device, after_work=True):
+            wanted = indices(slots, self.device)
+            return self.spec.join([self._as_numpy(kv[:, :, :, wanted].cpu()) for kv in self.groups])
 
     def write(self, slots: Ints, kv: HostKV | Tensor) -> None:
+        parts: Sequence[Any] = [kv] if isinstance(kv, Tensor) else self.spec.split(kv)
         for at, first, count in runs(slots):
-            part, target = kv[:, :, :, at : at + count], self.kv[:, :, :, first : first + count]
-            if isinstance(part, Tensor):
-                target.copy_(part)
-            elif target.is_cpu and not part.flags.writeable:  # PyTorch would copy it twice
-                self._as_numpy(target)[...] = part
-            else:
-                target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))
+            for source, group in zip(parts, self.groups, strict=True):
+                part, target = source[..., at : at + count, :], group[..., first : first + count, :]
+                if isinstance(part, Tensor):
+                    target.copy_(part)
+                elif target.is_cpu and not part.flags.writeable:  # PyTorch would copy it twice
+                    self._as_numpy(target)[...] = part
+                else:
+                    target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))
         self._page_out()
 
-    def read_state(self, slots: Ints, size: int) -> Tensor:
+    def read_state(self, state: int) -> bytes:
+        return self._states[state].cpu().numpy().tobytes()
+
+    def write_state(self, state: int, data: memoryview) -> None:
+        self._states[state] = torch.from_numpy(np.frombuffer(data, np.float32).copy())
+
+    def read_bytes(self, slots: Ints, size: int) -> Tensor:
         return self.kv[:, :, :, slots].flatten().view(torch.uint8)[:size]
 
-    def write_state(self, slots: Ints, data: Tensor) -> None:
+    def write_bytes(self, slots: Ints, data: Tensor) -> None:
         padded = data.new_zeros(len(slots) * self.spec.bytes_per_token)
         padded[: len(data)] = data
-        shape = *self.kv.shape[:3], len(slots), self.spec.head_dim
-        self.kv[:, :, :, slots] = padded.view(self.kv.dtype).view(shape)
+        self.kv[:, :, :, slots] = padded.view(self.kv.dtype).view(self.spec.host_shape(len(slots)))
 
     def key_norm(self, slots: Ints) -> float:
-        keys = self.kv[:, 0, :, torch.tensor(slots, dtype=torch.long)]
+        keys = self.groups[0][:, 0, :, torch.tensor(slots, dtype=torch.long)]
         return float(keys.float().norm(dim=-1).nan_to_num(0).mean())
 
     def invalidate(self, slots: Ints) -> None:
@@ -89,14 +125,18 @@ class KVPool:
             self.pager.invalidate(slots)
 
     def free_host_memory(self) -> int | None:
-        return free_host_memory() if self.kv.is_cpu else None
+        return free_host_memory() if self.device.type == "cpu" else None
 
-    def release_memory(self, slots: Ints) -> None:
+    def release_memory(self, slots: Ints, states: Ints) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-        if self.kv.is_cpu:
-            for _, first, count in runs(slots):
-                free_pages(self.kv.flatten(0, 2)[:, first : first + count])
+        if self.device.type != "cpu":
+            return
+        for _, first, count in runs(slots):
+            for kv in self.groups:
+                free_pages(kv.flatten(0, 2)[:, first : first + count])
+        for state in states.tolist():
+            free_pages(self._states[state, None])
 
     def _page_out(self) -> None:
         """If the pool is a file, drop the pages that were just touched from memory."""

@@ -5,7 +5,7 @@ from itertools import groupby
 import numpy as np
 
 from kvboost.cache.manager import KVCacheManager, Lookup
-from kvboost.cache.storage import HostKV
+from kvboost.cache.spec import HostKV
 from kvboost.cache.store.fetch import Fetch, FetchRequest
 from kvboost.cache.store.tier_client import LoadedRecord
 
@@ -16,14 +16,16 @@ def start_fetch(cache: KVCacheManager, lookup: Lookup) -> Fetch:
     for match in cache.moved_matches(lookup, len(prefix)):
         in_pool[match.start : match.end] = True
     matched = in_pool if lookup.allows_moved else None
-    request = FetchRequest(lookup.namespace, lookup.tokens, lookup.offset, len(prefix), matched)
-    return cache.tiers.fetch(request)
+    text, wanted = (lookup.namespace, lookup.tokens, lookup.offset), range(0)
+    if cache.recurrent:
+        wanted = range(len(cache.usable_part(prefix, lookup)) + 1, lookup.max_prefix + 1)
+    return cache.tiers.fetch(FetchRequest(*text, len(prefix), matched, wanted))
 
 
 def promote(cache: KVCacheManager, lookup: Lookup, fetch: Fetch) -> None:
     """Add what `fetch` has loaded so far to the pool and the index, as far as there is room."""
     exact, moved = list(fetch.prefix_records), list(fetch.moved_records)
-    if not exact and not moved:
+    if not exact and not moved and not fetch.snapshots:
         return
     prefix = cache.exact_prefix(lookup)
     matched = [match.slots for match in cache.moved_matches(lookup, len(prefix))]
@@ -40,6 +42,8 @@ def promote(cache: KVCacheManager, lookup: Lookup, fetch: Fetch) -> None:
         if loaded.kv.shape[3] <= cache.num_free:
             cache.store_loaded_chunk(lookup.namespace, loaded)
     cache.enforce_max_chunks()
+    if cache.recurrent:
+        cache.recurrent.store_loaded(lookup, list(fetch.snapshots))
 
 
 def _continuation(

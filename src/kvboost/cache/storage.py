@@ -5,13 +5,9 @@ from enum import IntEnum
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
-from kvboost.cache.spec import KVCacheSpec
-
-# KV in host memory: [layers, 2, kv heads, tokens, head_dim], of the spec's `numpy_dtype`.
-HostKV = NDArray[Any]
+from kvboost.cache.spec import HostKV, KVCacheSpec
 
 
 class QuantState(IntEnum):
@@ -23,21 +19,27 @@ class QuantState(IntEnum):
 
 
 class KVStorage(Protocol):
-    """Memory for `num_slots` tokens' KV. It does not know which slots are in use."""
+    """Memory for KV and for recurrent state. It does not know which slots are in use."""
 
     spec: KVCacheSpec
     num_slots: int
+    num_states: int
 
     def read(self, slots: Ints) -> HostKV:
         """Return a copy of the KV in `slots`. The tiers' writer thread calls this too."""
 
     def write(self, slots: Ints, kv: HostKV) -> None: ...
 
-    def read_state(self, slots: Ints, size: int) -> Any:
-        """Return a copy of the first `size` bytes that `write_state` put in `slots`."""
+    def read_state(self, state: int) -> bytes:
+        """Return a copy of a state slot."""
 
-    def write_state(self, slots: Ints, data: Any) -> None:
-        """Fill `slots` with the bytes of a snapshot, in place of KV."""
+    def write_state(self, state: int, data: memoryview) -> None: ...
+
+    def read_bytes(self, slots: Ints, size: int) -> Any:
+        """Return a copy of the first `size` bytes that `write_bytes` put in `slots`."""
+
+    def write_bytes(self, slots: Ints, data: Any) -> None:
+        """Fill `slots` with a snapshot of the Hugging Face fallback, in place of KV."""
 
     def key_norm(self, slots: Ints) -> float:
         """Return the mean norm of the keys in `slots`, over layers, heads and tokens."""
@@ -48,7 +50,7 @@ class KVStorage(Protocol):
     def free_host_memory(self) -> int | None:
         """Return the host's free bytes, or None if filling slots takes none of them."""
 
-    def release_memory(self, slots: Ints) -> None:
+    def release_memory(self, slots: Ints, states: Ints) -> None:
         """Give the memory of these free slots back to the system, where that is possible."""
 
 
@@ -58,19 +60,24 @@ class NullStorage:
 
     spec: KVCacheSpec
     num_slots: int
+    num_states: int = 0
 
     def read(self, slots: Ints) -> HostKV:
-        spec = self.spec
-        shape = spec.num_layers, 2, spec.kv_heads, len(slots), spec.head_dim
-        return np.zeros(shape, spec.numpy_dtype)
+        return np.zeros(self.spec.host_shape(len(slots)), self.spec.numpy_dtype)
 
     def write(self, slots: Ints, kv: HostKV) -> None:
         pass
 
-    def read_state(self, slots: Ints, size: int) -> bytes:
+    def read_state(self, state: int) -> bytes:
+        return bytes(self.spec.bytes_per_state)
+
+    def write_state(self, state: int, data: memoryview) -> None:
+        pass
+
+    def read_bytes(self, slots: Ints, size: int) -> bytes:
         return bytes(size)
 
-    def write_state(self, slots: Ints, data: Any) -> None:
+    def write_bytes(self, slots: Ints, data: Any) -> None:
         pass
 
     def key_norm(self, slots: Ints) -> float:
@@ -82,5 +89,5 @@ class NullStorage:
     def free_host_memory(self) -> None:
         return None
 
-    def release_memory(self, slots: Ints) -> None:
+    def release_memory(self, slots: Ints, states: Ints) -> None:
         pass

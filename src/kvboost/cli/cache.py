@@ -87,11 +87,11 @@ def _show(title: str, summaries: list["TierSummary"], as_json: bool) -> None:
     if as_json:
         print_json({tier.tier: tier for tier in summaries})
         return
-    columns = ["tier", "models", "chunks", "tokens", "MB", "damaged"]
+    columns = ["tier", "models", "chunks", "tokens", "snapshots", "MB", "damaged"]
     rows = [
         [
             tier.tier,
-            *(f"{n:,}" for n in (tier.spaces, tier.chunks, tier.tokens)),
+            *(f"{n:,}" for n in (tier.spaces, tier.chunks, tier.tokens, tier.snapshots)),
             *(f"{tier.bytes / 1e6:,.1f}", str(len(tier.damaged))),
         ]
         for tier in summaries
@@ -100,5 +100,5 @@ def _show(title: str, summaries: list["TierSummary"], as_json: bool) -> None:
     shown = None if title == CHECKED or any(tier.damaged for tier in summaries) else -1
     print_table(title, columns[:shown], [row[:shown] for row in rows])
     for tier in summaries:
-        if not tier.chunks and not tier.damaged:
+        if not tier.chunks and not tier.snapshots and not tier.damaged:
             out.print(f"The {tier.tier} cache has no chunks written by KVBoost.")

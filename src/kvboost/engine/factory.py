@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -27,6 +26,7 @@ from kvboost.engine.speculation.draft_model import (
 )
 from kvboost.engine.speculation.speculator import Speculator
 from kvboost.errors import ModelError, OptionError
+from kvboost.kernels import ReferenceKernels
 from kvboost.kernels.devices import best_device
 from kvboost.model import ModelIdentity, ModelRunner, check_model, make_runner
 from kvboost.model.parallel import ShardedRunner
@@ -93,21 +93,25 @@ def _identity(
     def name(weights: bytes, arithmetic: str, kv_dtype: object) -> bytes:
         return weights + f"{arithmetic} {runner.device.type} {options.dtype} {kv_dtype}".encode()
 
-    own = name(weights, kernels.arithmetic + " quantized" * is_quantized, spec.dtype)
+    # The KV of a model whose layout has changed gets a name that no release has used.
+    changed = runner.released_kv
+    suffix = " quantized" * is_quantized + " by layer" * bool(changed or spec.states)
+    own = name(weights, kernels.arithmetic + suffix, spec.dtype)
 
-    def released(compute: bool) -> dict[bytes, np.dtype[Any]] | None:
+    def released(compute: bool) -> dict[bytes, torch.dtype] | None:
+        if spec.states:  # no release stored the KV of a hybrid
+            return {}
         if (old := released_weights(compute)) is None:
             return None
-        dtypes = {spec.dtype: spec.numpy_dtype}
-        if old != weights and spec.dtype.itemsize == 2 and not kernels.is_native:
+        old_kernels = ReferenceKernels() if changed and changed.was_fallback else kernels
+        dtypes = {old_dtype := changed.layout.spec.dtype if changed else spec.dtype}
+        if old != weights and old_dtype.itemsize == 2 and not old_kernels.is_native:
             # On these kernels, weights that were expanded to float16 had KV in float16.
-            dtypes |= {torch.float16: np.dtype("f2"), torch.bfloat16: np.dtype("u2")}
-        names = {
-            name(old, kernels.legacy_arithmetic, x): dtype for x, dtype in dtypes.items() if old
-        }
+            dtypes |= {torch.float16, torch.bfloat16}
+        names = {name(old, old_kernels.legacy_arithmetic, x): x for x in dtypes if old}
         return {key: dtype for key, dtype in names.items() if key != own}
 
-    return Identity(own, released)
+    return Identity(own, released, changed.layout if changed else None)
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
@@ -132,7 +136,7 @@ def _build_core(
         Chunker(options.chunk_size, options.chunk_strategy, partial(ends_sentence, tokenizer)),
         options,
         runner.needs_snapshots,
-        partial(open_tiers, options, pool.kv.device, codec, identity or Identity()),
+        partial(open_tiers, options, pool.device, codec, identity or Identity()),
     )
     one_step = runner.prefills_in_one_step
     config = SchedulerConfig(
@@ -149,7 +153,8 @@ def _build_core(
 
 
 def _codec(runner: ModelRunner, pool: KVPool, bits: int) -> Codec:
-    if runner.kernels.name == "triton" and pool.kv.device.type == runner.device.type:
+    is_on_device = runner.kernels.name == "triton" and pool.device.type == runner.device.type
+    if is_on_device and runner.cache_spec.is_uniform:
         kernels = cast("TritonKernels", runner.kernels)
         return DeviceCodec(runner.cache_spec, bits, runner.frequencies(), kernels, runner.device)
     return Codec(runner.cache_spec, bits, runner.frequencies())

@@ -42,7 +42,7 @@ class InputProcessor:
         self.adapters: Mapping[str, Adapter] = {}  # replaced as a whole, never changed in place
         self._context_length, self._vocab_size = runner.context_length, runner.vocab_size
         self._cannot_move_reason, self._rope_scaling = runner.cannot_move_reason, runner.scaling
-        self._num_slots, self._slot_bytes = num_slots, runner.cache_spec.bytes_per_token
+        self._num_slots, self._cache_spec = num_slots, runner.cache_spec
         self._end_tokens = frozenset(end_tokens)
         added = tokenizer.added_tokens_decoder.items()
         self._special_tokens = {token.content: number for number, token in added if token.special}
@@ -133,7 +133,7 @@ class InputProcessor:
             raise BudgetError(
                 f"the prompt and its output may take {request.slots_to_admit:,} tokens of KV, but "
                 f"the cache holds {self._num_slots:,}; ask for fewer, or raise max_cache_bytes to "
-                f"at least {request.slots_to_admit * self._slot_bytes}"
+                f"at least {self._cache_spec.budget_for(request.slots_to_admit)}"
             ).counted(request.slots_to_admit, self._num_slots)
         return Sequence(request, OutputState(request, self.tokenizer), self._rope_scaling)
 

@@ -6,11 +6,12 @@ half a step, so that the long prefill keeps moving too.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
+from kvboost.cache.snapshots import SnapshotPlace
 
 OUTPUT_HEADROOM = 64  # output tokens for which admission reserves slots
 MIN_SHARED_ROWS = 8  # to wait for another sequence's prefill, since waiting costs a step
@@ -69,13 +70,29 @@ def may_overtake(times_overtaken: int, prompt: Ints, running: Iterable[Ints]) ->
     )
 
 
-def snapshot_lengths(
-    prompt: Ints, cached: int, interval: int, end_tokens: Collection[int]
-) -> list[int]:
-    """Return the lengths at which a recurrent model's state is saved during a prefill.
+def fork_places(prompt: Ints, shared: int, end_tokens: Collection[int]) -> dict[int, SnapshotPlace]:
+    """Return the lengths at which later prompts are likely to diverge from this one.
 
-    They are the ends of chunks and of messages, and the last token that a repeat could reuse.
+    They are the ends of messages, the `shared` length at which this prompt left the cached text,
+    and the last token that a repeat could reuse.
     """
     message_ends = np.flatnonzero(np.isin(prompt, list(end_tokens))) + 1
-    lengths = {*range(0, len(prompt), interval), *message_ends.tolist(), len(prompt) - 1}
-    return sorted(length for length in lengths if length > cached)
+    places = dict.fromkeys(message_ends.tolist(), SnapshotPlace.MESSAGE_END)
+    return places | dict.fromkeys([shared, len(prompt) - 1], SnapshotPlace.FORK)
+
+
+@dataclass
+class SnapshotPlan:
+    """Where a running sequence of a recurrent model takes snapshots."""
+
+    interval: int
+    places: dict[int, SnapshotPlace]  # by length, besides the multiples of `interval`
+    stored_length: int  # of the last snapshot that went to the tiers
+    lengths: list[int] = field(default_factory=list)  # after each row of the pass in progress
+
+    def place_at(self, length: int) -> SnapshotPlace | None:
+        return self.places.get(length, None if length % self.interval else SnapshotPlace.INTERVAL)
+
+    def next_length(self, after: int) -> int:
+        later = (length for length in self.places if length > after)
+        return min([after + self.interval - after % self.interval, *later])

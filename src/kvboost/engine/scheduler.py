@@ -22,6 +22,7 @@ from kvboost.engine.policy import OUTPUT_HEADROOM, Claim
 from kvboost.engine.prefetch import FetchStatus, Prefetcher
 from kvboost.engine.request import Task
 from kvboost.engine.sequence import RunningState, Sequence, Status
+from kvboost.engine.snapshots import SnapshotScheduler
 from kvboost.engine.speculation.speculator import Draft, Speculator
 from kvboost.engine.stats import RequestStats
 from kvboost.errors import BudgetError
@@ -62,6 +63,7 @@ class Scheduler:
         self._is_retrying = False
         self._drafts: dict[Sequence, Draft] = {}  # of the step in progress
         self._prefetcher, self._stats = Prefetcher(cache), RequestStats()
+        self._snapshots = SnapshotScheduler(cache, config.options.chunk_size, config.eos_token_ids)
 
     def add(self, sequences: list[Sequence]) -> None:
         self.arrivals.extend(sequences)
@@ -200,7 +202,7 @@ class Scheduler:
         table = cache.open_table(
             prefix.slots, repair.plan.source_slots if repair else None, quant_state
         )
-        sequence.start(run_state := RunningState(table, prefix, repair))
+        sequence.start(RunningState(table, prefix, repair))
         self.waiting.remove(sequence)
         self.running[request.id] = sequence
 
@@ -209,15 +211,7 @@ class Scheduler:
         if not count or (is_dry_run and not can_score):
             self._end_without_output(sequence)
             return
-        if cache.needs_snapshots and len(prefix):
-            run_state.snapshot = cache.load_snapshot(int(prefix.slots[-1]))
-        if cache.needs_snapshots and request.writes_cache:
-            run_state.snapshot_lengths = policy.snapshot_lengths(
-                sequence.tokens,
-                len(prefix),
-                self.config.options.chunk_size,
-                self.config.eos_token_ids,
-            )
+        self._snapshots.start(sequence)
         if not is_dry_run:
             cache.relieve_memory_pressure(count)
         cache.extend(table, count)
@@ -227,13 +221,17 @@ class Scheduler:
         tokens, config = sequence.tokens, self.config
         if not sequence.reads_cache:
             return None
-        matches = self.cache.moved_matches(sequence.lookup, len(prefix))
-        plan = plan_moves(matches, len(prefix), len(tokens))
+        start, is_hybrid = len(prefix), self._snapshots.is_in_pool
+        if is_hybrid:  # what is cached after the last snapshot is replayed exactly
+            start = max(start, len(self.cache.exact_prefix(sequence.lookup)))
+        plan = plan_moves(
+            self.cache.moved_matches(sequence.lookup, start), len(prefix), len(tokens)
+        )
         if plan and self._can_allocate(
             sequence, np.append(prefix.slots, plan.source_slots), len(prefix)
         ):
             options = sequence.request.repair_options or config.options
-            selection = Selection(plan, tokens, options, config.token_text)
+            selection = Selection(plan, tokens, options, config.token_text, is_hybrid)
             return Repair(selection, len(tokens), config.corrects_drift)
         return None
 
@@ -257,9 +255,13 @@ class Scheduler:
         for sequence, count in rows.items():
             if draft := self._drafts.get(sequence):  # draft tokens may evict, but never preempt
                 self.cache.make_room(len(draft.tokens))
-                draft.truncate(self.cache.num_free)
+                draft.truncate(
+                    min(self.cache.num_free, self._snapshots.num_available(len(draft.tokens)))
+                )
                 self.cache.extend(sequence.run_state.table, len(draft.tokens))
-            batch.append(sequence.schedule(count, tuple(draft.tokens) if draft else ()))
+            tokens = tuple(draft.tokens) if draft else ()
+            state = self._snapshots.plan(sequence, count, len(tokens))
+            batch.append(sequence.schedule(count, tokens, state))
         return StepPlan(tuple(batch))
 
     def _plan_retry(self) -> StepPlan | None:
@@ -289,9 +291,7 @@ class Scheduler:
             sequence.advance(scheduled.num_rows, computed)
             sequence.sampler = result.sampler or sequence.sampler
             sequence.output.prompt_logprobs += result.prompt_logprobs
-            if sequence.run_state.snapshot_lengths[:1] == [sequence.num_computed]:
-                del sequence.run_state.snapshot_lengths[0]
-                self._save_snapshot(sequence)
+            self._snapshots.advance(sequence, scheduled.num_rows)
             repair = sequence.active_repair
             if sequence.request.task is Task.DRY_RUN and not (repair and repair.scoring_pass):
                 self._end_without_output(sequence)
@@ -304,10 +304,19 @@ class Scheduler:
         """End the sequences of a plan that the runner failed on. The cache is left as it was.
 
         If a forward pass ran out of memory, the cache gives up all it can instead, and each
-        sequence gets one more try, alone.
+        sequence gets one more try, alone. If the pass may have overwritten its recurrent state, it
+        gets that try from its last snapshot.
         """
         if plan.kv_edit:
             self._finish(self.running[plan.kv_edit.request_id], error)
+        elif out_of_memory and self._snapshots.is_in_pool:
+            self.cache.shrink(self.cache.num_slots)
+            for sequence in [self.running[each.request_id] for each in plan.batch]:
+                if sequence.ran_out_of_memory:
+                    self._finish(sequence, error)
+                else:
+                    sequence.ran_out_of_memory, sequence.run_state.snapshots = True, None
+                    self._preempt(sequence)
         elif out_of_memory and not self._is_retrying:
             for sequence in self._drafts:
                 self.cache.truncate(sequence.run_state.table, len(sequence.tokens))
@@ -352,6 +361,8 @@ class Scheduler:
             if output.finish_reason:
                 break
         sequence.num_computed = len(sequence.tokens) - 1
+        if self._drafts.get(sequence):
+            self._snapshots.accept(sequence, len(sequence.tokens) - known)
         self.cache.truncate(sequence.run_state.table, sequence.num_computed)
         if draft := self._drafts.get(sequence):
             accepted = sequence.tokens[known:].tolist()
@@ -385,7 +396,7 @@ class Scheduler:
 
     def _cache_before_leaving(self, sequence: Sequence) -> BudgetError | None:
         """Cache all that a sequence has computed, and return the error if its pin is refused."""
-        self._save_snapshot(sequence)
+        self._snapshots.save_last(sequence)
         try:
             self._cache_computed_kv(sequence)
         except BudgetError as refusal:
@@ -399,14 +410,6 @@ class Scheduler:
             if retention and len(kv.tokens) < len(request.prompt):  # an aborted `warm` pins nothing
                 retention = replace(retention, pin=False)
             sequence.output.chunks_stored += self.cache.store(kv, retention, request.generation)
-
-    def _save_snapshot(self, sequence: Sequence) -> None:
-        if not self.cache.needs_snapshots or not sequence.request.writes_cache:
-            return
-        state = sequence.run_state.runner_state
-        if state and state.length == sequence.num_computed:  # a failed pass may have changed it
-            last_slot = int(sequence.slots[sequence.num_computed - 1])
-            self.cache.save_snapshot(last_slot, state.snapshot())
 
     def _record_cost(self, plan: StepPlan, seconds: float) -> None:
         parts = [rows for scheduled in plan.batch for rows in scheduled.row_groups]
@@ -470,6 +473,8 @@ class Scheduler:
 
         Beside others, each must have room for some output. Alone, it needs its `slots_to_admit`.
         """
+        if not self._snapshots.num_available(1):
+            return False
         with_headroom = min(sequence.request.max_slots, len(sequence.tokens) + OUTPUT_HEADROOM)
         needed = with_headroom if self.running else sequence.slots_to_admit
         claims = [

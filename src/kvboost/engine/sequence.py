@@ -10,6 +10,7 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import ComputedKV, Lineage, Prefix
 from kvboost.cache.manager import Lookup, SlotTable
 from kvboost.engine.outputs import OutputState
+from kvboost.engine.policy import SnapshotPlan
 from kvboost.engine.request import Request, Task
 from kvboost.options import GenerationMode
 from kvboost.results import Span
@@ -23,6 +24,7 @@ from kvboost.step import (
     ScheduledSequence,
     Segment,
     Snapshot,
+    StateRows,
 )
 
 if TYPE_CHECKING:
@@ -47,8 +49,10 @@ class RunningState:
     prefix: Prefix = field(default_factory=Prefix)
     repair: Repair | None = None
     lineage: Lineage | None = None  # under which its approximate KV is cached
-    snapshot: Snapshot | None = None  # of a recurrent model, at the end of the prefix
-    snapshot_lengths: list[int] = field(default_factory=list)  # where the next ones are due
+    snapshots: SnapshotPlan | None = None  # of a recurrent model, if the sequence is cached
+    # The rest is for the Hugging Face fallback, which can take a snapshot only between steps.
+    stops_at_snapshots: bool = False
+    snapshot: Snapshot | None = None  # at the end of the prefix
     runner_state: RunnerState | None = None
 
 
@@ -64,6 +68,7 @@ class Sequence:
         self.sampler: Sampler | None = None
         self.awaits_token = False  # from a caller that samples externally
         self.times_overtaken = 0  # by later requests, while the pool had no room for this one
+        self.ran_out_of_memory = False
         self._prepare_prefill(allows_moved=request.mode is GenerationMode.CHUNK_KV_REUSE)
 
     @property
@@ -99,9 +104,29 @@ class Sequence:
         """How many rows this sequence could run in the next forward pass."""
         if repair := self.active_repair:
             return len(repair.ready_rows)
-        end = min([len(self.tokens), *self.run_state.snapshot_lengths[:1]])
+        end, snapshots = len(self.tokens), self.run_state.snapshots
+        if snapshots and self.run_state.stops_at_snapshots:
+            end = min(end, snapshots.next_length(self.num_computed))
         count = end - self.num_computed
         return min(count, MAX_PROMPT_LOGPROB_ROWS) if self.needs_prompt_logprobs else count
+
+    @property
+    def exact_length(self) -> int:
+        """How many leading tokens have, or will get, exact KV that may be cached."""
+        prefix, repair = self.run_state.prefix, self.run_state.repair
+        if prefix.num_exact < len(prefix):
+            return min(self._cacheable_length, prefix.num_exact)
+        return int(min([self._cacheable_length, *(repair.unrepaired[:1] if repair else ())]))
+
+    @property
+    def _cacheable_length(self) -> int:
+        return max(0, self._rope_scaling.cacheable_length(self.rope_length) - self.request.offset)
+
+    def next_positions(self, count: int) -> Ints:
+        """Return the positions of the next `count` rows, which may include draft tokens."""
+        if repair := self.active_repair:
+            return repair.ready_rows[:count]
+        return np.arange(self.num_computed, self.num_computed + count)
 
     def rope_length_at(self, length: int) -> int:
         """Return the RoPE scaling length that the prompt needs once there are `length` tokens."""
@@ -125,12 +150,8 @@ class Sequence:
         """Return the KV that is final, for the cache. A repair in progress gives its exact part."""
         request, run_state = self.request, self.run_state
         prefix, repair = run_state.prefix, run_state.repair
-        cacheable = self._rope_scaling.cacheable_length(self.rope_length) - request.offset
-        num_exact = end = min(self.num_computed, max(0, cacheable))
-        if prefix.num_exact < len(prefix):
-            num_exact = min(num_exact, prefix.num_exact)
-        elif repair:
-            num_exact = int(min([num_exact, *repair.unrepaired[:1]]))
+        end = min(self.num_computed, self._cacheable_length)
+        num_exact = min(end, self.exact_length)
         if self.status is Status.PREFILLING:  # approximate KV is cached only for a whole prompt
             end = num_exact
         copied = np.zeros(len(self.tokens), np.bool_)
@@ -143,7 +164,9 @@ class Sequence:
             namespace, tokens, slots, num_exact, copied[:end], run_state.lineage, request.offset
         )
 
-    def schedule(self, count: int, draft_tokens: tuple[int, ...] = ()) -> ScheduledSequence:
+    def schedule(
+        self, count: int, draft_tokens: tuple[int, ...] = (), state: StateRows | None = None
+    ) -> ScheduledSequence:
         """Describe a forward pass over the next `count` ready rows, and then the draft tokens."""
         repair, request = self.active_repair, self.request
         if repair and repair.scoring_pass:
@@ -151,14 +174,12 @@ class Sequence:
             rows = (self._rows(self.tokens, *part) for part in parts)
             return ScheduledSequence(request.id, count, tuple(rows))
 
-        start, tokens = self.num_computed, self.tokens
+        tokens, positions = self.tokens, self.next_positions(count + len(draft_tokens))
         if draft_tokens:
             tokens = np.concatenate([tokens, draft_tokens], dtype=np.int32)
-        total = count + len(draft_tokens)
-        positions = repair.ready_rows[:count] if repair else np.arange(start, start + total)
         needs_token = positions[-1] == len(tokens) - 1 and request.task is not Task.PREFILL_ONLY
         logit_rows = count if self.needs_prompt_logprobs else needs_token * (1 + len(draft_tokens))
-        segment = Segment(self.slots, positions)
+        segment = Segment(self.slots, positions, state=state)
         return ScheduledSequence(
             request.id,
             count,

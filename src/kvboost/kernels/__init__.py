@@ -13,17 +13,29 @@ from kvboost.kernels.formats import QuantFormat
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import aligned_size, discard, free_pages, free_weight, place_contiguously
 from kvboost.kernels.quantized import Quantized
-from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
+from kvboost.kernels.recurrent import RecurrenceParams
+from kvboost.kernels.reference import (
+    BLOCK,
+    Activation,
+    AttentionParams,
+    Matrix,
+    MatrixGroups,
+    Part,
+    ReferenceKernels,
+)
 from kvboost.step import Segment
 
 __all__ = [
     "BLOCK",
+    "Activation",
     "AttentionParams",
     "Layout",
     "Matrix",
+    "MatrixGroups",
     "Part",
     "QuantFormat",
     "Quantized",
+    "RecurrenceParams",
     "ReferenceKernels",
     "Segment",
     "aligned_size",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import InputBuffers, indices, upload
-from kvboost.step import Segment
+from kvboost.step import Segment, StateRows
 
 
 class Layout:
@@ -24,7 +24,8 @@ class Layout:
     its row in `attention_scores`, or -1 if it is not a scored query.
 
     `attention_scores` is [scored queries, kv heads, longest table]. Attention adds to it the
-    squared weight that each head of a scored query gives to each entry of its table.
+    squared weight that each head of a scored query gives to each entry of its table. Where layers
+    differ in their KV heads, `kv_heads` is the most that any has.
 
     With `buffers`, the arrays that the C and Triton kernels read are copied into those when a
     kernel first asks, so the layout is valid only until another one uses the same buffers.
@@ -84,7 +85,8 @@ class Layout:
                 if (low := max(first, start)) < (high := min(end, stop)):
                     index = segment.index[low - first : high - first]
                     scored_queries = int((self.score_index[low:high] >= 0).sum())
-                    segments.append(Segment(segment.table, index, scored_queries))
+                    state = segment.state and _cut_state(segment.state, low - first, high - first)
+                    segments.append(Segment(segment.table, index, scored_queries, state))
             first_score = int((self.score_index[:start] >= 0).sum())
             pieces.append((slice(start, stop), self._sharing_scores(segments, first_score)))
         return pieces
@@ -109,6 +111,27 @@ class Layout:
         if self._buffers is None:
             return [torch.from_numpy(array).data_ptr() for array in arrays.values()]
         return [self._upload(name, array).data_ptr() for name, array in arrays.items()]
+
+    @cached_property
+    def state_rows(self) -> tuple[Ints, Ints]:
+        """Each segment's first row, end and source state, and then each row's target state."""
+        states = [segment.state for segment in self.segments if segment.state]
+        if len(states) < len(self.segments):
+            raise ValueError("a recurrent layer needs the state of every sequence")
+        sources = [state.source for state in states]
+        sequences = np.stack([[0, *self.row_ends[:-1]], self.row_ends, sources], 1, dtype=np.int32)
+        return sequences, np.concatenate([state.targets for state in states], dtype=np.int32)
+
+    @cached_property
+    def highest_state(self) -> int:
+        sequences, targets = self.state_rows
+        return int(max(sequences[:, 2].max(), targets.max()))
+
+    @cached_property
+    def state_fields(self) -> tuple[int, int, int]:
+        """The addresses of `state_rows`, and the number of sequences, for the C kernels."""
+        sequences, targets = (torch.from_numpy(x).data_ptr() for x in self.state_rows)
+        return sequences, targets, len(self.segments)
 
     @cached_property
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
@@ -141,3 +164,13 @@ class Layout:
         if self._buffers is None:
             return upload(values, self.device, dtype)
         return self._buffers.fill(name, values, dtype)
+
+
+def _cut_state(state: StateRows, start: int, stop: int) -> StateRows:
+    """Return the states of some rows. Across a cut, the state waits in the next target's slot."""
+
+    def next_target(row: int) -> int:
+        return next((int(target) for target in state.targets[row:] if target >= 0), -1)
+
+    targets = np.append(state.targets[start : stop - 1], next_target(stop - 1))
+    return StateRows(next_target(start - 1) if start else state.source, targets)

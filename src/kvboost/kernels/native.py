@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import cache
 from math import prod
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,13 +18,22 @@ from kvboost.kernels.formats import GROUP, SCALE_DTYPES, QuantFormat
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import weight_bytes
 from kvboost.kernels.quantized import LONGEST_BLOCK, Quantized
-from kvboost.kernels.reference import BLOCK, AttentionParams, Matrix, Part, ReferenceKernels
+from kvboost.kernels.recurrent import RecurrenceParams
+from kvboost.kernels.reference import (
+    BLOCK,
+    Activation,
+    AttentionParams,
+    Matrix,
+    MatrixGroups,
+    Part,
+    ReferenceKernels,
+)
 
 # As in csrc/kernels.h.
-PANEL, STATE = 16, 32
+PANEL, STATE, MOST_TAPS = 16, 32, 8
 UNPARTITIONED = 0, 0, 0, 0  # the `Part` fields of attention over the whole context at once
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.uint8: 3}
-NO_OTHER_PARTS = (0,) * 12  # the second and third matrix of a `struct linear`
+NO_MATRIX, NO_HEADS, NO_GROUPS = (0,) * 6, (0,) * 3, (0,) * 3
 
 
 def variants() -> list[str]:
@@ -44,6 +54,7 @@ class NativeKernels(ReferenceKernels):
         self.variant = variants().index(variant)
         self._scratch = torch.empty(0, dtype=torch.float32)
         self._max_threads = min(cores_allowed(), default=sys.maxsize)
+        self._tables: WeakKeyDictionary[MatrixGroups, Tensor | None] = WeakKeyDictionary()
 
     @property
     def arithmetic(self) -> str:
@@ -91,11 +102,25 @@ class NativeKernels(ReferenceKernels):
         return Matrix(packed, bias, outputs, inputs)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._linear(x, matrix, NO_GROUPS)
+
+    def grouped_linear(self, x: Tensor, counts: Ints, groups: MatrixGroups) -> Tensor:
+        if groups not in self._tables:
+            self._tables[groups] = _table_of(groups)
+        if (table := self._tables[groups]) is None:
+            return super().grouped_linear(x, counts, groups)
+        if counts.shape != table.shape[:1] or counts.min() < 0 or (counts.sum(),) != x.shape[:-1]:
+            raise ValueError(f"{counts} do not divide {_describe(x)} among {len(table)} matrices")
+        rows = torch.from_numpy(counts.astype(np.int64))
+        return self._linear(x, groups.matrices[0], (table.data_ptr(), rows.data_ptr(), len(table)))
+
+    def _linear(self, x: Tensor, matrix: Matrix, group_fields: tuple[int, ...]) -> Tensor:
         x = dense_rows(x, matrix.inputs)
         columns = matrix.columns
         out = x.new_empty((*x.shape[:-1], columns))
         fields = x.data_ptr(), out.data_ptr(), x.numel() // matrix.inputs, matrix.inputs
-        _native.linear(self.variant, self.threads, *fields, *matrix_fields(matrix), *NO_OTHER_PARTS)
+        parts = *matrix_fields(matrix), *NO_MATRIX, *NO_MATRIX
+        _native.linear(self.variant, self.threads, *fields, *parts, *group_fields)
         return out if columns == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -104,32 +129,81 @@ class NativeKernels(ReferenceKernels):
         rows = matrix.weight[tokens // PANEL, :, tokens % PANEL]
         return rows.flatten(-2)[..., : matrix.inputs].float()
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        hidden = weight.numel()
-        x, weight = dense_rows(x, hidden), dense_rows(weight, hidden)
-        out = torch.empty_like(x)
-        fields = x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // hidden, hidden
-        _native.rms_norm(self.variant, self.threads, *fields, epsilon)
+    def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+        hidden = x.shape[-1] if weight is None else weight.numel()
+        x = dense_rows(x, hidden)
+        weight, out = None if weight is None else dense_rows(weight, hidden), torch.empty_like(x)
+        fields = x.data_ptr(), out.data_ptr(), x.numel() // hidden, hidden
+        _native.rms_norm(self.variant, self.threads, *fields, address(weight), float(epsilon))
         return out
 
-    def silu(self, x: Tensor) -> Tensor:
+    def activate(self, x: Tensor, kind: Activation) -> Tensor:
         x = dense_rows(x, x.shape[-1])
         out = torch.empty_like(x)
-        fields = x.data_ptr(), 0, out.data_ptr(), 1, x.numel()
-        _native.silu(self.variant, self.threads, *fields)
+        _native.activate(self.variant, self.threads, x.data_ptr(), out.data_ptr(), x.numel(), kind)
+        return out
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        has_silu: bool,
+        states: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        taps, channels = weight.shape
+        if taps > MOST_TAPS:
+            return super().convolve(x, weight, bias, has_silu, states, layout)
+        x = x if x.stride(-1) == 1 else x.contiguous()
+        data, stride, _ = _strided(x[None, None], (1, 1, layout.rows, channels))
+        out = x.new_empty(x.shape)
+        _native.convolve(
+            *(self.variant, self.threads, data, stride, out.data_ptr()),
+            *convolution_fields(weight, bias, has_silu),
+            *state_fields(states, (taps - 1, channels), layout),
+        )
+        return out
+
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        params: RecurrenceParams,
+        states: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        (_, key_heads, key_dim), (_, heads, value_dim), rows = k.shape, v.shape, layout.rows
+        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+        inputs = (
+            field
+            for x, like in ((q, k), (k, k), (v, v))
+            for field in _strided(x.transpose(0, 1)[None], (1, like.shape[1], rows, like.shape[2]))
+        )
+        log_decay, beta = (dense_rows(x.reshape(rows, heads), heads) for x in (log_decay, beta))
+        out = v.new_empty(v.shape)
+        _native.recur(
+            *(self.variant, self.threads, *inputs, log_decay.data_ptr(), beta.data_ptr(), heads),
+            *(out.data_ptr(), *recurrence_fields(heads, key_heads, key_dim, value_dim, params)),
+            *state_fields(states, (heads, key_dim, value_dim), layout),
+        )
         return out
 
     def attend(
         self,
         q: Tensor,  # [1, heads, rows, head_dim]
-        k: Tensor,  # [1, kv heads, rows, head_dim]
-        v: Tensor,
-        layer: Tensor,  # [2, kv heads, slots, head_dim]
+        k: Tensor | None,  # [1, kv heads, rows, head_dim]
+        v: Tensor | None,
+        layer: Tensor,  # [planes, kv heads, slots, head_dim]
         layout: Layout,
         params: AttentionParams,
     ) -> Tensor:  # [1, rows, heads, head_dim]
-        shape = 1, layer.shape[1], layout.rows, layer.shape[3]
-        kv_fields = *_strided(k, shape), *_strided(v, shape)
+        shape, kv_fields = (1, layer.shape[1], layout.rows, layer.shape[3]), 2 * NO_HEADS
+        if k is not None and v is not None:
+            kv_fields = *_strided(k, shape), *_strided(v, shape)
         return self._attend(q, kv_fields, layer, layout, params, UNPARTITIONED)
 
     def attend_parts(
@@ -146,7 +220,7 @@ class NativeKernels(ReferenceKernels):
                 if part.span.start % BLOCK or part.span.start < 0:
                     raise ValueError(f"{part.span} does not start at a multiple of {BLOCK}")
                 part_fields = state.data_ptr(), part.span.start, part.span.stop, scoring_pass
-                out = self._attend(q, (0,) * 6, part.layer, part.layout, params, part_fields)
+                out = self._attend(q, 2 * NO_HEADS, part.layer, part.layout, params, part_fields)
         return out
 
     def _attend(
@@ -159,11 +233,13 @@ class NativeKernels(ReferenceKernels):
         part_fields: tuple[int, ...],
     ) -> Tensor:
         rows, heads, head_dim = layout.rows, q.shape[1], layer.shape[3]
+        if heads % layer.shape[1]:
+            raise ValueError(f"{heads} heads do not fit a pool of {layer.shape}")
         out = q.new_empty((1, rows, heads, head_dim))
         _native.attend(
             *(self.variant, self.threads, *_strided(q, (1, heads, rows, head_dim)), *kv_fields),
-            *(out.data_ptr(), layer.data_ptr(), layer.data_ptr() + layer.nbytes // 2),
-            *(*layout_fields(layer, layout, heads), *attention_fields(params, heads), *part_fields),
+            *(out.data_ptr(), *pool_fields(layer, layout), *layout_fields(layout), heads),
+            *(*layer.shape[1::2], layer.shape[2], *attention_fields(params, heads), *part_fields),
         )
         return out
 
@@ -202,8 +278,7 @@ class NativeKernels(ReferenceKernels):
         sin: Tensor,
         *extra_fields: int,
     ) -> None:
-        layers, _, kv_heads, slots, head_dim = pool.shape
-        tokens, half = cos.shape
+        head_dim, (tokens, half) = pool.shape[4], cos.shape
         per_token = np.array(numbers, np.int32)
         if per_token.shape != (2, tokens) or sin.shape != cos.shape or 2 * half > head_dim:
             keys = f"{per_token.shape[1]} keys with head_dim {head_dim}"
@@ -216,7 +291,7 @@ class NativeKernels(ReferenceKernels):
             self.variant,
             self.threads,
             *(pool.data_ptr(), *(array.data_ptr() for array in torch.from_numpy(per_token))),
-            *(cos.data_ptr(), sin.data_ptr(), layers, kv_heads, slots, head_dim, tokens, half),
+            *(cos.data_ptr(), sin.data_ptr(), *pool.shape, tokens, half),
             *extra_fields,
         )
 
@@ -230,16 +305,17 @@ def _group_fields(pool: Tensor, groups: Ints, vectors: Tensor) -> tuple[int, int
 
 def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
     """Return the fields of a `struct matrix`."""
-    weight, bias = matrix.weight, 0 if matrix.bias is None else matrix.bias.data_ptr()
+    weight = matrix.weight
     description = _described(matrix.quant_format).data_ptr() if matrix.quant_format else 0
-    return (
-        weight.data_ptr(),
-        bias,
-        matrix.inputs,
-        matrix.columns,
-        FORMATS[weight.dtype],
-        description,
-    )
+    sizes = matrix.inputs, matrix.columns
+    return weight.data_ptr(), address(matrix.bias), *sizes, FORMATS[weight.dtype], description
+
+
+def _table_of(groups: MatrixGroups) -> Tensor | None:
+    """Return an array of `struct matrix`, or None if the matrices cannot share one product."""
+    if len({(x.inputs, x.outputs, x.weight.dtype) for x in groups.matrices}) > 1:
+        return None
+    return torch.tensor([matrix_fields(x) for x in groups.matrices], device="cpu")
 
 
 @cache
@@ -264,27 +340,58 @@ def attention_fields(params: AttentionParams, heads: int) -> tuple[float, ...]:
     sinks = params.sinks
     if sinks is not None and dense_rows(sinks, heads) is not sinks:
         raise ValueError(f"expected dense sinks, got {_describe(sinks)}")
-    address = 0 if sinks is None else sinks.data_ptr()
-    return params.window or 0, float(params.scale), address, float(params.cap or 0)
+    window = params.window or 0, params.is_chunked
+    return *window, float(params.scale), address(sinks), float(params.cap or 0)
 
 
-def layout_fields(kv: Tensor, layout: Layout, heads: int) -> tuple[int, ...]:
-    """Return the fields of a `struct attention` that all layers share.
+def pool_fields(layer: Tensor, layout: Layout) -> tuple[int, int]:
+    """Return the addresses of one layer's keys and values."""
+    _check_pool(layer, layout.highest_slot)
+    if layer.shape[-1] % 2 or layout.attention_scores.shape[1] < layer.shape[-3]:
+        raise ValueError(f"this layout does not fit a pool of {layer.shape}")
+    keys = layer.data_ptr()
+    return keys, keys + layer.nbytes - layer.nbytes // len(layer)
 
-    `kv` is one layer of the pool or several.
-    """
-    _check_pool(kv, layout.highest_slot)
-    kv_heads, slots, head_dim = kv.shape[-3:]
-    attention_scores = layout.attention_scores
-    if (
-        heads % kv_heads
-        or head_dim % 2
-        or attention_scores.shape[1] != kv_heads
-        or not attention_scores.is_cpu
-    ):
-        raise ValueError(f"{heads} heads and this layout do not fit a pool of {kv.shape}")
-    sizes = layout.rows, heads, kv_heads, head_dim, slots, attention_scores.shape[2]
-    return *layout.addresses, attention_scores.data_ptr(), *sizes
+
+def layout_fields(layout: Layout) -> tuple[int, ...]:
+    """Return the fields of a `struct attention` that all layers share."""
+    scores = layout.attention_scores
+    if not scores.is_cpu:
+        raise ValueError(f"expected a layout on the CPU, not on {scores.device}")
+    return *layout.addresses, scores.data_ptr(), layout.rows, *scores.shape[1:]
+
+
+def convolution_fields(weight: Tensor, bias: Tensor | None, has_silu: bool) -> tuple[int, ...]:
+    """Return the fields of a `struct convolution` that describe its weights."""
+    taps, channels = weight.shape
+    given = [weight] if bias is None else [weight, bias]
+    if taps > MOST_TAPS or any(dense_rows(x, channels) is not x for x in given):
+        raise ValueError(f"expected up to {MOST_TAPS} dense taps, got {_describe(weight)}")
+    return weight.data_ptr(), address(bias), channels, taps, has_silu
+
+
+def recurrence_fields(
+    heads: int, key_heads: int, key_dim: int, value_dim: int, params: RecurrenceParams
+) -> tuple[float, ...]:
+    """Return the sizes and parameters of a `struct recurrence`."""
+    if heads % key_heads:
+        raise ValueError(f"{heads} heads cannot share {key_heads} key heads")
+    sizes = heads, key_heads, key_dim, value_dim
+    return *sizes, params.delta_rule, params.normalizes, float(params.scale)
+
+
+def state_fields(states: Tensor, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+    """Return the fields of a `struct state_rows`, for one layer's states: [state slots, *shape]."""
+    is_dense = states.shape[1:] == shape and states[0].is_contiguous()
+    if states.dtype != torch.float32 or not states.is_cpu or not is_dense:
+        raise ValueError(f"expected float32 states of {shape} on the CPU, got {_describe(states)}")
+    if layout.highest_state >= len(states):
+        raise ValueError(f"state {layout.highest_state} is outside a pool of {len(states)}")
+    return states.data_ptr(), states.stride(0), *layout.state_fields
+
+
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
 def dense_rows(x: Tensor, size: int) -> Tensor:
@@ -302,8 +409,8 @@ def _strided(x: Tensor, shape: tuple[int, int, int, int]) -> tuple[int, int, int
     return x.data_ptr(), row_stride, head_stride
 
 
-def _check_pool(kv: Tensor, highest_slot: int) -> None:  # [..., 2, kv heads, slots, head_dim]
-    if kv.dtype != torch.bfloat16 or not kv.is_cpu or not kv.is_contiguous() or kv.shape[-4] != 2:
+def _check_pool(kv: Tensor, highest_slot: int) -> None:  # [..., kv heads, slots, head_dim]
+    if kv.dtype != torch.bfloat16 or not kv.is_cpu or not kv.is_contiguous() or kv.shape[-4] > 2:
         raise ValueError(f"expected a dense bfloat16 pool on the CPU, got {_describe(kv)}")
     if highest_slot >= kv.shape[-2]:
         raise ValueError(f"slot {highest_slot} is outside a pool of {kv.shape[-2]}")

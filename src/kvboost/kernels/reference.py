@@ -1,7 +1,9 @@
 """The reference kernels, in plain PyTorch: the specification, test oracle and fallback."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from kvboost.kernels.devices import indices, upload
 from kvboost.kernels.formats import GROUP, QuantFormat
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.quantized import Quantized, unpack_rows
+from kvboost.kernels.recurrent import RecurrenceParams, convolve_chunk, recur_chunk, scan
 
 BLOCK = 128  # keys over which attention is reduced at a time, as in csrc/attention.h
 DEQUANTIZE_ROWS = 1024  # outputs of a quantized matrix that are dequantized at a time
@@ -33,6 +36,27 @@ class Matrix:
         return self.outputs + -self.outputs % GROUP
 
 
+@dataclass(frozen=True, eq=False)
+class MatrixGroups:
+    """Matrices of one shape that each multiply their own rows, as experts do."""
+
+    matrices: Sequence[Matrix]
+
+
+class Activation(IntEnum):
+    """The element-wise functions, numbered as in csrc/kernels.h."""
+
+    SILU, GELU_TANH, SIGMOID, SOFTPLUS = range(4)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.SOFTPLUS: functional.softplus,
+}
+
+
 @dataclass(frozen=True)
 class AttentionParams:
     """The parameters of one layer's attention."""
@@ -41,6 +65,7 @@ class AttentionParams:
     window: int | None = None  # of sliding-window attention
     cap: float | None = None  # soft cap: a score becomes cap * tanh(score / cap)
     sinks: Tensor | None = None  # [heads]: attention sinks, which take weight but have no value
+    is_chunked: bool = False  # the window does not slide, but starts at each multiple of its length
 
 
 @dataclass(frozen=True)
@@ -106,38 +131,89 @@ class ReferenceKernels:
         out = torch.cat([x @ self.embed(part, matrix).T for part in outputs], -1)
         return out if matrix.bias is None else out + matrix.bias
 
+    def grouped_linear(self, x: Tensor, counts: Ints, groups: MatrixGroups) -> Tensor:
+        """Multiply the first `counts[0]` rows of `x` by the first matrix, the next by the next."""
+        pairs = zip(x.split(counts.tolist()), groups.matrices, strict=True)
+        return torch.cat([self.linear(rows, matrix) for rows, matrix in pairs if len(rows)])
+
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:  # [...] to [..., inputs]
         if not matrix.quant_format:
             return matrix.weight[tokens].float()
         rows = unpack_rows(matrix.weight, matrix.quant_format, tokens.flatten())
         return torch.unflatten(rows.dequantize(), 0, tokens.shape)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:  # [..., hidden]
-        return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon))
+    def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:  # [..., hidden]
+        normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+        return normed if weight is None else weight * normed
 
-    def silu(self, x: Tensor) -> Tensor:
-        return functional.silu(x)
+    def activate(self, x: Tensor, kind: Activation) -> Tensor:
+        return ACTIVATIONS[kind](x)
+
+    def convolve(
+        self,
+        x: Tensor,  # [rows, channels]
+        weight: Tensor,  # [taps, channels]
+        bias: Tensor | None,
+        has_silu: bool,
+        states: Tensor,  # [state slots, taps - 1, channels]
+        layout: Layout,
+    ) -> Tensor:
+        """Convolve each channel causally by itself. The state is a sequence's last inputs."""
+        out = scan(lambda rows, state: convolve_chunk(x[rows], weight, state), states, layout)
+        out = out if bias is None else out + bias
+        return functional.silu(out) if has_silu else out
+
+    def recur(
+        self,
+        q: Tensor,  # [rows, key heads, key_dim]
+        k: Tensor,
+        v: Tensor,  # [rows, heads, value_dim]
+        log_decay: Tensor,  # [rows, heads]
+        beta: Tensor,
+        params: RecurrenceParams,
+        states: Tensor,  # [state slots, heads, key_dim, value_dim]
+        layout: Layout,
+    ) -> Tensor:  # [rows, heads, value_dim]
+        """Run linear attention. Each row does this to a head's state S, and outputs `q @ S`:
+
+        S *= exp(log_decay)
+        S += outer(k, beta * (v - k @ S))    with the delta rule
+        S += outer(k, beta * v)              without it
+        """
+
+        def advance(rows: slice, state: Tensor) -> tuple[Tensor, Tensor]:
+            return recur_chunk(
+                q[rows], k[rows], v[rows], log_decay[rows], beta[rows], params, state
+            )
+
+        return scan(advance, states, layout)
 
     def write(self, k: Tensor, v: Tensor, layer: Tensor, layout: Layout) -> None:
         """Write the rows' KV into the pool without attending. The shapes are those of `attend`."""
-        layer[:, :, layout.written] = torch.cat([k, v]).to(layer.dtype)
+        layer[:, :, layout.written] = torch.cat([k, v][: len(layer)]).to(layer.dtype)
 
     def attend(
         self,
         q: Tensor,  # [1, heads, rows, head_dim]
-        k: Tensor,  # [1, kv heads, rows, head_dim]
-        v: Tensor,  # [1, kv heads, rows, head_dim]
-        layer: Tensor,  # [2, kv heads, slots, head_dim]
+        k: Tensor | None,  # [1, kv heads, rows, head_dim]
+        v: Tensor | None,
+        layer: Tensor,  # [planes, kv heads, slots, head_dim]
         layout: Layout,
         params: AttentionParams,
     ) -> Tensor:  # [1, rows, heads, head_dim]
-        """Write the rows' KV into the pool, then compute causal attention for each row."""
+        """Write the rows' KV into the pool, then compute causal attention for each row.
+
+        `k` and `v` are None if another layer has written them. `layer` has a plane of keys and one
+        of values, or a single plane of latents, which serve as both.
+        """
         dtype = torch.float32 if q.is_cpu else layer.dtype
-        self.write(k, v, layer, layout)
+        if k is not None and v is not None:
+            self.write(k, v, layer, layout)
         outputs = []
         for number, (index, table) in enumerate(layout.on_device):
             rows = slice(layout.row_ends[number] - len(index), layout.row_ends[number])
-            keys, values = layer.index_select(2, table).to(dtype).split(1)
+            visible = layer.index_select(2, table).to(dtype)
+            keys, values = visible[:1], visible[-1:]
             queries = q[:, :, rows].to(dtype)
             mask = _causal_mask(index, 0, len(table), params)
             if params.cap or params.sinks is not None:
@@ -153,7 +229,7 @@ class ReferenceKernels:
                 weights = _attention_weights(
                     queries[0, :, -scored_queries:], keys[0], mask[-scored_queries:], params
                 )
-                attention_scores = layout.scores_of(number)[:, :, : len(table)]
+                attention_scores = layout.scores_of(number)[:, : layer.shape[1], : len(table)]
                 attention_scores += weights.square().sum(1).transpose(0, 1)
         return torch.cat(outputs, 2).transpose(1, 2).float().contiguous()
 
@@ -188,7 +264,7 @@ class ReferenceKernels:
 
     def move(
         self,
-        pool: Tensor,  # [layers, 2, kv heads, slots, head_dim]
+        pool: Tensor,  # [layers, planes, kv heads, slots, head_dim]
         source: Ints,
         target: Ints,
         cos: Tensor,  # [tokens, rotary_dim / 2]
@@ -206,7 +282,7 @@ class ReferenceKernels:
         groups: Ints,
         cos: Tensor,
         sin: Tensor,
-        sums: Tensor,  # [layers, 2, kv heads, groups, head_dim], float32
+        sums: Tensor,  # [layers, planes, kv heads, groups, head_dim], float32
     ) -> None:
         """Add each slot's KV to its group's sum, undoing the RoPE rotation of each key."""
         slot, group = _indices(pool, slots, groups)
@@ -243,7 +319,10 @@ def _causal_mask(
     index: Tensor, first: int, count: int, params: AttentionParams
 ) -> Tensor:  # [rows, count]
     distance = index[:, None] - torch.arange(first, first + count, device=index.device)
-    return (distance >= 0) & (distance < params.window) if params.window else distance >= 0
+    if not params.window:
+        return distance >= 0
+    seen = index[:, None] % params.window + 1 if params.is_chunked else params.window
+    return (distance >= 0) & (distance < seen)
 
 
 def _scored_parts(
@@ -275,7 +354,7 @@ def _indices(pool: Tensor, *arrays: Ints) -> list[Tensor]:
     return [indices(array, pool.device) for array in arrays]
 
 
-def _rotate_keys(kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [2, kv heads, tokens, head_dim]
+def _rotate_keys(kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [planes, ..., head_dim]
     kv, half, cos, sin = kv.float(), cos.shape[1], upload(cos, kv.device), upload(sin, kv.device)
     x, y = kv[0, ..., :half], kv[0, ..., half : 2 * half]
     kv[0, ..., : 2 * half] = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)

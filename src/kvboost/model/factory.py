@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,15 +15,21 @@ from kvboost.model.offload.placement import plan_placement
 from kvboost.model.offload.streaming import Streamer, transport_for
 from kvboost.model.probe.attention_trace import Unsupported
 from kvboost.model.probe.probe import probe
+from kvboost.model.released_kv import released_kv
 from kvboost.model.runner.base import ModelRunner
 from kvboost.model.runner.batched import BatchedRunner
-from kvboost.model.runner.fallback import FallbackRunner
+from kvboost.model.runner.fallback import FallbackRunner, fallback_dtype
 from kvboost.model.spec import ModelSpec
 from kvboost.model.support import WeightWatch
 from kvboost.options import Options
 
 TIER_OPTIONS = "disk_cache_dir", "remote_cache", "max_host_bytes", "kv_cache_bits"
 BATCHED_OPTIONS = "weight_budget", "kv_budget", "speculation", "draft_model"
+HYBRID_REASON = "it has recurrent layers, and hybrid_moved_text is off"
+UNMEASURED = (
+    "moved text has not been measured on a real hybrid model; check it on your prompts with "
+    "`kvboost audit`"
+)
 
 log = logging.getLogger("kvboost")
 
@@ -41,23 +48,30 @@ def make_runner(
         reason = spec.cannot_move_reason
     except Unsupported as error:
         reason = str(error)
+    is_hybrid = bool(spec and spec.cache.states)
+    if spec and is_hybrid and not reason and not options.hybrid_moved_text:
+        spec = replace(spec, cannot_move_reason=(reason := HYBRID_REASON))
     problem = f"text cannot be moved in this {family} model: {reason}"
     if reason and options.strict:
         raise ModelError(f"{problem}. Give strict=False (--no-strict) to reuse exact prefixes only")
     runner: ModelRunner
     if spec:
+        if not spec.cache.is_uniform:
+            subject = f"a {family} model, whose cache is not keys and values of one shape"
+            _reject_options(options, ["kv_budget"], subject)
+        old_dtype = fallback_dtype(model, device, options.dtype)
         runner = _batched_runner(model, spec, device, options, consume)
+        runner.released_kv = released_kv(spec, runner.cache_spec.dtype, old_dtype)
     else:
-        _reject_options(
-            options, BATCHED_OPTIONS, f"a {family} model, which runs on the Hugging Face fallback"
-        )
+        subject = f"a {family} model, which runs on the Hugging Face fallback"
+        _reject_options(options, BATCHED_OPTIONS, subject)
         runner = FallbackRunner(model, device, options.dtype, consume, str(reason))
-    if runner.needs_snapshots:
-        _reject_options(
-            options, TIER_OPTIONS, f"a {family} model, whose snapshots stay in the pool"
-        )
+        if runner.needs_snapshots:
+            _reject_options(options, TIER_OPTIONS, f"{subject} and keeps its snapshots in the pool")
     if reason:
         warnings.warn(f"{problem}. Only exact prefixes are reused", stacklevel=3)
+    elif is_hybrid:
+        warnings.warn(UNMEASURED, stacklevel=3)
     runner.weights = watch
     # glibc keeps freed memory in proportion to the largest block that it has seen freed, up to
     # 32 MiB. Without this allocation it returns each layer's activations to the system, which costs
@@ -80,7 +94,7 @@ def _batched_runner(
     _warn_of_expansion(model, packer)
     kv_dtype = weight_dtype if kv_follows_weights else torch.bfloat16
     # Tensor-parallel ranks never stream layers, because all must tile a step identically.
-    layers = spec.layers if options.tensor_parallel == 1 else ()
+    layers = [layer.name for layer in spec.layers if options.tensor_parallel == 1]
     if not (placement := plan_placement(model, layers, packer, options.weight_budget)):
         return BatchedRunner(model, spec, packer, kv_dtype)
     try:

@@ -29,14 +29,14 @@ def key_at(codec, kv, position=0):
 def test_the_error_is_within_half_a_step(dtype, bits, error, tokens, head_dim):
     torch.manual_seed(0)
     kv = torch.randn(2, 2, 3, tokens, head_dim).to(dtype).float()
-    codec = Codec(KVCacheSpec.uniform(2, 3, head_dim, dtype), bits, np.float32([[1.0]]))
+    codec = Codec(KVCacheSpec.uniform(2, 3, head_dim, dtype), bits, [np.float32([[1.0]])])
     assert (key_at(codec, kv, 5) - kv).abs().max() <= error
 
 
 @pytest.mark.parametrize(("bits", "gain"), [(8, 1.88), (4, 3.2)])
 def test_quantized_kv_is_bit_packed(bits, gain):
     shape = KVCacheSpec.uniform(32, 5, 64, torch.bfloat16)
-    assert 128 * shape.bytes_per_token / Codec(shape, bits, np.float32([[]])).size(
+    assert 128 * shape.bytes_per_token / Codec(shape, bits, [np.float32([[]])]).size(
         128
     ) == pytest.approx(gain, 0.01)
 
@@ -49,7 +49,7 @@ def test_a_large_channel_of_the_keys_or_token_of_the_values_spoils_nothing_else(
     kv[0, 0, 0, :, 2] += 100 * angles.sin()
     kv[0, 1, 0, 7] *= 100
     error = (
-        key_at(Codec(KVCacheSpec.uniform(1, 1, 4, torch.float32), 4, frequencies), kv, 900) - kv
+        key_at(Codec(KVCacheSpec.uniform(1, 1, 4, torch.float32), 4, [frequencies]), kv, 900) - kv
     ).abs()
     error[0, 1, 0, 7] = 0
     assert 0.01 < error.max() < 0.35
@@ -58,6 +58,6 @@ def test_a_large_channel_of_the_keys_or_token_of_the_values_spoils_nothing_else(
 def test_constant_and_huge_values_stay_finite():
     kv = torch.zeros(1, 2, 1, 3, 4)
     kv[0, 1, 0, 1] = torch.tensor([1e30, -1e30, torch.inf, torch.nan])
-    out = key_at(Codec(KVCacheSpec.uniform(1, 1, 4, torch.bfloat16), 8, np.float32([[1, 1]])), kv)
+    out = key_at(Codec(KVCacheSpec.uniform(1, 1, 4, torch.bfloat16), 8, [np.float32([[1, 1]])]), kv)
     assert out.isfinite().all()
     assert not out[0, 0].any()

@@ -55,8 +55,9 @@ def roofline_ms(
     The unit is that of the workload's timing: milliseconds of TTFT, or milliseconds per token.
     """
     config, cache_spec = runner.config, runner.cache_spec
-    hidden, query = config.hidden_size, config.num_attention_heads * cache_spec.head_dim
-    kv = 2 * cache_spec.kv_heads * cache_spec.head_dim
+    head_dim = cache_spec.layers[0].head_dim
+    hidden, query = config.hidden_size, config.num_attention_heads * head_dim
+    kv = 2 * cache_spec.kv_heads * head_dim
     layer_weights = hidden * (2 * query + kv + 3 * config.intermediate_size)
     lm_head_weights = hidden * runner.vocab_size
 

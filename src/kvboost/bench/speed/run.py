@@ -45,7 +45,10 @@ class Benchmark:
         self._peers, self.notes = ExitStack(), PeerNotes()
         report("measuring the machine", 0)
         runner = client_of(engine).runner  # the roofline assumes dense layers in 16 bits
-        has_roofline = runner.fused_layers and not gguf_path(model, engine.options)
+        is_dense = runner.cache_spec.is_uniform and any(
+            x.endswith("mlp.up_proj") for x in runner.linears
+        )
+        has_roofline = runner.fused_layers and is_dense and not gguf_path(model, engine.options)
         self.limits = measure_limits(runner.kernels) if has_roofline else None
 
     def parts(self) -> Iterator[tuple[str, Any]]:

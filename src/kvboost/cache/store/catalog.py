@@ -49,9 +49,18 @@ class Catalog:
         self._anchors = Anchors(self._trie)
         self._start_positions: Counter[int] = Counter()
         self._next_expiry = math.inf
+        self._snapshots: dict[bytes, Entry] = {}  # by the key of their text. They are in no trie
+        self._snapshot_positions: Counter[int] = Counter()
+
+    @property
+    def num_snapshots(self) -> int:
+        return len(self._snapshots)
 
     def contains(self, header: RecordHeader) -> bool:
         """Return whether storing this record would add nothing to the tier."""
+        if header.is_snapshot:
+            entry = self._snapshots.get(header.parent)
+            return entry is not None and entry.header.expires == header.expires
         if chunk := self._trie.by_key.get(header.key):
             if chunk.position != header.position:
                 return chunk.position < header.position
@@ -63,20 +72,19 @@ class Catalog:
         if self.contains(header):
             return []
         self.remove(address)
-        superseded = []
-        if same_key := self._trie.by_key.get(header.key):
-            superseded.append(self._remove(same_key))
-        sibling, shared = self._trie.closest_child(header.parent, header.tokens)
-        if sibling and shared in (len(sibling.tokens), len(header.tokens)):
-            superseded.append(self._remove(sibling))
+        superseded = [self._remove(chunk) for chunk in self._superseded_by(header)]
         number, tokens = next(self._numbers), header.tokens
         chunk = header.chunk(header.namespace_hash, np.broadcast_to(number, len(tokens)))
         self._next_expiry = min(self._next_expiry, header.expires)
-        self.by_address[address] = self._by_number[number] = Entry(address, header, chunk)
-        self._trie.add(chunk)
-        self._anchors.add(chunk, tokens, 0)
-        self._start_positions[header.position] += 1
-        self.tokens += len(tokens)
+        entry = self.by_address[address] = self._by_number[number] = Entry(address, header, chunk)
+        if header.is_snapshot:
+            self._snapshots[header.parent] = entry
+            self._snapshot_positions[header.position] += 1
+        else:
+            self._trie.add(chunk)
+            self._anchors.add(chunk, tokens, 0)
+            self._start_positions[header.position] += 1
+            self.tokens += len(tokens)
         return superseded
 
     def remove(self, address: Address) -> bool:
@@ -89,7 +97,7 @@ class Catalog:
         """Remove the expired records, and return their addresses."""
         if self._next_expiry > (now := time.time()):
             return []
-        chunks = list(self._trie.by_key.values())
+        chunks = [entry.chunk for entry in self.by_address.values()]
         self._next_expiry = min(
             [math.inf, *(chunk.expires for chunk in chunks if chunk.expires > now)]
         )
@@ -120,9 +128,24 @@ class Catalog:
             if chunk and chunk.position == offset + start:
                 yield Hit(self._entry(chunk), start, start + shared)
 
+    def snapshots_along(self, namespace: Namespace, tokens: Ints, offset: int) -> list[Hit]:
+        """Return the snapshots of prefixes of `tokens` in order, as hits on their last tokens."""
+        keys, hits = PrefixHasher(root_key(namespace, offset), tokens), []
+        for at in sorted(
+            x - offset for x in self._snapshot_positions if 0 <= x - offset < len(tokens)
+        ):
+            entry = self._snapshots.get(keys.key_at(at + 1))
+            if entry and (entry.header.position, *entry.header.tokens) == (offset + at, tokens[at]):
+                hits.append(Hit(entry, at, at + 1))
+        return hits
+
     def addresses(self, keys: Iterable[bytes]) -> list[Address]:
         """Return the addresses of the records with these chunk keys, skipping unknown keys."""
         return [self._entry(chunk).address for chunk in map(self._trie.by_key.get, keys) if chunk]
+
+    def snapshot_addresses(self, keys: Iterable[bytes]) -> list[Address]:
+        """Return the addresses of the snapshots of the texts with these keys, if there are any."""
+        return [entry.address for entry in map(self._snapshots.get, keys) if entry]
 
     def moved_hits(self, namespace: Namespace, tokens: Ints, start: int) -> list[Hit]:
         """Return the records that hold text found at any offset of `tokens`, from `start` on."""
@@ -147,13 +170,29 @@ class Catalog:
     def _entry(self, chunk: Chunk) -> Entry:
         return self._by_number[int(chunk.slots[0])]
 
+    def _superseded_by(self, header: RecordHeader) -> Iterator[Chunk]:
+        """Yield the chunks that a new record replaces. Each must be removed before the next."""
+        if header.is_snapshot:
+            if entry := self._snapshots.get(header.parent):
+                yield entry.chunk
+            return
+        if same_key := self._trie.by_key.get(header.key):
+            yield same_key
+        sibling, shared = self._trie.closest_child(header.parent, header.tokens)
+        if sibling and shared in (len(sibling.tokens), len(header.tokens)):
+            yield sibling
+
     def _remove(self, chunk: Chunk) -> Address:
         entry = self._by_number.pop(int(chunk.slots[0]))
         del self.by_address[entry.address]
-        self._trie.remove(chunk)
-        self._anchors.remove(chunk)
-        self._start_positions[chunk.position] -= 1
-        if not self._start_positions[chunk.position]:
-            del self._start_positions[chunk.position]
-        self.tokens -= len(chunk.tokens)
+        if entry.header.is_snapshot:
+            del self._snapshots[chunk.parent]
+        else:
+            self._trie.remove(chunk)
+            self._anchors.remove(chunk)
+            self.tokens -= len(chunk.tokens)
+        positions = self._snapshot_positions if entry.header.is_snapshot else self._start_positions
+        positions[chunk.position] -= 1
+        if not positions[chunk.position]:
+            del positions[chunk.position]
         return entry.address

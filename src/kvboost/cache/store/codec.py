@@ -4,14 +4,14 @@ It uses only NumPy, because it runs in background threads, where PyTorch would s
 team beside the model's.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost.cache.spec import KVCacheSpec
-from kvboost.cache.storage import HostKV
+from kvboost.cache.spec import HostKV, KVCacheSpec, LayerGroup
 
 GROUP_SIZES = {8: 64, 4: 32}  # for each bit width, how many values share a scale and a minimum
 HALF = np.dtype("<f2")
@@ -23,71 +23,67 @@ Floats = NDArray[np.float32]
 class Codec:
     """Converts between a chunk's KV and the bytes in its record.
 
-    For quantization, keys are grouped along the tokens of each channel, with their RoPE rotation
-    undone. Values are grouped along the channels of each token.
+    For quantization, keys and latents are grouped along the tokens of each channel, with their RoPE
+    rotation undone. Values are grouped along the channels of each token.
     """
 
-    def __init__(self, spec: KVCacheSpec, bits: int, frequencies: Floats) -> None:
-        """`frequencies` holds the RoPE frequencies, and is [layers, rotated channel pairs]."""
-        self.spec, self.bits = spec, bits
-        same_in_all_layers = (frequencies == frequencies[:1]).all()
-        self._frequencies = frequencies[: 1 if same_in_all_layers else None, None, None]
+    def __init__(self, spec: KVCacheSpec, bits: int, frequencies: Sequence[Floats]) -> None:
+        """`frequencies` holds each layer group's RoPE frequencies: [layers, rotated pairs]."""
+        self.spec, self.bits, self.frequencies = spec, bits, frequencies
         self.lossy = bits in GROUP_SIZES
 
     def size(self, tokens: int) -> int:
         """Return the encoded size in bytes of the KV of `tokens` tokens."""
         if not self.lossy:
             return tokens * self.spec.bytes_per_token
-        return sum(_quantized_size(shape, self.bits) for shape in self._group_shapes(tokens))
+        shapes = (shape for group in self.spec.groups for shape in _plane_shapes(group, tokens))
+        return sum(_quantized_size(shape, self.bits) for shape in shapes)
 
     def key_size(self, tokens: int) -> int:
-        """Return the size in bytes of the quantized keys, which come before the values."""
-        return _quantized_size(self._group_shapes(tokens)[0], self.bits)
+        """Return the size in bytes of the first group's quantized keys, which come first."""
+        return _quantized_size(_plane_shapes(self.spec.groups[0], tokens)[0], self.bits)
 
     def encode(self, kv: HostKV, position: int) -> bytes:
         """Encode the KV of a chunk whose first token is at `position`."""
         if not self.lossy:
             return kv.tobytes()
-        floats = _to_float32(kv, self.spec.numpy_dtype)
-        keys, values = self._rotate(floats[:, 0], position, -1), floats[:, 1]
-        pairs = zip((keys, values), self._group_shapes(kv.shape[3]), strict=True)
-        return b"".join(_quantize(x.reshape(shape), self.bits) for x, shape in pairs)
+        encoded, parts = [], self.spec.split(to_float32(kv, self.spec.numpy_dtype))
+        for group, frequencies, part in zip(self.spec.groups, self.frequencies, parts, strict=True):
+            planes = _rotate(part[:, 0], frequencies, position, -1), part[:, -1]
+            for plane, shape in zip(planes, _plane_shapes(group, kv.shape[3]), strict=False):
+                encoded.append(_quantize(plane.reshape(shape), self.bits))
+        return b"".join(encoded)
 
     def decode(self, data: memoryview, tokens: int, position: int) -> HostKV:
         """Decode the KV of a chunk. `data` must be `size(tokens)` bytes long."""
-        layers, headers, head_dim = self.spec.num_layers, self.spec.kv_heads, self.spec.head_dim
         if not self.lossy:
-            return np.frombuffer(data, self.spec.numpy_dtype).reshape(
-                layers, 2, headers, tokens, head_dim
-            )
-        key_shape, value_shape = self._group_shapes(tokens)
-        keys, values = (
-            _dequantize(part, shape, self.bits).reshape(layers, headers, tokens, head_dim)
-            for part, shape in ((data, key_shape), (data[self.key_size(tokens) :], value_shape))
-        )
-        return _from_float32(
-            np.stack([self._rotate(keys, position, 1), values], 1), self.spec.numpy_dtype
-        )
+            return np.frombuffer(data, self.spec.numpy_dtype).reshape(self.spec.host_shape(tokens))
+        parts = []
+        for group, frequencies in zip(self.spec.groups, self.frequencies, strict=True):
+            planes, (layers, _, *rest) = [], group.shape(tokens)
+            for shape in _plane_shapes(group, tokens):
+                planes.append(_dequantize(data, shape, self.bits).reshape(layers, *rest))
+                data = data[_quantized_size(shape, self.bits) :]
+            planes[0] = _rotate(planes[0], frequencies, position, 1)
+            parts.append(np.stack(planes, 1))
+        return from_float32(self.spec.join(parts), self.spec.numpy_dtype)
 
-    def converted(self, data: memoryview, dtype: np.dtype[Any]) -> memoryview:
-        """Return encoded KV that a pool of `dtype` stored, as this codec would have encoded it."""
-        if self.lossy or dtype == self.spec.numpy_dtype:
-            return data
-        floats = _to_float32(np.frombuffer(data, dtype), dtype)
-        return _from_float32(floats, self.spec.numpy_dtype).view(np.uint8).data
 
-    def _group_shapes(self, tokens: int) -> list[tuple[int, int, int]]:
-        """Return shapes for the keys and for the values, in which groups run along axis 1."""
-        planes, head_dim = self.spec.num_layers * self.spec.kv_heads, self.spec.head_dim
-        return [(planes, tokens, head_dim), (planes * tokens, head_dim, 1)]
+def _plane_shapes(group: LayerGroup, tokens: int) -> list[tuple[int, int, int]]:
+    """Return a shape for the keys and one for any values, in which groups run along axis 1."""
+    layers, planes, kv_heads, _, head_dim = group.shape(tokens)
+    heads = layers * kv_heads
+    return [(heads, tokens, head_dim), (heads * tokens, head_dim, 1)][:planes]
 
-    def _rotate(self, keys: Floats, position: int, direction: int) -> Floats:
-        """Apply RoPE to keys that start at `position`, or undo it if `direction` is -1."""
-        positions = np.arange(position, position + keys.shape[-2], dtype=np.float32)
-        angles = direction * positions[:, None] * self._frequencies
-        cos, sin, half = np.cos(angles), np.sin(angles), self._frequencies.shape[-1]
-        x, y = keys[..., :half], keys[..., half : 2 * half]
-        return np.concatenate([x * cos - y * sin, y * cos + x * sin, keys[..., 2 * half :]], -1)
+
+def _rotate(keys: Floats, frequencies: Floats, position: int, direction: int) -> Floats:
+    """Apply RoPE to keys that start at `position`, or undo it if `direction` is -1."""
+    same_in_all_layers = (frequencies == frequencies[:1]).all()
+    positions = np.arange(position, position + keys.shape[-2], dtype=np.float32)
+    angles = positions[:, None] * frequencies[: 1 if same_in_all_layers else None, None, None]
+    cos, sin, half = np.cos(direction * angles), np.sin(direction * angles), frequencies.shape[-1]
+    x, y = keys[..., :half], keys[..., half : 2 * half]
+    return np.concatenate([x * cos - y * sin, y * cos + x * sin, keys[..., 2 * half :]], -1)
 
 
 def _quantized_size(shape: tuple[int, int, int], bits: int) -> int:
@@ -127,13 +123,13 @@ def _repeat_groups(per_group: NDArray[Any], length: int, bits: int) -> Floats:
     return per_group.astype(np.float32).repeat(GROUP_SIZES[bits], 1)[:, :length]
 
 
-def _to_float32(kv: HostKV, dtype: np.dtype[Any]) -> Floats:
+def to_float32(kv: HostKV, dtype: np.dtype[Any]) -> Floats:
     if dtype == np.uint16:  # bfloat16
         return (kv.astype(np.uint32) << 16).view(np.float32)
     return kv.astype(np.float32)
 
 
-def _from_float32(x: Floats, dtype: np.dtype[Any]) -> HostKV:
+def from_float32(x: Floats, dtype: np.dtype[Any]) -> HostKV:
     if dtype == np.uint16:  # bfloat16
         return ((x.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
     return x.astype(dtype, copy=False)

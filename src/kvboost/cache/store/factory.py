@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-import numpy as np
 import torch
 
 from kvboost.cache.manager import KVCacheManager
@@ -20,7 +18,13 @@ from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.disk import DiskTier
 from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.host_memory import HostMemory
-from kvboost.cache.store.inherited import Inherited, InheritingTier, holds_kv_like
+from kvboost.cache.store.inherited import (
+    Inherited,
+    InheritingTier,
+    ReleasedCodec,
+    ReleasedLayout,
+    holds_kv_like,
+)
 from kvboost.cache.store.tier import PersistentTier, Tier
 from kvboost.cache.store.tier_client import TierClient
 from kvboost.cache.store.tiered import TieredStore
@@ -38,7 +42,8 @@ class Identity:
     own: bytes = b""
     # Returns what an earlier release may have named the same model, with the dtype of its KV. That
     # can be slow to find out, so it returns None unless it knows already, or is called with True.
-    released: Callable[[bool], Mapping[bytes, np.dtype[Any]] | None] = lambda compute: {}
+    released: Callable[[bool], Mapping[bytes, torch.dtype] | None] = lambda compute: {}
+    released_layout: ReleasedLayout | None = None  # None if that of today
 
 
 def open_tiers(
@@ -92,14 +97,22 @@ def _find_inherited(opener: Opener, identity: Identity, codec: Codec) -> Inherit
     That identity is computed only if the store holds KV of this size under another fingerprint.
     """
     own = _fingerprint(identity.own, codec)
+    layout = identity.released_layout or ReleasedLayout(codec.spec, codec.frequencies)
+
+    def codec_for(dtype: torch.dtype) -> Codec:
+        if not identity.released_layout and dtype == codec.spec.dtype:
+            return codec
+        spec = layout.spec.with_dtype(dtype)
+        return ReleasedCodec(replace(layout, spec=spec), codec.bits, codec.spec)
+
     with suppress(Exception):  # a failing store is reported as soon as its change feed is read
         if (released := identity.released(False)) is None:
             others = opener(own).fingerprints() - {own}
-            if any(holds_kv_like(opener(other), codec) for other in others):
+            if any(holds_kv_like(opener(other), codec_for(layout.spec.dtype)) for other in others):
                 released = identity.released(True)
         for name, dtype in (released or {}).items():
-            if holds_kv_like(opener(fingerprint := _fingerprint(name, codec)), codec):
-                return Inherited(fingerprint, dtype)
+            if holds_kv_like(opener(fingerprint := _fingerprint(name, codec)), codec_for(dtype)):
+                return Inherited(fingerprint, codec_for(dtype))
     return None
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,8 @@ class FetchRequest:
     prefix_length: int  # of the exact prefix in the pool
     # Which tokens the pool already has as moved text, or None if the request allows no moves.
     matched_in_pool: NDArray[np.bool_] | None
+    # For a recurrent model, the lengths at which a snapshot would beat those in the pool.
+    snapshot_lengths: range = range(0)
 
 
 class Fetch:
@@ -43,6 +46,7 @@ class Fetch:
     def __init__(self, request: FetchRequest, prefill_cost: CostEstimator) -> None:
         self.prefix_records: list[tuple[int, int, LoadedRecord]] = []  # by prompt range, ascending
         self.moved_records: list[LoadedRecord] = []
+        self.snapshots: list[LoadedRecord] = []
         self._request, self._prefill_cost = request, prefill_cost
         self._prefix_length, self._covered = request.prefix_length, request.matched_in_pool
         self._loaded: dict[bytes, LoadedRecord] = {}
@@ -60,6 +64,9 @@ class Fetch:
     def load_from_host(self, host: TierClient) -> None:
         host.run_exclusive(partial(self._load_exact, host))
         host.run_exclusive(partial(self._load_moved, host))
+        # The other tiers may yet bring the KV up to a later snapshot of the host's.
+        for limit in self._prefix_length, len(self._request.tokens):
+            host.run_exclusive(partial(self._load_snapshot, host, limit))
 
     def load_from_persistent(
         self, clients: Sequence[TierClient], promote: Callable[[TierClient, LoadedRecord], None]
@@ -69,10 +76,9 @@ class Fetch:
         `promote` is called with each loaded record and the tier that it came from.
         """
         try:
-            for client in clients:
+            for search, client in product((self._search, self._load_snapshot), clients):
                 num_loaded = len(self._loaded)
-                if self._num_missing():
-                    client.run_exclusive(partial(self._search, client))
+                client.run_exclusive(partial(search, client))
                 for loaded in list(self._loaded.values())[num_loaded:]:
                     promote(client, loaded)
         finally:
@@ -84,11 +90,17 @@ class Fetch:
             if ahead and client in clients:
                 client.run_exclusive(partial(client.read_ahead, ahead))
 
-    def _num_missing(self) -> int:
-        return len(self._request.tokens) - self._prefix_length
+    def _resumable_length(self, limit: int) -> int:
+        """Return the length of the longest snapshot at hand, up to `limit`."""
+        lengths = (x.header.position + 1 - self._request.offset for x in self.snapshots)
+        return max([self._request.snapshot_lengths.start - 1, *(n for n in lengths if n <= limit)])
 
     def _search(self, client: TierClient) -> None:
-        prefill_seconds = self._prefill_cost.estimate(self._num_missing())
+        found = self._prefix_length
+        found = self._resumable_length(found) if self._request.snapshot_lengths else found
+        if not (missing := len(self._request.tokens) - found):
+            return
+        prefill_seconds = self._prefill_cost.estimate(missing)
         if loading_is_faster(
             client.feed_cost.estimate(1), prefill_seconds and MAX_FEED_SHARE * prefill_seconds
         ):
@@ -110,6 +122,23 @@ class Fetch:
                 return
             self.prefix_records.append((hit.start, hit.end, loaded))
             self._prefix_length = hit.end
+
+    def _load_snapshot(self, client: TierClient, limit: int | None = None) -> None:
+        """Load the tier's last intact snapshot within `limit`, by default the KV that was found."""
+        request = self._request
+        if not (lengths := request.snapshot_lengths):
+            return
+        limit = min(self._prefix_length if limit is None else limit, lengths[-1])
+        with client.catalog() as catalog:
+            hits = catalog.snapshots_along(
+                request.namespace, request.tokens[:limit], request.offset
+            )
+        for hit in reversed(hits):
+            if (tokens_saved := hit.end - self._resumable_length(limit)) < MIN_LOAD_TOKENS:
+                return
+            self._load(client, [hit], tokens_saved)
+            if loaded := self._loaded_record(hit):
+                self.snapshots.append(loaded)
 
     def _load_moved(self, client: TierClient) -> None:
         if (covered := self._covered) is None:
@@ -135,12 +164,14 @@ class Fetch:
     def _load(self, client: TierClient, hits: Sequence[Hit], tokens_saved: int) -> None:
         """Load the hits in batches, for as long as that beats prefilling `tokens_saved` tokens."""
         entries = list(dict.fromkeys(hit.entry for hit in hits if not self._loaded_record(hit)))
-        tokens = sum(len(entry.header.tokens) for entry in entries)
+        tokens = client.size_in_tokens(entries)
         for start in range(0, len(entries), BATCH_RECORDS):
             if self.is_finished or not loading_is_faster(
                 client.load_cost.estimate(tokens), self._prefill_cost.estimate(tokens_saved)
             ):
                 return
             for entry, loaded in client.load(entries[start : start + BATCH_RECORDS]).items():
-                self._loaded[entry.header.key], self._last_loaded[client] = loaded, entry
+                self._loaded[entry.header.key] = loaded
+                if not entry.header.is_snapshot:
+                    self._last_loaded[client] = entry
             self._last_progress = time.monotonic()

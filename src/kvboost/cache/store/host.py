@@ -48,7 +48,7 @@ class PoolMemory:
         if (slots := self._lender.lend(count)) is None:
             return None
         padded = np.frombuffer(bytes(record).ljust(count * spec.bytes_per_token), spec.numpy_dtype)
-        self._storage.write(slots, padded.reshape(spec.num_layers, 2, spec.kv_heads, count, -1))
+        self._storage.write(slots, padded.reshape(spec.host_shape(count)))
         return slots, len(record)
 
     def read(self, handle: tuple[Ints, int]) -> Bytes:

@@ -1,13 +1,11 @@
 """Serves the records that an earlier release stored for the same model under another identity."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from kvboost.cache.store.codec import Codec
+from kvboost.cache.spec import HostKV, KVCacheSpec
+from kvboost.cache.store.codec import Codec, Floats, from_float32, to_float32
 from kvboost.cache.store.record import (
     Bytes,
     DamagedRecordError,
@@ -22,11 +20,32 @@ MARK = "inherited:"  # begins the address of an inherited record
 
 
 @dataclass(frozen=True)
+class ReleasedLayout:
+    """How an earlier release laid out a model's KV."""
+
+    spec: KVCacheSpec
+    frequencies: Sequence[Floats]
+    convert: Callable[[Floats], Floats] = lambda kv: kv  # to today's layout
+
+
+class ReleasedCodec(Codec):
+    """Decodes an earlier release's records, and converts their KV for a pool of `spec`."""
+
+    def __init__(self, layout: ReleasedLayout, bits: int, spec: KVCacheSpec) -> None:
+        super().__init__(layout.spec, bits, layout.frequencies)
+        self._convert, self._dtype = layout.convert, spec.numpy_dtype
+
+    def decode(self, data: memoryview, tokens: int, position: int) -> HostKV:
+        floats = to_float32(super().decode(data, tokens, position), self.spec.numpy_dtype)
+        return from_float32(self._convert(floats), self._dtype)
+
+
+@dataclass(frozen=True)
 class Inherited:
-    """The model fingerprint of the inherited records, and the dtype of their unquantized KV."""
+    """The model fingerprint of the inherited records, and the codec that reads them."""
 
     fingerprint: bytes
-    dtype: np.dtype[Any]
+    codec: Codec
 
 
 class InheritingTier:
@@ -73,10 +92,10 @@ class InheritingTier:
 
 
 def holds_kv_like(tier: PersistentTier, codec: Codec) -> bool:
-    """Return whether a tier's first intact record has the size that `codec` would give it."""
+    """Return whether a tier's first intact chunk has the size that `codec` would give it."""
     for _, header_bytes in tier.changes():
         with suppress(DamagedRecordError):
-            if header_bytes is not None:
-                tokens = len(read_header(header_bytes).tokens)
+            if header_bytes is not None and not (header := read_header(header_bytes)).is_snapshot:
+                tokens = len(header.tokens)
                 return record_size(header_bytes) - header_size(header_bytes) == codec.size(tokens)
     return False

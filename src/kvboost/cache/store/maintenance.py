@@ -22,6 +22,7 @@ class TierSummary:
     spaces: int = 0  # the number of model fingerprints
     chunks: int = 0
     tokens: int = 0
+    snapshots: int = 0
     bytes: int = 0
     damaged: list[Address] = field(default_factory=list)
 
@@ -78,8 +79,11 @@ def _scan_tier(
             header = read_header(header_bytes)
             if verify_kv and (record := tier.get([address])[0]) is not None:
                 read_record(record)
-            summary.chunks += 1
-            summary.tokens += len(header.tokens)
+            if header.is_snapshot:
+                summary.snapshots += 1
+            else:
+                summary.chunks += 1
+                summary.tokens += len(header.tokens)
             summary.bytes += record_size(header_bytes)
         except DamagedRecordError:
             summary.damaged.append(address)

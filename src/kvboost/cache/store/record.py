@@ -1,4 +1,4 @@
-"""The record format, which stores one chunk as bytes in any tier. See docs/storage.md."""
+"""The record formats, which store a chunk or a snapshot in any tier. See docs/storage.md."""
 
 import math
 import struct
@@ -9,10 +9,11 @@ import numpy as np
 from xxhash import xxh3_128_digest as checksum
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import Chunk, Namespace
+from kvboost.cache.index import Chunk, Namespace, PrefixHasher, root_key
 
 FORMAT = 1
 MAGIC = b"KVBOOST" + bytes([FORMAT])
+SNAPSHOT_MAGIC = b"KVBSNAP" + bytes([1])  # the same header, and then recurrent state in place of KV
 # The fields are the magic, model fingerprint, namespace hash, parent key, key, KV checksum,
 # KV size, expiry, position and token count. The token ids and the header's checksum follow.
 FIXED_FIELDS = struct.Struct("<8s16s16s16s16s16sQdII")
@@ -27,7 +28,11 @@ class DamagedRecordError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class RecordHeader:
-    """Everything that is known about a stored chunk without loading its KV."""
+    """Everything that is known about a stored chunk without loading its KV.
+
+    In a snapshot's header, `parent` is the key of the text that the state has seen, and `tokens` is
+    the last token of that text.
+    """
 
     fingerprint: bytes  # a hash of the model, its arithmetic and the KV's format
     namespace_hash: bytes
@@ -36,6 +41,23 @@ class RecordHeader:
     expires: float  # in seconds since 1970, or infinity
     position: int
     tokens: Ints
+    is_snapshot: bool = False
+
+    @classmethod
+    def of_snapshot(
+        cls, namespace: Namespace, text: Ints, offset: int, expires: float, fingerprint: bytes
+    ) -> "RecordHeader":
+        text_key = PrefixHasher(root_key(namespace, offset), text).key_at(len(text))
+        return cls(
+            fingerprint=fingerprint,
+            namespace_hash=hash_namespace(namespace),
+            parent=text_key,
+            key=blake2b(text_key, digest_size=16, person=b"snapshot").digest(),
+            expires=expires,
+            position=offset + len(text) - 1,
+            tokens=text[-1:].copy(),
+            is_snapshot=True,
+        )
 
     @classmethod
     def of(cls, chunk: Chunk, fingerprint: bytes) -> "RecordHeader":
@@ -78,6 +100,7 @@ class RecordHeader:
                 header.parent,
                 header.key,
                 header.position,
+                header.is_snapshot,
             )
 
         return identity(self) == identity(other) and np.array_equal(self.tokens, other.tokens)
@@ -91,8 +114,9 @@ def hash_namespace(namespace: Namespace) -> bytes:
 def write_record(header: RecordHeader, kv: bytes) -> bytes:
     """Return the bytes of a record, given its header and its encoded KV."""
     keys = header.fingerprint, header.namespace_hash, header.parent, header.key, checksum(kv)
+    magic = SNAPSHOT_MAGIC if header.is_snapshot else MAGIC
     header_bytes = FIXED_FIELDS.pack(
-        MAGIC, *keys, len(kv), header.expires, header.position, len(header.tokens)
+        magic, *keys, len(kv), header.expires, header.position, len(header.tokens)
     )
     header_bytes += header.tokens.astype("<i4").tobytes()
     return b"".join([header_bytes, checksum(header_bytes), kv])
@@ -122,10 +146,11 @@ def read_header(header_bytes: Bytes) -> RecordHeader:
         FIXED_FIELDS.unpack_from(header_bytes)
     )
     in_range = 0 < count <= MAX_TOKENS and position < MAX_POSITION and parent != key
-    if magic != MAGIC or not in_range or math.isnan(expires):
+    if magic not in (MAGIC, SNAPSHOT_MAGIC) or not in_range or math.isnan(expires):
         raise DamagedRecordError
     tokens = np.frombuffer(header_bytes, "<i4", count, FIXED_FIELDS.size).astype(np.int32)
-    return RecordHeader(fingerprint, namespace_hash, parent, key, expires, position, tokens)
+    keys = fingerprint, namespace_hash, parent, key
+    return RecordHeader(*keys, expires, position, tokens, is_snapshot=magic == SNAPSHOT_MAGIC)
 
 
 def read_record(record: Bytes) -> tuple[RecordHeader, memoryview]:

@@ -3,14 +3,16 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
-from kvboost.cache.storage import HostKV
+from kvboost.cache.spec import HostKV
 from kvboost.cache.store.breaker import CircuitBreaker, log
 from kvboost.cache.store.catalog import Catalog, Entry
 from kvboost.cache.store.codec import Codec
@@ -33,7 +35,7 @@ MIN_OVERLAP_TOKENS = 8  # a record must share this many tokens with a text to ex
 
 @dataclass(frozen=True)
 class LoadedRecord:
-    """A record that was read and checked, with its decoded KV."""
+    """A record that was read and checked, with its decoded KV, or the bytes of its snapshot."""
 
     header: RecordHeader
     record: Bytes
@@ -57,11 +59,10 @@ class TierClient:
         lifetime: float | None = None,
         inherited: Inherited | None = None,
     ) -> None:
-        self.name, self.tier, self._codec = name, tier, codec
-        # The model fingerprints whose records it serves, each with the dtype of their KV.
-        self._dtypes = {fingerprint: codec.spec.numpy_dtype}
+        self.name, self.tier, self._spec = name, tier, codec.spec
+        self._codecs = {fingerprint: codec}  # for the model fingerprints whose records it serves
         if inherited:
-            self._dtypes[inherited.fingerprint] = inherited.dtype
+            self._codecs[inherited.fingerprint] = inherited.codec
         self.read_breaker = CircuitBreaker(f"reading the {name} cache", secrets)
         self.write_breaker = CircuitBreaker(f"writing to the {name} cache", secrets)
         self.load_cost, self.feed_cost = CostEstimator(RETRY_SECONDS), CostEstimator(RETRY_SECONDS)
@@ -110,7 +111,7 @@ class TierClient:
             try:
                 if header_bytes is None:
                     self._mark_lost(address, damaged=False)
-                elif (header := read_header(header_bytes)).fingerprint in self._dtypes:
+                elif (header := read_header(header_bytes)).fingerprint in self._codecs:
                     self._add_entry(address, header, written_here=False)
             except DamagedRecordError:
                 self._mark_lost(address, damaged=True)
@@ -138,11 +139,16 @@ class TierClient:
             if decoded.header.expires > time.time():
                 loaded[entry] = decoded
         self.tier.touch([entry.address for entry in loaded])
-        tokens = sum(len(entry.header.tokens) for entry in loaded)
-        self.counts["loaded_tokens"] += tokens
-        if tokens:
-            self.load_cost.add(time.perf_counter() - start, tokens)
+        for entry in loaded:
+            self._count("loaded", entry.header)
+        if loaded:
+            self.load_cost.add(time.perf_counter() - start, self.size_in_tokens(loaded))
         return loaded
+
+    def size_in_tokens(self, entries: Iterable[Entry]) -> int:
+        """Return how many tokens' KV is as large as these records, which is what loads cost by."""
+        state = -(-self._spec.bytes_per_state // self._spec.bytes_per_token)
+        return sum(state if x.header.is_snapshot else len(x.header.tokens) for x in entries)
 
     def read_ahead(self, entries: Sequence[Entry]) -> None:
         """Read records and hold them for the next `load`, replacing any that were held before."""
@@ -153,7 +159,7 @@ class TierClient:
         """Store a record, unless it is expired, foreign or already stored, or writes fail."""
         if (
             not self.write_breaker.allows_calls
-            or header.fingerprint not in self._dtypes
+            or header.fingerprint not in self._codecs
             or self.contains(header)
             or header.expires <= time.time()
         ):
@@ -164,11 +170,16 @@ class TierClient:
             self.counts["displaced"] += len(displaced) + (address is None)
             if address:
                 self._add_entry(address, header, written_here=True)
-                self.counts["stored_tokens"] += len(header.tokens)
+                self._count("stored", header)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         with self.catalog() as catalog:
             addresses = catalog.addresses(keys)
+        self.tier.touch(addresses)
+
+    def touch_snapshot(self, header: RecordHeader) -> None:
+        with self.catalog() as catalog:
+            addresses = catalog.snapshot_addresses([header.parent])
         self.tier.touch(addresses)
 
     def set_expiry(self, namespace: Namespace, tokens: Ints, offset: int, expires: float) -> None:
@@ -178,6 +189,7 @@ class TierClient:
         """
         with self.catalog() as catalog:
             hits = list(catalog.hits_along(namespace, tokens, offset))
+            hits += catalog.snapshots_along(namespace, tokens, offset)
         for hit in hits if self.write_breaker.allows_calls else ():
             old, length = hit.entry.header, hit.end - hit.start
             shortens = expires < old.expires and (
@@ -231,22 +243,29 @@ class TierClient:
 
     def stats(self) -> dict[str, Any]:
         with self.catalog() as catalog:
-            totals = {"chunks": len(catalog.by_address), "tokens": catalog.tokens}
-        counts = {
-            name: self.counts[name]
-            for name in ("stored_tokens", "loaded_tokens", "displaced", "lost")
-        }
+            snapshots, records = catalog.num_snapshots, len(catalog.by_address)
+            totals = {"chunks": records - snapshots, "tokens": catalog.tokens}
+        names = ["stored_tokens", "loaded_tokens", "displaced", "lost"]
+        if self._spec.states:
+            totals["snapshots"] = snapshots
+            names += ["stored_snapshots", "loaded_snapshots"]
+        counts = {name: self.counts[name] for name in names}
         failures = self.read_breaker.failures + self.write_breaker.failures
         return totals | counts | {"failures": failures}
 
+    def _count(self, action: str, header: RecordHeader) -> None:
+        unit = "snapshots" if header.is_snapshot else "tokens"
+        self.counts[f"{action}_{unit}"] += len(header.tokens)
+
     def _decode(self, expected: RecordHeader, record: Bytes) -> LoadedRecord:
         header, data = read_record(record)
-        if not header.is_same_chunk(expected) or len(data) != self._codec.size(len(header.tokens)):
+        codec, tokens = self._codecs[expected.fingerprint], len(header.tokens)
+        size = self._spec.bytes_per_state if header.is_snapshot else codec.size(tokens)
+        if not header.is_same_chunk(expected) or len(data) != size:
             raise DamagedRecordError
-        data = self._codec.converted(data, self._dtypes[header.fingerprint])
-        return LoadedRecord(
-            header, record, self._codec.decode(data, len(header.tokens), header.position)
-        )
+        if header.is_snapshot:
+            return LoadedRecord(header, record, np.frombuffer(data, np.uint8))
+        return LoadedRecord(header, record, codec.decode(data, tokens, header.position))
 
     def _add_entry(self, address: Address, header: RecordHeader, written_here: bool) -> None:
         with self.catalog() as catalog:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import COPY, Chunk, ComputedKV
-from kvboost.cache.storage import HostKV, KVStorage, QuantState
+from kvboost.cache.index import COPY, Chunk, ComputedKV, Namespace
+from kvboost.cache.spec import HostKV
+from kvboost.cache.storage import KVStorage, QuantState
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import CostEstimator
 from kvboost.cache.store.fetch import Fetch, FetchRequest
@@ -48,7 +49,7 @@ class TieredStore:
     @classmethod
     def empty(cls, storage: KVStorage) -> Self:
         """Build a store with no tiers."""
-        codec = Codec(storage.spec, 16, np.empty(0, np.float32))
+        codec = Codec(storage.spec, 16, ())
         return cls(storage, np.empty(0, np.uint8), codec, b"", None, ())
 
     def __bool__(self) -> bool:
@@ -88,6 +89,27 @@ class TieredStore:
         if self._host and (header := self._header(chunk)) and not self._host.contains(header):
             self._host.put(header, self._record_of(header, self._storage.read(chunk.slots)))
 
+    def snapshot_header(
+        self, namespace: Namespace, text: Ints, offset: int, expires: float
+    ) -> RecordHeader | None:
+        """Return the header for the snapshot after `text`, or None if it must stay in the pool."""
+        if not self._clients or namespace.startswith(PRIVATE):
+            return None
+        return RecordHeader.of_snapshot(namespace, text, offset, expires, self._fingerprint)
+
+    def record_snapshot(self, header: RecordHeader, state: int) -> None:
+        """Write a snapshot to the persistent tiers that lack it, and mark it as used there."""
+        if lacking := [client for client in self._persistent if not client.contains(header)]:
+            record = write_record(header, self._storage.read_state(state))
+            self._writer.add(PendingWrite(header, lacking, None, record=record))
+        for client in self._persistent:
+            self._writer.add_task(partial(client.touch_snapshot, header), droppable=True)
+
+    def demote_snapshot(self, header: RecordHeader, state: int) -> None:
+        """Save a snapshot that is being evicted, unless the host tier would take slots from KV."""
+        if self._host and not self._is_host_in_pool and not self._host.contains(header):
+            self._host.put(header, write_record(header, self._storage.read_state(state)))
+
     def before_overwrite(self, slots: Ints) -> None:
         """Copy out the KV that pending writes still need from these slots."""
         self._writer.before_overwrite(slots)
@@ -120,7 +142,7 @@ class TieredStore:
     def forget_pool(self) -> None:
         """Drop everything that refers to slots, before the reference counts are thrown away."""
         self._writer.drop_pending()
-        if self._host and self._host_tier and isinstance(self._host_tier.memory, PoolMemory):
+        if self._host and self._is_host_in_pool:
             self._host.clear()
 
     def flush(self) -> None:
@@ -140,6 +162,10 @@ class TieredStore:
     @property
     def _host_tier(self) -> HostTier | None:
         return self._host.tier if self._host and isinstance(self._host.tier, HostTier) else None
+
+    @property
+    def _is_host_in_pool(self) -> bool:
+        return bool(self._host_tier and isinstance(self._host_tier.memory, PoolMemory))
 
     def _save(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks if self._persistent else ():

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.cache.storage import HostKV, KVStorage
+from kvboost.cache.spec import HostKV
+from kvboost.cache.storage import KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
 from kvboost.cache.store.tier_client import TierClient
 

@@ -54,6 +54,11 @@ def load_draft_runner(device: torch.device, options: Options) -> ModelRunner:
         raise OptionError(
             f"the draft_model must be one that can run in batches: {runner.cannot_move_reason}"
         )
+    if runner.needs_snapshots:
+        raise OptionError(
+            "the draft_model cannot have recurrent layers, since it would replay its text after "
+            "each rejected token; choose one with attention alone"
+        )
     return runner
 
 

@@ -14,8 +14,8 @@ enum { BLOCK = 128, TASK_QUERIES = 192 };
 
 struct task {
     const struct attention *job;
-    count row, queries, kv_head;
-    count group, padded; /* query heads per KV head; head_dim in whole GROUPs */
+    count row, queries, kv_head, first_head;
+    count group, padded; /* query heads per row; head_dim in whole GROUPs */
     /* The last row's slot table, and how many entries it attends to. Those are all written. */
     const int32_t *table;
     count length;
@@ -28,18 +28,15 @@ struct task {
 };
 
 INLINE count row_of(const struct task *t, count query) { return t->row + query / t->group; }
-INLINE count head_of(const struct task *t, count query) { return t->kv_head * t->group + query % t->group; }
+INLINE count head_of(const struct task *t, count query) { return t->first_head + query % t->group; }
 INLINE count last_seen(const struct task *t, count query) { return t->job->index[row_of(t, query)]; }
 INLINE count first_seen(const struct task *t, count query) {
-    return t->job->window ? MAX(0, last_seen(t, query) - t->job->window + 1) : 0;
+    const count last = last_seen(t, query), window = t->job->window;
+    return !window ? 0 : t->job->is_chunked ? last / window * window : MAX(0, last - window + 1);
 }
 
 /* Without a BF16 multiplier, many queries share the cost of converting a block to F32. */
 INLINE int widens(const struct task *t) { return sizeof(operand) == sizeof(float) && t->queries >= 24; }
-
-INLINE const float *head_at(struct heads x, count row, count head) {
-    return x.data + row * x.row_stride + head * x.head_stride;
-}
 
 /* Entries past the end repeat the last written one: they are masked, but must be finite. */
 INLINE const bf16 *stored(const struct task *t, const bf16 *layer, count entry) {
@@ -207,7 +204,7 @@ static void add_scores(const struct task *t, count block) {
         for (count i = 0; i < n; i++) {
             const count line = job->score_index[row_of(t, query + i)], seen = last_seen(t, query + i) + 1 - block;
             if (line < 0 || seen <= 0) continue;
-            float *sums = job->attention_scores + (line * job->kv_heads + t->kv_head) * job->scores_stride + block;
+            float *sums = job->attention_scores + (line * job->score_heads + t->kv_head) * job->scores_stride + block;
             const floats share = 1 / t->sum[query + i];
             for (count key = 0; key < MIN(BLOCK, seen); key += LANES) {
                 floats weight = share * power_of_two(
@@ -295,8 +292,17 @@ static void write_row(const struct attention *job, count row) {
         }
 }
 
+/* Returns how many query heads of a row one task takes. That is all those of a KV head, unless
+ * threads would be idle, as when a model with one KV head decodes. Scores are summed by KV head, so
+ * a scoring pass is never split. */
+static count heads_per_task(const struct attention *job, int threads) {
+    count group = job->heads / job->kv_heads;
+    while (!job->scores_stride && group % 2 == 0 && 2 * job->rows * job->heads / group <= threads) group /= 2;
+    return group;
+}
+
 static int attend(const struct attention *job, int threads) {
-    const count group = job->heads / job->kv_heads, padded = ROUND_UP(job->head_dim, GROUP);
+    const count group = heads_per_task(job, threads), groups = job->heads / group, padded = ROUND_UP(job->head_dim, GROUP);
     const count least_runs = (threads + job->kv_heads - 1) / job->kv_heads; /* so no thread is idle */
     const count task_rows = MAX(1, MIN((job->rows + least_runs - 1) / least_runs, TASK_QUERIES / group));
     const count queries = task_rows * group;
@@ -323,12 +329,13 @@ static int attend(const struct attention *job, int threads) {
             failed = 1;
         }
 #pragma omp for schedule(static)
-        for (count row = 0; row < (job->state ? 0 : job->rows); row++) write_row(job, row);
+        for (count row = 0; row < (job->k.data ? job->rows : 0); row++) write_row(job, row);
         /* Later rows see more keys: starting with them evens out the threads. */
 #pragma omp for schedule(dynamic) nowait
-        for (count i = runs * job->kv_heads - 1; i >= 0; i--) {
-            const count run = i / job->kv_heads;
-            t.kv_head = i % job->kv_heads;
+        for (count i = runs * groups - 1; i >= 0; i--) {
+            const count run = i / groups;
+            t.first_head = i % groups * group;
+            t.kv_head = t.first_head / (job->heads / job->kv_heads);
             t.row = starts[run];
             t.queries = (starts[run + 1] - t.row) * group;
             if (!failed) run_task(&t);

@@ -1,5 +1,6 @@
-/* The calls that every instruction set implements. `native.py` checks all arguments first,
- * and passes a job's fields in the order that they have here. */
+/* The calls that every instruction set implements. `native.py` checks all arguments first, and
+ * passes a job's fields in the order that they have here. Each field takes eight bytes, so a float
+ * must be followed by a pointer or a `count`, or end its struct. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -44,14 +45,32 @@ struct linear {
     float *out;     /* [rows][the columns of all parts] */
     count rows, x_stride;
     struct matrix parts[PARTS];
+    /* A grouped product has a matrix for each run of rows, as experts do. They replace the first
+     * part, and have its shape and its `format`. Otherwise these fields are zero. */
+    const struct matrix *groups;
+    const count *group_rows; /* how many rows each group takes, in order */
+    count group_count;
 };
 
-struct rowwise {
-    const float *x;      /* [rows][width] */
-    const float *weight; /* [width]; unused by silu */
-    float *out;          /* [rows][width] */
-    count rows, width;
+/* An RMS norm. A layer lacks those whose epsilon is 0. */
+struct norm {
+    const float *weight; /* or NULL for ones */
     float epsilon;
+};
+
+struct normalization {
+    const float *x; /* [rows][width] */
+    float *out;
+    count rows, width;
+    struct norm norm;
+};
+
+enum activation_kind { SILU, GELU_TANH, SIGMOID, SOFTPLUS };
+
+struct activation {
+    const float *x;
+    float *out;
+    count size, kind;
 };
 
 /* [rows][heads][head_dim], with the first two strides given in elements. */
@@ -61,15 +80,16 @@ struct heads {
 };
 
 struct attention {
-    struct heads q, k, v;
+    struct heads q, k, v;       /* k has no data if the rows' KV is written already */
     float *out;                 /* [rows][heads][head_dim] */
-    bf16 *keys, *values;        /* one layer of the pool: [kv_heads][slots][head_dim] */
+    bf16 *keys, *values;        /* one layer of the pool: [kv_heads][slots][head_dim]; a latent is both */
     const int32_t *table;       /* the sequences' slots, end to end */
     const int32_t *base;        /* [rows]: where the row's sequence starts in `table` */
     const int32_t *index;       /* [rows]: the row's entry in its slot table, ascending within one */
     const int32_t *score_index; /* [rows]: the row's index in `attention_scores`, or -1 */
-    float *attention_scores;    /* [scored queries][kv_heads][scores_stride]: sums of squared weights */
-    count rows, heads, kv_heads, head_dim, slots, scores_stride, window;
+    float *attention_scores;    /* [scored queries][score_heads][scores_stride]: sums of squared weights */
+    count rows, score_heads, scores_stride, heads, kv_heads, head_dim, slots, window;
+    count is_chunked;           /* the window starts at each multiple of its length */
     float scale;
     const float *sinks;         /* [heads]: attention sinks, which take weight but have no value; or NULL */
     float cap;                  /* the soft cap on scores, or 0 for none */
@@ -81,30 +101,93 @@ struct attention {
 };
 
 struct move {
-    bf16 *pool;                     /* [layers][2][kv_heads][slots][head_dim] */
+    bf16 *pool;                     /* [layers][planes][kv_heads][slots][head_dim]; the first plane has the keys */
     const int32_t *source, *target; /* [tokens] */
     const float *cos, *sin;         /* [tokens][half] */
-    count layers, kv_heads, slots, head_dim, tokens, half;
+    count layers, planes, kv_heads, slots, head_dim, tokens, half;
 };
 
 struct grouped {
-    bf16 *pool;                  /* [layers][2][kv_heads][slots][head_dim] */
+    bf16 *pool;                  /* [layers][planes][kv_heads][slots][head_dim] */
     const int32_t *slot, *group; /* [tokens] */
     const float *cos, *sin;      /* [tokens][half] */
-    count layers, kv_heads, slots, head_dim, tokens, half;
-    float *vectors; /* [layers][2][kv_heads][groups][head_dim] */
+    count layers, planes, kv_heads, slots, head_dim, tokens, half;
+    float *vectors; /* [layers][planes][kv_heads][groups][head_dim] */
     count groups;
 };
 
-struct dense {
-    float *x;               /* [rows][hidden], replaced by the layer's output */
-    const float *cos, *sin; /* [rows][head_dim] */
-    float *narrow, *wide;   /* scratch */
-    count only_kv;          /* stop once the KV is written */
-    const float *first_norm, *second_norm;
-    float epsilon;
-    struct matrix q, k, v, o, gate, up, down;
-    struct attention attention; /* without q, k, v and out */
+/* One sequence's rows of a pass, and the state that they start from, or -1 for zeros. */
+struct sequence {
+    int32_t first, end, source;
+};
+
+struct state_rows {
+    float *states; /* one layer's part of the first state */
+    count state_stride;
+    const struct sequence *sequences;
+    const int32_t *targets; /* [rows]: the state that is written after each row, or -1 */
+    count sequence_count;
+};
+
+enum { MOST_TAPS = 8 };
+
+/* A causal convolution of each channel by itself. Its state is its last inputs: [taps - 1][channels]. */
+struct convolution {
+    const float *x; /* [rows][channels], the rows `x_stride` apart */
+    count x_stride;
+    float *out;
+    const float *weight, *bias; /* [taps][channels]; [channels] or NULL */
+    count channels, taps, has_silu;
+    struct state_rows state;
+};
+
+/* Linear attention, as `ReferenceKernels.recur` defines it. Its state is [heads][key_dim][value_dim]. */
+struct recurrence {
+    struct heads q, k, v;
+    const float *log_decay, *beta; /* [rows][heads], the rows `gate_stride` apart */
+    count gate_stride;
+    float *out; /* [rows][heads][value_dim] */
+    count heads, key_heads, key_dim, value_dim, delta_rule, normalizes;
+    float scale;
+    struct state_rows state;
+};
+
+struct attention_weights {
+    struct matrix q, k, v, o; /* without k and v, the layer reads another layer's KV */
+    struct norm q_norm, k_norm, v_norm;
+    count is_gated; /* each head of q is followed by a gate for its output */
+};
+
+struct delta_weights {
+    struct matrix qkv, z, beta, alpha, out;
+    const float *decay_rate, *decay_bias; /* [heads]: a log decay is rate * softplus(alpha + bias) */
+    struct norm norm;
+    count is_tiled; /* `out` takes the first head of each key head, then the second, as in GGUF files */
+};
+
+struct mlp_weights {
+    struct norm before, after;
+    struct matrix gate, up, down; /* without up, the gate multiplies the layer's `layer_input` */
+    count activation;
+};
+
+/* The parts that a layer lacks are all zeros. */
+struct layer {
+    float *x;                 /* [rows][hidden], replaced by the layer's output */
+    const float *cos, *sin;   /* [rows][rotary_dim] */
+    const float *layer_input; /* an embedding for this layer alone, as Gemma 4 has */
+    float *narrow, *wide;     /* scratch */
+    count rows, hidden, rotary_dim;
+    count only_kv; /* stop once the KV is written */
+    float scale;   /* of the output */
+    struct norm before_mixer, after_mixer;
+    struct attention_weights attention_weights;
+    struct delta_weights delta_weights;
+    struct mlp_weights mlp, layer_input_mlp;
+    /* These lack the inputs and outputs, which are in the scratch. */
+    struct attention attention;
+    struct convolution convolution;
+    struct recurrence recurrence;
 };
 
 struct probe {
@@ -113,15 +196,13 @@ struct probe {
     double *out; /* the operations done, and a sum that keeps the compiler from dropping them */
 };
 
-/* Each returns 0, or -1 if it ran out of memory. */
+/* Each kernel, with the struct of its job. It returns 0, or -1 if it ran out of memory. */
+#define EACH_KERNEL(DO)                                                                           \
+    DO(linear, linear) DO(rms_norm, normalization) DO(activate, activation) DO(attend, attention) \
+    DO(convolve, convolution) DO(recur, recurrence) DO(layer, layer) DO(move, move)               \
+    DO(sum_groups, grouped) DO(shift_groups, grouped) DO(probe, probe)
+
+#define KERNEL_POINTER(name, job) int (*name)(const struct job *, int threads);
 struct kernels {
-    int (*linear)(const struct linear *, int threads);
-    int (*rms_norm)(const struct rowwise *, int threads);
-    int (*silu)(const struct rowwise *, int threads);
-    int (*attend)(const struct attention *, int threads);
-    int (*dense)(const struct dense *, int threads);
-    int (*move)(const struct move *, int threads);
-    int (*sum_groups)(const struct grouped *, int threads);
-    int (*shift_groups)(const struct grouped *, int threads);
-    int (*probe)(const struct probe *, int threads);
+    EACH_KERNEL(KERNEL_POINTER)
 };

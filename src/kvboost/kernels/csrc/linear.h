@@ -133,21 +133,47 @@ struct share {
     count end;
 };
 
+/* Rows that pass over one GROUP of columns together. */
+struct band {
+    const struct matrix *w;
+    count first, rows;
+};
+
+/* Cuts the rows into about equal bands, of whole tiles but for the last of each matrix. Returns
+ * their number. */
+static count cut_into_bands(const struct linear *job, struct band *bands) {
+    const enum format format = job->parts->format;
+    count made = 0;
+    for (count group = 0, first = 0; group < MAX(1, job->group_count); group++) {
+        const count rows = job->groups ? job->group_rows[group] : job->rows;
+        const count most = sums_in_buffer(format) ? INT8_BAND : widens_weights(format, rows) ? WIDE_BAND : BAND;
+        const count unit = row_unit(format), units = (rows + unit - 1) / unit, n = (rows + most - 1) / most;
+        for (count i = 0; i < n; i++) {
+            const count start = units * i / n * unit, end = MIN(rows, units * (i + 1) / n * unit);
+            bands[made++] = (struct band){job->groups ? job->groups + group : job->parts, first + start, end - start};
+        }
+        first += rows;
+    }
+    return made;
+}
+
 static int linear(const struct linear *job, int threads) {
     const enum format format = job->parts->format;
     const count depth = job->parts->depth, rows = job->rows;
     count columns = 0;
     for (int i = 0; i < PARTS; i++) columns += job->parts[i].columns;
-    /* Bands are about equal, and start at a multiple of `unit` rows. */
-    const count band = sums_in_buffer(format) ? INT8_BAND : widens_weights(format, rows) ? WIDE_BAND : BAND;
-    const count unit = row_unit(format), padded = padded_rows(format, rows);
-    const count groups = columns / GROUP, bands = (rows + band - 1) / band, units = (rows + unit - 1) / unit;
+    struct band bands[rows / BAND + MIN(rows, job->group_count) + 1];
+    const count groups = columns / GROUP, band_count = cut_into_bands(job, bands), tasks = groups * band_count;
+    if (!tasks) return 0;
     struct share shares[threads];
     for (int i = 0; i < threads; i++) {
-        shares[i].next = groups * bands * i / threads;
-        shares[i].end = groups * bands * (i + 1) / threads;
+        shares[i].next = tasks * i / threads;
+        shares[i].end = tasks * (i + 1) / threads;
     }
 
+    /* A band's last tile reads past its rows: into those of the next band, or into padding. */
+    count padded = 0;
+    for (count i = 0; i < band_count; i++) padded = MAX(padded, bands[i].first + padded_rows(format, bands[i].rows));
     void *converted = NULL;
     count x_stride = job->x_stride;
     if (format == QUANTIZED) {
@@ -168,9 +194,9 @@ static int linear(const struct linear *job, int threads) {
         for (int i = 0; i < threads; i++) {
             struct share *share = &shares[(omp_get_thread_num() + i) % threads];
             for (count task; share->next < share->end && (task = share->next++) < share->end;) {
-                struct linear_task t = {job->parts, converted ? converted : job->x, .x_stride = x_stride, .out_stride = columns};
-                t.first = units * (task / groups) / bands * unit;
-                t.rows = MIN(rows, units * (task / groups + 1) / bands * unit) - t.first;
+                const struct band band = bands[task / groups];
+                struct linear_task t = {band.w, converted ? converted : job->x, .x_stride = x_stride, .out_stride = columns};
+                t.first = band.first, t.rows = band.rows;
                 t.column = task % groups * GROUP;
                 t.out = job->out + t.first * columns + t.column;
                 while (t.column >= t.w->columns) t.column -= t.w++->columns;

@@ -91,67 +91,42 @@ static PyObject *variants(PyObject *self, PyObject *unused) {
     return names;
 }
 
-static int address(PyObject *number, void *pointer) {
-    void *value = PyLong_AsVoidPtr(number);
-    memcpy(pointer, &value, sizeof value);
+_Static_assert(sizeof(count) == 8, "a job's fields take eight bytes each");
+
+/* Reads the arguments `(variant, threads, *fields)`. Returns 0 with an exception set if they are wrong. */
+static int read_job(PyObject *const *args, Py_ssize_t given, void *job, size_t size, int *variant, int *threads) {
+    if (given != 2 + (Py_ssize_t)(size / 8)) {
+        PyErr_Format(PyExc_TypeError, "the kernel takes %zu fields, not %zd", size / 8, given - 2);
+        return 0;
+    }
+    for (Py_ssize_t i = 2; i < given; i++) {
+        union { count integer; float real; } field = {0};
+        if (PyFloat_CheckExact(args[i])) field.real = PyFloat_AsDouble(args[i]);
+        else field.integer = PyLong_AsSsize_t(args[i]);
+        memcpy((char *)job + 8 * (i - 2), &field, 8);
+    }
+    *variant = PyLong_AsLong(args[0]), *threads = PyLong_AsLong(args[1]);
+    if (!PyErr_Occurred() && (*variant < 0 || *variant >= usable_count || *threads < 1))
+        PyErr_Format(PyExc_ValueError, "no variant %d on %d threads", *variant, *threads);
     return !PyErr_Occurred();
 }
 
-/* Defines `name(variant, threads, *fields)`, which runs the kernel without the GIL. */
-#define KERNEL(name, type, format, ...)                                                        \
-    static PyObject *name(PyObject *self, PyObject *args) {                                    \
-        struct type job;                                                                       \
-        int variant, threads, status;                                                          \
-        if (!PyArg_ParseTuple(args, "ii" format, &variant, &threads, __VA_ARGS__)) return NULL; \
-        if (variant < 0 || variant >= usable_count || threads < 1)                             \
-            return PyErr_Format(PyExc_ValueError, "no variant %d on %d threads", variant, threads); \
-        Py_BEGIN_ALLOW_THREADS status = usable[variant].kernels->name(&job, threads);          \
-        Py_END_ALLOW_THREADS if (status) return PyErr_NoMemory();                              \
-        Py_RETURN_NONE;                                                                        \
+/* Defines the Python function that runs a kernel without the GIL. */
+#define FUNCTION(name, type)                                                          \
+    static PyObject *name(PyObject *self, PyObject *const *args, Py_ssize_t given) {  \
+        struct type job;                                                              \
+        int variant, threads, status;                                                 \
+        if (!read_job(args, given, &job, sizeof job, &variant, &threads)) return NULL; \
+        Py_BEGIN_ALLOW_THREADS status = usable[variant].kernels->name(&job, threads); \
+        Py_END_ALLOW_THREADS if (status) return PyErr_NoMemory();                     \
+        Py_RETURN_NONE;                                                               \
     }
-#define AT(field) address, &job.field
+EACH_KERNEL(FUNCTION)
 
-/* Groups of fields, and their formats. */
-#define HEADS(h) AT(h.data), &job.h.row_stride, &job.h.head_stride
-#define MATRIX(m) AT(m.weight), AT(m.bias), &job.m.depth, &job.m.columns, &job.m.format, AT(m.quant_format)
-#define POOL(a)                                                                                   \
-    AT(a keys), AT(a values), AT(a table), AT(a base), AT(a index), AT(a score_index),            \
-        AT(a attention_scores), &job.a rows, &job.a heads, &job.a kv_heads, &job.a head_dim,      \
-        &job.a slots, &job.a scores_stride, &job.a window, &job.a scale, AT(a sinks), &job.a cap, \
-        AT(a state), &job.a first, &job.a last, &job.a scoring_pass
-#define TOKENS(first, second)                                                                   \
-    AT(pool), AT(first), AT(second), AT(cos), AT(sin), &job.layers, &job.kv_heads, &job.slots, \
-        &job.head_dim, &job.tokens, &job.half
-#define TOKENS_ "O&O&O&O&O&nnnnnn"
-#define HEADS_ "O&nn"
-#define MATRIX_ "O&O&nnnO&"
-#define POOL_ "O&O&O&O&O&O&O&nnnnnnnfO&fO&nnn"
-
-KERNEL(linear, linear, "O&O&nn" MATRIX_ MATRIX_ MATRIX_, AT(x), AT(out), &job.rows, &job.x_stride,
-       MATRIX(parts[0]), MATRIX(parts[1]), MATRIX(parts[2]))
-KERNEL(rms_norm, rowwise, "O&O&O&nnf", AT(x), AT(weight), AT(out), &job.rows, &job.width, &job.epsilon)
-KERNEL(silu, rowwise, "O&O&O&nn", AT(x), AT(weight), AT(out), &job.rows, &job.width)
-KERNEL(attend, attention, HEADS_ HEADS_ HEADS_ "O&" POOL_, HEADS(q), HEADS(k), HEADS(v), AT(out), POOL())
-KERNEL(dense, dense, "O&O&O&O&O&nO&O&f" MATRIX_ MATRIX_ MATRIX_ MATRIX_ MATRIX_ MATRIX_ MATRIX_ POOL_,
-       AT(x), AT(cos), AT(sin), AT(narrow), AT(wide), &job.only_kv, AT(first_norm), AT(second_norm), &job.epsilon,
-       MATRIX(q), MATRIX(k), MATRIX(v), MATRIX(o), MATRIX(gate), MATRIX(up), MATRIX(down), POOL(attention.))
-KERNEL(move, move, TOKENS_, TOKENS(source, target))
-KERNEL(sum_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
-KERNEL(shift_groups, grouped, TOKENS_ "O&n", TOKENS(slot, group), AT(vectors), &job.groups)
-KERNEL(probe, probe, "O&nnO&", AT(data), &job.size, &job.rounds, AT(out))
-
+#define METHOD(name, type) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL},
 static PyMethodDef methods[] = {
     {"variants", variants, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
-    {"linear", linear, METH_VARARGS, NULL},
-    {"rms_norm", rms_norm, METH_VARARGS, NULL},
-    {"silu", silu, METH_VARARGS, NULL},
-    {"attend", attend, METH_VARARGS, NULL},
-    {"dense", dense, METH_VARARGS, NULL},
-    {"move", move, METH_VARARGS, NULL},
-    {"sum_groups", sum_groups, METH_VARARGS, NULL},
-    {"shift_groups", shift_groups, METH_VARARGS, NULL},
-    {"probe", probe, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    EACH_KERNEL(METHOD){NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};

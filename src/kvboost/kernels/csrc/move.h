@@ -5,8 +5,8 @@
 static int move(const struct move *job, int threads) {
     const count head_dim = job->head_dim, half = job->half;
 #pragma omp parallel for num_threads(threads)
-    for (count plane = 0; plane < job->layers * 2 * job->kv_heads; plane++) {
-        const int holds_keys = plane / job->kv_heads % 2 == 0;
+    for (count plane = 0; plane < job->layers * job->planes * job->kv_heads; plane++) {
+        const int holds_keys = plane / job->kv_heads % job->planes == 0;
         const count rotated = holds_keys ? 2 * half : 0;
         for (count token = 0; token < job->tokens; token++) {
             const bf16 *from = job->pool + (plane * job->slots + job->source[token]) * head_dim;
@@ -27,10 +27,10 @@ static int move(const struct move *job, int threads) {
 
 /* Sums KV into, or shifts it by, one float32 vector per group, whose keys have no RoPE rotation. */
 INLINE void exchange(const struct grouped *job, const int into_pool, int threads) {
-    const count head_dim = job->head_dim, half = job->half, planes = job->layers * 2 * job->kv_heads;
+    const count head_dim = job->head_dim, half = job->half, planes = job->layers * job->planes * job->kv_heads;
 #pragma omp parallel for num_threads(threads)
     for (count plane = 0; plane < planes; plane++) {
-        const count rotated = plane / job->kv_heads % 2 == 0 ? half : 0;
+        const count rotated = plane / job->kv_heads % job->planes == 0 ? half : 0;
         for (count token = 0; token < job->tokens; token++) {
             bf16 *kv = job->pool + (plane * job->slots + job->slot[token]) * head_dim;
             float *own = job->vectors + (plane * job->groups + job->group[token]) * head_dim;

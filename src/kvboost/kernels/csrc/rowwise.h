@@ -6,30 +6,56 @@
 
 enum { WORTH_THREADS = 1 << 15 }; /* elements */
 
-static int rms_norm(const struct rowwise *job, int threads) {
+INLINE float sum_of_squares(const float *x, count width) {
+    floats squares = splat(0);
+    for (count d = 0; d < width; d += LANES) {
+        floats some = load_some(x + d, width - d);
+        squares = fused(some, some, squares);
+    }
+    return sum_of_lanes(squares)[0];
+}
+
+static void normalize_row(const float *x, struct norm norm, float *out, count width) {
+    const float scale = 1 / sqrtf(sum_of_squares(x, width) / width + norm.epsilon);
+    for (count d = 0; d < width; d += LANES) {
+        const floats weight = norm.weight ? load_some(norm.weight + d, width - d) : splat(1);
+        store_some(out + d, load_some(x + d, width - d) * scale * weight, width - d);
+    }
+}
+
+static int rms_norm(const struct normalization *job, int threads) {
     const count width = job->width;
 #pragma omp parallel for num_threads(threads) if (job->rows * width > WORTH_THREADS)
-    for (count row = 0; row < job->rows; row++) {
-        const float *x = job->x + row * width;
-        floats squares = splat(0);
-        for (count d = 0; d < width; d += LANES) {
-            floats some = load_some(x + d, width - d);
-            squares = fused(some, some, squares);
-        }
-        const float scale = 1 / sqrtf(sum_of_lanes(squares)[0] / width + job->epsilon);
-        for (count d = 0; d < width; d += LANES)
-            store_some(job->out + row * width + d,
-                       load_some(x + d, width - d) * scale * load_some(job->weight + d, width - d), width - d);
-    }
+    for (count row = 0; row < job->rows; row++) normalize_row(job->x + row * width, job->norm, job->out + row * width, width);
     return 0;
 }
 
-INLINE floats silu_of(floats x) { return x / (1 + power_of_two(-larger(splat(-127), x * LOG2_E))); }
+INLINE floats one_plus_exp_of_minus(floats x) { return 1 + power_of_two(-larger(splat(-127), x * LOG2_E)); }
+INLINE floats sigmoid_of(floats x) { return 1 / one_plus_exp_of_minus(x); }
+INLINE floats silu_of(floats x) { return x / one_plus_exp_of_minus(x); }
+INLINE float softplus_of(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-static int silu(const struct rowwise *job, int threads) {
-    const count size = job->rows * job->width;
+INLINE floats activated(floats x, enum activation_kind kind) {
+    switch (kind) {
+    case SILU: return silu_of(x);
+    case SIGMOID: return sigmoid_of(x);
+    case GELU_TANH: return x / one_plus_exp_of_minus(1.59576912f * (x + 0.044715f * x * x * x)); /* the factor is sqrt(8 / pi) */
+    default:
+        for (int i = 0; i < LANES; i++) x[i] = softplus_of(x[i]);
+        return x;
+    }
+}
+
+/* Sets `out` to the activation of `gate`, times `x`. */
+static void gate_row(const float *gate, enum activation_kind kind, const float *x, float *out, count width) {
+    for (count d = 0; d < width; d += LANES)
+        store_some(out + d, activated(load_some(gate + d, width - d), kind) * load_some(x + d, width - d), width - d);
+}
+
+static int activate(const struct activation *job, int threads) {
+    const count size = job->size;
 #pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
     for (count i = 0; i < size; i += LANES)
-        store_some(job->out + i, silu_of(load_some(job->x + i, size - i)), size - i);
+        store_some(job->out + i, activated(load_some(job->x + i, size - i), job->kind), size - i);
     return 0;
 }

@@ -98,6 +98,10 @@ INLINE halves load_halves(const void *from, count n) {
     return some;
 }
 
+INLINE const float *head_at(struct heads x, count row, count head) {
+    return x.data + row * x.row_stride + head * x.head_stride;
+}
+
 INLINE void prefetch_bytes(const char *from, count size) {
     for (count at = 0; at < size; at += 64) __builtin_prefetch(from + at, 0, 2);
 }

@@ -20,6 +20,7 @@ from kvboost.kernels.reference import AttentionParams, Matrix, ReferenceKernels
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 KEYS_PER_BLOCK = 64  # for a head_dim of up to 128
+MAX_HEAD_DIM = 256  # a tile of wider heads would overflow the shared memory
 PROGRAMS = 256  # enough to fill a GPU
 SPLIT = 256  # the fewest keys that are worth a program of their own
 LAUNCH_OPTIONS = {"num_stages": 2}  # a third stage would overflow the shared memory of smaller GPUs
@@ -58,14 +59,18 @@ class TritonKernels(ReferenceKernels):
     def attend(
         self,
         q: Tensor,  # [1, heads, rows, head_dim]
-        k: Tensor,  # [1, kv heads, rows, head_dim]
-        v: Tensor,
-        layer: Tensor,  # [2, kv heads, slots, head_dim]
+        k: Tensor | None,  # [1, kv heads, rows, head_dim]
+        v: Tensor | None,
+        layer: Tensor,  # [planes, kv heads, slots, head_dim]
         layout: Layout,
         params: AttentionParams,
     ) -> Tensor:  # [1, rows, heads, head_dim]
-        self.write(k, v, layer, layout)
-        (_, heads, rows, head_dim), (_, kv_heads, slots, _) = q.shape, layer.shape
+        (_, heads, rows, head_dim), (planes, kv_heads, slots, _) = q.shape, layer.shape
+        scores_differ = layout.score_ends[-1] and layout.attention_scores.shape[1] != kv_heads
+        if planes == 1 or head_dim > MAX_HEAD_DIM or scores_differ or params.is_chunked:
+            return super().attend(q, k, v, layer, layout, params)
+        if k is not None and v is not None:
+            self.write(k, v, layer, layout)
         group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
         min_queries = max(16, triton.next_power_of_2(group))
         queries = min_queries if rows == len(layout.segments) else max(64, min_queries)
@@ -109,7 +114,8 @@ class TritonKernels(ReferenceKernels):
         return (out * (lse - total).exp()[..., None]).sum(0, keepdim=True)
 
     def move(self, pool: Tensor, source: Ints, target: Ints, cos: Tensor, sin: Tensor) -> None:
-        if pool.is_cpu and not INTERPRETED:  # the pool is offloaded to the host
+        is_offloaded, holds_latents = pool.is_cpu and not INTERPRETED, pool.shape[1] == 1
+        if is_offloaded or holds_latents:
             return super().move(pool, source, target, cos, sin)
         layers, _, kv_heads, slots, head_dim = pool.shape
         tokens = (indices(x, pool.device) for x in (source, target))

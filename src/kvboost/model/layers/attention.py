@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface
 
 from kvboost.cache.paging import Paging
@@ -23,13 +24,19 @@ class EarlyExit(Exception):
 
 @dataclass(frozen=True)
 class AttentionLayerSpec:
-    """One attention call of a forward pass, which owns one layer of the KV pool."""
+    """One attention call of a forward pass."""
 
     params: AttentionParams
+    kv_layer: int  # the layer of the pool that it attends to
+    owns_kv: bool  # False if an earlier call writes that layer
+    value_dim: int  # values that are narrower than the keys are padded in the pool
     # The permutation that brings query and key channels into the pool's order, or None if they are
     # in it already. In that order RoPE pairs channel i with channel i + pairs, so one kernel moves
     # the keys of every model. Permuting both changes no attention score.
     order: Tensor | None = None
+    # The weight of a norm that follows RoPE. It moves from the keys to the queries, which changes
+    # no score either, so that the pool's keys can be rotated.
+    key_scale: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,21 @@ class ForwardContext:
     """The state of one forward pass, which attention reads from `current_forward`."""
 
     kernels: ReferenceKernels
-    kv: Tensor  # [layers, 2, kv heads, slots, head_dim]
+    kv: Sequence[Tensor]  # for each layer of the pool: [planes, kv heads, slots, head_dim]
+    states: Sequence[Tensor]  # for each convolution or recurrence: [state slots, ...]
     layout: Layout
     attention_layers: Sequence[AttentionLayerSpec]
     exit_layer: int | None = None  # the pass exits early once this layer has written its KV
     logit_rows: LogitRows | None = None  # None runs the last layer on every row
     layer: int = 0  # the index of the next attention call
+    state: int = 0  # the index of the next convolution or recurrence
     tiles: Sequence[tuple[slice, Layout]] = ()  # if set, each layer runs one tile of rows at a time
     paging: Paging | None = None  # set if the pool is offloaded from the compute device
+
+    def next_states(self, *shape: int) -> Tensor:
+        """Return the state slots of the next convolution or recurrence, whose state has `shape`."""
+        self.state += 1
+        return self.states[self.state - 1]
 
 
 # This is not a keyword argument, because some model families do not pass those down.
@@ -80,24 +94,52 @@ def _attend(
     """Write the rows' KV and attend from the pool, as a `transformers` attention function."""
     context = current_forward.get()
     index, context.layer = context.layer, context.layer + 1
-    attention_spec, layer = context.attention_layers[index], context.kv[index]
-    if attention_spec.order is not None:
-        query, key = query[..., attention_spec.order], key[..., attention_spec.order]
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    if context.paging:
-        context.paging.write(k, v, index, context.layout)
-        if index == context.exit_layer:
-            raise EarlyExit
-        attend, parts = context.kernels.attend_parts, context.paging.parts
-        outputs = [
-            attend(q[:, :, rows], partial(parts, index, layout), layout, attention_spec.params)
-            for rows, layout in context.paging.groups(context.layout)
-        ]
-        return torch.cat(outputs, 1), None
-    if index == context.exit_layer:
-        context.kernels.write(k, v, layer, context.layout)
+    spec, latent = context.attention_layers[index], getattr(module, "latent_heads", None)
+    q = _dense(latent.absorb(query) if latent else query)
+    if spec.key_scale is not None:
+        q, key = q * spec.key_scale, key / spec.key_scale if spec.owns_kv else key
+    q, k, v = q if spec.order is None else q[..., spec.order], None, None
+    if spec.owns_kv:
+        k = _dense(key if spec.order is None else key[..., spec.order])
+        v = k if latent else _dense(padded(value, k.shape[-1]))
+    out = _attend_from_pool(context, spec, q, k, v, exits=index == context.exit_layer)
+    return latent.expand(out) if latent else out[..., : spec.value_dim], None
+
+
+def _attend_from_pool(
+    context: ForwardContext,
+    spec: AttentionLayerSpec,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    exits: bool,
+) -> Tensor:
+    kernels, paging, layer = context.kernels, context.paging, context.kv[spec.kv_layer]
+    if not paging and not exits:
+        return kernels.attend(q, k, v, layer, context.layout, spec.params)
+    if k is not None and v is not None:
+        if paging:
+            paging.write(k, v, spec.kv_layer, context.layout)
+        else:
+            kernels.write(k, v, layer, context.layout)
+    if exits or not paging:
         raise EarlyExit
-    return context.kernels.attend(q, k, v, layer, context.layout, attention_spec.params), None
+    parts = partial(paging.parts, spec.kv_layer)
+    outputs = [
+        kernels.attend_parts(q[:, :, rows], partial(parts, layout), layout, spec.params)
+        for rows, layout in paging.groups(context.layout)
+    ]
+    return torch.cat(outputs, 1)
+
+
+def padded(values: Tensor, width: int) -> Tensor:
+    """Return the values with zeros after each head's channels, up to `width`."""
+    missing = width - values.shape[-1]
+    return functional.pad(values, (0, missing)) if missing else values
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 AttentionInterface.register(ATTENTION, _attend)

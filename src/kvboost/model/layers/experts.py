@@ -1,14 +1,23 @@
 """The experts of a mixture-of-experts layer, where each expert's matrices are stored apart."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from kvboost.arrays import Ints
+from kvboost.kernels.devices import indices
 from kvboost.model.layers.weights import QuantizedModule
+
+MAX_EXPERT_ROWS = 1024  # in one product, which bounds the memory of its inputs and outputs
+
+# Takes 0 for the up or 1 for the down projection, inputs that are sorted by expert, and how many of
+# them each expert has.
+Projection = Callable[[int, Tensor, Ints], Tensor]
 
 
 class ExpertMatrices(nn.ModuleList):
@@ -57,29 +66,38 @@ def joined(module: Any, parts: Sequence[Tensor]) -> Tensor:  # each [rows, outpu
 
 
 def run_experts(
-    module: Any, project: Callable[[int, int, Tensor], Tensor], x: Tensor, *routing: Tensor
-) -> Tensor:  # [rows, hidden]
-    """Return the weighted sum of each row's experts.
-
-    `project` takes an expert, 0 for its up or 1 for its down projection, and the inputs.
-    """
+    module: Any, count: int, project: Projection, x: Tensor, *routing: Tensor
+) -> Tensor:
+    """Return the weighted sum of each row's experts, of which there are `count`: [rows, hidden]."""
     expert_ids, weights = routing  # [rows, top k]
     gate = module._apply_gate if module.has_gate else module.act_fn
-    out = torch.zeros_like(x)
-    for expert in expert_ids.unique().tolist():
-        rows, rank = torch.where(expert_ids == expert)
-        y = project(expert, 1, gate(project(expert, 0, x[rows])))
-        out.index_add_(0, rows, (y * weights[rows, rank, None]).to(out.dtype))
+    ids = expert_ids.flatten().cpu().numpy()
+    order, out = ids.argsort(kind="stable"), torch.zeros_like(x)
+    for start in range(0, len(order), MAX_EXPERT_ROWS):
+        part = order[start : start + MAX_EXPERT_ROWS]
+        counts = np.bincount(ids[part], minlength=count)
+        rows, at = indices(part // expert_ids.shape[1], x.device), indices(part, x.device)
+        y = project(1, gate(project(0, x.index_select(0, rows), counts)), counts)
+        out.index_add_(0, rows, (y * weights.take(at)[:, None]).to(out.dtype))
     return out
+
+
+def each_expert(project: Callable[[int, Tensor], Tensor], x: Tensor, counts: Ints) -> Tensor:
+    """Call `project` with each expert that has rows in `x`, and with those rows."""
+    parts = enumerate(x.split(counts.tolist()))
+    return torch.cat([project(expert, rows) for expert, rows in parts if len(rows)])
 
 
 class _SeparateExperts:
     """The `forward` of an experts module with `ExpertMatrices`, for the Hugging Face fallback."""
 
     def forward(self: Any, x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:
-        return run_experts(self, self._project, x, *routing, *kwargs.values())
+        def project(projection: int, rows: Tensor, counts: Ints) -> Tensor:
+            return each_expert(partial(self._project, projection), rows, counts)
 
-    def _project(self: Any, expert: int, projection: int, x: Tensor) -> Tensor:
+        return run_experts(self, len(self.down_proj), project, x, *routing, *kwargs.values())
+
+    def _project(self: Any, projection: int, expert: int, x: Tensor) -> Tensor:
         name = projection_names(self)[projection]
         if isinstance(weight := getattr(self, name)[expert], Tensor):
             y = functional.linear(x, weight.T if self.is_transposed else weight)

@@ -1,23 +1,49 @@
 """Replaces decoder layers with fused native calls, where a check shows identical results."""
 
 import copy
-from collections.abc import Callable
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
+from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
-from kvboost.kernels import AttentionParams, Layout, Segment
-from kvboost.kernels.dense import DenseLayer, DenseWeights, run_layers
+from kvboost.kernels import Activation, Layout, Segment
+from kvboost.kernels.layer import AttentionMixer, DeltaMixer, FusedLayer, run_layers
 from kvboost.kernels.native import NativeKernels
+from kvboost.model.layers import fusable
 from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, set_context
 from kvboost.model.layers.lora import current_adapters
-from kvboost.model.spec import ModelSpec
+from kvboost.model.spec import DecoderLayerSpec, ModelSpec
+from kvboost.step import StateRows
 
 PROBE_ROWS = 3
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Fused:
+    layer: FusedLayer
+    rest: fusable.Rest | None
+    spec: DecoderLayerSpec
+    kv_layer: int | None  # the layer of the pool that it attends to, unless it is recurrent
+    writes_kv: bool
+    # No later layer writes to the pool, so only the rows that need logits have to finish this one.
+    may_skip_rows: bool
+
+    def on(self, context: ForwardContext) -> tuple[FusedLayer, Sequence[Tensor]]:
+        """Return the layer with its memory in the pool."""
+        if self.kv_layer is None:
+            return self.layer, context.states[self.spec.states.start : self.spec.states.stop]
+        return self.layer, (context.kv[self.kv_layer],)
 
 
 @torch.inference_mode()
@@ -32,62 +58,99 @@ def fuse_layers(
 
     `load_layer` makes a layer's weights readable, in case they are streamed.
     """
-    generator, rows = torch.Generator().manual_seed(0), np.arange(PROBE_ROWS)
-    angles = torch.empty(1, PROBE_ROWS, cache_spec.head_dim // 2, dtype=torch.float32)
-    angles.uniform_(0, 6, generator=generator)
-    rotation = angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2)
-    positions = torch.tensor(rows + spec.context_length - PROBE_ROWS)[None]
-    kv = torch.zeros(
-        (cache_spec.num_layers, 2, cache_spec.kv_heads, PROBE_ROWS, cache_spec.head_dim),
-        dtype=cache_spec.dtype,
-    )
-    layout = Layout([Segment(rows, rows)], cache_spec.kv_heads, kv.device)
-    native, layers = NativeKernels(variant), [patched.get_submodule(name) for name in spec.layers]
-
-    def verified(index: int) -> DenseLayer | None:
-        layer, attention_spec = layers[index], spec.attention_layers[index]
-        hooked = any(
-            module._forward_hooks or module._forward_pre_hooks for module in layer.modules()
-        )
-        if hooked or spec.chain_starts[index] is None or attention_spec.order is not None:
-            return None
-        load_layer(index)
+    native, modules = NativeKernels(variant), [patched.get_submodule(x.name) for x in spec.layers]
+    check, fused = _Check(spec, cache_spec, native), {}
+    for number, module in enumerate(modules):
+        hooked = any(x._forward_hooks or x._forward_pre_hooks for x in module.modules())
+        if hooked or spec.layers[number].chain_start is None:
+            continue
+        load_layer(number)
         try:
-            dense = DenseLayer(_dense_weights(layer, cache_spec.head_dim, attention_spec.params))
-            x = torch.randn(
-                1, PROBE_ROWS, dense.sizes.hidden, generator=generator, dtype=torch.float32
-            )
-            context = ForwardContext(native, kv, layout, spec.attention_layers, layer=index)
-            with set_context(current_forward, context):
-                expected = layer(x, position_embeddings=rotation, position_ids=positions)
-            actual = run_layers(native, [dense], x, *rotation, kv[index, None], layout)
-            return dense if torch.equal(actual, expected) else None
-        except (AttributeError, KeyError, TypeError, ValueError):  # it is not a Llama-style layer
-            return None
+            if check.passes(module, candidate := _guess(module, number, spec)):
+                fused[number] = candidate
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            pass  # the layer is built in another way
+    # An unfused layer that shares KV takes it from the modules of its owner, which must then run.
+    unfused = (x for number, x in enumerate(spec.layers) if number not in fused)
+    needed = {spec.attention_layers[call].kv_layer for x in unfused for call in x.attention}
+    fused = {n: x for n, x in fused.items() if not (x.writes_kv and x.kv_layer in needed)}
 
-    fused = {n: dense for n in range(len(layers)) if (dense := verified(n))}
-    # In a chain of fused layers with equal sizes, the first runs them all and the rest do nothing.
-    for key, indices in groupby(
-        range(len(layers)), lambda n: n in fused and (fused[n].sizes, spec.chain_starts[n])
+    # In a chain of fused layers, the first runs them all and the rest do nothing.
+    for key, numbers in groupby(
+        range(len(modules)),
+        lambda n: n in fused and (spec.layers[n].chain_start, fused[n].rest),
     ):
-        run = list(indices)
-        for index in run if key else ():
-            dense_run = [fused[n] for n in run] if index == run[0] else []
-            layers[index].forward = _FusedForward(layers[index], native, dense_run)
+        chain = list(numbers)
+        for number in chain if key else ():
+            layers = [fused[n] for n in chain] if number == chain[0] else []
+            modules[number].forward = _FusedForward(modules[number], native, layers)
     return len(fused)
 
 
-def _dense_weights(layer: Any, head_dim: int, params: AttentionParams) -> DenseWeights:
-    attention, mlp = layer.self_attn, layer.mlp
-    linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-    q, k, v, o, gate, up, down = (
-        linear.forward.matrix for linear in (*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-    )
-    first, second = layer.input_layernorm.forward, layer.post_attention_layernorm.forward
-    norms = first.keywords["weight"], second.keywords["weight"]
-    return DenseWeights(
-        norms, first.keywords["epsilon"], q, k, v, o, gate, up, down, head_dim, params
-    )
+def _guess(module: Any, number: int, spec: ModelSpec) -> _Fused:
+    layer_spec = spec.layers[number]
+    if layer_spec.states:
+        mixer: AttentionMixer | DeltaMixer = fusable.delta_mixer(module)
+        return _Fused(*fusable.fused_layer(module, mixer), layer_spec, None, False, False)
+    (call,) = layer_spec.attention
+    attention = spec.attention_layers[call]
+    mixer = fusable.attention_mixer(module, attention, spec.cache.layers[attention.kv_layer])
+    later_writes = any(x.owns_kv for x in spec.attention_layers[call + 1 :])
+    may_skip_rows = not later_writes and layer_spec.states.stop == len(spec.cache.states)
+    layer, rest = fusable.fused_layer(module, mixer)
+    return _Fused(layer, rest, layer_spec, attention.kv_layer, attention.owns_kv, may_skip_rows)
+
+
+class _Check:
+    """Compares a fused layer with the layer's own modules, on a few random rows."""
+
+    def __init__(self, spec: ModelSpec, cache_spec: KVCacheSpec, native: NativeKernels) -> None:
+        self._spec, self._native, self._generator = spec, native, torch.Generator().manual_seed(0)
+        num_states, rows = int(bool(cache_spec.states)), np.arange(PROBE_ROWS)
+        budget = PROBE_ROWS * cache_spec.bytes_per_token + cache_spec.bytes_per_state
+        self._pool = KVPool(cache_spec, budget, CPU, num_states=num_states)
+        for kv in self._pool.groups:
+            kv.copy_(self._random(*kv.shape))
+        segment = Segment(rows, rows, state=StateRows(-1, np.full(PROBE_ROWS, -1)))
+        self._layout = Layout([segment], cache_spec.kv_heads, CPU)
+        self._positions = torch.tensor(rows + spec.context_length - PROBE_ROWS)[None]
+
+    def passes(self, module: Any, fused: _Fused) -> bool:
+        x = self._random(1, PROBE_ROWS, fused.layer.hidden)
+        angles = 3 * self._random(1, PROBE_ROWS, fused.spec.rotary_dim // 2).repeat(1, 1, 2)
+        rotation, mlp = (angles.cos(), angles.sin()), fused.layer.layer_input_mlp
+        layer_input = self._random(1, PROBE_ROWS, mlp.down.inputs) if mlp else None
+        inputs: dict[str, Any] = {"position_embeddings": rotation, "position_ids": self._positions}
+        if "shared_kv_states" in inspect.signature(module.forward).parameters:
+            inputs["per_layer_input"] = layer_input
+            inputs["shared_kv_states"] = defaultdict(lambda: (None, None))
+        pool, attention_layers = self._pool, self._spec.attention_layers
+        context = ForwardContext(
+            self._native, pool.layers, pool.states, self._layout, attention_layers
+        )
+        context.layer, context.state = fused.spec.attention.start, fused.spec.states.start
+        with set_context(current_forward, context), _NativeGates(self._native):
+            expected = module(x.clone(), **inputs)
+            actual = _run(self._native, [fused], context, x, *rotation, self._layout, layer_input)
+        return torch.equal(actual, expected)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+
+
+class _NativeGates(TorchFunctionMode):
+    """Gives the kernels' rounding to the functions that modules call directly, during the check."""
+
+    def __init__(self, native: NativeKernels) -> None:
+        super().__init__()
+        self._native = native
+        self._kinds = dict.fromkeys([torch.sigmoid, Tensor.sigmoid], Activation.SIGMOID)
+        self._kinds[functional.softplus] = Activation.SOFTPLUS
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._kinds and len(args) == 1 and not kwargs:
+            return self._native.activate(args[0], self._kinds[func])
+        return func(*args, **kwargs or {})
 
 
 class _FusedForward:
@@ -96,29 +159,52 @@ class _FusedForward:
     A pass with offloaded KV or with an adapter runs the unfused modules, on the same weights.
     """
 
-    def __init__(self, layer: Any, native: NativeKernels, layers: list[DenseLayer]) -> None:
-        self._unfused, self._native, self._layers = copy.copy(layer).forward, native, layers
+    def __init__(self, module: Any, native: NativeKernels, chain: list[_Fused]) -> None:
+        self._unfused, self._native, self._chain = copy.copy(module).forward, native, chain
+        self._num_whole = sum(not fused.may_skip_rows for fused in chain)
 
-    def __call__(self, x: Tensor, **kwargs: Any) -> Any:
-        if current_adapters.get() or current_forward.get().paging:
-            return self._unfused(x, **kwargs)
-        return self._run(x, kwargs["position_embeddings"]) if self._layers else x
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        context, chain = current_forward.get(), self._chain
+        if current_adapters.get() or context.paging:
+            return self._unfused(x, *args, **kwargs)
+        if not chain:
+            return x
+        context.layer, context.state = chain[-1].spec.attention.stop, chain[-1].spec.states.stop
+        layer_input = args[0] if args else kwargs.get("per_layer_input")
+        cos, sin = kwargs["position_embeddings"]
 
-    def _run(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        context, native, layers = current_forward.get(), self._native, self._layers
-        first, end = context.layer, context.layer + len(layers)
-        context.layer = end
-        if context.exit_layer is not None and context.exit_layer < end:
-            until_exit = layers[: context.exit_layer + 1 - first]
-            kv = context.kv[first : context.exit_layer + 1]
-            run_layers(native, until_exit, x, *rotation, kv, context.layout, only_kv=True)
-            raise EarlyExit
-        kv = context.kv[first:end]
-        logit_rows = context.logit_rows if end == len(context.kv) else None
-        x = run_layers(native, layers, x, *rotation, kv, context.layout, only_kv=bool(logit_rows))
-        if logit_rows and logit_rows.layout:
-            rows, cos, sin = (tensor[:, logit_rows.rows] for tensor in (x, *rotation))
-            x[:, logit_rows.rows] = run_layers(
-                native, layers[-1:], rows, cos, sin, kv[-1:], logit_rows.layout
+        def run_all_rows(layers: list[_Fused], only_kv: bool) -> Tensor:
+            return _run(
+                self._native, layers, context, x, cos, sin, context.layout, layer_input, only_kv
             )
+
+        if context.exit_layer is not None and context.exit_layer < context.layer:
+            run_all_rows([f for f in chain if f.spec.attention.start <= context.exit_layer], True)
+            raise EarlyExit
+        whole, last = chain[: self._num_whole], chain[self._num_whole :]
+        if not last or not (logit_rows := context.logit_rows):
+            return run_all_rows(chain, False)
+        if writers := whole + last[: last[0].writes_kv]:
+            x = run_all_rows(writers, last[0].writes_kv)
+        if layout := logit_rows.layout:
+            rows = logit_rows.rows
+            inputs = x[:, rows], cos[:, rows], sin[:, rows]
+            layer_input = None if layer_input is None else layer_input[:, rows]
+            x[:, rows] = _run(self._native, last, context, *inputs, layout, layer_input)
         return x
+
+
+def _run(
+    native: NativeKernels,
+    chain: list[_Fused],
+    context: ForwardContext,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    layout: Layout,
+    layer_input: Tensor | None,
+    only_kv: bool = False,
+) -> Tensor:
+    layers, rest = [fused.on(context) for fused in chain], chain[-1].rest
+    x = run_layers(native, layers, x, cos, sin, layout, layer_input, only_kv=only_kv)
+    return rest(x) if rest and not only_kv else x

@@ -1,7 +1,7 @@
 """Copies a model's module tree for patching, so that the caller's model is never changed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ class ModelPatcher:
     patch: Callable[[str, Any, Any], None]  # called with a name, the module, and its copy
     convert: Callable[[Tensor], Tensor]  # applied to the tensors that `patch` leaves
     left_out: tuple[type, ...] = ()  # types of modules that `patch` replaces with their parent
+    unused: Collection[str] = ()  # the names of modules that become None
     _configs: dict[int, Any] = field(default_factory=dict)
     _converted: dict[int, Tensor] = field(default_factory=dict)
 
@@ -32,8 +33,11 @@ class ModelPatcher:
         for key, hook in module._forward_hooks.items():
             if getattr(hook, "__module__", "").startswith("transformers."):
                 del patched._forward_hooks[key]
+        paths = {key: f"{name}.{key}".lstrip(".") for key in state["_modules"]}
         state["_modules"] = {
-            key: child if child is None else self.copy_of(child, f"{name}.{key}".lstrip("."))
+            key: None
+            if child is None or paths[key] in self.unused
+            else self.copy_of(child, paths[key])
             for key, child in state["_modules"].items()
             if not isinstance(child, self.left_out)
         }

@@ -1,27 +1,30 @@
-"""The replacement modules for a patched copy's linear layers, embeddings, experts and norms."""
+"""The replacement modules for a patched copy's linear layers, embeddings and experts."""
 
-import copy
-import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
-from kvboost.kernels import Matrix, ReferenceKernels
+from kvboost.arrays import Ints
+from kvboost.kernels import Matrix, MatrixGroups, ReferenceKernels
+from kvboost.model.layers import llama4
 from kvboost.model.layers.experts import (
     ExpertMatrices,
+    each_expert,
     follows_interface,
     joined,
     projection_names,
     run_experts,
 )
+from kvboost.model.layers.latent import LatentHeads, is_latent_attention
 from kvboost.model.layers.lora import apply_adapters
+from kvboost.model.layers.norms import kernel_forward
 from kvboost.model.layers.patched_copy import ModelPatcher
+from kvboost.model.layers.recurrent import recurrent_forward
 from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, plain_source, source_of
 from kvboost.model.progress import byte_progress
 
@@ -57,7 +60,7 @@ class Experts:
     """The `forward` of an MoE module that follows the experts interface of `transformers`."""
 
     def __init__(self, module: Any, patched: Any, packer: Packer) -> None:
-        self._module = patched
+        self._module, self._kernels = patched, packer.kernels
         self.projections = [self._packed(module, name, packer) for name in projection_names(module)]
 
     @classmethod
@@ -94,10 +97,37 @@ class Experts:
         return experts
 
     def __call__(self, x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:  # [rows, hidden]
-        return run_experts(self._module, self._project, x, *routing, *kwargs.values())
+        count = len(self.projections[0])
+        return run_experts(self._module, count, self._project, x, *routing, *kwargs.values())
 
-    def _project(self, expert: int, projection: int, x: Tensor) -> Tensor:
-        return joined(self._module, [part(x) for part in self.projections[projection][expert]])
+    def _project(self, projection: int, x: Tensor, counts: Ints) -> Tensor:
+        module, experts = self._module, self.projections[projection]
+        if parts := self._groups[projection]:
+            return joined(module, [self._kernels.grouped_linear(x, counts, part) for part in parts])
+        return each_expert(lambda n, rows: joined(module, [f(rows) for f in experts[n]]), x, counts)
+
+    @cached_property
+    def _groups(self) -> list[list[MatrixGroups]]:
+        """The parts of each projection, or none if an expert takes its inputs in its own order.
+
+        They are gathered at the first call, since the weights are moved after they are packed.
+        """
+        return [
+            [MatrixGroups([x.matrix for x in part]) for part in zip(*experts, strict=True)]
+            if all(x.input_order is None for parts in experts for x in parts)
+            else []
+            for experts in self.projections
+        ]
+
+
+class DenseExperts(Experts):
+    """The `forward` of Llama 4's experts, which skips the rows of zeros."""
+
+    def __call__(self, x: Tensor, *_: Tensor, **__: Tensor) -> Tensor:  # [experts * rows, hidden]
+        routed = x.any(1).nonzero()[:, 0]
+        expert_ids = routed[:, None] // (len(x) // len(self.projections[0]))
+        out = super().__call__(x[routed], expert_ids, x.new_ones(len(routed), 1))
+        return torch.zeros_like(x).index_copy_(0, routed, out)
 
 
 def patched_copy(
@@ -106,12 +136,14 @@ def patched_copy(
     packer: Packer,
     rotaries: Mapping[str, Callable[..., Any]],
     on_patched: Callable[[str, nn.Module], None] = lambda name, patched: None,
+    unused: Collection[str] = (),
 ) -> tuple[Any, dict[str, tuple[int, int]]]:
     """Return a patched copy of the model, and the (outputs, inputs) of each linear layer.
 
-    `on_patched` is called with each module of the copy as soon as it is patched.
+    `on_patched` is called with each module of the copy as soon as it is patched. The modules named
+    in `unused` are left out of the copy.
     """
-    replacer = _Replacer(model, packer, rotaries)
+    replacer = _Replacer(model, packer, rotaries, uses_pool=attention != "eager")
     sizes = {id(x): x.nbytes for x in model.parameters()}
     description = "Packing weights" if packer.reads_weights else "Probing the model"
 
@@ -124,7 +156,7 @@ def patched_copy(
     def convert(x: Tensor) -> Tensor:
         return x.to(packer.device, torch.float32 if x.is_floating_point() else x.dtype)
 
-    patcher = ModelPatcher(attention, patch, convert, left_out=(ExpertMatrices,))
+    patcher = ModelPatcher(attention, patch, convert, left_out=(ExpertMatrices,), unused=unused)
     with byte_progress(description, sum(sizes.values())) as advance:
         return patcher.copy_of(model), replacer.shapes
 
@@ -132,15 +164,21 @@ def patched_copy(
 class _Replacer:
     """Installs the replacement modules while the patched copy is made."""
 
-    def __init__(self, model: Any, packer: Packer, rotaries: Mapping[str, Any]) -> None:
-        self._packer, self._rotaries = packer, rotaries
+    def __init__(
+        self, model: Any, packer: Packer, rotaries: Mapping[str, Any], uses_pool: bool
+    ) -> None:
+        self._packer, self._rotaries, self._uses_pool = packer, rotaries, uses_pool
         modules = model.named_modules(remove_duplicate=False)
         self._sources = {name: source for name, child in modules if (source := source_of(child))}
         self._remaining_uses = Counter(
             id(x) for _, x in model.named_parameters(remove_duplicate=False)
         )
         self._shared: dict[int, Matrix] = {}  # tied weights, such as the embedding and the head
-        self.shapes: dict[str, tuple[int, int]] = {}  # of the linear layers
+        self.shapes = {  # of the linear layers
+            name: source.shape
+            for name, source in self._sources.items()
+            if not is_embedding(model.get_submodule(name))
+        }
 
     def patch(self, name: str, module: Any, patched: Any) -> None:
         kernels, state = self._packer.kernels, vars(patched)
@@ -155,7 +193,6 @@ class _Replacer:
                 state["forward"] = partial(_embed, kernels, matrix, module.factor)
             else:
                 state["forward"] = Linear(name, kernels, matrix, order)
-                self.shapes[name] = matrix.outputs, matrix.inputs
             self._empty_weights(patched, "weight", *patched._parameters)
         elif follows_interface(module):
             reads_weights = self._packer.reads_weights
@@ -163,12 +200,23 @@ class _Replacer:
                 Experts(module, patched, self._packer) if reads_weights else _dummy_experts
             )
             self._empty_weights(patched, *projection_names(module))
+        elif llama4.is_dense_experts(module):
+            interfaces = llama4.as_interface(module), llama4.as_interface(patched)
+            reads_weights = self._packer.reads_weights
+            state["forward"] = (
+                DenseExperts(*interfaces, self._packer) if reads_weights else torch.tanh
+            )
+            self._empty_weights(patched, *projection_names(interfaces[0]))
+        elif self._uses_pool and llama4.counts_positions_from_cache(module):
+            state["forward"] = llama4.AttentionAtPositions(patched)
         elif name in self._rotaries:
             state["forward"] = self._rotaries[name]
-        elif norm := _as_rms_norm(patched, self._packer.device):
-            state["forward"] = partial(kernels.rms_norm, weight=norm[0], epsilon=norm[1])
-        elif isinstance(module, SiLUActivation | nn.SiLU):
-            state["forward"] = kernels.silu
+        elif (forward := kernel_forward(patched, kernels, self._packer.device)) or (
+            self._uses_pool and (forward := recurrent_forward(patched))
+        ):
+            state["forward"] = forward
+        elif self._uses_pool and is_latent_attention(module):
+            LatentHeads(patched, self._packer).install(patched)
 
     def _matrix(self, source: WeightSource) -> Matrix:
         """Pack a weight, once if it is tied, and release the original after its last use."""
@@ -229,34 +277,3 @@ def _with_kernel_embedding(module_type: type[nn.Embedding]) -> Any:
         if module_type is nn.Embedding
         else type(module_type.__name__, (module_type, KernelEmbedding), {})
     )
-
-
-def _as_rms_norm(patched: Any, device: torch.device) -> tuple[Tensor, float] | None:
-    """Return the weight and epsilon with which the RMS norm kernel matches the module, if any."""
-    module_type = type(patched)
-    epsilon = getattr(patched, "variance_epsilon", getattr(patched, "eps", None))
-    if not module_type.__name__.endswith("RMSNorm") or module_type is nn.RMSNorm or not epsilon:
-        return None
-    weight = patched._parameters.get("weight")
-    if (
-        len(patched._parameters) > 1
-        or weight is None
-        or weight.ndim != 1
-        or _parameter_count(module_type.forward) > 2
-    ):
-        return None
-    patched, weight = copy.copy(patched), weight.detach().to(device, torch.float32)
-    patched._parameters = {"weight": weight}
-    x = torch.linspace(-1, 3, len(weight), device=device) * weight.new_tensor(
-        [[[1], [epsilon**0.5]]]
-    )
-    expected = patched.forward(x)
-    for candidate in (weight, 1 + weight):
-        if torch.allclose(ReferenceKernels().rms_norm(x, candidate, epsilon), expected, 1e-5, 1e-6):
-            return candidate, epsilon
-    return None
-
-
-@cache
-def _parameter_count(function: Any) -> int:
-    return len(inspect.signature(function).parameters)

@@ -14,6 +14,9 @@ from kvboost.arrays import Ints
 from kvboost.kernels.devices import indices, upload
 
 BLOCK = 1024  # positions by which a cos and sin table grows
+# A module that only looks up a table has its frequencies read from the angles at position 1. It may
+# return the sine first or the cosine.
+ANGLES = "angles, sine first", "angles, cosine first"
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,9 @@ class BatchedRotary:
 
     @staticmethod
     def supports(module: nn.Module) -> bool:
-        """Return whether this is a rotary module: it has frequencies, and takes position ids."""
-        if not any(name.endswith("inv_freq") for name in module._buffers):
+        """Return whether this is a rotary module: it holds frequencies or a table of angles."""
+        has_frequencies = any(name.endswith("inv_freq") for name in module._buffers)
+        if not has_frequencies and not type(module).__name__.endswith("RotaryEmbedding"):
             return False
         return list(inspect.signature(module.forward).parameters)[1:2] == ["position_ids"]
 
@@ -71,8 +75,12 @@ class BatchedRotary:
     def frequencies(self, length: int) -> dict[str, Tensor]:
         """Return the module's frequency buffers at a RoPE scaling length."""
         for key in self._calls:
-            self._evaluate(key, torch.zeros(1, dtype=torch.long), length)
-        return {name: x.clone() for name, x in self.module.named_buffers() if "inv_freq" in name}
+            at_one = self._evaluate(key, torch.ones(1, dtype=torch.long), length)
+        buffers = {name: x.clone() for name, x in self.module.named_buffers() if "inv_freq" in name}
+        if buffers or not self._calls or len(at_one) != 2:
+            return buffers
+        first, second = (x.flatten() for x in at_one)
+        return dict(zip(ANGLES, (first.atan2(second), second.atan2(first)), strict=True))
 
     def clear_tables(self) -> None:
         self._tables.clear()

@@ -39,7 +39,7 @@ class TiledForward:
                     continue
         if not outputs:
             raise EarlyExit
-        context.layer = tile_context.layer
+        context.layer, context.state = tile_context.layer, tile_context.state
         if isinstance(outputs[0], Tensor):
             return torch.cat(outputs, 1)
         return torch.cat([item[0] for item in outputs], 1), *outputs[0][1:]

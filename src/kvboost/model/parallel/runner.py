@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -14,8 +13,7 @@ from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.cache.pool import KVPool
-from kvboost.cache.spec import KVCacheSpec
-from kvboost.cache.storage import HostKV
+from kvboost.cache.spec import HostKV, KVCacheSpec
 from kvboost.errors import OptionError
 from kvboost.kernels import kernels_for
 from kvboost.model.loaders.checkpoint import Name
@@ -57,9 +55,8 @@ class ShardedRunner(ModelRunner):
             raise
         attributes, self.fingerprint, self.generation_config, load_warnings = loaded
         vars(self).update(attributes)
-        self.cache_spec = KVCacheSpec(
-            tuple(replace(x, kv_heads=x.kv_heads * world_size) for x in self.cache_spec.layers)
-        )
+        self.cache_spec = self.cache_spec.for_all_ranks(world_size)
+        self.released_kv = self.released_kv and self.released_kv.for_all_ranks(world_size)
         group = self._group  # a reference to `self` would keep the workers alive in a cycle
         self._frequencies = lru_cache(8)(
             lambda rope_length: group.broadcast("frequencies", rope_length)[0]
@@ -74,7 +71,7 @@ class ShardedRunner(ModelRunner):
     def close(self) -> None:
         self._group.close()
 
-    def frequencies(self, rope_length: int = 0) -> NDArray[np.float32]:
+    def frequencies(self, rope_length: int = 0) -> list[NDArray[np.float32]]:
         return self._frequencies(rope_length)  # type: ignore[no-any-return]
 
     def open_pool(
@@ -84,8 +81,8 @@ class ShardedRunner(ModelRunner):
         self._group.broadcast("open_pool", pool.num_slots)
         return pool
 
-    def mover(self, pool: KVPool, rope_length: int) -> KVMover:
-        return cast("KVMover", _ShardedMover(self._group, rope_length))
+    def movers(self, pool: KVPool, rope_length: int) -> list[KVMover]:
+        return [cast("KVMover", _ShardedMover(self._group, rope_length))]
 
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         outputs, outputs_by_rank = [], self._group.broadcast("run", batch)

@@ -30,6 +30,7 @@ RUNNER_ATTRIBUTES = (  # which `ShardedRunner` copies from rank 0
     "vocab_size",
     "cannot_move_reason",
     "scaling",
+    "released_kv",
 )
 
 
@@ -64,6 +65,12 @@ class Worker:
         shard(model, self._rank, world_size)
         with warnings.catch_warnings(record=True) as caught:
             self._runner = runner = make_runner(model, device, options, consume=True)
+        was_fallback = runner.released_kv and runner.released_kv.was_fallback
+        if not runner.cache_spec.is_uniform or was_fallback:
+            raise OptionError(
+                "tensor_parallel cannot serve a model with recurrent layers, latent attention or "
+                "heads of several sizes; leave it out"
+            )
         if not runner.batches_sequences or runner.cache_spec.kv_heads * world_size != kv_heads:
             raise OptionError(
                 "tensor_parallel cannot serve this model, whose plan does not shard attention; "
@@ -92,7 +99,7 @@ class Worker:
         """Call a method of this rank's `KVMover`. Tensors arrive and return on the CPU."""
         device = self._pool.kv.device
         on_device = (x.to(device) if isinstance(x, torch.Tensor) else x for x in arguments)
-        result = getattr(self._runner.mover(self._pool, rope_length), method)(*on_device)
+        result = getattr(self._runner.movers(self._pool, rope_length)[0], method)(*on_device)
         return result if result is None else result.cpu()
 
 

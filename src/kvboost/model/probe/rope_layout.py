@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ TOLERANCE = 5e-3  # relative to the largest key or value
 
 @dataclass(frozen=True)
 class TracePair:
-    """The attention calls of two passes `shift` positions apart, and the RoPE frequency buffers."""
+    """The calls that own KV in two passes `shift` positions apart, and the RoPE frequencies."""
 
     near: Sequence[AttentionCall]
     far: Sequence[AttentionCall]
@@ -32,38 +33,56 @@ class _Candidate:
     second: range = range(0)
 
 
+class RopeLayout(NamedTuple):
+    """How one layer's keys rotate. `AttentionLayerSpec` explains the last two fields."""
+
+    source: RopeSource | None = None
+    order: Tensor | None = None
+    key_scale: Tensor | None = None
+
+
 def find_rope_layouts(
-    pairs: Sequence[TracePair],
-) -> list[tuple[RopeSource | None, Tensor | None]] | None:
-    """Return each layer's RoPE source and channel order.
+    pairs: Sequence[TracePair], groups: Sequence[Sequence[int]]
+) -> list[RopeLayout] | None:
+    """Return each layer's RoPE layout. The layers of one of the `groups` share a pool tensor.
 
     The result is None if values depend on position, if a layer matches no candidate, or if no layer
     uses RoPE.
     """
-    head_dim, found = pairs[0].near[0].keys.shape[-1], []
-    candidates = list(_candidates(pairs[0].buffers, head_dim))
-    for layer in range(len(pairs[0].near)):
-        if any(
-            _relative_error(p.near[layer].values, p.far[layer].values) > TOLERANCE for p in pairs
-        ):
-            return None
-        for candidate in candidates:
-            if all(
-                _relative_error(_rotated_keys(p, layer, candidate), p.far[layer].keys) < TOLERANCE
-                for p in pairs
-            ):
-                found.append(candidate)
-                # The next layer probably has the same layout.
-                candidates.insert(0, candidates.pop(candidates.index(candidate)))
-                break
-        else:
-            return None
-    half = max(len(candidate.first) for candidate in found)
-    return (
-        [(candidate.source, _channel_order(candidate, half, head_dim)) for candidate in found]
-        if half
-        else None
-    )
+    layouts = [RopeLayout()] * len(pairs[0].near)
+    for layers in groups:
+        head_dim, found = pairs[0].near[layers[0]].keys.shape[-1], []
+        candidates = list(_candidates(pairs[0].buffers, head_dim))
+        for layer in layers:
+            if not (match := _match(pairs, layer, candidates)):
+                return None
+            found.append(match)
+            # The next layer probably has the same layout.
+            candidates.insert(0, candidates.pop(candidates.index(match[0])))
+        half = max(len(candidate.first) for candidate, _ in found)
+        for layer, (candidate, scale) in zip(layers, found, strict=True):
+            order = _channel_order(candidate, half, head_dim)
+            layouts[layer] = RopeLayout(candidate.source, order, scale)
+    return layouts if any(layout.source for layout in layouts) else None
+
+
+def _match(
+    pairs: Sequence[TracePair], layer: int, candidates: Sequence[_Candidate]
+) -> tuple[_Candidate, Tensor | None] | None:
+    """Return the first candidate that predicts a layer's far keys, with any scale that it needs."""
+    if any(_relative_error(p.near[layer].values, p.far[layer].values) > TOLERANCE for p in pairs):
+        return None
+    for scale, candidate in product([None, *pairs[0].near[layer].norm_weights], candidates):
+        factor = 1 if scale is None else scale
+        errors = (
+            _relative_error(
+                _rotated(p, p.near[layer].keys / factor, candidate), p.far[layer].keys / factor
+            )
+            for p in pairs
+        )
+        if all(error < TOLERANCE for error in errors):
+            return candidate, scale
+    return None
 
 
 def _candidates(buffers: Mapping[str, Mapping[str, Tensor]], head_dim: int) -> Iterator[_Candidate]:
@@ -77,9 +96,8 @@ def _candidates(buffers: Mapping[str, Mapping[str, Tensor]], head_dim: int) -> I
     yield _Candidate(None)
 
 
-def _rotated_keys(pair: TracePair, layer: int, candidate: _Candidate) -> Tensor:
-    """Return the far keys that a candidate predicts from the near ones."""
-    keys = pair.near[layer].keys.clone()
+def _rotated(pair: TracePair, keys: Tensor, candidate: _Candidate) -> Tensor:
+    """Rotate near keys in place, to the far ones that a candidate predicts."""
     if source := candidate.source:
         angles = source.sign * pair.shift * pair.buffers[source.rotary][source.buffer]
         x, y = keys[..., candidate.first], keys[..., candidate.second]

@@ -18,6 +18,7 @@ from torch import Tensor
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.kernels import ReferenceKernels
+from kvboost.model.released_kv import ReleasedKV
 from kvboost.model.runner.kv_mover import KVMover
 from kvboost.model.support import WeightWatch
 from kvboost.reports import Support
@@ -42,6 +43,7 @@ class ModelRunner(ABC):
     prefills_in_one_step = False  # weights are offloaded, so every extra pass is costly
     fused_layers = streamed_layers = 0
     weights: WeightWatch | None = None
+    released_kv: ReleasedKV | None = None  # None if the last release laid out KV as this does
 
     def execute(self, plan: StepPlan, pool: KVPool) -> StepOutput:
         """Run the plan's forward pass or its KV edit."""
@@ -77,12 +79,14 @@ class ModelRunner(ABC):
     ) -> KVPool:
         return KVPool(self.cache_spec, budget, self.device, on_device, spill_dir)
 
-    def mover(self, pool: KVPool, rope_length: int) -> KVMover:
-        return KVMover(self.kernels, pool.kv, self.frequencies(rope_length), pool.pager)
+    def movers(self, pool: KVPool, rope_length: int) -> list[KVMover]:
+        """Return a mover for each layer group of the pool."""
+        pairs = zip(pool.groups, self.frequencies(rope_length), strict=True)
+        return [KVMover(self.kernels, kv, frequencies, pool.pager) for kv, frequencies in pairs]
 
-    def frequencies(self, rope_length: int = 0) -> NDArray[np.float32]:  # [layers, pairs]
-        """Return the RoPE frequency of each pair of key channels, in radians per position."""
-        return np.zeros((self.cache_spec.num_layers, 0), np.float32)
+    def frequencies(self, rope_length: int = 0) -> list[NDArray[np.float32]]:  # [layers, pairs]
+        """Return each layer group's RoPE frequencies, in radians per position."""
+        return [np.zeros((len(group.layers), 0), np.float32) for group in self.cache_spec.groups]
 
     def support(self) -> Support:
         return Support(
@@ -97,20 +101,21 @@ class ModelRunner(ABC):
             streamed_layers=self.streamed_layers,
             context_length=self.context_length,
             bytes_per_token=self.cache_spec.bytes_per_token,
+            bytes_per_state=self.cache_spec.bytes_per_state,
         )
 
-    def _edit(self, edit: KVEdit, pool: KVPool) -> Tensor | None:
-        mover = self.mover(pool, edit.rope_length)
+    def _edit(self, edit: KVEdit, pool: KVPool) -> list[Tensor] | None:
+        movers = self.movers(pool, edit.rope_length)
         match edit.operation:
             case MoveKV(sources, targets, old_positions, new_positions):
-                mover.move(sources, targets, old_positions, new_positions)
+                for mover in movers:
+                    mover.move(sources, targets, old_positions, new_positions)
             case SumKV(samples, num_groups):
-                return mover.sum_groups(*samples, num_groups)
-            case CorrectDrift(samples, baseline, weights, receivers):
-                sums = mover.sum_groups(*samples, len(weights))
-                mover.shift_groups(
-                    *receivers, (sums - baseline) * sums.new_tensor(weights)[:, None]
-                )
+                return [mover.sum_groups(*samples, num_groups) for mover in movers]
+            case CorrectDrift(samples, baselines, weights, receivers):
+                for mover, baseline in zip(movers, baselines, strict=True):
+                    change = mover.sum_groups(*samples, len(weights)) - baseline
+                    mover.shift_groups(*receivers, change * change.new_tensor(weights)[:, None])
         return None
 
 

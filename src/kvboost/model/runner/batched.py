@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from kvboost.cache.pool import KVPool
-from kvboost.cache.spec import AttentionSpec, KVCacheSpec
 from kvboost.kernels import Layout, Segment, place_contiguously
 from kvboost.kernels.devices import InputBuffers
 from kvboost.model.layers.attention import (
@@ -61,11 +60,9 @@ class BatchedRunner(ModelRunner):
         self.streamer, self._tile = streamer, tile
         self.config = model.config.get_text_config(decoder=True)
         self.device, self.kernels, self._spec = packer.device, packer.kernels, spec
-        self.cache_spec = KVCacheSpec(
-            tuple(
-                AttentionSpec(spec.kv_heads, spec.head_dim, kv_dtype, x.params.window)
-                for x in spec.attention_layers
-            )
+        self.cache_spec, self.needs_snapshots = (
+            spec.cache.with_dtype(kv_dtype),
+            bool(spec.cache.states),
         )
         self.context_length, self.vocab_size = spec.context_length, spec.vocab_size
         self.cannot_move_reason, self.scaling = spec.cannot_move_reason, spec.scaling
@@ -74,11 +71,12 @@ class BatchedRunner(ModelRunner):
         self._frequencies = lru_cache(8)(spec.frequencies)
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-        streamed = list(spec.layers[resident:]) if streamer else []
+        names = [layer.name for layer in spec.layers]
+        streamed = names[resident:] if streamer else []
         self.streamed_layers, self.prefills_in_one_step = len(streamed), bool(tile)
 
         def place_weights(name: str, layer: nn.Module) -> None:
-            if name in streamed or (self.kernels.is_native and name in spec.layers):
+            if name in streamed or (self.kernels.is_native and name in names):
                 linears = list(linears_of(layer))
                 place = streamer.add if streamer and name in streamed else place_contiguously
                 for linear, matrix in zip(linears, place([x.matrix for x in linears]), strict=True):
@@ -89,22 +87,25 @@ class BatchedRunner(ModelRunner):
                 streamer.load_layer(number - resident)
 
         self._model, self.linears = patched_copy(
-            model, ATTENTION, packer, spec.rotaries, place_weights
+            model, ATTENTION, packer, spec.rotaries, place_weights, spec.towers
         )
         if self.kernels.is_native:
             from kvboost.model.layers.fused import fuse_layers
 
             # Tiled layers are not chained, because each needs its own call to be loaded and tiled.
-            unchained = [None if start is None else n for n, start in enumerate(spec.chain_starts)]
-            fusion_spec = replace(spec, chain_starts=unchained) if tile else spec
+            unchained = [
+                layer if layer.chain_start is None else replace(layer, chain_start=number)
+                for number, layer in enumerate(spec.layers)
+            ]
+            fusion_spec = replace(spec, layers=unchained) if tile else spec
             self.fused_layers = fuse_layers(
                 self._model, fusion_spec, self.kernels.name, self.cache_spec, load_layer
             )
-        for number, name in enumerate(spec.layers if tile else ()):
+        for number, name in enumerate(names if tile else ()):
             layer = self._model.get_submodule(name)
             layer.forward = TiledForward(copy.copy(layer).forward, partial(load_layer, number))
 
-    def frequencies(self, rope_length: int = 0) -> NDArray[np.float32]:
+    def frequencies(self, rope_length: int = 0) -> list[NDArray[np.float32]]:
         return self._frequencies(rope_length)
 
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
@@ -140,8 +141,9 @@ class BatchedRunner(ModelRunner):
     def _run_early_exit(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         """Run up to the exit layer, and return the squared change in each row's values there."""
         inputs = ForwardBatch.fill(self._buffers, batch, self.cache_spec.kv_heads)
-        layout, exit_layer = inputs.layout, min(EARLY_EXIT_LAYER, self.cache_spec.num_layers - 1)
-        values, slots = pool.kv[exit_layer, 1], layout.table[layout.base + layout.index]
+        layout, exit_layer = inputs.layout, min(EARLY_EXIT_LAYER, len(self._attention_layers) - 1)
+        values = pool.layers[self._attention_layers[exit_layer].kv_layer][-1]
+        slots = layout.table[layout.base + layout.index]
         before = values[:, slots].float()
         with suppress(EarlyExit):
             self._forward(batch, inputs, self._context(layout, pool, exit_layer))
@@ -152,7 +154,8 @@ class BatchedRunner(ModelRunner):
     def _context(
         self, layout: Layout, pool: KVPool, exit_layer: int | None = None
     ) -> ForwardContext:
-        context = ForwardContext(self.kernels, pool.kv, layout, self._attention_layers, exit_layer)
+        layers = self._attention_layers
+        context = ForwardContext(self.kernels, pool.layers, pool.states, layout, layers, exit_layer)
         if 0 < self._tile < layout.rows:
             context.tiles = layout.cut(range(0, layout.rows, self._tile))
         if pool.pager:
@@ -160,7 +163,7 @@ class BatchedRunner(ModelRunner):
         return context
 
     def _logit_rows(self, batch: Sequence[Rows], inputs: ForwardBatch) -> LogitRows | None:
-        """Return the only rows that the last layer must finish, or None if it should run all.
+        """Return the only rows that the last layers must finish, or None if they should run all.
 
         Only a fused layer can skip rows, and it pays only if they are most of the batch.
         """
@@ -209,5 +212,6 @@ class BatchedRunner(ModelRunner):
 
 
 def _to_device(device: torch.device, spec: AttentionLayerSpec) -> AttentionLayerSpec:
-    sinks, order = (x if x is None else x.to(device) for x in (spec.params.sinks, spec.order))
-    return AttentionLayerSpec(replace(spec.params, sinks=sinks), order)
+    tensors = spec.params.sinks, spec.order, spec.key_scale
+    sinks, order, key_scale = (x if x is None else x.to(device) for x in tensors)
+    return replace(spec, params=replace(spec.params, sinks=sinks), order=order, key_scale=key_scale)

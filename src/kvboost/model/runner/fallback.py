@@ -85,9 +85,8 @@ class FallbackRunner(ModelRunner):
         self.vocab_size = model.get_input_embeddings().num_embeddings
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._cache_name = cache_name_of(model)
-        # PyTorch's 16-bit matrix products are several times slower on most CPUs.
-        dtype = dtype or ("float32" if device.type == "cpu" else None)
-        self._dtype: torch.dtype = getattr(torch, dtype) if dtype else model.dtype
+        self._dtype = fallback_dtype(model, device, dtype)
+        is_float32 = dtype == "float32" or (not dtype and device.type == "cpu")
         self.linears = linears = {}
 
         def add_lora(name: str, module: Any, patched: Any) -> None:
@@ -96,7 +95,7 @@ class FallbackRunner(ModelRunner):
                 patched.forward = partial(_with_adapters, name, copy.copy(patched).forward)
 
         def place(x: Tensor) -> Tensor:
-            converts = x.is_floating_point() and (self._dtype != model_dtype or dtype == "float32")
+            converts = x.is_floating_point() and (self._dtype != model_dtype or is_float32)
             placed = x.to(device, self._dtype if converts else x.dtype)
             if consume and placed.data_ptr() != x.data_ptr():
                 free_weight(x)
@@ -235,6 +234,12 @@ class FallbackRunner(ModelRunner):
             snapshot = output.state.snapshot() if self.needs_snapshots else None
             other_state = other.state
         return torch.cat(logits).to(self.device)
+
+
+def fallback_dtype(model: Any, device: torch.device, dtype: str | None) -> torch.dtype:
+    # PyTorch's 16-bit matrix products are several times slower on most CPUs.
+    dtype = dtype or ("float32" if device.type == "cpu" else None)
+    return getattr(torch, dtype) if dtype else model.dtype  # type: ignore[no-any-return]
 
 
 def _with_adapters(name: str, forward: Any, x: Tensor) -> Tensor:

@@ -67,6 +67,15 @@ def kv_layers(cache: Any, length: int) -> list[Any]:
     ]
 
 
+def recurrent_tensors(cache: Any) -> list[Tensor]:
+    """Return the floating-point tensors of a cache that are not keys or values."""
+    items = list(_walk(cache, set()))
+    kv = {
+        id(x) for item in items if isinstance(item, DynamicLayer) for x in (item.keys, item.values)
+    }
+    return [x for x in items if isinstance(x, Tensor) and x.is_floating_point() and id(x) not in kv]
+
+
 def outline_of(cache: Any, length: int) -> tuple[Outline, list[Tensor]]:
     """Return the outline of a cache of `length` tokens, and its tensors other than KV."""
     layers = kv_layers(cache, length)

@@ -17,7 +17,7 @@ from kvboost.kernels import ReferenceKernels
 @dataclass(frozen=True)
 class KVMover:
     kernels: ReferenceKernels
-    kv: Tensor  # [layers, 2, kv heads, slots, head_dim]
+    kv: Tensor  # of one layer group: [layers, planes, kv heads, slots, head_dim]
     frequencies: NDArray[np.float32]  # [layers, pairs]
     pager: Pager | None = None
 
@@ -33,7 +33,7 @@ class KVMover:
         sums = self.kv.new_zeros((*self.kv.shape[:3], count, self.kv.shape[4]), dtype=torch.float32)
         for layers, rotation in self._rotations(np.zeros_like(positions), positions):
             self.kernels.sum_groups(self.kv[layers], slots, groups, *rotation, sums[layers])
-        return sums  # [layers, 2, kv heads, groups, head_dim]
+        return sums  # [layers, planes, kv heads, groups, head_dim]
 
     @torch.inference_mode()
     def shift_groups(self, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor) -> None:

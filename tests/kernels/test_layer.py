@@ -1,0 +1,165 @@
+"""Fused layers against the reference kernels in sequence."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from kvboost.kernels import (
+    Activation,
+    AttentionParams,
+    Layout,
+    RecurrenceParams,
+    ReferenceKernels,
+    Segment,
+    place_contiguously,
+)
+from kvboost.kernels.layer import MLP, AttentionMixer, DeltaMixer, FusedLayer, Norm, run_layers
+from kvboost.step import StateRows
+from tests.bounds import assert_within_rounding, bfloat16_products
+
+ROWS, PARAMS = 45, AttentionParams(0.3)
+reference = ReferenceKernels()
+
+
+def matrices(native, *shapes):
+    """Return float16 matrices, which multiply in float32: transposed, and packed."""
+    weights = [(0.1 * torch.randn(shape)).half() for shape in shapes]
+    packed = place_contiguously([native.pack(weight, None) for weight in weights])
+    return [weight.float().T for weight in weights], packed
+
+
+def norms(*widths):
+    return [Norm(None if width is None else 1 + torch.rand(width), 1e-5) for width in widths]
+
+
+def normed(x, norm):
+    return reference.rms_norm(x, norm.weight, norm.epsilon) if norm else x
+
+
+def one_sequence():
+    rows = np.arange(ROWS)
+    state = StateRows(0, np.where(rows == ROWS - 1, 1, -1))
+    return Layout([Segment(rows, rows, state=state)], 2, torch.device("cpu"))
+
+
+def rotation(rotary_dim):
+    angles = (6 * torch.rand(1, ROWS, rotary_dim // 2)).repeat(1, 1, 2)
+    return angles.cos(), angles.sin()
+
+
+def heads_of(x, head_dim, norm=None, cos=None, sin=None):
+    heads = normed(x.unflatten(-1, (-1, head_dim)), norm).transpose(1, 2)
+    if cos is None:
+        return heads
+    rotary, rest = heads.tensor_split([cos.shape[-1]], -1)
+    low, high = rotary.chunk(2, -1)
+    return torch.cat([rotary * cos + torch.cat([-high, low], -1) * sin, rest], -1)
+
+
+def assert_as_reference(out, rest_of_layer, *attention_inputs):
+    """Only attention has 16-bit arithmetic."""
+    with bfloat16_products():
+        rounded = reference.attend(*attention_inputs)
+    exact = reference.attend(*attention_inputs)
+    assert_within_rounding(out, rest_of_layer(exact), rest_of_layer(rounded))
+
+
+@pytest.mark.parametrize(("hidden", "inner", "head_dim"), [(64, 128, 16), (50, 77, 6)])
+def test_a_llama_layer(native, hidden, inner, head_dim):
+    shapes = [(4 * head_dim, hidden), *[(2 * head_dim, hidden)] * 2, (hidden, 4 * head_dim)]
+    shapes += [(inner, hidden), (inner, hidden), (hidden, inner)]
+    (q, k, v, o, gate, up, down), packed = matrices(native, *shapes)
+    (first, second), x, layout = norms(hidden, hidden), torch.randn(1, ROWS, hidden), one_sequence()
+    kv, angles = torch.zeros(4, 2, 2, ROWS, head_dim, dtype=torch.bfloat16), rotation(head_dim)
+    mixer = AttentionMixer(*packed[:4], 2, head_dim, PARAMS)
+    with pytest.raises(ValueError, match="of one dtype"):
+        FusedLayer(replace(mixer, q=native.pack(q.T, None)), first)
+    fused = FusedLayer(mixer, first, mlp=MLP(*packed[4:], Activation.SILU, second))
+
+    def run(x, layers, **options):
+        return run_layers(native, [(fused, [kv]) for kv in layers], x, *angles, layout, **options)
+
+    def rest_of_layer(attended):
+        y = x + attended.flatten(2) @ o
+        return y + (functional.silu(normed(y, second) @ gate) * (normed(y, second) @ up)) @ down
+
+    inputs = [heads_of(normed(x, first) @ w, head_dim, None, *angles) for w in (q, k)]
+    inputs.append(heads_of(normed(x, first) @ v, head_dim))
+    assert_as_reference(out := run(x, kv[1:2]), rest_of_layer, *inputs, kv[0], layout, PARAMS)
+    torch.testing.assert_close(kv[1], kv[0])
+
+    assert torch.equal(run(x, kv[2:], only_kv=True), out)
+    run(out, kv[:1])
+    assert torch.equal(kv[2:], kv[[1, 0]])
+    with pytest.raises(ValueError, match="do not match the layout's"):
+        run(x[:, 1:], kv[:1])
+    with pytest.raises(ValueError, match="inconsistent shapes"):
+        run(x, kv[:1, :, :1])
+
+
+def test_a_layer_with_a_gate_norms_on_every_side_and_an_input_of_its_own(native):
+    shapes = (160, 50), (40, 50), (40, 50), (50, 80), (77, 50), (77, 50), (50, 77), (9, 50), (50, 9)
+    (q, k, v, o, gate, up, down, own_gate, own_down), packed = matrices(native, *shapes)
+    before, after, before_mlp, after_mlp, last, *head_norms = norms(*[50] * 5, 20, 20, None)
+    x, own, layout = torch.randn(1, ROWS, 50), torch.randn(1, ROWS, 9), one_sequence()
+    kv, angles, gelu = (
+        torch.zeros(2, 2, 2, ROWS, 20, dtype=torch.bfloat16),
+        rotation(6),
+        Activation.GELU_TANH,
+    )
+    mlps = (
+        MLP(*packed[4:7], gelu, before_mlp, after_mlp),
+        MLP(packed[7], None, packed[8], gelu, after=last),
+    )
+    mixer = AttentionMixer(*packed[:4], 2, 20, PARAMS, *head_norms)
+
+    def run(mixer, own=own):
+        layer = FusedLayer(mixer, before, after, *mlps, scale=0.5)
+        return run_layers(native, [(layer, [kv[1]])], x, *angles, layout, own)
+
+    queries, gates = (normed(x, before) @ q).unflatten(-1, (4, 2, 20)).unbind(3)
+
+    def rest_of_layer(attended):
+        y = x + normed((attended * gates.sigmoid()).flatten(2) @ o, after)
+        inner = reference.activate(normed(y, before_mlp) @ gate, gelu) * (
+            normed(y, before_mlp) @ up
+        )
+        y = y + normed(inner @ down, after_mlp)
+        return 0.5 * (y + normed(reference.activate(y @ own_gate, gelu) * own @ own_down, last))
+
+    inputs = (
+        heads_of(queries.flatten(2), 20, head_norms[0], *angles),
+        heads_of(normed(x, before) @ k, 20, head_norms[1], *angles),
+        heads_of(normed(x, before) @ v, 20, head_norms[2]),
+    )
+    assert_as_reference(out := run(mixer), rest_of_layer, *inputs, kv[0], layout, PARAMS)
+    assert torch.equal(run(replace(mixer, k=None, v=None)), out)  # which reads that KV
+    with pytest.raises(ValueError, match="inconsistent shapes"):
+        run(mixer, own[..., 1:])
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_a_gated_deltanet_layer(native, is_tiled):
+    shapes = (2 * 2 * 10 + 6 * 7, 50), (42, 50), (6, 50), (6, 50), (50, 42)
+    (qkv, z, beta, alpha, out), packed = matrices(native, *shapes)
+    (before, norm), x, layout = norms(50, 7), torch.randn(1, ROWS, 50), one_sequence()
+    taps, rate, bias = torch.randn(4, 82), -torch.rand(6), torch.randn(6)
+    states = [torch.randn(2, 3, 82), torch.randn(2, 6, 10, 7)]
+    expected_states = [each.clone() for each in states]
+    layer = FusedLayer(DeltaMixer(*packed, taps, rate, bias, norm, 2, 10, is_tiled), before)
+    actual = run_layers(native, [(layer, states)], x, *rotation(4), layout)
+
+    inputs = normed(x[0], before)
+    convolved = reference.convolve(inputs @ qkv, taps, None, True, expected_states[0], layout)
+    q, k, v = convolved.split([20, 20, 42], 1)
+    gates = rate * functional.softplus(inputs @ alpha + bias), (inputs @ beta).sigmoid()
+    heads = q.view(-1, 2, 10), k.view(-1, 2, 10), v.view(-1, 6, 7)
+    params = RecurrenceParams(10**-0.5, delta_rule=True, normalizes=True)
+    mixed = reference.recur(*heads, *gates, params, expected_states[1], layout)
+    mixed = normed(mixed, norm) * functional.silu(inputs @ z).view(-1, 6, 7)
+    mixed = mixed.view(-1, 2, 3, 7).transpose(1, 2) if is_tiled else mixed
+    expected = x + mixed.flatten(1) @ out
+    torch.testing.assert_close((actual, states), (expected, expected_states), atol=2e-4, rtol=0)
