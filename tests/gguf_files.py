@@ -51,7 +51,7 @@ def write_gguf(model, tokenizer, path, kind="Q8_0", pre="default", tensors_per_p
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     _add_rotary(writer, model, head_dim)
-    _add_tokenizer(writer, tokenizer, pre)
+    add_tokenizer(writer, tokenizer, pre)
 
     kinds = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(kinds[family], config.num_hidden_layers)
@@ -150,7 +150,7 @@ def _add_rotary(writer, model, head_dim):
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
 
 
-def _add_tokenizer(writer, tokenizer, pre):
+def add_tokenizer(writer, tokenizer, pre):
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")

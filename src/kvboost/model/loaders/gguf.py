@@ -13,8 +13,9 @@ from kvboost.errors import ModelError, explained
 from kvboost.extras import require_extra
 from kvboost.model.compat import GGUF_VERSION, require_transformers
 from kvboost.model.loaders.assemble import assemble
-from kvboost.model.loaders.gguf_config import FAMILIES, architecture_settings, config_of
+from kvboost.model.loaders.gguf_config import architecture_settings, config_of, is_read_directly
 from kvboost.model.loaders.gguf_header import part_names, read_header
+from kvboost.model.loaders.gguf_layer_weights import READERS
 from kvboost.model.loaders.gguf_tokenizer import end_tokens, tokenizer_of
 from kvboost.model.loaders.gguf_weights import (
     GgufWeights,
@@ -41,7 +42,7 @@ class GgufFile:
             return tokenizer_of(self._metadata, str(self.path))
 
     def config(self) -> Any:
-        if self._family not in FAMILIES:
+        if not is_read_directly(self._family):
             self._check_for_transformers()
             return AutoConfig.from_pretrained(self.path.parent, gguf_file=self.path.name)
         shapes = {name: x.shape for name, x in self._tensors.items()}
@@ -51,7 +52,7 @@ class GgufFile:
         with explained(f"the weights of {self.path} do not load"):
             model = (
                 self._load_directly()
-                if self._family in FAMILIES
+                if is_read_directly(self._family)
                 else self._load_with_transformers()
             )
         model.generation_config.eos_token_id = end_tokens(self._metadata, tokenizer)
@@ -62,19 +63,23 @@ class GgufFile:
         warn_of_expansion(self._tensors, str(self.path))
         size = sum(x.data.nbytes for x in self._tensors.values())
         with byte_progress("Reading weights", size) as advance:  # slow only for types to expand
-            weights = GgufWeights(self._tensors, self._family, config, advance)
+            layers, reader = (
+                self._metadata[f"{self._family}.block_count"],
+                READERS.get(self._family, GgufWeights),
+            )
+            weights = reader(self._tensors, self._family, config, advance, layers)
             model = assemble(config, weights.read, str(self.path))
         if weights.unread:
             raise ModelError(
                 f"{self.path} has weights that are not supported, such as {min(weights.unread)}"
             )
-        if "rope_freqs.weight" in self._tensors:  # Llama 3's scaling
+        if "rope_freqs.weight" in self._tensors and self._family != "gemma4":  # Llama 3's scaling
             for frequencies in model.model.rotary_emb.buffers():
                 frequencies /= floats_of(self._tensors["rope_freqs.weight"])
         return model
 
     def _load_with_transformers(self) -> Any:
-        """Load an architecture outside `FAMILIES`, which `transformers` dequantizes to 16 bits."""
+        """Load any other architecture, which `transformers` dequantizes to 16 bits."""
         self._check_for_transformers()
         scaling = [
             key for key in architecture_settings(self._metadata) if key.startswith("rope.scaling.f")

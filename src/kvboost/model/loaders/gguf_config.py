@@ -6,8 +6,9 @@ from typing import Any
 from transformers import AutoConfig
 
 from kvboost.errors import ModelError
+from kvboost.model.loaders.gguf_layer_config import READERS
 
-# The architectures that are read directly, and the `model_type` of each.
+# The architectures whose layers are all alike, and the `model_type` of each.
 FAMILIES = {
     x: x for x in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "smollm3", "granite", "olmo2")
 }
@@ -32,6 +33,11 @@ YARN_NAMES = {
 }
 
 
+def is_read_directly(family: str) -> bool:
+    """Return whether KVBoost reads an architecture itself, and keeps its weights packed."""
+    return family in FAMILIES or family in READERS
+
+
 def architecture_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metadata under the architecture's prefix, with that prefix removed."""
     prefix = metadata["general.architecture"] + "."
@@ -45,7 +51,8 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
         raise ModelError(f"the GGUF file's metadata lacks {family}.{missing[0]}")
     if "token_embd.weight" not in shapes:
         raise ModelError("the GGUF file lacks weights, such as token_embd.weight")
-    for key in PER_LAYER:
+    gguf["block_count"] -= gguf.get("nextn_predict_layers", 0)  # which predict further tokens
+    for key in () if family in READERS else PER_LAYER:
         if isinstance(sizes := gguf.get(key), list):
             if len(set(sizes)) != 1:
                 raise ModelError(f"a {family} model whose layers differ in {key} is not supported")
@@ -65,6 +72,12 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
     settings |= {
         f"{x}_token_id": metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("bos", "eos")
     }
+    if family in READERS:
+        try:
+            model_type, own = READERS[family](gguf, shapes, rotary)
+        except KeyError as key:
+            raise ModelError(f"the {family} GGUF file lacks {key}") from None
+        return AutoConfig.for_model(model_type, **settings | own)
     if (rotary_dim := gguf.get("rope.dimension_count", head_dim)) != head_dim:
         if family != "phi3":
             raise ModelError(f"a {family} model that rotates part of each head is not supported")
@@ -139,6 +152,10 @@ def _rope_parameters(
     plain = {"rope_type": "default", "rope_theta": gguf.get("rope.freq_base", 10_000.0)}
     original_length = gguf.get("rope.scaling.original_context_length", gguf["context_length"])
     scaled = plain | {"original_max_position_embeddings": original_length}
+    if "rope.dimension_count_swa" in gguf and "rope_freqs.weight" in shapes:
+        # Gemma 4 rotates only some pairs. Its files divide the others' frequencies by 1e30.
+        share = float((read_tensor("rope_freqs.weight") == 1).float().mean())
+        return plain | {"rope_type": "proportional", "partial_rotary_factor": share}
     if "rope_factors_long.weight" in shapes:
         factors = {
             f"{x}_factor": read_tensor(f"rope_factors_{x}.weight").tolist()

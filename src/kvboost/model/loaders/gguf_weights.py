@@ -1,6 +1,7 @@
 """Presents the tensors of a GGUF file as the weights of a `transformers` model, still quantized."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from kvboost.model.loaders.gguf_header import GgufTensor
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # In these, llama.cpp's RoPE pairs adjacent channels, and `transformers` pairs the halves of a head.
 PAIRS_ADJACENT = "llama", "smollm3", "granite", "mistral3"
-EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+NORMS_PLUS_ONE = "gemma2", "gemma3"  # these store their norms' weights with 1 added
 STRIP = 1 << 21  # the number of weights that are expanded at a time
 
 log = logging.getLogger("kvboost")
@@ -27,21 +28,31 @@ log = logging.getLogger("kvboost")
 class GgufBlocks(QuantizedModule):
     """A linear layer or an embedding whose weights have one of the `GGUF_TYPES`.
 
-    With `head_dim`, the rows are reordered for RoPE as they are read, so the file's are not copied.
+    With `rows`, the file's rows are taken in that order as they are read, so they are not copied.
     """
 
     blocks: Tensor  # [outputs, blocks, bytes]
 
-    def __init__(self, type_name: str, blocks: Tensor, head_dim: int | None = None) -> None:
+    def __init__(
+        self,
+        type_name: str,
+        blocks: Tensor,
+        rows: Tensor | None = None,
+        input_order: Tensor | None = None,
+    ) -> None:
         inputs = blocks.shape[1] * GGUF_TYPES[type_name].quant_format.block
         super().__init__((len(blocks), inputs), blocks=blocks)
-        self.type_name, self.head_dim = type_name, head_dim
+        self.type_name, self._rows, self._input_order = type_name, rows, input_order
+
+    @property
+    def input_order(self) -> Tensor | None:
+        return self._input_order
 
     def quantized(self, outputs: slice) -> Quantized:
         blocks = self.blocks.detach()
-        if not self.head_dim:
+        if self._rows is None:
             return Quantized.from_gguf(self.type_name, blocks[outputs])
-        rows = _in_halves(torch.arange(len(blocks), device=blocks.device), self.head_dim)[outputs]
+        rows = self._rows[outputs].to(blocks.device)
         return Quantized.from_gguf(self.type_name, blocks.index_select(0, rows))
 
 
@@ -54,46 +65,66 @@ class GgufWeights:
         family: str,
         config: Any,
         on_read: Callable[[int], object],
+        stored_layers: int,  # the model's, and any that predict further tokens
     ) -> None:
         import gguf
 
         architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
         self._names = gguf.get_tensor_name_map(architectures[family], config.num_hidden_layers)
-        self._tensors, self._family, self._head_dim = tensors, family, config.head_dim
-        self._on_read = on_read  # takes a number of bytes
-        self.unread = {name for name in tensors if not name.startswith("rope_")}
+        self.config, self._tensors, self._family = config, tensors, family
+        self._on_read, self._stored_layers = on_read, stored_layers  # it takes a number of bytes
+        self.unread = {name for name in tensors if not self.is_unused(name)}
+
+    def is_unused(self, name: str) -> bool:
+        """Return whether a tensor of the file is no weight of the model."""
+        layer = int(found[1]) if (found := re.match(r"blk\.(\d+)\.", name)) else -1
+        predicts_further = self.config.num_hidden_layers <= layer < self._stored_layers
+        return name.startswith("rope_") or predicts_further
 
     def read(self, name: str) -> Weight | None:
         module, _, key = name.rpartition(".")
         if module.endswith(".experts"):
-            return self._experts(module, key)
-        if not (tensor := self._take(f"{name}.weight" if key == "sinks" else name)):
+            return self._experts(block_of(name), key)
+        if not (tensor := self.take(f"{name}.weight" if key == "sinks" else name)):
             return None
         if module.endswith("shared_expert_gate"):  # one row, which files store as a vector
             return floats_of(tensor).view(1, -1)
-        if len(tensor.shape) == 1:  # Gemma's norm weights are stored with 1 added
-            return floats_of(tensor) - int(self._family.startswith("gemma"))
-        is_rotated = self._family in PAIRS_ADJACENT and module.endswith(("q_proj", "k_proj"))
-        return _matrix(tensor, self._head_dim if is_rotated else None)
+        if len(tensor.shape) == 1:
+            return floats_of(tensor) - int(self._family in NORMS_PLUS_ONE)
+        if self._family in PAIRS_ADJACENT and module.endswith(("q_proj", "k_proj")):
+            pairs = torch.arange(tensor.shape[0]).view(-1, self.config.head_dim // 2, 2)
+            return matrix_of(tensor, pairs.transpose(1, 2).flatten())
+        return matrix_of(tensor)
 
-    def _experts(self, module: str, key: str) -> Weight | None:
-        """Read one projection of all experts. The file has gates and up projections apart."""
-        projection, suffix = key.removesuffix("_bias"), "bias" if "_bias" in key else "weight"
-        names = [f"{module}.{part}.{suffix}" for part in EXPERT_PARTS[projection]]
-        if len(parts := [*filter(None, map(self._take, names))]) < len(names):
-            return None
-        if suffix == "bias":  # only gpt-oss has any, and it interleaves the two parts
-            return torch.stack([floats_of(x) for x in parts], -1).flatten(1)
-        return ExpertMatrices(
-            *([_matrix(GgufTensor(x.kind, x.shape[1:], each)) for each in x.data] for x in parts)
-        )
+    def take(self, name: str) -> GgufTensor | None:
+        """Return the tensor that has this name in `transformers`."""
+        return self.take_stored(self._names.get_name(name, (".weight", ".bias")) or "")
 
-    def _take(self, name: str) -> GgufTensor | None:
-        gguf_name = self._names.get_name(name, (".weight", ".bias")) or ""
+    def take_stored(self, gguf_name: str) -> GgufTensor | None:
         if gguf_name in self.unread:
             self.unread.remove(gguf_name)
             self._on_read(self._tensors[gguf_name].data.nbytes)
         return self._tensors.get(gguf_name)
+
+    def _experts(self, block: str, key: str) -> Weight | None:
+        """Read one projection of all experts. Most files have gates and up projections apart."""
+        projection = key.removesuffix("_bias").removesuffix("_proj")
+        suffix = "bias" if key.endswith("_bias") else "weight"
+        names = [f"{block}.ffn_{projection}_exps.{suffix}"]
+        if names[0] not in self._tensors:
+            names = [f"{block}.ffn_{part}_exps.{suffix}" for part in projection.split("_")]
+        if len(parts := [*filter(None, map(self.take_stored, names))]) < len(names):
+            return None
+        if suffix == "bias":  # only gpt-oss has any, and it interleaves the two parts
+            return torch.stack([floats_of(x) for x in parts], -1).flatten(1)
+        return ExpertMatrices(
+            *([matrix_of(GgufTensor(x.kind, x.shape[1:], each)) for each in x.data] for x in parts)
+        )
+
+
+def block_of(name: str) -> str:
+    """Return the prefix of a layer's tensors, given the name of one in `transformers`."""
+    return f"blk.{name.split('.')[2]}"
 
 
 def floats_of(tensor: GgufTensor) -> Tensor:
@@ -128,17 +159,17 @@ def size_text(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def _matrix(tensor: GgufTensor, head_dim: int | None = None) -> Tensor | GgufBlocks:
+def matrix_of(
+    tensor: GgufTensor, rows: Tensor | None = None, input_order: Tensor | None = None
+) -> Tensor | GgufBlocks:
+    """Return a matrix, packed if it can be. The other arguments are those of `GgufBlocks`."""
     if packed := GGUF_TYPES.get(tensor.kind):
         blocks = tensor.data.view(tensor.shape[0], -1, packed.block_bytes)
-        return GgufBlocks(tensor.kind, blocks, head_dim)
-    if not head_dim:
-        return floats_of(tensor)
-    reordered = _in_halves(floats_of(tensor), head_dim)
+        return GgufBlocks(tensor.kind, blocks, rows, input_order)
+    weight = floats_of(tensor)
+    if rows is None and input_order is None:
+        return weight
+    weight = weight if rows is None else weight[rows]
+    weight = weight if input_order is None else weight[:, input_order.argsort()]
     discard(tensor.data)
-    return reordered
-
-
-def _in_halves(rows: Tensor, head_dim: int) -> Tensor:  # [heads * head_dim, ...]
-    """Reorder each head's rows from adjacent RoPE pairs to two halves."""
-    return torch.unflatten(rows, 0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return weight
