@@ -1,7 +1,7 @@
 """Compares each architecture's speed for an active weight with a Llama's, on random weights.
 
 Run `python -m scripts.bench_shapes` from the project's root, or name some of the shapes. All the
-models are in memory at once, which takes 20 GB, so that their rounds can be interleaved.
+models are in memory at once, which takes 10 GB, so that their rounds can be interleaved.
 """
 
 import sys
@@ -38,20 +38,20 @@ def sizes(
 
 
 GEMMA = {
-    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
-    "num_kv_shared_layers": 20,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 2,
+    "num_kv_shared_layers": 5,
     "use_double_wide_mlp": True,
-    "vocab_size_per_layer_input": 1024,  # a table that is only looked up
+    "vocab_size_per_layer_input": 262_144 * 10 // 35,
 }
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+# Each has some of the model's layers, and the same share of its vocabulary.
 SHAPES = {
-    LLAMA: ("llama", sizes(2048, 8192, 16, 32, 8, 64, 128_256)),
-    "Qwen3 1.7B": ("qwen3", sizes(2048, 6144, 28, 16, 8, 128, 151_936)),
-    "Qwen3.5 0.8B": ("qwen3_5_text", sizes(1024, 3584, 24, 8, 2, 256, 248_320) | DELTA),
-    "Gemma 4 E2B": ("gemma4_text", sizes(1536, 6144, 35, 8, 1, 256, 262_144) | GEMMA),
-    # A twelfth of its layers, and of its vocabulary.
-    "Qwen3 30B-A3B": ("qwen3_moe", sizes(2048, 6144, 4, 32, 4, 128, 12_672) | EXPERTS),
+    LLAMA: ("llama", sizes(2048, 8192, 4, 32, 8, 64, 128_256 * 4 // 16)),
+    "Qwen3 1.7B": ("qwen3", sizes(2048, 6144, 7, 16, 8, 128, 151_936 * 7 // 28)),
+    "Qwen3.5 0.8B": ("qwen3_5_text", sizes(1024, 3584, 12, 8, 2, 256, 248_320 * 12 // 24) | DELTA),
+    "Gemma 4 E2B": ("gemma4_text", sizes(1536, 6144, 10, 8, 1, 256, 262_144 * 10 // 35) | GEMMA),
+    "Qwen3 30B-A3B": ("qwen3_moe", sizes(2048, 6144, 3, 32, 4, 128, 151_936 * 3 // 48) | EXPERTS),
 }
 
 
@@ -71,7 +71,8 @@ def random_model(name: str) -> Any:
 def active_weights(model: Any) -> tuple[float, float]:
     """Return how many weights multiply each token of a prompt, and each token that is decoded.
 
-    A prompt's tokens skip the LM head, and the layers that share another's KV.
+    A prompt's tokens skip the LM head. They also skip the last layer with KV of its own, apart from
+    that KV, and any layers after it.
     """
     config = model.config
     share = getattr(config, "num_experts_per_tok", 1) / (getattr(config, "num_experts", 1) or 1)
@@ -79,8 +80,10 @@ def active_weights(model: Any) -> tuple[float, float]:
         sum(x.numel() * (share if "experts" in key else 1) for key, x in layer.named_parameters())
         for layer in model.model.layers
     ]
-    prefilled = len(layers) - getattr(config, "num_kv_shared_layers", 0)
-    return sum(layers[:prefilled]), sum(layers) + model.lm_head.weight.numel()
+    last = len(layers) - getattr(config, "num_kv_shared_layers", 0) - 1
+    attention = model.model.layers[last].self_attn
+    for_kv = sum(getattr(attention, f"{x}_proj").weight.numel() for x in "qkv")
+    return sum(layers[:last]) + for_kv, sum(layers) + model.lm_head.weight.numel()
 
 
 def seconds(call: Callable[..., object], *arguments: Any) -> float:
