@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from kvboost import KVBoost, ModelError
+from kvboost.model import kv_bytes_per_token
 from kvboost.model.loaders.gguf_config import config_of
 from kvboost.model.loaders.gguf_header import read_header
+from kvboost.options import Options
 from tests import gguf_layer_files
 from tests.families import stock
 from tests.gguf_files import llama_cpp_logits, quantize
@@ -108,6 +110,13 @@ def test_a_quantized_file_stays_packed_and_agrees_with_llama_cpp(tmp_path, name,
     assert "expanded" not in caplog.text
     assert engine.support.shared_passes
     assert (engine.support.fused_layers == 4) == (name in ("qwen35", "qwen35moe", "gemma4"))
+
+
+@pytest.mark.parametrize("name", ["qwen35", "lfm2", "gemma4", "deepseek2, V3"])
+def test_the_size_of_kv_from_the_config_is_what_the_pool_takes(tmp_path, name):
+    path = write_layered_gguf(model_of(name), WORDS, tmp_path / "a.gguf")
+    engine = KVBoost.from_pretrained(path, dtype="bfloat16")
+    assert kv_bytes_per_token(str(path), Options()) == engine.support.bytes_per_token
 
 
 def test_a_layer_that_predicts_further_tokens_is_left_out(tmp_path, monkeypatch):

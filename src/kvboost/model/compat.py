@@ -27,6 +27,12 @@ def cache_name_of(model: Any) -> str:
     return next((name for name in ("state", *CACHE_NAMES) if name in parameters), CACHE_NAME)
 
 
+def layer_config(config: Any, number: int) -> Any:
+    """Return the config of one layer. In older versions, all layers have the model's."""
+    layers = getattr(config, "per_layer_config", None)
+    return config if layers is None else layers[number]
+
+
 def has_transformers(version: str) -> bool:
     """Return whether the installed `transformers` is this version or a later one."""
     return Version(transformers.__version__).release >= Version(version).release

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from kvboost.errors import ModelError, explained
+from kvboost.model.compat import layer_config
 from kvboost.model.loaders import awq, internlm2
 from kvboost.model.loaders.assemble import Weight, empty_model, fill, missing_weight, wrong_shape
 from kvboost.model.loaders.checkpoint import Checkpoint, Name, check_plain_json
@@ -69,10 +71,19 @@ def kv_bytes_per_token(name: str, options: Options) -> int:
     with explained(f"the size of the KV of {name} is not in its configuration"):
         config = GgufFile(path).config() if path else load_config(name, options)
         config = config.get_text_config(decoder=True)
-        heads = config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        return int(config.num_hidden_layers * 2 * kv_heads * head_dim * 2)
+        # Recurrent layers, and those that share another layer's KV, cache nothing for a token.
+        layers = enumerate(DynamicCache(config=config).layers)
+        with_kv = [number for number, layer in layers if isinstance(layer, DynamicLayer)]
+        return 2 * sum(_cached_values(layer_config(config, number)) for number in with_kv)
+
+
+def _cached_values(layer: Any) -> int:
+    """Return how many values an attention layer with this config caches for a token."""
+    if latent := getattr(layer, "kv_lora_rank", None):
+        return int(latent + layer.qk_rope_head_dim)
+    heads = layer.num_attention_heads
+    head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int(2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim)
 
 
 def _read_config(checkpoint: Checkpoint) -> Any:
