@@ -1,5 +1,6 @@
 """Recurrent state in the pool and in the tiers, and moved text for hybrids."""
 
+import itertools
 import random
 
 import numpy as np
@@ -7,10 +8,12 @@ import pytest
 import torch
 
 from kvboost import BudgetError, OptionError
+from kvboost.cache.store import fetch
 from kvboost.cache.store.record import read_header
 from kvboost.model import ModelRunner
 from scripts.small_models import small_model
 from tests.models import EOS, assert_as_stock, assert_no_leak, text
+from tests.servers import finish_fetching
 from tests.tools import needs_transformers
 
 
@@ -57,7 +60,8 @@ def test_snapshots_thin_out_and_leave_the_kv_alone(with_states, max_step_tokens)
     engine.warm(document := text(0, 320))
     replays = [n - engine.explain([*document[:n], 0]).cached_tokens for n in range(1, 321, 3)]
     assert engine.cache_stats()["cached_slots"] == 320
-    assert 8 < max(replays) < 3 * 320 / 16
+    # Gaps grow with age to twice the mean, and double when two join. LRU would leave 200 tokens.
+    assert 8 < max(replays) < 4 * 320 / 16
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -116,6 +120,49 @@ def test_a_pass_that_runs_out_of_memory_is_redone_from_a_snapshot(serve, model, 
         engine.generate(text(1, 30), 8)
 
 
+def test_sequences_that_run_out_of_memory_together_are_retried_alone(serve, model, monkeypatch):
+    engine, run = serve(speculation="off"), ModelRunner.run
+
+    def fail_with_several(self, batch, pool):
+        outputs = run(self, batch, pool)
+        if len(batch) > 1:
+            raise MemoryError
+        return outputs
+
+    monkeypatch.setattr(ModelRunner, "run", fail_with_several)
+    prompts = [text(number, 30) for number in range(3)]
+    for prompt, result in zip(prompts, engine.generate_batch(prompts, 5), strict=True):
+        assert_as_stock(model, prompt, result)
+
+
+def test_a_prefill_that_is_redone_gives_each_prompt_logprob_once(serve, monkeypatch):
+    engine, run, passes = serve(max_step_tokens=16), ModelRunner.run, itertools.count()
+    expected = engine.generate(text(0, 40), 1, prompt_logprobs=0).prompt_logprobs
+
+    def fail_the_second(self, batch, pool):
+        if next(passes) == 1:
+            raise MemoryError
+        return run(self, batch, pool)
+
+    monkeypatch.setattr(ModelRunner, "run", fail_the_second)
+    assert engine.generate(text(0, 40), 1, prompt_logprobs=0).prompt_logprobs == expected
+
+
+def test_a_pin_of_a_finished_reply_also_serves_a_repeat_of_it(with_states):
+    engine = with_states(4, speculation="off")
+    chat = text(0, 20) + engine.generate(text(0, 20), 10, ignore_eos=True).token_ids[:-1]
+    engine.warm(chat, pin=True)
+    for number in range(2, 8):
+        engine.generate(text(number, 30), 2)
+    assert engine.explain(chat).cached_tokens == len(chat) - 1
+
+
+def test_stored_snapshots_are_16_tokens_apart_with_large_chunks_too(serve, tmp_path):
+    with serve(disk_cache_dir=tmp_path, chunk_size=256) as engine:
+        engine.warm([*text(0, 30), EOS, *text(1, 4), EOS, *text(2, 30)])
+    assert set(snapshots_in(tmp_path)) == {31, 65}
+
+
 def test_after_a_restart_an_edit_anywhere_in_a_long_conversation_replays_at_most_256_tokens(
     serve, tmp_path
 ):
@@ -145,6 +192,16 @@ def test_snapshots_come_back_from_every_lasting_tier(serve, model, lasting):
     assert_as_stock(model, prompt, result := engine.generate(prompt, 3))
     (tier,) = engine.cache_stats()["tiers"].values()
     assert (result.cached_tokens, tier["loaded_snapshots"]) == (99, 1)
+
+
+def test_a_stalled_remote_does_not_cost_the_snapshot_on_disk(serve, valkey, tmp_path, monkeypatch):
+    with serve(disk_cache_dir=tmp_path) as engine:
+        engine.warm(text(0, 100))
+    engine = serve(disk_cache_dir=tmp_path, remote_cache=valkey.emptied().url)
+    finish_fetching()
+    monkeypatch.setattr(fetch, "STALL_TIMEOUT", 1)
+    with valkey.stalled():
+        assert engine.generate(text(0, 105), 1).cached_tokens == 99
 
 
 def test_an_evicted_snapshot_comes_back_from_the_host(with_states, model):

@@ -141,7 +141,7 @@ class RecurrentCache:
             manager.tiers.record_snapshot(header, int(snapshots[0].slots[0]))
 
     def store_loaded(self, lookup: "Lookup", records: Sequence[LoadedRecord]) -> None:
-        """Cache the last of some snapshots from the tiers whose text has its KV in the pool."""
+        """Cache the longest of the loaded snapshots that the KV in the pool reaches."""
         manager = self._manager
         slots = manager.exact_prefix(lookup).slots
 

@@ -22,7 +22,7 @@ NO_STATE = -1
 class Target(NamedTuple):
     """A state that the pass in progress writes."""
 
-    rows: int  # how many of the sequence's rows in that pass come before it
+    rows: int  # it is the state after this many of the sequence's rows in that pass
     slot: int
     is_snapshot: bool
 
@@ -66,7 +66,7 @@ class StateSlots:
         if (own := self.take()) is None:  # the available slot was that very snapshot's
             assert last_slot is not None
             self._on_evict(self._snapshots.pop(last_slot))
-            own = start
+            own = start  # with the reference that the snapshot held
         state.own = own
         return state
 

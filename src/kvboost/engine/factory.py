@@ -94,8 +94,8 @@ def _identity(
         return weights + f"{arithmetic} {runner.device.type} {options.dtype} {kv_dtype}".encode()
 
     # The KV of a model whose layout has changed gets a name that no release has used.
-    changed = runner.released_kv
-    suffix = " quantized" * is_quantized + " by layer" * bool(changed or spec.states)
+    old_kv = runner.released_kv
+    suffix = " quantized" * is_quantized + " by layer" * bool(old_kv or spec.states)
     own = name(weights, kernels.arithmetic + suffix, spec.dtype)
 
     def released(compute: bool) -> dict[bytes, torch.dtype] | None:
@@ -103,15 +103,15 @@ def _identity(
             return {}
         if (old := released_weights(compute)) is None:
             return None
-        old_kernels = ReferenceKernels() if changed and changed.was_fallback else kernels
-        dtypes = {old_dtype := changed.layout.spec.dtype if changed else spec.dtype}
+        old_kernels = ReferenceKernels() if old_kv and old_kv.was_fallback else kernels
+        dtypes = {old_dtype := old_kv.layout.spec.dtype if old_kv else spec.dtype}
         if old != weights and old_dtype.itemsize == 2 and not old_kernels.is_native:
             # On these kernels, weights that were expanded to float16 had KV in float16.
             dtypes |= {torch.float16, torch.bfloat16}
         names = {name(old, old_kernels.legacy_arithmetic, x): x for x in dtypes if old}
         return {key: dtype for key, dtype in names.items() if key != own}
 
-    return Identity(own, released, changed.layout if changed else None)
+    return Identity(own, released, old_kv.layout if old_kv else None)
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -246,6 +246,7 @@ class Scheduler:
     def _plan_forward_pass(self) -> StepPlan:
         """Divide the token budget among the running sequences, and fill the rest with drafts."""
         sequences, budget = list(self.running.values()), self.config.token_budget
+        sequences = [x for x in sequences if x.ran_out_of_memory][:1] or sequences
         if any(sequence.request.background for sequence in sequences):
             budget = min(budget, BACKGROUND_ROWS)
         shares = policy.share_rows([sequence.num_ready_rows for sequence in sequences], budget)
@@ -454,7 +455,8 @@ class Scheduler:
         return self.waiting[0].request.arrival_time + window - time.perf_counter()
 
     def _find_prefix(self, sequence: Sequence) -> Prefix:
-        return find_prefix(self.cache, sequence.lookup) if sequence.reads_cache else Prefix()
+        lookup = self._snapshots.prefix_lookup(sequence)
+        return find_prefix(self.cache, lookup) if sequence.reads_cache else Prefix()
 
     def _sharing_with(self, sequence: Sequence) -> Iterator[Sequence]:
         """Yield the running sequences whose KV `sequence` could reuse."""

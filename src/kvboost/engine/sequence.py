@@ -68,7 +68,7 @@ class Sequence:
         self.sampler: Sampler | None = None
         self.awaits_token = False  # from a caller that samples externally
         self.times_overtaken = 0  # by later requests, while the pool had no room for this one
-        self.ran_out_of_memory = False
+        self.ran_out_of_memory = False  # and runs alone until it is prefilled again
         self._prepare_prefill(allows_moved=request.mode is GenerationMode.CHUNK_KV_REUSE)
 
     @property
@@ -204,7 +204,7 @@ class Sequence:
 
     def start_decoding(self) -> None:
         """Record that the prefill is complete."""
-        self.status, run_state = Status.DECODING, self.run_state
+        self.status, run_state, self.ran_out_of_memory = Status.DECODING, self.run_state, False
         if not run_state.lineage and (kv := self.computed_kv()).num_exact < len(kv.tokens):
             run_state.lineage = Lineage.of(kv.namespace, self.tokens, kv.num_exact)
 
@@ -223,6 +223,8 @@ class Sequence:
     def preempt(self) -> None:
         """Go back to waiting. An exact sequence will resume from exact KV only, and stay exact."""
         self.status, self.run_state, self.num_computed = Status.PREEMPTED, RunningState(), 0
+        if self.needs_prompt_logprobs:
+            self.output.prompt_logprobs.clear()
         self._prepare_prefill(self.lookup.allows_moved and not self.output.is_exact)
 
     def finish(self, error: BaseException | None) -> None:

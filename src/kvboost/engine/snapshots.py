@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
-from kvboost.cache.manager import KVCacheManager
+from kvboost.cache.manager import KVCacheManager, Lookup
 from kvboost.cache.snapshots import SnapshotPlace
 from kvboost.cache.states import Target
 from kvboost.engine.policy import SnapshotPlan, fork_places
@@ -12,8 +13,8 @@ from kvboost.engine.sequence import Sequence
 from kvboost.step import StateRows
 
 MAX_STATE_DRAFTS = 8  # for one sequence in a step, since each needs a state slot
-# In the tiers, a text's snapshots are at least this many tokens apart, and at most this many unless
-# `chunk_size` is larger.
+# In the tiers, a text's snapshots are at least this many tokens apart, and at most this many if
+# `chunk_size` is within the difference.
 MIN_STORED_GAP, MAX_STORED_GAP = 16, 256
 
 
@@ -29,13 +30,20 @@ class SnapshotScheduler:
         return bool(self._cache.recurrent and self._cache.recurrent.is_in_pool)
 
     def num_available(self, wanted: int) -> int:
-        """Return how many of `wanted` more sequences or draft tokens could get a state."""
+        """Return how many of `wanted` states could be had, up to `MAX_STATE_DRAFTS`."""
         if not (recurrent := self._cache.recurrent) or not recurrent.is_in_pool:
             return wanted
         wanted = min(wanted, MAX_STATE_DRAFTS)
         if wanted <= recurrent.states.num_free:
             return wanted
         return min(wanted, recurrent.states.num_available)
+
+    def prefix_lookup(self, sequence: Sequence) -> Lookup:
+        """Return a sequence's lookup. A pinned text needs a snapshot before its last token too."""
+        lookup, retention = sequence.lookup, sequence.request.retention
+        if self._cache.recurrent and retention and retention.pin:
+            return replace(lookup, max_prefix=len(lookup.tokens) - 1)
+        return lookup
 
     def start(self, sequence: Sequence) -> None:
         """Give an admitted sequence the state after its prefix, and plan its snapshots."""
@@ -97,8 +105,8 @@ class SnapshotScheduler:
         if state := run_state.table.state:
             recurrent.save(sequence.slots[:length], state.current, place)
             gap = length - plan.stored_length
-            is_interval = place is SnapshotPlace.INTERVAL
-            if gap + self._interval > MAX_STORED_GAP or (gap >= MIN_STORED_GAP and not is_interval):
+            is_wanted = place is not SnapshotPlace.INTERVAL or gap + self._interval > MAX_STORED_GAP
+            if is_wanted and gap >= MIN_STORED_GAP:
                 plan.stored_length = length
                 self._send_to_tiers(sequence, length)
         elif (held := run_state.runner_state) and held.length == length:  # -1 after a failed pass

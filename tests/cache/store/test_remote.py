@@ -35,6 +35,20 @@ def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
     assert serve(remote_cache=remote.url).generate(text(7, 150), 1).cached_tokens == 149
 
 
+def test_a_prompt_that_is_all_on_disk_does_not_wait_for_the_remote(
+    serve, valkey, tmp_path, monkeypatch
+):
+    with serve(disk_cache_dir=tmp_path) as first:
+        first.warm(text(0, 100))
+    engine, reads = serve(disk_cache_dir=tmp_path, remote_cache=valkey.emptied().url), []
+    finish_fetching()
+    remote = engine._client.core.cache.tiers._persistent[-1]
+    monkeypatch.setattr(remote, "run_exclusive", reads.append)
+    assert (engine.generate(text(0, 100), 1).cached_tokens, reads) == (99, [])
+    engine.generate(text(1, 100), 1)
+    assert len(reads) == 1
+
+
 def test_an_open_breaker_spares_the_store_and_backs_off_longer_each_time(monkeypatch, caplog):
     now, circuit = [0], breaker.CircuitBreaker("the work", ["hunter2"])
     monkeypatch.setattr(time, "monotonic", lambda: now[0])

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,8 +64,9 @@ class Fetch:
         host.run_exclusive(partial(self._load_exact, host))
         host.run_exclusive(partial(self._load_moved, host))
         # The other tiers may yet bring the KV up to a later snapshot of the host's.
-        for limit in self._prefix_length, len(self._request.tokens):
-            host.run_exclusive(partial(self._load_snapshot, host, limit))
+        if self._request.snapshot_lengths:
+            for limit in self._prefix_length, len(self._request.tokens):
+                host.run_exclusive(partial(self._load_snapshot, host, limit))
 
     def load_from_persistent(
         self, clients: Sequence[TierClient], promote: Callable[[TierClient, LoadedRecord], None]
@@ -75,12 +75,23 @@ class Fetch:
 
         `promote` is called with each loaded record and the tier that it came from.
         """
+
+        def read(client: TierClient, load: Callable[[TierClient], None]) -> None:
+            num_loaded = len(self._loaded)
+            client.run_exclusive(partial(load, client))
+            for loaded in list(self._loaded.values())[num_loaded:]:
+                promote(client, loaded)
+
         try:
-            for search, client in product((self._search, self._load_snapshot), clients):
-                num_loaded = len(self._loaded)
-                client.run_exclusive(partial(search, client))
-                for loaded in list(self._loaded.values())[num_loaded:]:
-                    promote(client, loaded)
+            length_after: dict[TierClient, int] = {}
+            for client in clients:
+                if self._num_missing():
+                    read(client, self._search)
+                length_after[client] = self._prefix_length
+            # A farther tier may have brought the KV up to a later snapshot of a nearer one.
+            for client, length in length_after.items():
+                if self._request.snapshot_lengths and length < self._prefix_length:
+                    read(client, self._load_snapshot)
         finally:
             self._done.set()
         for client, entry in self._last_loaded.items():
@@ -95,17 +106,19 @@ class Fetch:
         lengths = (x.header.position + 1 - self._request.offset for x in self.snapshots)
         return max([self._request.snapshot_lengths.start - 1, *(n for n in lengths if n <= limit)])
 
-    def _search(self, client: TierClient) -> None:
+    def _num_missing(self) -> int:
         found = self._prefix_length
         found = self._resumable_length(found) if self._request.snapshot_lengths else found
-        if not (missing := len(self._request.tokens) - found):
-            return
-        prefill_seconds = self._prefill_cost.estimate(missing)
+        return len(self._request.tokens) - found
+
+    def _search(self, client: TierClient) -> None:
+        prefill_seconds = self._prefill_cost.estimate(self._num_missing())
         if loading_is_faster(
             client.feed_cost.estimate(1), prefill_seconds and MAX_FEED_SHARE * prefill_seconds
         ):
             client.sync_catalog()
         self._load_exact(client)
+        self._load_snapshot(client)
         self._load_moved(client)
 
     def _load_exact(self, client: TierClient) -> None:
