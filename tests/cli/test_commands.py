@@ -40,7 +40,7 @@ def test_generate_takes_an_argument_a_file_or_standard_input(kvboost, folder, tm
         (["generate", "--file", "/dev/zero"], "larger than the limit"),
         (["generate", "a", "--mode", "fast"], "mode must be one of"),
         (["generate", "a", "--recompute-ratio", "2"], "recompute_ratio must be"),
-        (["generate", "a", "--model", "gpt2"], "not rotary"),
+        (["generate", "a", "--model", "gpt2", "--strict"], "not rotary"),
         (["generate", "a", "--model", "/no/\x1b[2J"], r"/no/\x1b[2J is neither"),
         (["generate", "a" * 5000], "5,001 tokens"),
         (["generate", "a", "--top-q", "1"], "--top-q"),

@@ -78,13 +78,18 @@ def test_a_restart_resumes_from_disk(serve, family, bits, tmp_path):
     with serve(model, **options) as engine:
         engine.generate(CHAT, 1)
     prompt = CHAT[:300] + text(3, 9)
-    result = serve(model, **options).generate(prompt, 3, **EXACTLY)
+    result = (engine := serve(model, **options)).generate(prompt, 3, **EXACTLY)
     assert (result.cached_tokens, result.exact) == (292 if family in HYBRIDS else 300, bits == 16)
     if bits == 16:
         assert_as_stock(model, prompt, result)
     else:
-        expected = serve(model).generate(prompt, 1).first_token_logits
-        assert (result.first_token_logits - expected).abs().mean() < 0.05 * expected.std()
+        # Rounding can make a router choose another expert, so the median prompt is judged.
+        prompts = [CHAT[:300] + text(number, 9) for number in range(3, 10)]
+        found, expected = (
+            torch.stack([x.first_token_logits for x in each.generate_batch(prompts, 1)])
+            for each in (engine, serve(model))
+        )
+        assert (found - expected).abs().mean(1).median() < 0.05 * expected.std()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "gemma4", "deepseek_v3"])

@@ -56,7 +56,8 @@ def _flag(option: Any) -> inspect.Parameter:
     if option.default not in (None, ()) and kind is not bool:
         text += f"  [default: {option.default}]"
     name = option.name.replace("_", "-")
-    names = f"--{name}/--no-{name}" if option.default is True else f"--{name}"
+    can_be_turned_off = kind is bool and option.default is not False
+    names = f"--{name}/--no-{name}" if can_be_turned_off else f"--{name}"
     flag = typer.Option(names, help=text, show_default=False)
     return inspect.Parameter(
         option.name,

@@ -129,7 +129,8 @@ def _check_supported(config: Any) -> None:
     unsupported = [
         k
         for k, v in config.to_dict().items()
-        if v != defaults.get(k) and not SUPPORTED_SETTINGS.fullmatch(k)
+        # For a model with experts, PEFT saves an empty `target_parameters` in place of null.
+        if v not in (defaults.get(k), []) and not SUPPORTED_SETTINGS.fullmatch(k)
     ]
     if unsupported := unsupported + ["init_lora_weights"] * (
         config.init_lora_weights not in SUPPORTED_INITS
