@@ -8,6 +8,8 @@ import copy
 
 import torch
 
+from kvboost.kernels.reference import round_to_int8
+
 # Our kernels round at fewer points than stock bfloat16, so their error is smaller on average. But
 # the two errors are separate draws of rounding noise, and on one input ours can be the larger:
 # over random prompts `avx512_bf16`, which rounds the most, reaches 1.3 times stock's error on the
@@ -48,11 +50,18 @@ def assert_within_rounding(actual, float32, bfloat16):
     assert_error_within_bound(*(float((x - float32).abs().max()) for x in (actual, bfloat16)))
 
 
-def assert_logits_within_rounding(logits, model, ids):
-    """Check the logits of the token after `ids` against the float32 stock `model`."""
+def assert_logits_within_rounding(logits, model, ids, int8=False):
+    """Check the logits of the token after `ids` against the float32 stock `model`.
+
+    With `int8`, the bfloat16 model also rounds activations, as kernels do for quantized weights.
+    """
+    rounded = in_bfloat16(model)
+    for module in rounded.base_model.modules() if int8 else ():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, x: round_to_int8(x[0].float()).bfloat16())
     with torch.inference_mode():
         float32, bfloat16 = (
             stock(torch.tensor([ids]), logits_to_keep=1).logits[0, -1].float()
-            for stock in (model, in_bfloat16(model))
+            for stock in (model, rounded)
         )
     assert_within_rounding(logits, float32, bfloat16)

@@ -55,7 +55,7 @@ def test_smollm2_in_four_bits(tmp_path):
     oracle = write_awq(real_model(), real_tokenizer(), tmp_path)
     ids = real_tokenizer().encode("The capital of France is")
     result = KVBoost.from_pretrained(tmp_path).generate(ids, 8)
-    assert_logits_within_rounding(result.first_token_logits, oracle, ids)
+    assert_logits_within_rounding(result.first_token_logits, oracle, ids, int8=True)
     assert "Paris" in result.output_text
     expected, original = stock(oracle, ids)[-1], stock(real_model(), ids)[-1]
     # Rounding activations to int8 must add little to what rounding the weights has cost.

@@ -79,6 +79,8 @@ def model_of(name, **changes):
             x.mul_(0.2)  # its attention does not scale queries
         elif "gemma4" in name and ".post_" in key:
             x.mul_(0.1)  # these norms set the size of each update
+        elif key.endswith("linear_attn.norm.weight"):
+            x.mul_(0.4)  # as does this one
         elif "qwen" in name and "norm" in key and "linear_attn" not in key:
             x.sub_(1)
         elif x.ndim > 1 and not any(

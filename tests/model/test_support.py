@@ -12,7 +12,7 @@ from tests.models import tiny_model
 
 def test_gpt2_is_refused_with_the_reason():
     with pytest.raises(ValueError, match=r"gpt2.*not rotary"):
-        KVBoost.from_pretrained("gpt2")
+        KVBoost.from_pretrained("gpt2", strict=True)
 
 
 def peeks(module, given, out):
