@@ -16,7 +16,15 @@ from kvboost.kernels import (
     Segment,
     place_contiguously,
 )
-from kvboost.kernels.layer import MLP, AttentionMixer, DeltaMixer, FusedLayer, Norm, run_layers
+from kvboost.kernels.layer import (
+    MLP,
+    AttentionMixer,
+    DeltaMixer,
+    FusedLayer,
+    LayerCall,
+    Norm,
+    run_layers,
+)
 from kvboost.step import StateRows
 from tests.bounds import assert_within_rounding, bfloat16_products
 
@@ -80,7 +88,9 @@ def test_a_llama_layer(native, hidden, inner, head_dim):
     fused = FusedLayer(mixer, first, mlp=MLP(*packed[4:], Activation.SILU, second))
 
     def run(x, layers, **options):
-        return run_layers(native, [(fused, [kv]) for kv in layers], x, *angles, layout, **options)
+        return run_layers(
+            native, [LayerCall(fused, [kv], layout) for kv in layers], x, *angles, **options
+        )
 
     def rest_of_layer(attended):
         y = x + attended.flatten(2) @ o
@@ -118,7 +128,7 @@ def test_a_layer_with_a_gate_norms_on_every_side_and_an_input_of_its_own(native)
 
     def run(mixer, own=own):
         layer = FusedLayer(mixer, before, after, *mlps, scale=0.5)
-        return run_layers(native, [(layer, [kv[1]])], x, *angles, layout, own)
+        return run_layers(native, [LayerCall(layer, [kv[1]], layout)], x, *angles, own)
 
     queries, gates = (normed(x, before) @ q).unflatten(-1, (4, 2, 20)).unbind(3)
 
@@ -150,7 +160,7 @@ def test_a_gated_deltanet_layer(native, is_tiled):
     states = [torch.randn(2, 3, 82), torch.randn(2, 6, 10, 7)]
     expected_states = [each.clone() for each in states]
     layer = FusedLayer(DeltaMixer(*packed, taps, rate, bias, norm, 2, 10, is_tiled), before)
-    actual = run_layers(native, [(layer, states)], x, *rotation(4), layout)
+    actual = run_layers(native, [LayerCall(layer, states, layout)], x, *rotation(4))
 
     inputs = normed(x[0], before)
     convolved = reference.convolve(inputs @ qkv, taps, None, True, expected_states[0], layout)

@@ -8,6 +8,7 @@ from kvboost.cache.index import Chunker
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.storage import NullStorage
+from kvboost.cache.windows import WindowedSlots
 from kvboost.engine.outputs import OutputState
 from kvboost.engine.request import Request, Task
 from kvboost.engine.scheduler import Scheduler, SchedulerConfig
@@ -17,6 +18,7 @@ from kvboost.options import Generation, GenerationMode, Options
 from kvboost.rope import RopeScaling
 from kvboost.step import MoveKV, RowsOutput, SampledToken, SamplerOutput, StepOutput
 
+ONE_LAYER = KVCacheSpec.uniform(1, 1, 1, np.dtype("f2"))
 TOKENIZER = SimpleNamespace(decode=lambda tokens, **_: "." * len(tokens))
 
 
@@ -39,15 +41,18 @@ def expected_output(prompt, count):
 class Harness:
     """Each slot's "KV" is the token written there, so a wrong or reused slot shows."""
 
-    def __init__(self, slots=1000, drafts=False, **options):
+    def __init__(self, slots=1000, drafts=False, spec=ONE_LAYER, **options):
         options = Options(**{"chunk_size": 16} | options)
-        storage = NullStorage(KVCacheSpec.uniform(1, 1, 1, np.dtype("f2")), slots)
+        windows = WindowedSlots(spec, slots, self._relocate) if spec is not ONE_LAYER else None
+        storage = NullStorage(spec, slots, windows=windows)
         self.cache = KVCacheManager(storage, Chunker(options.chunk_size), options)
         speculator = Speculator(self.cache, uses_ngrams=drafts)
         speculator.step_cost = SimpleNamespace(line=lambda: (100, 1), add=lambda *_: None)
         config = SchedulerConfig(options, options.max_step_tokens)
         self.scheduler = Scheduler(config, self.cache, speculator)
-        self.memory, self.plans = np.full(slots, -1), []
+        self.windows, self.plans = windows, []
+        maps = (windows.full, windows.windowed) if windows else ()
+        self.memories = {x: np.full(x.capacity, -1) for x in maps} or {None: np.full(slots, -1)}
 
     def add(self, prompt, max_tokens=1, task=Task.GENERATE, mode="chunk_kv_reuse", **fields):
         prompt, mode = np.array(prompt, np.int32), GenerationMode(mode)
@@ -68,7 +73,9 @@ class Harness:
 
     def execute(self, plan):
         if plan.kv_edit and isinstance(move := plan.kv_edit.operation, MoveKV):
-            self.memory[move.targets] = self.memory[move.sources]
+            for slot_map, memory in self.memories.items():
+                physical = slot_map.of if slot_map else np.asarray
+                memory[physical(move.targets)] = memory[physical(move.sources)]
         outputs = tuple(self._compute(scheduled) for scheduled in plan.batch)
         sampled = [self._sample(scheduled.sampling) for scheduled in plan.batch]
         self.scheduler.update(plan, StepOutput(outputs), sampled)
@@ -88,15 +95,25 @@ class Harness:
         return [[each.num_rows for each in plan.batch] for plan in self.plans if plan.batch]
 
     def _compute(self, scheduled):
-        for rows in scheduled.row_groups:
-            self.memory[rows.segment.table[rows.segment.index]] = rows.tokens
-        segment = rows.segment
-        if task := scheduled.sampling:
-            assert self.memory[segment.visible].tolist() == [*task.history, *task.draft_tokens]
+        for slot_map, memory in self.memories.items():
+            for rows in scheduled.row_groups:
+                segment = rows.segment
+                table = slot_map.table_of(segment) if slot_map else segment.table
+                memory[table[segment.index]] = rows.tokens
+            if task := scheduled.sampling:
+                window = slot_map and slot_map.window
+                first = max(0, segment.index[0] - window + 1) if window else 0
+                seen = memory[table[first : len(segment.visible)]]
+                assert seen.tolist() == [*task.history, *task.draft_tokens][first:]
         if rows.early_exit:
             return RowsOutput(None, np.ones(len(rows.tokens)))
         shape = segment.scored_queries, 1, len(segment.table)
         return RowsOutput(None, np.ones(shape) if segment.scored_queries else None)
+
+    def _relocate(self, slot_map, old, new):
+        memory = self.memories[slot_map]
+        memory[new] = memory[old]
+        memory[slot_map.touched :] = -1
 
     def _sample(self, task):
         if not task or not task.samples:

@@ -4,7 +4,7 @@ Four things hold references: the slot table of a running sequence, a chunk in th
 of the Hugging Face fallback, and a quantized record that the host tier keeps in the pool. A slot is
 freed in `KVCacheManager._release`, when its last holder lets go. So a finished sequence's KV stays
 in the pool for as long as a chunk holds it, and evicting that chunk is what frees it. State slots
-are counted in `states.py`.
+are counted in `states.py`, and the physical slots of a model with sliding windows in `windows.py`.
 """
 
 import math
@@ -51,6 +51,7 @@ class Lookup:
     max_prefix: int  # how many leading tokens may come from the cache
     allows_moved: bool
     offset: int = 0  # the position of the first token
+    allows_trimmed: bool = True  # in a prefix, before its last window
 
 
 @dataclass(eq=False)
@@ -80,14 +81,18 @@ class KVCacheManager:
     ) -> None:
         self.storage, self._needs_snapshots = storage, needs_snapshots
         self.num_slots, self._max_chunks = storage.num_slots, options.max_chunks
-        self.quant_state = np.zeros(self.num_slots, np.uint8)  # each slot's `QuantState`
+        self.windows = storage.windows
+        self._num_logical = self.windows.num_logical if self.windows else self.num_slots
+        self.quant_state = np.zeros(self._num_logical, np.uint8)  # each slot's `QuantState`
         self._evictions = 0
         self._start_empty(Index(chunker, options.eviction))
         self.tiers = open_tiers(self) if open_tiers else TieredStore.empty(storage)
 
     def _start_empty(self, index: Index) -> None:
         self.index, self._retention = index, RetentionTracker(index)
-        self._allocator = SlotAllocator(self.num_slots)
+        self._allocator = SlotAllocator(self._num_logical)
+        if self.windows:
+            self.windows.clear()
         self.recurrent = RecurrentCache(self) if self._needs_snapshots else None
         self._tables: set[SlotTable] = set()
         self._num_lent = 0
@@ -96,6 +101,9 @@ class KVCacheManager:
 
     @property
     def num_free(self) -> int:
+        """How many whole slots are free."""
+        if self.windows:
+            return self.windows.free_bytes // self.storage.spec.bytes_per_token
         return self._allocator.num_free
 
     @property
@@ -108,15 +116,21 @@ class KVCacheManager:
         return self.index.exact_prefix(lookup.namespace, lookup.tokens, lookup.offset)
 
     def usable_part(self, prefix: Prefix, lookup: Lookup) -> Prefix:
-        """Cut a prefix to `max_prefix`, and for a recurrent model back to its last snapshot."""
-        prefix = prefix.cut(lookup.max_prefix)
+        """Cut a prefix to `max_prefix`, and back to its last snapshot or untrimmed window."""
+        prefix = self.up_to_last_window(prefix.cut(lookup.max_prefix), lookup)
         return prefix.cut(self.recurrent.resumable_length(prefix)) if self.recurrent else prefix
+
+    def up_to_last_window(self, prefix: Prefix, lookup: Lookup) -> Prefix:
+        if not self.windows:
+            return prefix
+        return prefix.cut(self.windows.resumable_length(prefix.slots, lookup.allows_trimmed))
 
     def moved_matches(self, lookup: Lookup, start: int) -> list[Match]:
         """Find cached text at any offset of the tokens from `start` on."""
         if not lookup.allows_moved:
             return []
-        return self.index.moved_matches(lookup.namespace, lookup.tokens, start)
+        matches = self.index.moved_matches(lookup.namespace, lookup.tokens, start)
+        return self.windows.whole_parts(matches) if self.windows else matches
 
     # The slots of running sequences.
 
@@ -132,10 +146,24 @@ class KVCacheManager:
         self._tables.add(table)
         return table
 
-    def extend(self, table: SlotTable, count: int) -> None:
+    def extend(self, table: SlotTable, count: int, trimmed: bool = False) -> None:
         """Append `count` fresh slots, evicting if need be. The caller has checked that they fit."""
-        self.make_room(count)
-        table.slots = np.concatenate([table.slots, self._take(count, table.quant_state)])
+        self.make_room(
+            self.windows.costs.slots_for(count, 0) if self.windows and trimmed else count
+        )
+        table.slots = np.concatenate([table.slots, self._take(count, table.quant_state, trimmed)])
+
+    def add_windows(self, slots: Ints) -> int:
+        """Make trimmed slots whole, from the first on while there is room, and return how many."""
+        assert self.windows
+        self.windows.unmap_released(self._before_overwrite)
+        return self.windows.make_whole(slots)
+
+    def trim(self, slots: Ints) -> None:
+        """Free the windowed KV of slots, for all their holders. No sequence may need it."""
+        assert self.windows
+        self._before_overwrite(slots)
+        self.windows.trim(slots)
 
     def truncate(self, table: SlotTable, length: int) -> None:
         if length < len(table.slots):
@@ -165,12 +193,14 @@ class KVCacheManager:
         `max_chunks` or take the last state slot, the text is cached unpinned and `BudgetError` is
         raised.
         """
+        self._restore_windows(kv)  # in the chunk that the text diverges from, too
         if self.recurrent:
             change = self.index.insert(replace(kv, slots=self.recurrent.cached_slots(kv)))
             self.recurrent.move_to_cached(kv)
         else:
             change = self.index.insert(kv)
         self._apply_index_change(change)
+        self._restore_windows(kv)
         if keep:
             for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
@@ -200,15 +230,15 @@ class KVCacheManager:
         with self._holding_loaded(parts) as fresh:
             slots = np.concatenate([prefix, fresh])
             tokens, copied = lookup.tokens[: len(slots)], np.zeros(len(slots), np.bool_)
-            change = self.index.insert(
-                ComputedKV(
-                    lookup.namespace, tokens, slots, len(slots), copied, offset=lookup.offset
-                )
+            kv = ComputedKV(
+                lookup.namespace, tokens, slots, len(slots), copied, None, lookup.offset
             )
+            change = self.index.insert(kv)
             for chunk in change.added:
                 if chunk.slots[-1] in fresh:
                     self._mark_loaded(chunk, expires)
             self._apply_index_change(change)
+            self._restore_windows(kv)
         return self.index.exact_prefix(lookup.namespace, tokens, lookup.offset).slots
 
     def store_loaded_chunk(self, namespace: Namespace, loaded: LoadedRecord) -> None:
@@ -239,7 +269,8 @@ class KVCacheManager:
         codec = self.tiers.codec
         for chunk in self.index if codec.lossy else ():
             intact = self.quant_state[chunk.slots] != QuantState.QUANTIZED
-            if chunk.namespace == namespace and intact.any():
+            is_whole = not (self.windows and self.windows.is_trimmed(chunk.slots).any())
+            if chunk.namespace == namespace and is_whole and intact.any():
                 self._before_overwrite(chunk.slots)
                 data = memoryview(codec.encode(self.storage.read(chunk.slots), chunk.position))
                 kv = codec.decode(data, len(chunk.slots), chunk.position)
@@ -291,6 +322,8 @@ class KVCacheManager:
         free = self._allocator.recycled_slots()
         if self.storage.free_host_memory() is not None:  # only host memory loses its contents
             self._before_overwrite(free)
+        if self.windows:
+            self.windows.unmap_released(self._before_overwrite)
         states = self.recurrent.states.recycled_slots() if self.recurrent else free[:0]
         self.storage.release_memory(free, states)
 
@@ -330,7 +363,8 @@ class KVCacheManager:
         in_chunks = np.zeros(self._allocator.touched, np.bool_)
         for chunk in self.index:
             in_chunks[chunk.slots] = True
-        cached = int(np.count_nonzero(in_chunks)) + self._num_lent
+        held = np.flatnonzero(in_chunks)
+        cached = self._num_lent + (self.windows.whole_slots_in(held) if self.windows else len(held))
         states = self.recurrent.stats() if self.recurrent else {"snapshots": 0}
         spec = self.storage.spec
         slot_bytes, state_bytes = spec.bytes_per_token, spec.bytes_per_state
@@ -357,6 +391,13 @@ class KVCacheManager:
                 self.index.refresh_priority([chunk])
         for slots in change.released:
             self._release(slots)
+
+    def _restore_windows(self, kv: ComputedKV) -> None:
+        """Let cached tokens that were trimmed share the windowed KV that `kv` has for them."""
+        if self.windows:
+            cached = self.index.exact_prefix(kv.namespace, kv.tokens[: kv.num_exact], kv.offset)
+            old, new = self.windows.restore(cached.slots, kv.slots[: len(cached)])
+            self.quant_state[old] = np.maximum(self.quant_state[old], self.quant_state[new])
 
     @contextmanager
     def _holding_loaded(self, parts: Sequence[HostKV]) -> Iterator[Ints]:
@@ -401,15 +442,22 @@ class KVCacheManager:
 
     # Every slot is handed out and freed here.
 
-    def _take(self, count: int, quant_state: QuantState = QuantState.NONE) -> Ints:
+    def _take(
+        self, count: int, quant_state: QuantState = QuantState.NONE, trimmed: bool = False
+    ) -> Ints:
         slots = self._allocator.take(count)
         self._before_overwrite(slots)
+        if self.windows:
+            self.windows.unmap_released(self._before_overwrite)
+            self.windows.take(slots, trimmed)
         self.quant_state[slots] = quant_state
         return slots
 
     def _release(self, slots: Ints) -> None:
         """Drop one reference to each slot. A snapshot goes when its last slot is freed."""
         freed = self._allocator.release(slots)
+        if self.windows:
+            self.windows.release(freed)
         if self.recurrent:
             self.recurrent.drop_ending_in(freed)
 

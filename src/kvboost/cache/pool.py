@@ -1,6 +1,7 @@
 """The tensors that hold all KV and recurrent state, running and cached."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -12,10 +13,24 @@ from kvboost.arrays import Ints, runs
 from kvboost.cache.memory import free_host_memory
 from kvboost.cache.paging import Pager
 from kvboost.cache.spec import HostKV, KVCacheSpec
+from kvboost.cache.windows import SlotMap, WindowedSlots
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
 from kvboost.kernels.devices import indices, transfer_stream
 from kvboost.kernels.spill import SpillFile
+
+
+@dataclass(frozen=True)
+class PoolPart:
+    """One tensor of a pool, with all or some of the layers of a layer group."""
+
+    kv: Tensor  # [layers, planes, kv heads, physical slots, head_dim]
+    group: int
+    layers: list[int]  # as indices into the group's
+    slot_map: SlotMap | None = None  # None if slots index the tensor directly
+
+    def physical(self, slots: Ints) -> Ints:
+        return self.slot_map.of(slots) if self.slot_map else slots
 
 
 class KVPool:
@@ -25,6 +40,8 @@ class KVPool:
     memory only once it is written. With `device_bytes`, only that many bytes are on the device, and
     the pool itself is in host memory, or in a file in `spill_dir` if the device is a CPU.
     """
+
+    windows: WindowedSlots | None = None
 
     def __init__(
         self,
@@ -45,15 +62,12 @@ class KVPool:
                 f"max_cache_bytes is {total_bytes}, but one token takes "
                 f"{spec.bytes_per_token:,}{state}"
             )
-        shapes = [group.shape(self.num_slots) for group in spec.groups]
         try:
-            if device_bytes and device.type == "cpu":
-                self.spill = SpillFile(spill_dir)
-                memory = self.spill.reserve(self.num_slots * spec.bytes_per_token)
-                self.groups = [memory.view(spec.dtype).view(*shapes)]
-            else:
-                home = "cpu" if device_bytes else device
-                self.groups = [torch.empty(x, dtype=spec.dtype, device=home) for x in shapes]
+            home = torch.device("cpu") if device_bytes else device
+            self.parts = self._allocate(
+                home, spill_dir, bool(device_bytes) and device.type == "cpu"
+            )
+            self.groups = [part.kv for part in self.parts]
             self.pager = Pager(self.kv, device_bytes, device) if device_bytes else None
             floats = spec.bytes_per_state // 4
             self._states = torch.empty(self.num_states, floats, dtype=torch.float32, device=device)
@@ -63,15 +77,29 @@ class KVPool:
             ) from error
         self.device = self.groups[0].device
         by_number = {
-            number: layer
-            for group, kv in zip(spec.groups, self.groups, strict=True)
-            for number, layer in zip(group.layers, kv, strict=True)
+            spec.groups[part.group].layers[index]: (layer, part.slot_map)
+            for part in self.parts
+            for index, layer in zip(part.layers, part.kv, strict=True)
         }
         # Each attention layer's [planes, kv heads, slots, head_dim], and each recurrent one's
         # [state slots, ...].
-        self.layers = [by_number[number] for number in range(spec.num_layers)]
+        self.layers = [by_number[number][0] for number in range(spec.num_layers)]
+        self.slot_maps = [by_number[number][1] for number in range(spec.num_layers)]
         parts = self._states.split([*map(prod, spec.states)], 1) if spec.states else ()
         self.states = [torch.unflatten(x, 1, s) for x, s in zip(parts, spec.states, strict=True)]
+
+    def _allocate(
+        self, device: torch.device, spill_dir: str | None, spills: bool
+    ) -> list[PoolPart]:
+        spec = self.spec
+        shapes = [group.shape(self.num_slots) for group in spec.groups]
+        if spills:
+            self.spill = SpillFile(spill_dir)
+            memory = self.spill.reserve(self.num_slots * spec.bytes_per_token)
+            tensors = [memory.view(spec.dtype).view(*shapes)]
+        else:
+            tensors = [torch.empty(x, dtype=spec.dtype, device=device) for x in shapes]
+        return [PoolPart(kv, number, [*range(len(kv))]) for number, kv in enumerate(tensors)]
 
     @property
     def kv(self) -> Tensor:  # [layers, planes, kv heads, slots, head_dim]

@@ -1,9 +1,11 @@
 """Puts KV that was fetched from the tiers into the pool, where it is matched like any other."""
 
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
+from kvboost.cache.index import Prefix
 from kvboost.cache.manager import KVCacheManager, Lookup
 from kvboost.cache.spec import HostKV
 from kvboost.cache.store.fetch import Fetch, FetchRequest
@@ -12,7 +14,10 @@ from kvboost.cache.store.tier_client import LoadedRecord
 
 def start_fetch(cache: KVCacheManager, lookup: Lookup) -> Fetch:
     """Ask the tiers for the part of `lookup` that the pool does not have."""
-    prefix, in_pool = cache.exact_prefix(lookup), np.zeros(len(lookup.tokens), np.bool_)
+    prefix = _held_prefix(cache, lookup)
+    # Loaded tokens are whole, and wait outside the pool, so no more are asked for than fit in it.
+    lookup = replace(lookup, tokens=lookup.tokens[: len(prefix) + cache.num_slots])
+    in_pool = np.zeros(len(lookup.tokens), np.bool_)
     for match in cache.moved_matches(lookup, len(prefix)):
         in_pool[match.start : match.end] = True
     matched = in_pool if lookup.allows_moved else None
@@ -27,14 +32,14 @@ def promote(cache: KVCacheManager, lookup: Lookup, fetch: Fetch) -> None:
     exact, moved = list(fetch.prefix_records), list(fetch.moved_records)
     if not exact and not moved and not fetch.snapshots:
         return
-    prefix = cache.exact_prefix(lookup)
+    prefix = _held_prefix(cache, lookup)
     matched = [match.slots for match in cache.moved_matches(lookup, len(prefix))]
     parts = _continuation(exact, len(prefix), len(lookup.tokens))
     count = sum(kv.shape[3] for kv, _ in parts) + sum(loaded.kv.shape[3] for loaded in moved)
     cache.relieve_memory_pressure(count, [prefix.slots])
     cache.make_room(count, [prefix.slots, *matched])
 
-    slots = cache.exact_prefix(lookup).slots  # making room may have shortened it
+    slots = _held_prefix(cache, lookup).slots  # making room may have shortened it
     parts = _continuation(exact, len(slots), len(slots) + cache.num_free)
     for expires, run in groupby(parts, lambda part: part[1]):
         slots = cache.store_loaded_prefix(lookup, slots, [kv for kv, _ in run], expires)
@@ -44,6 +49,10 @@ def promote(cache: KVCacheManager, lookup: Lookup, fetch: Fetch) -> None:
     cache.enforce_max_chunks()
     if cache.recurrent:
         cache.recurrent.store_loaded(lookup, list(fetch.snapshots))
+
+
+def _held_prefix(cache: KVCacheManager, lookup: Lookup) -> Prefix:
+    return cache.up_to_last_window(cache.exact_prefix(lookup), lookup)
 
 
 def _continuation(

@@ -30,7 +30,7 @@ class AttentionSpec:
     kv_heads: int
     head_dim: int
     dtype: "torch.dtype"
-    sliding_window: int | None = None  # limits attention only: the cache keeps every token
+    sliding_window: int | None = None
     is_latent: bool = False
 
     @property
@@ -44,7 +44,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """The layers whose KV has one shape. They share a tensor of the pool."""
+    """The layers whose KV has one shape."""
 
     spec: AttentionSpec
     layers: tuple[int, ...]
@@ -105,6 +105,11 @@ class KVCacheSpec:
     def bytes_per_token(self) -> int:
         """The size of one slot, which holds one token's KV for every layer."""
         return sum(layer.bytes_per_token for layer in self.layers)
+
+    @cached_property
+    def windowed_bytes_per_token(self) -> int:
+        """The part of a slot that belongs to layers with a sliding window."""
+        return sum(layer.bytes_per_token for layer in self.layers if layer.sliding_window)
 
     @cached_property
     def bytes_per_state(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvboost.arrays import Ints
 from kvboost.cache.spec import HostKV, KVCacheSpec
+from kvboost.cache.windows import WindowedSlots
 
 
 class QuantState(IntEnum):
@@ -24,6 +25,10 @@ class KVStorage(Protocol):
     spec: KVCacheSpec
     num_slots: int
     num_states: int
+
+    @property
+    def windows(self) -> WindowedSlots | None:
+        """The slot maps, if tokens can be trimmed."""
 
     def read(self, slots: Ints) -> HostKV:
         """Return a copy of the KV in `slots`. The tiers' writer thread calls this too."""
@@ -61,6 +66,7 @@ class NullStorage:
     spec: KVCacheSpec
     num_slots: int
     num_states: int = 0
+    windows: WindowedSlots | None = None
 
     def read(self, slots: Ints) -> HostKV:
         return np.zeros(self.spec.host_shape(len(slots)), self.spec.numpy_dtype)

@@ -149,7 +149,7 @@ def _build_core(
     uses_ngrams = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)
     speculator = Speculator(manager, uses_ngrams and runner.batches_sequences, draft_model)
     core = EngineCore(Scheduler(config, manager, speculator), runner, pool)
-    return InputProcessor(runner, tokenizer, end_tokens, pool.num_slots, options), core
+    return InputProcessor(runner, tokenizer, end_tokens, pool, options), core
 
 
 def _codec(runner: ModelRunner, pool: KVPool, bits: int) -> Codec:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvboost.cache.index import Namespace
 from kvboost.cache.retention import Retention
+from kvboost.cache.storage import KVStorage
 from kvboost.chat.prompts import Prompt, PromptEncoder, with_chat_options
 from kvboost.checks import shown
 from kvboost.engine.outputs import OutputState
@@ -28,7 +29,7 @@ class InputProcessor:
         runner: ModelRunner,
         tokenizer: Any,
         end_tokens: Iterable[int],
-        num_slots: int,
+        pool: KVStorage,
         options: Options,
     ) -> None:
         self.tokenizer = tokenizer
@@ -42,7 +43,8 @@ class InputProcessor:
         self.adapters: Mapping[str, Adapter] = {}  # replaced as a whole, never changed in place
         self._context_length, self._vocab_size = runner.context_length, runner.vocab_size
         self._cannot_move_reason, self._rope_scaling = runner.cannot_move_reason, runner.scaling
-        self._num_slots, self._cache_spec = num_slots, runner.cache_spec
+        self._num_slots, self._cache_spec = pool.num_slots, runner.cache_spec
+        self._window_costs = pool.windows.costs if pool.windows else None
         self._end_tokens = frozenset(end_tokens)
         added = tokenizer.added_tokens_decoder.items()
         self._special_tokens = {token.content: number for number, token in added if token.special}
@@ -129,12 +131,15 @@ class InputProcessor:
 
     def for_request(self, request: Request) -> Sequence:
         """Wrap a request in a sequence, unless it could not fit even in an empty pool."""
-        if request.slots_to_admit > self._num_slots:
+        tokens, costs = request.slots_to_admit, None if request.pins else self._window_costs
+        longest = costs.longest_sequence(self._num_slots) if costs else self._num_slots
+        if tokens > longest:
+            slots = costs.slots_for_sequence(tokens) if costs else tokens
             raise BudgetError(
-                f"the prompt and its output may take {request.slots_to_admit:,} tokens of KV, but "
-                f"the cache holds {self._num_slots:,}; ask for fewer, or raise max_cache_bytes to "
-                f"at least {self._cache_spec.budget_for(request.slots_to_admit)}"
-            ).counted(request.slots_to_admit, self._num_slots)
+                f"the prompt and its output may take {tokens:,} tokens of KV, but "
+                f"the cache holds {longest:,}; ask for fewer, or raise max_cache_bytes to "
+                f"at least {self._cache_spec.budget_for(slots)}"
+            ).counted(tokens, longest)
         return Sequence(request, OutputState(request, self.tokenizer), self._rope_scaling)
 
     def _end_tokens_of(self, generation: Generation, more: frozenset[int]) -> frozenset[int]:

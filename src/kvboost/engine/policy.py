@@ -12,6 +12,7 @@ import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
 from kvboost.cache.snapshots import SnapshotPlace
+from kvboost.cache.windows import WindowCosts
 
 OUTPUT_HEADROOM = 64  # output tokens for which admission reserves slots
 MIN_SHARED_ROWS = 8  # to wait for another sequence's prefill, since waiting costs a step
@@ -24,6 +25,7 @@ class Claim:
 
     held: Ints
     more: int
+    may_trim: bool = False  # it needs windowed KV only for its last tokens
 
 
 def share_rows(wanted: Sequence[int], budget: int) -> list[int]:
@@ -41,12 +43,19 @@ def has_rows(wanted: Sequence[int], more: int, budget: int) -> bool:
     return sum(wanted) < budget or more + sum(want for want in wanted if want <= half) <= half
 
 
-def fits(claims: Sequence[Claim], total: int) -> bool:
+def fits(claims: Sequence[Claim], total: int, costs: WindowCosts | None = None) -> bool:
     """Return whether all the claims can be met from `total` slots. Shared slots count once."""
     more = sum(claim.more for claim in claims)
     if more + sum(len(claim.held) for claim in claims) <= total:
         return True
-    return more + len(np.unique(np.concatenate([claim.held for claim in claims]))) <= total
+    tokens = more + len(np.unique(np.concatenate([claim.held for claim in claims])))
+    if not costs:
+        return tokens <= total
+    windows = sum(
+        min(len(claim.held) + claim.more, costs.min_windows if claim.may_trim else tokens)
+        for claim in claims
+    )
+    return costs.slots_for(tokens, min(tokens, windows)) <= total
 
 
 def should_wait(prompt: Ints, cached: int, prefilling: Iterable[tuple[Ints, Ints]]) -> bool:

@@ -61,6 +61,10 @@ class Request:
         return self.uses_cache and not self.read_only and self.task is not Task.DRY_RUN
 
     @property
+    def pins(self) -> bool:
+        return bool(self.retention and self.retention.pin)
+
+    @property
     def max_slots(self) -> int:
         """The most KV slots that this request can need. The last output token needs none."""
         return len(self.prompt) + max(0, self.max_tokens - 1)

@@ -11,16 +11,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from kvboost.arrays import Ints
 from kvboost.cache.index import Prefix
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.storage import QuantState
 from kvboost.engine import policy
-from kvboost.engine.policy import OUTPUT_HEADROOM, Claim
 from kvboost.engine.prefetch import FetchStatus, Prefetcher
 from kvboost.engine.request import Task
+from kvboost.engine.room import Room
 from kvboost.engine.sequence import RunningState, Sequence, Status
 from kvboost.engine.snapshots import SnapshotScheduler
 from kvboost.engine.speculation.speculator import Draft, Speculator
@@ -64,6 +62,7 @@ class Scheduler:
         self._drafts: dict[Sequence, Draft] = {}  # of the step in progress
         self._prefetcher, self._stats = Prefetcher(cache), RequestStats()
         self._snapshots = SnapshotScheduler(cache, config.options.chunk_size, config.eos_token_ids)
+        self._room = Room(cache, self.running, _cache_computed_kv)
 
     def add(self, sequences: list[Sequence]) -> None:
         self.arrivals.extend(sequences)
@@ -108,21 +107,18 @@ class Scheduler:
             self._prefetcher.wait()
 
     def _grow_or_preempt(self) -> None:
-        """Give each decoding sequence a slot for its newest token, preempting others if need be.
+        """Give each sequence a slot for its next row, preempting others if need be.
 
         The victim is the decoding sequence that was admitted last, which may be this one.
         """
+        self._room.trim_long_sequences()
         for sequence in list(self.running.values()):
-            has_slot = len(sequence.slots) == len(sequence.tokens)
-            if sequence.status is not Status.DECODING or has_slot:
-                continue
-            if sequence.rope_length_at(len(sequence.tokens)) != sequence.rope_length:
+            rope_length = sequence.rope_length_at(len(sequence.tokens))
+            if sequence.status is Status.DECODING and rope_length != sequence.rope_length:
                 self._preempt(sequence)  # all its KV must be computed again with the new scaling
-            while sequence.status is Status.DECODING:
-                self.cache.make_room(1)
-                if self.cache.num_free:
-                    self.cache.extend(sequence.run_state.table, 1)
-                    break
+            while sequence.request.id in self.running and not self._room.take_for_next_row(
+                sequence
+            ):
                 newest_first = reversed(self.running.values())
                 self._preempt(next(x for x in newest_first if x.status is Status.DECODING))
 
@@ -153,7 +149,7 @@ class Scheduler:
             prefix = self._prepare_prefix(sequence, blocked)
             if prefix is None:
                 skipped += 1
-            elif self._can_allocate(sequence, prefix.slots, len(prefix)):
+            elif self._fits(sequence, prefix):
                 self._start(sequence, prefix)
                 if blocked:
                     blocked.times_overtaken += 1
@@ -161,7 +157,7 @@ class Scheduler:
                     # The move holds its source slots until it has run, so admit no more before it.
                     return
             elif not self.running:
-                self._finish(sequence, self._no_room_error(sequence))
+                self._finish(sequence, self._room.refusal(sequence))
             elif all(other.awaits_token for other in self.running.values()):
                 # Their caller may supply no token until this very sequence has run.
                 self._preempt(next(reversed(self.running.values())))
@@ -178,7 +174,7 @@ class Scheduler:
         if (fetch := self._prefetcher.poll(sequence)) is FetchStatus.PENDING:
             return None
         prefix = self._find_prefix(sequence)
-        if fetch is FetchStatus.ARRIVED and self._can_allocate(sequence, prefix.slots, len(prefix)):
+        if fetch is FetchStatus.ARRIVED and self._fits(sequence, prefix):
             self._prefetcher.promote()
             prefix = self._find_prefix(sequence)
         prefilling = (
@@ -212,9 +208,7 @@ class Scheduler:
             self._end_without_output(sequence)
             return
         self._snapshots.start(sequence)
-        if not is_dry_run:
-            cache.relieve_memory_pressure(count)
-        cache.extend(table, count)
+        self._room.take_for_prompt(sequence, count, may_evict=not is_dry_run)
 
     def _plan_repair(self, sequence: Sequence, prefix: Prefix) -> Repair | None:
         """Decide whether to reuse moved text. The pool must hold its sources and its copies."""
@@ -222,14 +216,12 @@ class Scheduler:
         if not sequence.reads_cache:
             return None
         start, is_hybrid = len(prefix), self._snapshots.is_in_pool
-        if is_hybrid:  # what is cached after the last snapshot is replayed exactly
+        if is_hybrid or self.cache.windows:  # the rest of a cached prefix is replayed exactly
             start = max(start, len(self.cache.exact_prefix(sequence.lookup)))
         plan = plan_moves(
             self.cache.moved_matches(sequence.lookup, start), len(prefix), len(tokens)
         )
-        if plan and self._can_allocate(
-            sequence, np.append(prefix.slots, plan.source_slots), len(prefix)
-        ):
+        if plan and self._fits(sequence, prefix, plan.source_slots):
             options = sequence.request.repair_options or config.options
             selection = Selection(plan, tokens, options, config.token_text, is_hybrid)
             return Repair(selection, len(tokens), config.corrects_drift)
@@ -250,16 +242,14 @@ class Scheduler:
         if any(sequence.request.background for sequence in sequences):
             budget = min(budget, BACKGROUND_ROWS)
         shares = policy.share_rows([sequence.num_ready_rows for sequence in sequences], budget)
+        shares = [*map(self._room.take_for_rows, sequences, shares)]
         rows = {sequence: count for sequence, count in zip(sequences, shares, strict=True) if count}
         self._drafts = self.speculator.propose(rows, self.config.options.max_step_tokens)
         batch = []
         for sequence, count in rows.items():
             if draft := self._drafts.get(sequence):  # draft tokens may evict, but never preempt
-                self.cache.make_room(len(draft.tokens))
-                draft.truncate(
-                    min(self.cache.num_free, self._snapshots.num_available(len(draft.tokens)))
-                )
-                self.cache.extend(sequence.run_state.table, len(draft.tokens))
+                wanted = self._snapshots.num_available(len(draft.tokens))
+                draft.truncate(self._room.append(sequence, wanted))
             tokens = tuple(draft.tokens) if draft else ()
             state = self._snapshots.plan(sequence, count, len(tokens))
             batch.append(sequence.schedule(count, tokens, state))
@@ -345,7 +335,7 @@ class Scheduler:
         if error or output.finish_reason or request.task is Task.PREFILL_ONLY:
             self._finish(sequence, error)
         elif ends_prefill:
-            self._cache_computed_kv(sequence)  # so that other requests can share the prompt at once
+            _cache_computed_kv(self.cache, sequence)  # so that others can share the prompt at once
 
     def _accept_tokens(self, sequence: Sequence, result: SamplerOutput) -> BaseException | None:
         """Append sampled tokens until the output ends, and free the slots of rejected drafts."""
@@ -355,7 +345,7 @@ class Scheduler:
         for sampled in result.tokens:
             takes_new_slot = len(sequence.tokens) == len(sequence.slots)
             try:
-                output.add_token(sampled, takes_new_slot and self._fills_the_pool(sequence))
+                output.add_token(sampled, takes_new_slot and self._room.is_filled_by(sequence))
             except (Exception, KeyboardInterrupt) as error:  # the tokenizer's, for this request
                 return error
             sequence.extend([sampled.token])
@@ -399,18 +389,10 @@ class Scheduler:
         """Cache all that a sequence has computed, and return the error if its pin is refused."""
         self._snapshots.save_last(sequence)
         try:
-            self._cache_computed_kv(sequence)
+            _cache_computed_kv(self.cache, sequence)
         except BudgetError as refusal:
             return refusal
         return None
-
-    def _cache_computed_kv(self, sequence: Sequence) -> None:
-        request = sequence.request
-        if request.writes_cache:
-            kv, retention = sequence.computed_kv(), request.retention
-            if retention and len(kv.tokens) < len(request.prompt):  # an aborted `warm` pins nothing
-                retention = replace(retention, pin=False)
-            sequence.output.chunks_stored += self.cache.store(kv, retention, request.generation)
 
     def _record_cost(self, plan: StepPlan, seconds: float) -> None:
         parts = [rows for scheduled in plan.batch for rows in scheduled.row_groups]
@@ -470,34 +452,18 @@ class Scheduler:
         wanted = [sequence.num_ready_rows for sequence in self.running.values()]
         return policy.has_rows(wanted, count, self.config.token_budget)
 
-    def _can_allocate(self, sequence: Sequence, held: Ints, prefix_length: int) -> bool:
-        """Return whether a waiting sequence that shares the slots `held` fits in the pool.
+    def _fits(self, sequence: Sequence, prefix: Prefix, move_sources: Ints | None = None) -> bool:
+        has_state = bool(self._snapshots.num_available(1))
+        return has_state and self._room.fits(sequence, prefix.slots, move_sources)
 
-        Beside others, each must have room for some output. Alone, it needs its `slots_to_admit`.
-        """
-        if not self._snapshots.num_available(1):
-            return False
-        with_headroom = min(sequence.request.max_slots, len(sequence.tokens) + OUTPUT_HEADROOM)
-        needed = with_headroom if self.running else sequence.slots_to_admit
-        claims = [
-            Claim(other.slots, min(OUTPUT_HEADROOM, other.request.max_slots - len(other.slots)))
-            for other in self.running.values()
-        ]
-        return self._claims_fit([*claims, Claim(held, needed - prefix_length)])
 
-    def _fills_the_pool(self, sequence: Sequence) -> bool:
-        """Return whether a sequence runs alone and can get no more slots, even by preemption."""
-        return len(self.running) == 1 and not self._claims_fit([Claim(sequence.slots, 1)])
-
-    def _claims_fit(self, claims: list[Claim]) -> bool:
-        return policy.fits([*claims, Claim(self.cache.pinned_slots, 0)], self.cache.num_slots)
-
-    def _no_room_error(self, sequence: Sequence) -> BudgetError:
-        return BudgetError(
-            f"the prompt and its output may take {sequence.slots_to_admit:,} tokens of KV, but "
-            f"{len(self.cache.pinned_slots):,} of the cache's {self.cache.num_slots:,} are pinned; "
-            "pin less, or raise max_cache_bytes"
-        )
+def _cache_computed_kv(cache: KVCacheManager, sequence: Sequence) -> None:
+    request = sequence.request
+    if request.writes_cache:
+        kv, retention = sequence.computed_kv(), request.retention
+        if retention and len(kv.tokens) < len(request.prompt):  # an aborted `warm` pins nothing
+            retention = replace(retention, pin=False)
+        sequence.output.chunks_stored += cache.store(kv, retention, request.generation)
 
 
 def _drain(queue: deque[Item]) -> list[Item]:

@@ -100,6 +100,11 @@ class Sequence:
         return repair if repair and repair.stage is not Stage.DONE else None
 
     @property
+    def may_trim(self) -> bool:
+        """Whether old tokens can do without windowed KV. A repair and a pin need all of it."""
+        return not (self.active_repair or self.request.pins)
+
+    @property
     def num_ready_rows(self) -> int:
         """How many rows this sequence could run in the next forward pass."""
         if repair := self.active_repair:
@@ -239,7 +244,9 @@ class Sequence:
         # The next token comes from the last row's logits, so that row is always computed.
         max_prefix = length if request.task is Task.PREFILL_ONLY else length - 1
         namespace = request.namespace(self.rope_length)
-        self.lookup = Lookup(namespace, self.tokens, max_prefix, allows_moved, request.offset)
+        self.lookup = Lookup(
+            namespace, self.tokens, max_prefix, allows_moved, request.offset, not request.pins
+        )
 
     def _rows(
         self,

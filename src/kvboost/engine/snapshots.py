@@ -40,8 +40,8 @@ class SnapshotScheduler:
 
     def prefix_lookup(self, sequence: Sequence) -> Lookup:
         """Return a sequence's lookup. A pinned text needs a snapshot before its last token too."""
-        lookup, retention = sequence.lookup, sequence.request.retention
-        if self._cache.recurrent and retention and retention.pin:
+        lookup = sequence.lookup
+        if self._cache.recurrent and sequence.request.pins:
             return replace(lookup, max_prefix=len(lookup.tokens) - 1)
         return lookup
 

@@ -7,6 +7,7 @@ and raises `ValueError` if they are inconsistent.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -210,46 +211,51 @@ class FusedLayer:
         self.narrow, self.wide = map(max, zip(*sizes, strict=True))
 
 
+class LayerCall(NamedTuple):
+    layer: FusedLayer
+    memory: Sequence[Tensor]  # its KV or its states, in the pool
+    layout: Layout
+
+
 def run_layers(
     native: NativeKernels,
-    layers: Sequence[tuple[FusedLayer, Sequence[Tensor]]],
+    layers: Sequence[LayerCall],
     x: Tensor,  # [1, rows, hidden]
     cos: Tensor,  # [1, rows, rotary_dim]
     sin: Tensor,
-    layout: Layout,
     layer_input: Tensor | None = None,  # [1, rows, width]
     *,
     only_kv: bool = False,
 ) -> Tensor:
-    """Run consecutive layers, each on its memory in the pool, and return the hidden states.
+    """Run consecutive layers on the same rows, and return the hidden states.
 
     With `only_kv` the last layer stops once its KV is written, and its input is returned.
 
     All arguments are checked before the first layer runs: each layer's weights flush the CPU
     caches, which makes Python between layers slow.
     """
-    rows, hidden, rotary_dim = layout.rows, layers[0][0].hidden, cos.shape[-1]
+    rows, hidden, rotary_dim = layers[0].layout.rows, layers[0].layer.hidden, cos.shape[-1]
     x = dense_rows(x, hidden).clone()
     cos, sin = dense_rows(cos, rotary_dim), dense_rows(sin, rotary_dim)
     if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
         raise ValueError(f"{x.shape} and {cos.shape} do not match the layout's {rows} rows")
     if layer_input is not None:
         layer_input = dense_rows(layer_input, layer_input.shape[-1])
-    narrow, wide = max(x.narrow for x, _ in layers), max(x.wide for x, _ in layers)
-    scratch, shared = native.scratch(rows * (narrow + wide)), layout_fields(layout)
+    narrow, wide = max(x.layer.narrow for x in layers), max(x.layer.wide for x in layers)
+    scratch = native.scratch(rows * (narrow + wide))
+    shared = {layout: layout_fields(layout) for layout in {x.layout for x in layers}}
     leading_fields = (
         *(native.variant, native.threads, x.data_ptr(), cos.data_ptr(), sin.data_ptr()),
         *(address(layer_input), scratch, scratch + 4 * rows * narrow, rows, hidden, rotary_dim),
     )
     calls = []
-    for number, (layer, memory) in enumerate(layers, 1):
-        _require(
-            layer.hidden == hidden and rotary_dim <= getattr(layer.mixer, "head_dim", rotary_dim)
-        )
+    for number, (layer, memory, layout) in enumerate(layers, 1):
+        _require((layer.hidden, layout.rows) == (hidden, rows))
+        _require(rotary_dim <= getattr(layer.mixer, "head_dim", rotary_dim))
         if mlp := layer.layer_input_mlp:
             _require(layer_input is not None and layer_input.shape == (1, rows, mlp.down.inputs))
         stops_at_kv = only_kv and number == len(layers)
-        pass_fields = layer.mixer.pass_fields(memory, layout, shared)
+        pass_fields = layer.mixer.pass_fields(memory, layout, shared[layout])
         calls.append((*leading_fields, stops_at_kv, *layer.weight_fields, *pass_fields))
     for fields in calls:
         _native.layer(*fields)  # type: ignore[arg-type]

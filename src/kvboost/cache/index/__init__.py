@@ -1,6 +1,6 @@
 """The cache index, which maps tokens and their context to slots. It holds no tensors."""
 
-from kvboost.cache.index.anchors import Anchors, ChunkRange, Match
+from kvboost.cache.index.anchors import MIN_MATCH_TOKENS, Anchors, ChunkRange, Match
 from kvboost.cache.index.chunking import Chunker
 from kvboost.cache.index.chunks import (
     COPY,
@@ -16,6 +16,7 @@ from kvboost.cache.index.trie import Trie
 
 __all__ = [
     "COPY",
+    "MIN_MATCH_TOKENS",
     "Anchors",
     "Change",
     "Chunk",

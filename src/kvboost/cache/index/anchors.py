@@ -34,6 +34,11 @@ class Match:
     origin: int  # the position at which the first token's KV was computed
     chunk_ranges: list[ChunkRange]
 
+    def part(self, low: int, high: int) -> "Match":
+        """Return the tokens from `low` to `high` of this match. Its chunk ranges stay."""
+        start, slots = self.start, self.slots[low:high]
+        return Match(start + low, start + high, slots, self.origin + low, self.chunk_ranges)
+
 
 def _filter_cells(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return hashes * MIXER >> np.uint64(64 - FILTER_BITS)

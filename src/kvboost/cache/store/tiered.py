@@ -180,6 +180,8 @@ class TieredStore:
             return None
         if (self._quant_state[chunk.slots] == QuantState.QUANTIZED).any():
             return None  # KV is never quantized twice
+        if (windows := self._storage.windows) and windows.is_trimmed(chunk.slots).any():
+            return None
         return RecordHeader.of(chunk, self._fingerprint)
 
     def _copy_to_nearer_tiers(self, source: TierClient, loaded: LoadedRecord) -> None:

@@ -83,7 +83,10 @@ class Writer:
         """Copy out the KV that pending writes still need from these slots."""
         if not self._pending or not len(slots):
             return
-        overwritten = np.zeros(self._storage.num_slots, np.bool_)
+        windows = self._storage.windows
+        overwritten = np.zeros(
+            windows.num_logical if windows else self._storage.num_slots, np.bool_
+        )
         overwritten[slots] = True
         with self._changed:
             for write in list(self._pending.values()):

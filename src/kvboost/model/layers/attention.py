@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from kvboost.cache.paging import Paging
+from kvboost.cache.windows import SlotMap
 from kvboost.kernels import AttentionParams, Layout, ReferenceKernels
 
 ATTENTION = "kvboost"
@@ -62,6 +63,16 @@ class ForwardContext:
     state: int = 0  # the index of the next convolution or recurrence
     tiles: Sequence[tuple[slice, Layout]] = ()  # if set, each layer runs one tile of rows at a time
     paging: Paging | None = None  # set if the pool is offloaded from the compute device
+    slot_maps: Sequence[SlotMap | None] = ()  # for each layer of the pool
+    _mapped: dict[tuple[Layout, SlotMap], Layout] = field(default_factory=dict)
+
+    def physical(self, layout: Layout, kv_layer: int) -> Layout:
+        """Return `layout` with the slots that index a layer of the pool."""
+        if not self.slot_maps or not (slot_map := self.slot_maps[kv_layer]):
+            return layout
+        if (key := (layout, slot_map)) not in self._mapped:
+            self._mapped[key] = layout.over([*map(slot_map.table_of, layout.segments)])
+        return self._mapped[key]
 
     def next_states(self, *shape: int) -> Tensor:
         """Return the state slots of the next convolution or recurrence, whose state has `shape`."""
@@ -115,13 +126,14 @@ def _attend_from_pool(
     exits: bool,
 ) -> Tensor:
     kernels, paging, layer = context.kernels, context.paging, context.kv[spec.kv_layer]
+    physical = context.physical(context.layout, spec.kv_layer)
     if not paging and not exits:
-        return kernels.attend(q, k, v, layer, context.layout, spec.params)
+        return kernels.attend(q, k, v, layer, physical, spec.params)
     if k is not None and v is not None:
         if paging:
             paging.write(k, v, spec.kv_layer, context.layout)
         else:
-            kernels.write(k, v, layer, context.layout)
+            kernels.write(k, v, layer, physical)
     if exits or not paging:
         raise EarlyExit
     parts = partial(paging.parts, spec.kv_layer)

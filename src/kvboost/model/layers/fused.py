@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.kernels import Activation, Layout, Segment
-from kvboost.kernels.layer import AttentionMixer, DeltaMixer, FusedLayer, run_layers
+from kvboost.kernels.layer import AttentionMixer, DeltaMixer, FusedLayer, LayerCall, run_layers
 from kvboost.kernels.native import NativeKernels
 from kvboost.model.layers import fusable
 from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, set_context
@@ -39,11 +39,12 @@ class _Fused:
     # No later layer writes to the pool, so only the rows that need logits have to finish this one.
     may_skip_rows: bool
 
-    def on(self, context: ForwardContext) -> tuple[FusedLayer, Sequence[Tensor]]:
-        """Return the layer with its memory in the pool."""
+    def on(self, context: ForwardContext, layout: Layout) -> LayerCall:
         if self.kv_layer is None:
-            return self.layer, context.states[self.spec.states.start : self.spec.states.stop]
-        return self.layer, (context.kv[self.kv_layer],)
+            states = context.states[self.spec.states.start : self.spec.states.stop]
+            return LayerCall(self.layer, states, layout)
+        kv = context.kv[self.kv_layer]
+        return LayerCall(self.layer, (kv,), context.physical(layout, self.kv_layer))
 
 
 @torch.inference_mode()
@@ -205,6 +206,6 @@ def _run(
     layer_input: Tensor | None,
     only_kv: bool = False,
 ) -> Tensor:
-    layers, rest = [fused.on(context) for fused in chain], chain[-1].rest
-    x = run_layers(native, layers, x, cos, sin, layout, layer_input, only_kv=only_kv)
+    layers, rest = [fused.on(context, layout) for fused in chain], chain[-1].rest
+    x = run_layers(native, layers, x, cos, sin, layer_input, only_kv=only_kv)
     return rest(x) if rest and not only_kv else x

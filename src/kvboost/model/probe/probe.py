@@ -4,7 +4,7 @@ The probe runs the model's own modules in float32 with dummy weights. It is ther
 model of any size, and rounding cannot hide a wrong mask or position.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from logging import ERROR
 from typing import Any
@@ -85,7 +85,7 @@ def _trace_spec(model: Any) -> ModelSpec:
     if not trace.calls:
         raise Unsupported("it does not use the attention interface of `transformers`")
     owners = [number for number, call in enumerate(trace.calls) if call.shares_with is None]
-    cache = KVCacheSpec(tuple(_cache_spec(trace.calls[n]) for n in owners), tuple(trace.states))
+    cache = KVCacheSpec(tuple(_cache_spec(trace.calls, n) for n in owners), tuple(trace.states))
 
     def pair(length: int, isolates_layers: bool = False) -> TracePair:
         near = trace_attention(patched, tokens, 0, length) if length else trace
@@ -134,9 +134,13 @@ def _trace_spec(model: Any) -> ModelSpec:
     )
 
 
-def _cache_spec(call: AttentionCall) -> AttentionSpec:
+def _cache_spec(calls: Sequence[AttentionCall], owner: int) -> AttentionSpec:
+    """Describe a layer's KV. Its window is the longest of all the layers that read it."""
+    call = calls[owner]
     kv_heads, _, head_dim = call.keys.shape
-    return AttentionSpec(kv_heads, head_dim, torch.float32, call.params.window, call.is_latent)
+    windows = [x.params.window or 0 for x in calls if x is call or x.shares_with == owner]
+    window = max(windows) if all(windows) else None
+    return AttentionSpec(kv_heads, head_dim, torch.float32, window, call.is_latent)
 
 
 def _verify(model: Any, spec: ModelSpec, tile: int) -> None:

@@ -80,9 +80,12 @@ class ModelRunner(ABC):
         return KVPool(self.cache_spec, budget, self.device, on_device, spill_dir)
 
     def movers(self, pool: KVPool, rope_length: int) -> list[KVMover]:
-        """Return a mover for each layer group of the pool."""
-        pairs = zip(pool.groups, self.frequencies(rope_length), strict=True)
-        return [KVMover(self.kernels, kv, frequencies, pool.pager) for kv, frequencies in pairs]
+        """Return a mover for each tensor of the pool."""
+        frequencies = self.frequencies(rope_length)
+        return [
+            KVMover(self.kernels, x.kv, frequencies[x.group][x.layers], pool.pager, x.physical)
+            for x in pool.parts
+        ]
 
     def frequencies(self, rope_length: int = 0) -> list[NDArray[np.float32]]:  # [layers, pairs]
         """Return each layer group's RoPE frequencies, in radians per position."""

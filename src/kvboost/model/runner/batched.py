@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from kvboost.cache.pool import KVPool
+from kvboost.cache.windowed_pool import WindowedPool
 from kvboost.kernels import Layout, Segment, place_contiguously
 from kvboost.kernels.devices import InputBuffers
 from kvboost.model.layers.attention import (
@@ -108,6 +109,14 @@ class BatchedRunner(ModelRunner):
     def frequencies(self, rope_length: int = 0) -> list[NDArray[np.float32]]:
         return self._frequencies(rope_length)
 
+    def open_pool(
+        self, budget: int, on_device: int | None = None, spill_dir: str | None = None
+    ) -> KVPool:
+        spec = self.cache_spec
+        if on_device or not WindowedPool.can_hold(spec, self.device):
+            return super().open_pool(budget, on_device, spill_dir)
+        return WindowedPool(spec, budget, self.device)
+
     def compute(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         """Run the batch in as few forward passes as possible, the early-exit ones last."""
         passes: dict[tuple[bool, Adapter | None], list[int]] = {}
@@ -141,12 +150,14 @@ class BatchedRunner(ModelRunner):
     def _run_early_exit(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         """Run up to the exit layer, and return the squared change in each row's values there."""
         inputs = ForwardBatch.fill(self._buffers, batch, self.cache_spec.kv_heads)
-        layout, exit_layer = inputs.layout, min(EARLY_EXIT_LAYER, len(self._attention_layers) - 1)
-        values = pool.layers[self._attention_layers[exit_layer].kv_layer][-1]
+        exit_layer = min(EARLY_EXIT_LAYER, len(self._attention_layers) - 1)
+        context = self._context(inputs.layout, pool, exit_layer)
+        kv_layer = self._attention_layers[exit_layer].kv_layer
+        values, layout = pool.layers[kv_layer][-1], context.physical(inputs.layout, kv_layer)
         slots = layout.table[layout.base + layout.index]
         before = values[:, slots].float()
         with suppress(EarlyExit):
-            self._forward(batch, inputs, self._context(layout, pool, exit_layer))
+            self._forward(batch, inputs, context)
         change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
         squared = torch.from_numpy(np.square(change).sum(1))  # NumPy's sum is batch-invariant
         return [RowsOutput(None, part) for part in squared.split([len(r.tokens) for r in batch])]
@@ -156,6 +167,7 @@ class BatchedRunner(ModelRunner):
     ) -> ForwardContext:
         layers = self._attention_layers
         context = ForwardContext(self.kernels, pool.layers, pool.states, layout, layers, exit_layer)
+        context.slot_maps = pool.slot_maps
         if 0 < self._tile < layout.rows:
             context.tiles = layout.cut(range(0, layout.rows, self._tile))
         if pool.pager:

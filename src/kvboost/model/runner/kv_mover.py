@@ -1,6 +1,6 @@
 """Edits KV in the pool without a forward pass: RoPE rotation, and the drift correction."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -17,19 +17,22 @@ from kvboost.kernels import ReferenceKernels
 @dataclass(frozen=True)
 class KVMover:
     kernels: ReferenceKernels
-    kv: Tensor  # of one layer group: [layers, planes, kv heads, slots, head_dim]
+    kv: Tensor  # [layers, planes, kv heads, slots, head_dim]
     frequencies: NDArray[np.float32]  # [layers, pairs]
     pager: Pager | None = None
+    physical: Callable[[Ints], Ints] = np.asarray  # turns slots into indices of `kv`
 
     @torch.inference_mode()
     def move(self, source: Ints, target: Ints, old: Ints, new: Ints) -> None:
         """Copy KV from `source` to `target` slots, rotating keys from positions `old` to `new`."""
+        source, target = self.physical(source), self.physical(target)
         for layers, rotation in self._rotations(old, new):
             self.kernels.move(self.kv[layers], source, target, *rotation)
 
     @torch.inference_mode()
     def sum_groups(self, slots: Ints, positions: Ints, groups: Ints, count: int) -> Tensor:
         """Sum the KV of each of `count` groups, with the keys' RoPE rotation undone."""
+        slots = self.physical(slots)
         sums = self.kv.new_zeros((*self.kv.shape[:3], count, self.kv.shape[4]), dtype=torch.float32)
         for layers, rotation in self._rotations(np.zeros_like(positions), positions):
             self.kernels.sum_groups(self.kv[layers], slots, groups, *rotation, sums[layers])
@@ -40,6 +43,7 @@ class KVMover:
         """Add its group's shift to each slot. `shifts` has the shape that `sum_groups` returns."""
         if self.pager:
             self.pager.invalidate(slots)
+        slots = self.physical(slots)
         for layers, rotation in self._rotations(np.zeros_like(positions), positions):
             self.kernels.shift_groups(self.kv[layers], slots, groups, *rotation, shifts[layers])
 
