@@ -58,6 +58,7 @@ class Worker:
         monkeypatch.setattr(torch.Tensor, "data_ptr", recording_data_ptr)
         monkeypatch.setattr("kvboost.kernels.native._native", self)
         monkeypatch.setattr("kvboost.kernels.layer._native", self)
+        monkeypatch.setattr("kvboost.kernels.experts._native", self)
         # LeakSanitizer needs ptrace, which containers may forbid.
         settings = {"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
         for name, value in settings.items():
@@ -68,7 +69,8 @@ class Worker:
 
     def _call(self, kernel, _variant, threads, *fields):
         sent, words, table, table_address = {}, b"", [], None
-        if KERNELS[kernel] == "linear" and fields[-1]:  # its table of matrices holds addresses too
+        # A table of matrices holds addresses too.
+        if KERNELS[kernel] in ("linear", "mix_experts") and fields[-1]:
             table_address = fields[-3]
             table = [*(ctypes.c_int64 * (MATRIX_FIELDS * fields[-1])).from_address(table_address)]
         for field in [*fields, *table]:

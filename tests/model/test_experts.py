@@ -58,6 +58,14 @@ def test_quantized_experts_stay_packed_and_their_originals_are_freed(tokenizer):
     assert not any(x.numel() for x in model.model.layers[0].mlp.experts.parameters())
 
 
+@pytest.mark.parametrize(("family", "is_one_call"), [("mixtral", True), ("gpt_oss", False)])
+def test_experts_run_as_one_native_call_unless_their_gate_is_special(family, is_one_call, serve):
+    engine = serve(model := tiny_model(family, **FAMILIES[family]), dtype=None)
+    check_family(model, engine)
+    experts = engine._client.runner._model.model.layers[0].mlp.experts.forward
+    assert bool(experts._native_call) == is_one_call
+
+
 def test_too_few_experts_are_refused():
     model = tiny_model("mixtral", num_local_experts=4)
     weights = model.state_dict()

@@ -106,7 +106,7 @@ class NativeKernels(ReferenceKernels):
 
     def grouped_linear(self, x: Tensor, counts: Ints, groups: MatrixGroups) -> Tensor:
         if groups not in self._tables:
-            self._tables[groups] = _table_of(groups)
+            self._tables[groups] = matrix_table(groups)
         if (table := self._tables[groups]) is None:
             return super().grouped_linear(x, counts, groups)
         if counts.shape != table.shape[:1] or counts.min() < 0 or (counts.sum(),) != x.shape[:-1]:
@@ -311,7 +311,7 @@ def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
     return weight.data_ptr(), address(matrix.bias), *sizes, FORMATS[weight.dtype], description
 
 
-def _table_of(groups: MatrixGroups) -> Tensor | None:
+def matrix_table(groups: MatrixGroups) -> Tensor | None:
     """Return an array of `struct matrix`, or None if the matrices cannot share one product."""
     if len({(x.inputs, x.outputs, x.weight.dtype) for x in groups.matrices}) > 1:
         return None

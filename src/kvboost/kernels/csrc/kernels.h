@@ -73,6 +73,19 @@ struct activation {
     count size, kind;
 };
 
+struct experts {
+    const float *x; /* [rows][hidden] */
+    float *out;
+    const int64_t *expert_ids; /* [rows][top_k] */
+    const float *weights;      /* [rows][top_k] */
+    float *scratch;            /* the columns of all projections, for each of up to MOST_CHOICES */
+    count rows, top_k, activation;
+    /* [projections][experts]: gate, up and down, or the first two as one. Those of one projection
+     * have one shape and `format`. */
+    const struct matrix *matrices;
+    count expert_count, matrix_count;
+};
+
 /* [rows][heads][head_dim], with the first two strides given in elements. */
 struct heads {
     const float *data;
@@ -200,7 +213,7 @@ struct probe {
 #define EACH_KERNEL(DO)                                                                           \
     DO(linear, linear) DO(rms_norm, normalization) DO(activate, activation) DO(attend, attention) \
     DO(convolve, convolution) DO(recur, recurrence) DO(layer, layer) DO(move, move)               \
-    DO(sum_groups, grouped) DO(shift_groups, grouped) DO(probe, probe)
+    DO(sum_groups, grouped) DO(shift_groups, grouped) DO(mix_experts, experts) DO(probe, probe)
 
 #define KERNEL_POINTER(name, job) int (*name)(const struct job *, int threads);
 struct kernels {

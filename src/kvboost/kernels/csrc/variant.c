@@ -1,5 +1,6 @@
 /* All kernels for one instruction set. The build compiles this file once for each, naming it VARIANT. */
 #include "attention.h"
+#include "experts.h"
 #include "layer.h"
 #include "linear.h"
 #include "move.h"

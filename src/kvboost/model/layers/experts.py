@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kvboost.arrays import Ints
+from kvboost.kernels import Activation
 from kvboost.kernels.devices import indices
 from kvboost.model.layers.weights import QuantizedModule
 
@@ -63,6 +64,18 @@ def joined(module: Any, parts: Sequence[Tensor]) -> Tensor:  # each [rows, outpu
     return (
         torch.cat([*parts], -1) if module.is_concatenated else torch.stack([*parts], -1).flatten(1)
     )
+
+
+def plain_gate(module: Any) -> Activation:
+    """Return the experts' activation, or raise `ValueError` unless it simply gates `up`."""
+    activation: Any = getattr(getattr(module, "act_fn", None), "forward", None)
+    if module.has_gate and module.is_concatenated and hasattr(activation, "kind"):
+        values = [[-1e4, -30, -1, 0.3, 2, 30, 1e4]]  # past any clamp
+        gate = torch.tensor(values, dtype=torch.float32, device="cpu")
+        up = gate.roll(1)
+        if torch.equal(module._apply_gate(torch.cat([gate, up], 1)), activation(gate) * up):
+            return Activation(activation.kind)
+    raise ValueError("the experts have a gate of their own")
 
 
 def run_experts(

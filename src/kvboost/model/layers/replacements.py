@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from kvboost.model.layers.experts import (
     each_expert,
     follows_interface,
     joined,
+    plain_gate,
     projection_names,
     run_experts,
 )
@@ -27,6 +28,9 @@ from kvboost.model.layers.patched_copy import ModelPatcher
 from kvboost.model.layers.recurrent import recurrent_forward
 from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, plain_source, source_of
 from kvboost.model.progress import byte_progress
+
+if TYPE_CHECKING:
+    from kvboost.kernels.native import NativeKernels
 
 
 @dataclass(eq=False)
@@ -97,6 +101,8 @@ class Experts:
         return experts
 
     def __call__(self, x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:  # [rows, hidden]
+        if self._native_call:
+            return self._native_call(x, *routing, *kwargs.values())
         count = len(self.projections[0])
         return run_experts(self._module, count, self._project, x, *routing, *kwargs.values())
 
@@ -105,6 +111,22 @@ class Experts:
         if parts := self._groups[projection]:
             return joined(module, [self._kernels.grouped_linear(x, counts, part) for part in parts])
         return each_expert(lambda n, rows: joined(module, [f(rows) for f in experts[n]]), x, counts)
+
+    @cached_property
+    def _native_call(self) -> Callable[..., Tensor] | None:
+        """All experts as one call, if they are the usual gated MLPs on the native kernels."""
+        if not self._kernels.is_native or not all(self._groups):
+            return None
+        from kvboost.kernels.experts import GatedExperts
+
+        try:
+            return GatedExperts(
+                cast("NativeKernels", self._kernels),
+                [groups for parts in self._groups for groups in parts],
+                plain_gate(self._module),
+            )
+        except ValueError:
+            return None
 
     @cached_property
     def _groups(self) -> list[list[MatrixGroups]]:
