@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvboost import GenerationMode, OptionError
-from kvboost.api.audit import run_untracked
+from kvboost.api.replay import run_untracked
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Segment
 from kvboost.options import Generation

@@ -14,7 +14,7 @@ from kvboost.errors import (
     UnsupportedError,
 )
 from kvboost.options import ChunkStrategy, Eviction, GenerationMode, RecomputeStrategy, Speculation
-from kvboost.reports import Audit, Comparison, Explanation, Fork, Replay, Support
+from kvboost.reports import Audit, Comparison, Explanation, Fork, QuantizedLoss, Replay, Support
 from kvboost.results import (
     DeltaKind,
     GenerationResult,
@@ -49,6 +49,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "PromptError",
+    "QuantizedLoss",
     "RecomputeStrategy",
     "Replay",
     "ReplyDelta",

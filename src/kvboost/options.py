@@ -109,6 +109,12 @@ def _model(value: Any) -> str:
     raise Must("a model's name or path")
 
 
+def _file(value: Any) -> str:
+    with suppress(Must):
+        return _folder(value)
+    raise Must("the path of a file")
+
+
 def _remote(value: Any) -> str:
     with suppress(ValueError):
         url = urlsplit(checks.text(value))
@@ -361,11 +367,20 @@ class Options(ValidatedOptions):
         "Reuse text at new positions in a model with recurrent layers too. The loss has not been "
         "measured on a real model, so check it with `kvboost audit`.",
     )
+    calibration: str | None = option(
+        None,
+        str,
+        _file,
+        "File from `kvboost calibrate`. It corrects requests that use moved KV, so that a lower "
+        "--recompute-ratio is enough. Exact requests do not change.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.tensor_parallel > 1 and (self.weight_budget or self.kv_budget):
             raise OptionError("tensor_parallel cannot be used with weight_budget or kv_budget")
+        if self.tensor_parallel > 1 and self.calibration:
+            raise OptionError("tensor_parallel cannot be used with a calibration")
         if self.speculation is Speculation.DRAFT and not self.draft_model:
             raise OptionError("speculation is draft, which needs a draft_model; set one")
         if self.draft_model and self.speculation in (Speculation.OFF, Speculation.LOOKUP):

@@ -56,6 +56,9 @@ class Comparison:
     reused_ttft_ms: float
     kv_reuse_ratio: float
     exact: bool
+    # Along the full prefill's reply, given its tokens:
+    reply_divergence: float = 0.0  # the mean KL divergence, in nats
+    same_top_token: float = 1.0  # the fraction of positions with the same most likely token
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,24 @@ class Replay:
 
         Only approximate prompts are counted, if there are any.
         """
-        return fmean(not item.same for item in self._judged())
+        return fmean(not item.same for item in self.judged())
+
+    @property
+    def reply_divergence(self) -> float:
+        """The mean KL divergence over whole replies, for the same prompts as `changed`."""
+        return fmean(item.reply_divergence for item in self.judged())
+
+    @property
+    def same_top_token(self) -> float:
+        """How often the most likely token is a full prefill's, for the same prompts."""
+        return fmean(item.same_top_token for item in self.judged())
 
     @property
     def divergence(self) -> float:
         """The mean first-token KL divergence, over the same prompts as `changed`."""
-        return fmean(item.divergence for item in self._judged())
+        return fmean(item.divergence for item in self.judged())
 
-    def _judged(self) -> list[Comparison]:
+    def judged(self) -> list[Comparison]:
         """Return the approximate comparisons, or all if there are none.
 
         Exact comparisons would dilute the averages and hide a loss of quality.
@@ -102,7 +115,16 @@ class Replay:
     def worst(self, count: int = 3) -> list[Comparison]:
         """Return up to `count` comparisons whose output changed, highest KL divergence first."""
         changed = (item for item in self.comparisons if not item.same)
-        return sorted(changed, key=lambda item: -item.divergence)[:count]
+        return sorted(changed, key=lambda item: -item.reply_divergence)[:count]
+
+
+@dataclass(frozen=True)
+class QuantizedLoss:
+    """What a quantized copy of the model loses with no reuse. The fields are those of `Replay`."""
+
+    reply_divergence: float
+    same_top_token: float
+    changed: float
 
 
 @dataclass(frozen=True)
@@ -112,6 +134,7 @@ class Audit:
     audited: Replay  # under the engine's own settings
     recommended: Replay
     replays: tuple[Replay, ...]  # every setting that was tried
+    quantized: QuantizedLoss | None = None  # on the prompts by which `audited` is judged
 
     @property
     def passed(self) -> bool:

@@ -58,6 +58,7 @@ class Rows:
     early_exit: bool = False  # stop at the second layer's KV, and report how much it changed
     adapter: "Adapter | None" = None
     rope_length: int = 0  # the length that RoPE is scaled for, or 0 if it is unscaled
+    calibrated_rows: int = 0  # how many of the last rows get the calibration, if there is one
     # Only for the Hugging Face fallback:
     state: "RunnerState | None" = None  # from this sequence's previous `RowsOutput`
     snapshot: "Snapshot | None" = None  # the recurrent state to start from, if `state` is None

@@ -8,7 +8,7 @@ from kvboost import ClosedError, KVBoost, OptionError
 from kvboost.extras import has_extra
 from kvboost.model.parallel.shard import shard
 from scripts.small_models import small_model
-from tests.models import assert_no_leak, text, tiny_model
+from tests.models import assert_as_stock, assert_no_leak, text, tiny_model
 from tests.tools import needs
 
 DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
@@ -51,6 +51,15 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
     assert [x.shape[2] for x in group.broadcast("pool", "read", [0])] == [1, 1]
     assert_a_dead_rank_ends_the_stream(engine)
     engine.close()
+
+
+def test_two_ranks_serve_a_model_with_sliding_windows(tmp_path, tokenizer):
+    (model := tiny_model("qwen2")).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    options = {"dtype": "float32", "device": DEVICE, "tensor_parallel": 2}
+    with KVBoost.from_pretrained(tmp_path, **options) as engine:
+        assert_as_stock(model, text(0, 100), engine.generate(text(0, 100), 3))
+        assert engine.generate(text(1, 9) + text(0, 100) + text(2, 20), 1).moved_tokens
 
 
 def test_a_server_with_a_dead_rank_is_unhealthy(folder, monkeypatch):

@@ -51,12 +51,13 @@ class Harness:
         config = SchedulerConfig(options, options.max_step_tokens)
         self.scheduler = Scheduler(config, self.cache, speculator)
         self.windows, self.plans = windows, []
-        maps = (windows.full, windows.windowed) if windows else ()
+        maps = (windows.unwindowed, windows.windowed) if windows else ()
         self.memories = {x: np.full(x.capacity, -1) for x in maps} or {None: np.full(slots, -1)}
 
     def add(self, prompt, max_tokens=1, task=Task.GENERATE, mode="chunk_kv_reuse", **fields):
         prompt, mode = np.array(prompt, np.int32), GenerationMode(mode)
-        request = Request(prompt, task, Generation(), mode, max_tokens=max_tokens, **fields)
+        fields = {"generation": Generation(), "mode": mode, "max_tokens": max_tokens} | fields
+        request = Request(prompt, task, **fields)
         sequence = Sequence(request, OutputState(request, TOKENIZER), RopeScaling())
         self.scheduler.add([sequence])
         return sequence

@@ -8,6 +8,7 @@ import pytest
 from kvboost.cache.retention import Retention
 from kvboost.cache.spec import AttentionSpec, KVCacheSpec
 from kvboost.engine.request import Task
+from kvboost.options import Generation
 from tests.scheduler.harness import Harness, expected_output, text
 
 WINDOW = 20
@@ -66,13 +67,31 @@ def test_only_whole_tokens_are_moved():
     assert reused(harness, text(2, 5) + prompt[-200:], mode="chunk_kv_reuse") == 200
 
 
-def test_sequences_that_fit_only_when_trimmed_run_together():
-    harness, prompts = windowed(800), [text(number, 300) for number in range(4)]
+def test_two_long_sequences_run_together():
+    harness, prompts = windowed(800), [text(number, 900) for number in range(2)]
     sequences = [harness.add(prompt, 60) for prompt in prompts]
     assert harness.run()["pauses"] == 0
-    assert [1, 1, 1, 1] in harness.rows()
+    assert [1, 1] in harness.rows()
     for prompt, sequence in zip(prompts, sequences, strict=True):
         assert sequence.output.token_ids == expected_output(prompt, 60)
+
+
+def test_sequences_that_fit_whole_queue_as_in_any_pool_and_keep_their_shared_prefix():
+    rows = []
+    for harness in windowed(2000), Harness(2000):
+        harness.warm(system := text(0, 1500))
+        for number in range(1, 13):
+            harness.add(system + text(number, 200), 20, mode="prefix_cache")
+        harness.run()
+        rows.append(harness.rows())
+    assert rows[0] == rows[1]
+
+
+def test_a_prompt_can_fork_at_the_end_of_the_kept_tokens():
+    harness, prompt = windowed(2000), text(0, 2500)
+    harness.add(prompt, generation=Generation(keep_tokens=500))
+    harness.run()
+    assert reused(harness, prompt[:500] + text(1, 5)) == 500
 
 
 def test_pinned_text_is_made_whole_and_stays_so():
@@ -106,7 +125,7 @@ def test_random_traffic_sees_the_right_kv_within_the_budget(seed):
             harness.scheduler.abort(sequences.pop()[0])
         for _ in range(chance.randrange(60)):
             harness.step()
-            touched = sum(x.touched * x.slot_bytes for x in (windows.full, windows.windowed))
+            touched = sum(x.touched * x.slot_bytes for x in (windows.unwindowed, windows.windowed))
             assert touched <= slots * windows.costs.whole_bytes
     harness.run()
     for sequence, expected in sequences:

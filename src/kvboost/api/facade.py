@@ -13,9 +13,10 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
-from kvboost.api.audit import audit, run_untracked
+from kvboost.api.audit import Auditor
 from kvboost.api.explain import explain
 from kvboost.api.loader_arguments import as_options
+from kvboost.api.replay import run_untracked
 from kvboost.api.streams import AsyncStream, Stream
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.factory import check_tiers
@@ -236,11 +237,15 @@ class KVBoost:
         tolerance: float = 0.15,
         stop: str | Sequence[str] = (),
         on_progress: Callable[[str], object] | None = None,
+        warm: Sequence[Prompt] = (),
+        quantized: "KVBoost | None" = None,
     ) -> Audit:
         """Replay `prompts` in order, greedily, with reuse and without, and recommend a setting.
 
-        A setting passes if the first tokens' KL divergence is small, and at most `tolerance` of the
-        outputs that used moved text change. The replays share the pool, and may evict other text.
+        A setting passes if the KL divergence over whole replies is small, and at most `tolerance`
+        of the outputs that used moved text change. Each replay first caches the texts in `warm`.
+        `quantized` is an engine with a quantized copy of the model, whose loss is reported for
+        comparison. The replays share the pool, and may evict other text.
         """
         tolerance = checks.checked("tolerance", tolerance, checks.fraction)
         generation = Generation.named(
@@ -255,7 +260,15 @@ class KVBoost:
         tokens = [sequence.request.prompt.tolist() for sequence in sequences]
         if not tokens:
             raise PromptError("there are no prompts to audit")
-        return audit(self._client, tokens, generation, tolerance, on_progress or (lambda _: None))
+        if isinstance(warm, str | Mapping) or not isinstance(warm, Sequence):
+            raise PromptError(f"warm must be a list of texts, not {type(warm).__name__}")
+        for text in warm:  # each is validated before the long replays
+            self._client.inputs.for_prefill(text, 0, Retention(), None, None)
+        if quantized is not None and not isinstance(quantized, KVBoost):
+            raise OptionError(f"quantized must be an engine, not {type(quantized).__name__}")
+        report = on_progress or (lambda _: None)
+        auditor = Auditor(self._client, tokens, warm, generation, tolerance, report)
+        return auditor.run(client_of(quantized) if quantized else None)
 
     def verify_correctness(self, max_new_tokens: int = 32) -> bool:
         """Check that greedy output from a cached prefix equals the output with no cache.

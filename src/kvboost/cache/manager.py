@@ -51,7 +51,7 @@ class Lookup:
     max_prefix: int  # how many leading tokens may come from the cache
     allows_moved: bool
     offset: int = 0  # the position of the first token
-    allows_trimmed: bool = True  # in a prefix, before its last window
+    allows_trimmed: bool = True  # False if all of a prefix must be whole, and not just its end
 
 
 @dataclass(eq=False)
@@ -153,7 +153,7 @@ class KVCacheManager:
         )
         table.slots = np.concatenate([table.slots, self._take(count, table.quant_state, trimmed)])
 
-    def add_windows(self, slots: Ints) -> int:
+    def make_whole(self, slots: Ints) -> int:
         """Make trimmed slots whole, from the first on while there is room, and return how many."""
         assert self.windows
         self.windows.unmap_released(self._before_overwrite)
@@ -193,7 +193,7 @@ class KVCacheManager:
         `max_chunks` or take the last state slot, the text is cached unpinned and `BudgetError` is
         raised.
         """
-        self._restore_windows(kv)  # in the chunk that the text diverges from, too
+        self._restore_windows(kv)  # before too, since the text may leave a chunk in its middle
         if self.recurrent:
             change = self.index.insert(replace(kv, slots=self.recurrent.cached_slots(kv)))
             self.recurrent.move_to_cached(kv)

@@ -32,7 +32,7 @@ class WindowedPool(KVPool):
         self.windows = windows = WindowedSlots(self.spec, self.num_slots, partial(_relocate, parts))
         for number, group in enumerate(self.spec.groups):
             slides = np.array([bool(self.spec.layers[n].sliding_window) for n in group.layers])
-            for slot_map, chosen in (windows.full, ~slides), (windows.windowed, slides):
+            for slot_map, chosen in (windows.unwindowed, ~slides), (windows.windowed, slides):
                 if layers := np.flatnonzero(chosen).tolist():
                     shape = len(layers), *group.shape(slot_map.capacity)[1:]
                     kv = torch.empty(shape, dtype=self.spec.dtype, device=device)
@@ -58,13 +58,13 @@ class WindowedPool(KVPool):
         total, count = 0.0, 0
         whole = slots[~self.windows.is_trimmed(slots)]
         for part in (part for part in self.parts if part.group == 0):
-            held = part.physical(slots if part.slot_map is self.windows.full else whole)
+            held = part.physical(slots if part.slot_map is self.windows.unwindowed else whole)
             norms = part.kv[:, 0, :, torch.tensor(held)].float().norm(dim=-1)
             total, count = total + float(norms.nan_to_num(0).sum()), count + norms.numel()
         return total / max(count, 1)
 
     def release_memory(self, slots: Ints, states: Ints) -> None:
-        self.windows.compact(self.windows.full)
+        self.windows.compact(self.windows.unwindowed)
         self.windows.compact(self.windows.windowed)
 
 

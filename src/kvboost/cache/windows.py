@@ -24,7 +24,7 @@ from kvboost.step import Segment
 
 UNMAPPED = -1
 MAX_TOKENS_PER_SLOT = 16  # bounds the number of logical slots, if nearly all layers are windowed
-MIN_STEP_ROWS = 32  # that a sequence has room for beside its window, so that its prefill moves on
+MIN_STEP_ROWS = 32  # a long sequence always has room to prefill this many rows in a step
 
 
 @dataclass(frozen=True)
@@ -43,23 +43,23 @@ class WindowCosts:
         return cls(window, spec.bytes_per_token, max(full_bytes, least))
 
     @property
-    def min_windows(self) -> int:
-        """How many untrimmed tokens a long sequence needs in order to go on."""
+    def min_whole_tokens(self) -> int:
+        """How many whole tokens a long sequence needs in order to go on."""
         return self.window + MIN_STEP_ROWS
 
-    def bytes_for(self, tokens: int, windows: int) -> int:
-        """Return the cost of `tokens` tokens and of windowed KV for `windows` tokens."""
-        return tokens * self.trimmed_bytes + windows * (self.whole_bytes - self.trimmed_bytes)
+    def bytes_for(self, tokens: int, whole: int) -> int:
+        """Return the cost of `tokens` trimmed tokens, and of making `whole` tokens whole."""
+        return tokens * self.trimmed_bytes + whole * (self.whole_bytes - self.trimmed_bytes)
 
-    def slots_for(self, tokens: int, windows: int) -> int:
+    def slots_for(self, tokens: int, whole: int) -> int:
         """Return the same cost in whole slots."""
-        return -(-self.bytes_for(tokens, windows) // self.whole_bytes)
+        return -(-self.bytes_for(tokens, whole) // self.whole_bytes)
 
     def slots_for_sequence(self, tokens: int) -> int:
-        return self.slots_for(tokens, min(tokens, self.min_windows))
+        return self.slots_for(tokens, min(tokens, self.min_whole_tokens))
 
     def longest_sequence(self, num_slots: int) -> int:
-        spare = num_slots * self.whole_bytes - self.bytes_for(0, self.min_windows)
+        spare = num_slots * self.whole_bytes - self.bytes_for(0, self.min_whole_tokens)
         return max(num_slots, spare // self.trimmed_bytes)
 
 
@@ -140,14 +140,14 @@ class WindowedSlots:
         self._budget = num_slots * spec.bytes_per_token
         self.num_logical = logical = min(self._budget // self.costs.trimmed_bytes, 2**31 - 1)
         windowed_bytes = spec.windowed_bytes_per_token
-        self.full = SlotMap(logical, logical, spec.bytes_per_token - windowed_bytes)
+        self.unwindowed = SlotMap(logical, logical, spec.bytes_per_token - windowed_bytes)
         self.windowed = SlotMap(logical, num_slots, windowed_bytes, self.costs.window)
         self.lock = threading.Lock()  # held while KV is relocated, and while other threads read it
         self._released: list[Ints] = []
 
     @property
     def free_bytes(self) -> int:
-        return self._budget - self.costs.bytes_for(self.full.num_used, self.windowed.num_used)
+        return self._budget - self.costs.bytes_for(self.unwindowed.num_used, self.windowed.num_used)
 
     def is_trimmed(self, slots: Ints) -> NDArray[np.bool_]:
         trimmed: NDArray[np.bool_] = self.windowed.physical[slots] == UNMAPPED
@@ -155,8 +155,8 @@ class WindowedSlots:
 
     def whole_slots_in(self, slots: Ints) -> int:
         """Return what distinct logical slots cost together, in whole slots."""
-        windows = np.unique(self.windowed.physical[slots[~self.is_trimmed(slots)]])
-        return self.costs.slots_for(len(slots), len(windows))
+        windowed = np.unique(self.windowed.physical[slots[~self.is_trimmed(slots)]])
+        return self.costs.slots_for(len(slots), len(windowed))
 
     def resumable_length(self, slots: Ints, allows_trimmed: bool) -> int:
         """Return the length of the longest prefix whose next token would see nothing trimmed."""
@@ -174,7 +174,7 @@ class WindowedSlots:
         ]
 
     def clear(self) -> None:
-        self.full.clear()
+        self.unwindowed.clear()
         self.windowed.clear()
         self._released.clear()
 
@@ -182,7 +182,7 @@ class WindowedSlots:
         """Give new logical slots their physical ones."""
         if self.costs.bytes_for(len(slots), 0 if trimmed else len(slots)) > self.free_bytes:
             raise RuntimeError(f"{len(slots)} slots do not fit in {self.free_bytes} free bytes")
-        self._assign(self.full, slots)
+        self._assign(self.unwindowed, slots)
         if not trimmed:
             self._assign(self.windowed, slots)
 
@@ -192,14 +192,14 @@ class WindowedSlots:
         self._assign(self.windowed, slots)
         return len(slots)
 
-    def restore(self, slots: Ints, equals: Ints) -> tuple[Ints, Ints]:
-        """Let trimmed slots share the windowed KV of their `equals`, and return the pairs."""
-        restored = self.is_trimmed(slots) & ~self.is_trimmed(equals)
-        self.windowed.share(slots[restored], equals[restored])
-        return slots[restored], equals[restored]
+    def restore(self, old: Ints, new: Ints) -> tuple[Ints, Ints]:
+        """Let trimmed slots share the windowed KV of new ones with the same tokens. Return both."""
+        restored = self.is_trimmed(old) & ~self.is_trimmed(new)
+        self.windowed.share(old[restored], new[restored])
+        return old[restored], new[restored]
 
     def _assign(self, kind: SlotMap, slots: Ints) -> None:
-        other = self.windowed if kind is self.full else self.full
+        other = self.windowed if kind is self.unwindowed else self.unwindowed
         needed = kind.touched_after(len(slots)) * kind.slot_bytes
         if needed + other.touched * other.slot_bytes > self._budget:
             self.compact(other)
@@ -216,7 +216,7 @@ class WindowedSlots:
     def release(self, slots: Ints) -> None:
         """Free logical slots. As in any pool, their KV can be read until slots are next taken."""
         if len(slots):
-            self.full.release(slots)
+            self.unwindowed.release(slots)
             self.windowed.release(slots)
             self._released.append(slots)
 
@@ -227,5 +227,5 @@ class WindowedSlots:
         """
         if self._released:
             before(slots := np.concatenate(self._released))
-            self.full.physical[slots] = self.windowed.physical[slots] = UNMAPPED
+            self.unwindowed.physical[slots] = self.windowed.physical[slots] = UNMAPPED
             self._released.clear()

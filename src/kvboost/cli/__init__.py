@@ -11,6 +11,7 @@ from kvboost.cli import (
     audit,
     bench,
     cache,
+    calibrate,
     chat,
     demo,
     doctor,
@@ -37,6 +38,7 @@ app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(explain.explain)
 app.command()(audit.audit)
+app.command()(calibrate.calibrate)
 app.command()(warm.warm)
 app.command()(simulate.simulate)
 app.command()(doctor.doctor)

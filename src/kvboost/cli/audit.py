@@ -9,14 +9,15 @@ from rich.table import Table
 from rich.text import Text
 
 from kvboost import checks
-from kvboost.cli.engines import load_engine
+from kvboost.cli.corpus import Warm, read_corpus, tokenized
+from kvboost.cli.engines import load_engine, load_quantized
 from kvboost.cli.files import locate_errors, read_prompts
-from kvboost.cli.flags import FlagValues, Json, Model, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, Quantized, with_flags
 from kvboost.cli.terminal import out, print_json, print_table, printable, progress
 from kvboost.options import DEFAULT_MODEL, Generation, Options
-from kvboost.reports import Audit, Replay
+from kvboost.reports import Audit, QuantizedLoss, Replay
 
-_SUMMARY = "speedup", "approximate", "changed", "divergence"
+_SUMMARY = "speedup", "approximate", "changed", "divergence", "reply_divergence", "same_top_token"
 
 
 @with_flags(options=Options)
@@ -42,6 +43,8 @@ def audit(
     ] = 0.15,
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
+    warm: Warm = None,
+    quantized: Quantized = None,
 ) -> None:
     """Measure how KV reuse changes the outputs for your prompts.
 
@@ -51,16 +54,29 @@ def audit(
     Generation.named({"mode": mode, "max_new_tokens": max_new_tokens, "stop": stop})
     checks.checked("tolerance", tolerance, checks.fraction)
     locations, prompts = zip(*read_prompts(file), strict=True)
-    with load_engine(model, options) as engine, progress() as report:
+    texts = read_corpus(warm)
+    with (
+        load_engine(model, options) as engine,
+        load_quantized(quantized, options) as other,
+        progress() as report,
+    ):
         for location, prompt in zip(locations, prompts, strict=True):
             with locate_errors(location):  # validate every prompt before the long replay
                 engine.explain(prompt, max_new_tokens)
         result = engine.audit(
-            prompts, max_new_tokens, mode, tolerance=tolerance, stop=stop or (), on_progress=report
+            prompts,
+            max_new_tokens,
+            mode,
+            tolerance=tolerance,
+            stop=stop or (),
+            on_progress=report,
+            warm=tokenized(engine, texts),
+            quantized=other,
         )
     if as_json:
         plain = {"audited": _to_dict(result.audited), "recommended": _to_dict(result.recommended)}
-        print_json({"passed": result.passed, **plain, "replays": [*map(_to_dict, result.replays)]})
+        replays = {"replays": [*map(_to_dict, result.replays)], "quantized": result.quantized}
+        print_json({"passed": result.passed, **plain, **replays})
     else:
         _show(result, model, locations, tolerance)
     raise typer.Exit(0 if result.passed else 1)
@@ -80,6 +96,10 @@ def _setting(replay: Replay) -> str:
     )
 
 
+def _loss_cells(loss: Replay | QuantizedLoss) -> list[str]:
+    return [f"{loss.reply_divergence:.4f}", f"{loss.same_top_token:.1%}", f"{loss.changed:.0%}"]
+
+
 def _show(result: Audit, model: str, locations: tuple[str, ...], tolerance: float) -> None:
     from kvboost.api.audit import MAX_DIVERGENCE
 
@@ -90,23 +110,26 @@ def _show(result: Audit, model: str, locations: tuple[str, ...], tolerance: floa
             else item.mode,
             f"{item.speedup:.1f}x",
             str(item.approximate),
-            f"{item.changed:.0%}",
+            *_loss_cells(item),
             f"{item.divergence:.3f}",
             "passed" if item.passed else "flagged",
         ]
         for item in result.replays
     ]
-    columns = ["setting", "TTFT speed-up", "approximate prompts", "outputs changed", "KL", ""]
+    if result.quantized:
+        rows.append(["quantized, no reuse", "", "", *_loss_cells(result.quantized), "", ""])
+    columns = ["setting", "TTFT speed-up", "approximate prompts", "reply KL", "same top token"]
+    columns += ["outputs changed", "first-token KL", ""]
     print_table(f"model {model}, prompts {len(locations)}", columns, rows)
     out.print(
-        f"A setting passes with at most {tolerance:.0%} of outputs changed, and a KL of at most "
-        f"{MAX_DIVERGENCE}."
+        f"A setting passes with at most {tolerance:.0%} of outputs changed, and a reply KL of at "
+        f"most {MAX_DIVERGENCE}."
     )
     if worst := result.audited.worst():
         table = Table("prompt", "full prefill", "with reuse", title="Worst cases", show_lines=True)
         for item in worst:
             cells = (
-                f"{locations[item.prompt]}\nKL {item.divergence:.3f}",
+                f"{locations[item.prompt]}\nKL {item.reply_divergence:.3f}",
                 *(x if x.strip() else "(empty)" for x in (item.full_text, item.reused_text)),
             )
             table.add_row(*(Text(printable(cell), overflow="fold") for cell in cells))

@@ -3,8 +3,11 @@
 import atexit
 import gc
 import importlib
+import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from kvboost.errors import OptionError
 from kvboost.options import Options
@@ -13,6 +16,12 @@ if TYPE_CHECKING:
     from kvboost.api import KVBoost
 
 from kvboost.cli.terminal import err
+
+SHARED_WITH_QUANTIZED = "device", "max_cache_bytes", "token", "cache_dir", "local_files_only"
+# These describe the files of the main model.
+OWN_VARIABLES = {
+    f"KVBOOST_{x}" for x in ("CALIBRATION", "GGUF_FILE", "REVISION", "SUBFOLDER", "VARIANT")
+}
 
 
 def reject_persistent_tiers(options: dict[str, Any]) -> None:
@@ -44,6 +53,20 @@ def load_engine(model: str, options: dict[str, Any], adapter: str | None = None)
             engine.close()
             raise
     return engine
+
+
+def load_quantized(
+    model: str | None, options: dict[str, Any]
+) -> AbstractContextManager["KVBoost | None"]:
+    """Load the copy of a model that `--quantized` names, if any, for exact requests."""
+    if not model:
+        return nullcontext()
+    from kvboost.api import KVBoost
+
+    resolved = Options.resolve(options)
+    shared = {name: getattr(resolved, name) for name in SHARED_WITH_QUANTIZED}
+    with patch.dict(os.environ, {name: "" for name in os.environ if name in OWN_VARIABLES}):
+        return KVBoost.from_pretrained(model, **shared)
 
 
 def _import_api() -> None:

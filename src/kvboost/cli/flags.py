@@ -18,6 +18,13 @@ Model = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Quantized = Annotated[
+    str | None,
+    typer.Option(
+        help="Quantized copy of the model, such as a Q4_K_M file. What it loses with no reuse is "
+        "shown for comparison."
+    ),
+]
 FlagValues = dict[str, Any]  # the options set on the command line, by field name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -1,26 +1,19 @@
 """`kvboost warm`: prefills files into the persistent tiers."""
 
-# ruff: noqa: PTH112, PTH113  (unlike `Path`, `os.path` does not raise on an invalid name)
-
-import os
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kvboost import checks
+from kvboost.cli.corpus import parts_of, text_files
 from kvboost.cli.engines import load_engine
 from kvboost.cli.files import read_text
 from kvboost.cli.flags import FlagValues, Json, Model, with_flags
-from kvboost.cli.terminal import err, out, print_json, printable, progress_bar
+from kvboost.cli.terminal import err, out, print_json, progress_bar
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import DEFAULT_MODEL, Options
 from kvboost.server.settings import check_key, salt_within, tenant_of
-
-if TYPE_CHECKING:
-    from kvboost.api import KVBoost
 
 
 @with_flags(options=Options)
@@ -63,7 +56,7 @@ def warm(
         check_key(key)
     tenants: list[str | None] = [*map(tenant_of, dict.fromkeys(api_key or ()))]
     salts = [salt_within(tenant, cache_salt) for tenant in tenants or [None]]
-    files = list(dict.fromkeys(_text_files(paths, pattern)))
+    files = list(dict.fromkeys(text_files(paths, pattern)))
     if not files:
         raise PromptError(
             "there is no text to prefill: no text file matches the paths and --pattern"
@@ -72,7 +65,7 @@ def warm(
     tokens = chunks = 0
     with load_engine(model, options) as engine, progress_bar() as report:
         for number, file in enumerate(files):
-            parts = _parts(engine, read_text(file))
+            parts = parts_of(engine, read_text(file))
             for done, part in enumerate(parts):
                 report(str(file), (number + done / len(parts)) / len(files))
                 for salt in salts:  # API keys share no KV, so each needs its own prefill
@@ -108,44 +101,3 @@ def warm(
     ):
         err.print("Not all text was stored: a tier failed, or is too small and dropped chunks.")
         raise typer.Exit(1)
-
-
-def _text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
-    """Yield the text files among `paths` and in their folders.
-
-    A file that is named directly must be text. In a folder, other files are skipped with a notice.
-    """
-    for path in paths:
-        if not os.path.isdir(path):
-            if not os.path.isfile(path) or not read_text(path).strip():
-                raise PromptError(f"{path} is not a file with text in it")
-            yield path
-            continue
-        for file in _walk(path, pattern):
-            try:
-                if read_text(file).strip():
-                    yield file
-                else:
-                    err.print(f"Skipped: {printable(str(file))} is empty")
-            except PromptError as error:
-                err.print(f"Skipped: {printable(str(error))}")
-
-
-def _walk(top: Path, pattern: str) -> Iterator[Path]:
-    """Yield the matching files under `top`, skipping hidden entries and links to folders."""
-    for folder, folders, names in os.walk(top):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (file for file in files if fnmatch(file.name, pattern) and os.path.isfile(file))
-
-
-def _parts(engine: "KVBoost", text: str) -> list[list[int]]:
-    """Tokenize `text`, and split it into parts that fit the context length and the pool.
-
-    The parts after the first can be reused as moved text.
-    """
-    from kvboost.api import client_of
-
-    tokens = client_of(engine).inputs.encoder.tokenize(text)
-    max_tokens = min(engine.context_length, engine.cache_stats()["total_slots"])
-    return [tokens[start : start + max_tokens] for start in range(0, len(tokens), max_tokens)]

@@ -29,6 +29,7 @@ from kvboost.errors import ModelError, OptionError
 from kvboost.kernels import ReferenceKernels
 from kvboost.kernels.devices import best_device
 from kvboost.model import ModelIdentity, ModelRunner, check_model, make_runner
+from kvboost.model.layers.calibration import as_adapter, read_calibration
 from kvboost.model.parallel import ShardedRunner
 from kvboost.options import Options, Speculation
 from kvboost.text.sentences import ends_sentence, token_text
@@ -71,10 +72,13 @@ def _build_runner(
         return model, _identity(model, options, weights, False, lambda compute: weights)
     if options.tensor_parallel > 1:
         raise OptionError("with tensor_parallel each rank loads its own part; use from_pretrained")
-    if not (options.disk_cache_dir or options.remote_cache):
+    if not (options.disk_cache_dir or options.remote_cache or options.calibration):
         return make_runner(model, device, options, consume), Identity()
     known = ModelIdentity(model, options)
+    corrections = options.calibration and read_calibration(options.calibration, known.weights)
     runner = make_runner(model, device, options, consume)
+    if corrections:
+        runner.calibration = as_adapter(corrections, runner.query_layers, runner.kernels, device)
     return runner, _identity(
         runner, options, known.weights, known.is_quantized, known.released_weights
     )

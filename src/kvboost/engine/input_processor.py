@@ -101,8 +101,27 @@ class InputProcessor:
         """Build a sequence that only finds out what `generate` would reuse."""
         return self.for_generation(prompt, generation, Task.DRY_RUN, is_user_request=False)
 
+    def for_teacher_forcing(
+        self,
+        prompt: Prompt,
+        output: Iterable[int],
+        mode: GenerationMode,
+        tenant: Namespace,
+        **fields: Any,
+    ) -> Sequence:
+        """Build a sequence that gives the logits after `prompt` and each token of `output`."""
+        fields |= {"forced_tokens": (forced := tuple(output)), "is_user_request": False}
+        generation = Generation(len(forced) + 1, mode)
+        return self.for_generation(prompt, generation, Task.TEACHER_FORCED, tenant=tenant, **fields)
+
     def for_prefill(
-        self, text: Prompt, offset: int, retention: Retention, salt: str | None, adapter: str | None
+        self,
+        text: Prompt,
+        offset: int,
+        retention: Retention,
+        salt: str | None,
+        adapter: str | None,
+        tenant: Namespace | None = None,
     ) -> Sequence:
         """Build a sequence that only puts the KV of `text` into the cache."""
         generation = Generation(cache_salt=salt, adapter=adapter)
@@ -121,7 +140,7 @@ class InputProcessor:
             Task.PREFILL_ONLY,
             generation,
             GenerationMode.PREFIX_CACHE,
-            tenant=namespace_of(salt),
+            tenant=namespace_of(salt) if tenant is None else tenant,
             adapter=self._adapter(adapter),
             offset=offset,
             retention=None if retention == Retention() else retention,

@@ -45,6 +45,7 @@ class OutputState:
         self.on_change: Callable[[], object] = lambda: None  # runs in the thread of the step
 
         self.spans: tuple[Span, ...] = ()  # set when the prompt has been prefilled
+        self.question_start: int | None = None  # set with them, if there is approximate KV
         self.used_quantized_kv = False
         self.num_repairs_not_chosen = 0  # by a dry run that could not score; moved in `spans`
         self.chunks_stored = 0
@@ -58,7 +59,7 @@ class OutputState:
         self._first_token_time = self._last_token_time = 0.0
 
         self.deltas: deque[TokenDelta] = deque()  # not yet taken by the caller
-        self.unsampled_logits: deque[Tensor] = deque()  # the same, if the caller samples
+        self.unsampled_logits: deque[Tensor] = deque()  # the same, if nothing is sampled here
 
     @property
     def is_prefilled(self) -> bool:

@@ -48,14 +48,17 @@ def fits(claims: Sequence[Claim], total: int, costs: WindowCosts | None = None) 
     more = sum(claim.more for claim in claims)
     if more + sum(len(claim.held) for claim in claims) <= total:
         return True
-    tokens = more + len(np.unique(np.concatenate([claim.held for claim in claims])))
+    tokens = more + _count_held(claims)
     if not costs:
         return tokens <= total
-    windows = sum(
-        min(len(claim.held) + claim.more, costs.min_windows if claim.may_trim else tokens)
-        for claim in claims
-    )
-    return costs.slots_for(tokens, min(tokens, windows)) <= total
+    kept = [claim for claim in claims if not claim.may_trim]
+    whole = sum(claim.more for claim in kept) + _count_held(kept)
+    whole += (len(claims) - len(kept)) * costs.min_whole_tokens
+    return costs.slots_for(tokens, min(tokens, whole)) <= total
+
+
+def _count_held(claims: Sequence[Claim]) -> int:
+    return len(np.unique(np.concatenate([[], *(claim.held for claim in claims)])))
 
 
 def should_wait(prompt: Ints, cached: int, prefilling: Iterable[tuple[Ints, Ints]]) -> bool:

@@ -25,6 +25,7 @@ class Task(Enum):
     GENERATE = auto()
     EXTERNALLY_SAMPLED = auto()  # the caller gets logits, and supplies each token
     PREFILL_ONLY = auto()  # puts the prompt's KV into the cache, as `warm` does
+    TEACHER_FORCED = auto()  # the output is given, and the caller gets the logits along it
     DRY_RUN = auto()  # finds out what would be reused, and evicts only to load from a tier
 
 
@@ -36,6 +37,7 @@ class Request:
     mode: GenerationMode  # `generation.mode`, or `prefix_cache` if the model cannot move text
     tenant: Namespace = b""  # from `cache_salt`
     max_tokens: int = 0  # of output: `max_new_tokens`, or fewer at the end of the context
+    forced_tokens: tuple[int, ...] = ()  # the output of a teacher-forced request
     end_tokens: frozenset[int] = frozenset()
     grammar: "Grammar | None" = None
     reply: ReplySpec | None = None  # how to parse the output, if the prompt is a chat

@@ -11,16 +11,17 @@ from kvboost.engine.policy import OUTPUT_HEADROOM, Claim
 from kvboost.engine.sequence import Sequence, Status
 from kvboost.errors import BudgetError
 
-# The next turn of a conversation forks near the end of the prompt, so this many tokens before the
-# last window of the prompt are trimmed last.
+# Later prompts fork near the end of a prompt or of its `keep_tokens`. So the window before each,
+# and this many more tokens, are trimmed last.
 FORK_MARGIN = 256
 MIN_TRIMMED = 256  # tokens at a time, unless room is short
 
 
 class Room:
-    """Gets slots for the running sequences by eviction, and then by trimming their old tokens.
+    """Gets slots for the running sequences by eviction, and then by trimming old tokens.
 
-    If tokens can be trimmed, a prompt gets its windowed KV only as its rows are scheduled.
+    Only a sequence that the pool could not hold whole is trimmed, since trimmed text makes for
+    worse hits. A prompt gets its windowed KV only as its rows are scheduled.
     `cache_kv` caches what a sequence has computed.
     """
 
@@ -43,17 +44,17 @@ class Room:
         with_headroom = min(sequence.request.max_slots, len(sequence.tokens) + OUTPUT_HEADROOM)
         more = (with_headroom if self._running else sequence.slots_to_admit) - len(prefix)
         if move_sources is None:
-            claims = [Claim(prefix, more, may_trim=not sequence.request.pins)]
+            claims = [self._claim(sequence, prefix, more)]
         else:
             claims = [Claim(np.append(prefix, move_sources), more)]
         for other in self._running.values():
             more = min(OUTPUT_HEADROOM, other.request.max_slots - len(other.slots))
-            claims.append(Claim(other.slots, more, other.may_trim))
+            claims.append(self._claim(other, other.slots, more))
         return self._claims_fit(claims)
 
     def is_filled_by(self, sequence: Sequence) -> bool:
         """Return whether a sequence runs alone and can get no more slots, even by preemption."""
-        claim = Claim(sequence.slots, 1, sequence.may_trim)
+        claim = self._claim(sequence, sequence.slots, 1)
         return len(self._running) == 1 and not self._claims_fit([claim])
 
     def refusal(self, sequence: Sequence) -> BudgetError:
@@ -63,6 +64,15 @@ class Room:
             f"{len(self._cache.pinned_slots):,} of the cache's {self._cache.num_slots:,} are "
             "pinned; pin less, or raise max_cache_bytes"
         )
+
+    def _claim(self, sequence: Sequence, held: Ints, more: int) -> Claim:
+        return Claim(held, more, self._may_trim(sequence, len(held) + more))
+
+    def _may_trim(self, sequence: Sequence, length: int) -> bool:
+        """Return whether a sequence is trimmed at this length. A repair and a pin need it whole."""
+        if not self._costs or sequence.active_repair or sequence.request.pins:
+            return False
+        return length > self._cache.num_slots - len(self._cache.pinned_slots)
 
     def _claims_fit(self, claims: list[Claim]) -> bool:
         pinned = Claim(self._cache.pinned_slots, 0)
@@ -75,7 +85,7 @@ class Room:
         costs = None if sequence.active_repair else self._costs
         if may_evict:
             self._cache.relieve_memory_pressure(costs.slots_for_sequence(count) if costs else count)
-        self._make(costs.slots_for(count, 0) if costs else count)
+        self._make_room(costs.slots_for(count, 0) if costs else count)
         self._cache.extend(sequence.run_state.table, count, trimmed=bool(costs))
 
     def take_for_next_row(self, sequence: Sequence) -> bool:
@@ -91,49 +101,53 @@ class Room:
         slots = sequence.slots[sequence.next_positions(count)]
         if not len(lacking := slots[windows.is_trimmed(slots)]):
             return count
-        self._make(windows.costs.slots_for(0, len(lacking)))
-        return count - len(lacking) + self._cache.add_windows(lacking)
+        self._make_room(windows.costs.slots_for(0, len(lacking)))
+        return count - len(lacking) + self._cache.make_whole(lacking)
 
     def append(self, sequence: Sequence, count: int) -> int:
         """Append as many as `count` slots to a sequence, and return how many there was room for."""
-        self._make(count)
+        self._make_room(count)
         self._cache.extend(sequence.run_state.table, count := min(count, self._cache.num_free))
         return count
 
-    def _make(self, count: int) -> None:
+    def _make_room(self, count: int) -> None:
         self._cache.make_room(count)
-        for spares_fork in (True, False) if self._costs else ():
-            for sequence in self._running.values():
-                if self._cache.num_free >= count:
-                    return
-                self._trim(sequence, spares_fork)
+        for spares_forks in True, False:
+            for sequence in self._running.values() if self._costs else ():
+                if self._cache.num_free < count and self._trim(sequence, spares_forks):
+                    self._cache.make_room(count)  # a cached copy may share what was trimmed
 
     # Trimming.
 
     def trim_long_sequences(self) -> None:
         """Trim the sequences that the pool cannot hold whole, before they evict everything else."""
-        for sequence in self._running.values() if self._costs else ():
-            if len(sequence.tokens) > self._cache.num_slots:
-                self._trim(sequence, spares_fork=True, at_least=MIN_TRIMMED)
+        for sequence in self._running.values():
+            if self._may_trim(sequence, len(sequence.tokens)):
+                self._trim(sequence, spares_forks=True, at_least=MIN_TRIMMED)
 
-    def _trim(self, sequence: Sequence, spares_fork: bool, at_least: int = 1) -> None:
-        """Trim the tokens of a sequence that neither it nor any other needs whole."""
-        cache, length = self._cache, sequence.num_computed
+    def _trim(self, sequence: Sequence, spares_forks: bool, at_least: int = 1) -> bool:
+        """Trim a sequence's tokens that no sequence needs whole, and return whether any were."""
+        cache, request = self._cache, sequence.request
         assert cache.windows
-        if spares_fork:
-            length = min(length, len(sequence.request.prompt)) - FORK_MARGIN
-        slots = sequence.slots[: self._first_visible(sequence, length)]
-        slots, needed = slots[~cache.windows.is_trimmed(slots)], [cache.pinned_slots]
-        if len(slots) < at_least:
-            return
+        slots = sequence.slots[: self._num_unneeded(sequence)]
+        needed = [cache.pinned_slots]
+        if spares_forks:
+            margin, kept = cache.windows.costs.window + FORK_MARGIN, request.generation.keep_tokens
+            slots = slots[: max(0, min(sequence.num_computed, len(request.prompt)) - margin)]
+            needed.append(slots[max(0, kept - margin) : kept])
+        if len(slots := slots[~cache.windows.is_trimmed(slots)]) < at_least:
+            return False
         for other in self._running.values():
-            needed.append(other.slots[self._first_visible(other, other.num_computed) :])
-            needed.append(other.run_state.table.move_sources)
-        if len(slots := slots[~np.isin(slots, np.concatenate(needed))]) >= at_least:
-            if cache.tiers:  # which store only whole tokens
-                self._cache_kv(cache, sequence)
-            cache.trim(slots)
+            needed += [other.slots[self._num_unneeded(other) :], other.run_state.table.move_sources]
+        if len(slots := slots[~np.isin(slots, np.concatenate(needed))]) < at_least:
+            return False
+        if cache.tiers:  # which store only whole tokens
+            self._cache_kv(cache, sequence)
+        cache.trim(slots)
+        return True
 
-    def _first_visible(self, sequence: Sequence, position: int) -> int:
-        """Return the first token whose windowed KV a sequence needs to go on from `position`."""
-        return max(0, position - self._costs.window + 1) if self._costs and sequence.may_trim else 0
+    def _num_unneeded(self, sequence: Sequence) -> int:
+        """Return how many of its first tokens a running sequence does not need whole."""
+        if not self._costs or not self._may_trim(sequence, len(sequence.tokens) + OUTPUT_HEADROOM):
+            return 0
+        return max(0, sequence.num_computed - self._costs.window + 1)

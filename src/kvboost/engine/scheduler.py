@@ -32,6 +32,7 @@ MAX_SKIPPED = 64  # waiting sequences that admission looks past in one step
 BACKGROUND_ROWS = 64  # in a step, which is how long a real request may have to wait
 MIN_TIMED_PREFILL_ROWS = 32  # in a step, for it to measure the cost of prefill
 BATCH_WINDOW_POLL = 0.002  # seconds
+ENDS_WITH_PREFILL = Task.PREFILL_ONLY, Task.TEACHER_FORCED
 
 Item = TypeVar("Item")
 
@@ -120,12 +121,12 @@ class Scheduler:
                 sequence
             ):
                 newest_first = reversed(self.running.values())
-                self._preempt(next(x for x in newest_first if x.status is Status.DECODING))
+                self._preempt(max(newest_first, key=lambda x: x.status is Status.DECODING))
 
     def _preempt(self, sequence: Sequence) -> None:
         """Cache a sequence's KV, free its slots, and put it at the head of the waiting queue.
 
-        That happens when a decoding sequence can get no slot, when a sequence outgrows its RoPE
+        That happens when a sequence can get no slot, when a sequence outgrows its RoPE
         scaling, and when sequences that all await a token from their caller block admission.
         """
         self._cache_before_leaving(sequence)
@@ -212,7 +213,7 @@ class Scheduler:
 
     def _plan_repair(self, sequence: Sequence, prefix: Prefix) -> Repair | None:
         """Decide whether to reuse moved text. The pool must hold its sources and its copies."""
-        tokens, config = sequence.tokens, self.config
+        tokens, config = sequence.lookup.tokens, self.config
         if not sequence.reads_cache:
             return None
         start, is_hybrid = len(prefix), self._snapshots.is_in_pool
@@ -323,7 +324,7 @@ class Scheduler:
         if ends_prefill := sequence.status is Status.PREFILLING:
             sequence.start_decoding()
             if not output.is_prefilled:  # a preempted sequence keeps its first prefill's spans
-                output.spans = sequence.spans()
+                output.spans, output.question_start = sequence.spans(), sequence.question_start
                 if request.is_user_request and request.uses_cache:
                     self._stats.record_prefill(output)
         error = result.error
@@ -332,7 +333,7 @@ class Scheduler:
             output.unsampled_logits.append(result.logits)
         elif result.tokens:
             error = self._accept_tokens(sequence, result)
-        if error or output.finish_reason or request.task is Task.PREFILL_ONLY:
+        if error or output.finish_reason or request.task in ENDS_WITH_PREFILL:
             self._finish(sequence, error)
         elif ends_prefill:
             _cache_computed_kv(self.cache, sequence)  # so that others can share the prompt at once

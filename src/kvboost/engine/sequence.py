@@ -1,6 +1,6 @@
 """A request's progress through the engine: its status, its tokens and the rows that it needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from kvboost.engine.policy import SnapshotPlan
 from kvboost.engine.request import Request, Task
 from kvboost.options import GenerationMode
 from kvboost.results import Span
-from kvboost.reuse import Repair, Stage, prompt_spans
+from kvboost.reuse import MAX_QUESTION_ROWS, Repair, Stage, prompt_spans
 from kvboost.rope import RopeScaling
 from kvboost.step import (
     Rows,
@@ -30,7 +30,7 @@ from kvboost.step import (
 if TYPE_CHECKING:
     from kvboost.sampling.sampler import Sampler
 
-MAX_PROMPT_LOGPROB_ROWS = 128  # in a step, since each has logits for the whole vocabulary
+MAX_LOGIT_ROWS = 128  # in a step, since each has logits for the whole vocabulary
 
 
 class Status(Enum):
@@ -63,6 +63,8 @@ class Sequence:
         self.request, self.output, self._rope_scaling = request, output, rope_scaling
         self.status = Status.WAITING
         self.tokens = request.prompt  # followed by the output so far
+        if request.forced_tokens:
+            self.extend([*request.forced_tokens])
         self.num_computed = 0  # leading tokens that have no row left to compute
         self.run_state = RunningState()
         self.sampler: Sampler | None = None
@@ -100,11 +102,6 @@ class Sequence:
         return repair if repair and repair.stage is not Stage.DONE else None
 
     @property
-    def may_trim(self) -> bool:
-        """Whether old tokens can do without windowed KV. A repair and a pin need all of it."""
-        return not (self.active_repair or self.request.pins)
-
-    @property
     def num_ready_rows(self) -> int:
         """How many rows this sequence could run in the next forward pass."""
         if repair := self.active_repair:
@@ -113,7 +110,19 @@ class Sequence:
         if snapshots and self.run_state.stops_at_snapshots:
             end = min(end, snapshots.next_length(self.num_computed))
         count = end - self.num_computed
-        return min(count, MAX_PROMPT_LOGPROB_ROWS) if self.needs_prompt_logprobs else count
+        if self.request.forced_tokens:
+            return min(count, max(0, len(self.request.prompt) - self.num_computed) + MAX_LOGIT_ROWS)
+        return min(count, MAX_LOGIT_ROWS) if self.needs_prompt_logprobs else count
+
+    @property
+    def question_start(self) -> int | None:
+        """The position from which rows get the calibration, or None if the KV is exact."""
+        prefix, repair = self.run_state.prefix, self.run_state.repair
+        if repair and len(repair.repaired) < len(repair.plan.targets):
+            return int(repair.plan.question[0])
+        if prefix.num_exact < len(prefix):
+            return max(len(prefix), len(self.lookup.tokens) - MAX_QUESTION_ROWS)
+        return None
 
     @property
     def exact_length(self) -> int:
@@ -184,13 +193,16 @@ class Sequence:
             tokens = np.concatenate([tokens, draft_tokens], dtype=np.int32)
         needs_token = positions[-1] == len(tokens) - 1 and request.task is not Task.PREFILL_ONLY
         logit_rows = count if self.needs_prompt_logprobs else needs_token * (1 + len(draft_tokens))
-        segment = Segment(self.slots, positions, state=state)
-        return ScheduledSequence(
-            request.id,
-            count,
-            (self._rows(tokens, positions, segment, logit_rows=int(logit_rows)),),
-            self._sampling_task(positions, draft_tokens, bool(needs_token)) if logit_rows else None,
+        task = (
+            self._sampling_task(positions, draft_tokens, bool(needs_token)) if logit_rows else None
         )
+        if request.task is Task.TEACHER_FORCED:
+            logit_rows, task = np.count_nonzero(positions >= len(request.prompt) - 1), None
+        segment = Segment(self.slots, positions, state=state)
+        computed = self._rows(tokens, positions, segment, logit_rows=int(logit_rows))
+        if (start := self.question_start) is not None:
+            computed = replace(computed, calibrated_rows=int(np.count_nonzero(positions >= start)))
+        return ScheduledSequence(request.id, count, (computed,), task)
 
     def start(self, run_state: RunningState) -> None:
         self.status, self.run_state = Status.PREFILLING, run_state
@@ -201,6 +213,8 @@ class Sequence:
     def advance(self, count: int, output: RowsOutput) -> None:
         """Record that `count` rows have been computed."""
         self.run_state.runner_state, self.run_state.snapshot = output.state, None
+        if self.request.task is Task.TEACHER_FORCED and output.logits is not None:
+            self.output.unsampled_logits.append(output.logits)
         if repair := self.active_repair:
             repair.finish_rows(count, output.scores)
             self.num_computed = repair.computed_length
@@ -230,6 +244,8 @@ class Sequence:
         self.status, self.run_state, self.num_computed = Status.PREEMPTED, RunningState(), 0
         if self.needs_prompt_logprobs:
             self.output.prompt_logprobs.clear()
+        if self.request.task is Task.TEACHER_FORCED:
+            self.output.unsampled_logits.clear()
         self._prepare_prefill(self.lookup.allows_moved and not self.output.is_exact)
 
     def finish(self, error: BaseException | None) -> None:
@@ -239,13 +255,19 @@ class Sequence:
         self.output.on_change()
 
     def _prepare_prefill(self, allows_moved: bool) -> None:
-        request, length = self.request, len(self.tokens)
-        self.rope_length = self.rope_length_at(length)
+        request = self.request
+        self.rope_length = self.rope_length_at(len(self.tokens))
+        length = len(self.tokens) - len(request.forced_tokens)
         # The next token comes from the last row's logits, so that row is always computed.
         max_prefix = length if request.task is Task.PREFILL_ONLY else length - 1
         namespace = request.namespace(self.rope_length)
         self.lookup = Lookup(
-            namespace, self.tokens, max_prefix, allows_moved, request.offset, not request.pins
+            namespace,
+            self.tokens[:length],
+            max_prefix,
+            allows_moved,
+            request.offset,
+            not request.pins,
         )
 
     def _rows(

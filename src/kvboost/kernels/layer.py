@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kvboost.kernels import _native
@@ -211,10 +212,33 @@ class FusedLayer:
         self.narrow, self.wide = map(max, zip(*sizes, strict=True))
 
 
+class QueryCorrection(NamedTuple):
+    """A low-rank update to the query projection, for some rows."""
+
+    first: Matrix
+    second: Matrix
+    rows: Tensor  # int64
+
+    def fields(self, layer: FusedLayer, num_rows: int) -> Fields:
+        rows, rank = self.rows, self.first.outputs
+        _require(
+            isinstance(mixer := layer.mixer, AttentionMixer)
+            and self.second.outputs == mixer.q.outputs
+        )
+        _require((self.first.inputs, self.second.inputs) == (layer.hidden, rank))
+        _require(rows.dtype == torch.int64 and rows.is_contiguous())
+        _require(all(0 <= row < num_rows for row in rows.tolist()))
+        return *matrix_fields(self.first), *matrix_fields(self.second), rows.data_ptr(), len(rows)
+
+
+NO_CORRECTION = (*NO_MATRIX, *NO_MATRIX, 0, 0)
+
+
 class LayerCall(NamedTuple):
     layer: FusedLayer
     memory: Sequence[Tensor]  # its KV or its states, in the pool
     layout: Layout
+    correction: QueryCorrection | None = None
 
 
 def run_layers(
@@ -249,14 +273,15 @@ def run_layers(
         *(address(layer_input), scratch, scratch + 4 * rows * narrow, rows, hidden, rotary_dim),
     )
     calls = []
-    for number, (layer, memory, layout) in enumerate(layers, 1):
+    for number, (layer, memory, layout, correction) in enumerate(layers, 1):
         _require((layer.hidden, layout.rows) == (hidden, rows))
         _require(rotary_dim <= getattr(layer.mixer, "head_dim", rotary_dim))
         if mlp := layer.layer_input_mlp:
             _require(layer_input is not None and layer_input.shape == (1, rows, mlp.down.inputs))
         stops_at_kv = only_kv and number == len(layers)
         pass_fields = layer.mixer.pass_fields(memory, layout, shared[layout])
-        calls.append((*leading_fields, stops_at_kv, *layer.weight_fields, *pass_fields))
+        corrected = correction.fields(layer, rows) if correction else NO_CORRECTION
+        calls.append((*leading_fields, stops_at_kv, *corrected, *layer.weight_fields, *pass_fields))
     for fields in calls:
         _native.layer(*fields)  # type: ignore[arg-type]
     return x

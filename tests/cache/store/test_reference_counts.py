@@ -28,6 +28,13 @@ def tokens_of(pieces):
     return [token for piece in pieces for token in [piece, *text(piece, PIECE - 2), 10 + piece]]
 
 
+def size_of(path):
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # the writer's thread has just deleted it
+        return 0
+
+
 def test_any_history_keeps_the_reference_counts(model, tokenizer, valkey, tmp_path, skip_ahead):
     loaded = {"host": 0, "disk": 0, "remote": 0}
 
@@ -133,7 +140,7 @@ def test_any_history_keeps_the_reference_counts(model, tokenizer, valkey, tmp_pa
             assert np.array_equal(references, cache._allocator._references)
             assert stats["free_slots"] + stats["cached_slots"] == SLOTS
             assert stats["hot_chunks"] <= (self.options["max_chunks"] or SLOTS)
-            assert sum(path.stat().st_size for path in tmp_path.rglob("*.kv")) <= QUOTA
+            assert sum(map(size_of, tmp_path.rglob("*.kv"))) <= QUOTA
             assert not any(tier["failures"] for tier in stats["tiers"].values())
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=30, stateful_step_count=30))

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvboost.chat.prompts import Prompt
+
 
 @dataclass(frozen=True)
 class Case:
@@ -17,12 +19,13 @@ class Case:
 
     corpus: str
     seen: tuple[str, ...]
-    prompt: str
+    prompt: Prompt
     score: Callable[[str, str], float]  # (answer, full prefill's answer) -> 0 to 1
     output_tokens: int = 16
     stop: tuple[str, ...] = ("\n",)
     stale: str | None = None  # a value that only the cached text has
     context: int = 0  # cases of one corpus and context are resampled together in the bootstrap
+    stays: bool = False  # its KV is cached for the cases after it, as a deployment's would be
 
 
 class PromptFormatter:

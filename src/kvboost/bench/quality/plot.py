@@ -25,7 +25,7 @@ def plot(summaries: Sequence[TaskSummary], title: str, path: Path) -> None:
                 if (summary.task, summary.strategy) == (task, strategy)
             ]
             times = [100 / (summary.speedup or 1) for summary in points]
-            divergences = [summary.divergence for summary in points]
+            divergences = [summary.loss.reply_divergence for summary in points]
             spread = (
                 [max(0, x.mean - x.low) for x in divergences],
                 [max(0, x.high - x.mean) for x in divergences],
@@ -38,5 +38,5 @@ def plot(summaries: Sequence[TaskSummary], title: str, path: Path) -> None:
             axes.legend()
     figure.suptitle(title, parse_math=False)
     figure.supxlabel("TTFT, % of a full prefill")
-    figure.supylabel("KL of the first token, with 95% interval")
+    figure.supylabel("KL over the reply, with 95% interval")
     figure.savefig(path, dpi=100)

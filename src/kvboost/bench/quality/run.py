@@ -1,28 +1,45 @@
 """Runs the quality cases: once with a full prefill, and once under each setting."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+from safetensors.torch import load, save
+from torch import Tensor
 
 import kvboost
 from kvboost.api import KVBoost, client_of
+from kvboost.api.audit import check_same_vocabulary
+from kvboost.api.replay import reply_logits
 from kvboost.bench.quality.cases import Case
 from kvboost.bench.quality.result_cache import ResultCache
+from kvboost.cache.index import Namespace
 from kvboost.engine.input_processor import namespace_of
+from kvboost.errors import ContextLengthError
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.results import GenerationResult
-from kvboost.sampling.divergence import divergence
+from kvboost.sampling.divergence import Agreement, Distributions, divergence
 
 BATCH_SIZE = 12  # cases that are decoded together
+SLOTS_PER_TOKEN = 3  # of a batch's prompts: for the cached text, its moved copy, and some to spare
+EXACT, MOVED = GenerationMode.PREFIX_CACHE, GenerationMode.CHUNK_KV_REUSE
 # The source that determines an answer with KV reuse. Saved answers go stale when it changes.
 DECIDING_PACKAGES = ("cache", "chat", "engine", "kernels", "model", "reuse", "sampling")
 DECIDING_MODULES = ("rope.py", "step.py")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One case's reply from a full prefill."""
+
+    text: str
+    tokens: list[int]
+    first_logits: Tensor
+    distributions: Distributions
 
 
 @dataclass(frozen=True)
@@ -31,10 +48,14 @@ class Answer:
 
     text: str
     same: bool  # whether the text equals that of a full prefill
-    divergence: float
+    divergence: float  # of the first token
     reused: float
     recomputed: float  # repaired tokens, as a fraction of the moved and repaired tokens
     repaired_tokens: int
+    reply_divergence: float = 0
+    same_top_token: float = 1
+    prompt_tokens: int = 1
+    exact: bool = False
 
 
 def source_hash(root: Path) -> str:
@@ -48,32 +69,79 @@ class Evaluator:
     """Runs cases on an engine, and saves their answers in a result cache.
 
     A case's own KV is never stored where a setting could reuse it, so each setting sees only the
-    texts in `Case.seen`.
+    texts in `Case.seen`. A trace is the exception: its cases run in order, from an empty cache.
     """
 
     def __init__(
-        self, engine: KVBoost, result_cache: ResultCache, report: Callable[[str], None]
+        self,
+        engine: KVBoost,
+        result_cache: ResultCache,
+        report: Callable[[str], None],
+        quantized: KVBoost | None = None,
     ) -> None:
         self._engine, self._result_cache, self.report = engine, result_cache, report
-        # The logits identify the weights, dtype and kernels. The source identifies the repair.
-        probe = engine.generate("The model's fingerprint", 1, GenerationMode.BASELINE)
-        self._model_hash = blake2b(probe.first_token_logits.numpy().tobytes()).hexdigest()
-        self._source_hash = source_hash(Path(kvboost.__file__).parent)
+        self._client, self._quantized = client_of(engine), quantized
+        if quantized:
+            check_same_vocabulary(self._client, client_of(quantized))
+        self._model_hash, calibration = _logits_hash(engine), engine.options.calibration
+        # The source and the calibration identify the repair.
+        self._repair_hash = source_hash(Path(kvboost.__file__).parent)
+        if calibration:
+            self._repair_hash += blake2b(Path(calibration).expanduser().read_bytes()).hexdigest()
+
+    def fits(self, case: Case) -> bool:
+        """Return whether the model's context holds a case's prompt."""
+        try:
+            self._client.inputs.encoder.encode(case.prompt)
+        except ContextLengthError:
+            return False
+        return True
+
+    def references(self, task: str, cases: Sequence[Case]) -> list[Reference]:
+        """Return each case's reply from a full prefill."""
+        # Prefix caching is exact, and lets the cases prefill a common prefix only once.
+        with self._client.private_namespace() as tenant:
+            batches = self._batches(f"{task}, full prefill", cases)
+            return [x for part in batches for x in self._references(cases[part], tenant)]
 
     def answers(
-        self, task: str, cases: Sequence[Case], settings: Sequence[Options]
-    ) -> tuple[list[str], list[list[Answer]]]:
-        """Return the output texts of a full prefill, and the answers under each setting."""
-        texts: list[str] = []
-        answers: list[list[Answer]] = [[] for _ in settings]
-        for start in range(0, len(cases), BATCH_SIZE):
-            self.report(f"{task}: case {start + 1} of {len(cases)}")
-            batch = cases[start : start + BATCH_SIZE]
-            full = self._full_prefills(batch)
-            texts += [text for text, _ in full]
-            for setting, setting_answers in zip(settings, answers, strict=True):
-                setting_answers += self._answers_with_reuse(batch, full, setting)
-        return texts, answers
+        self, task: str, cases: Sequence[Case], references: Sequence[Reference], setting: Options
+    ) -> list[Answer]:
+        """Return each case's answer under `setting`, from the result cache if it is there."""
+        label = f"{task}, {setting.recompute_strategy} {setting.recompute_ratio:g}"
+        answers, is_trace = [], cases[0].stays
+        for part in [slice(None)] if is_trace else self._batches(label, cases):
+            inputs = [(x.seen, repr(x.prompt), x.output_tokens, x.stop) for x in cases[part]]
+            key = self._model_hash, self._repair_hash, repr(setting), inputs
+            if saved := self._result_cache.get(*key):
+                found = [Answer(**fields) for fields in saved[0]]
+            else:
+                run = partial(self._trace_answers, label) if is_trace else self._answers
+                found = run(cases[part], references[part], setting)
+                self._result_cache.put(*key, value=[asdict(answer) for answer in found])
+            answers += found
+        return answers
+
+    def quantized_agreements(
+        self, task: str, cases: Sequence[Case], references: Sequence[Reference]
+    ) -> list[Agreement]:
+        """Return how the quantized model follows each reply with no reuse, if there is one."""
+        if not self._quantized:
+            return []
+        client, found = client_of(self._quantized), []
+        hashes = self._model_hash, _logits_hash(self._quantized)
+        with client.private_namespace() as tenant:
+            for number, (case, full) in enumerate(zip(cases, references, strict=True), 1):
+                self.report(f"{task}, quantized: case {number} of {len(cases)}")
+                if saved := self._result_cache.get(
+                    *(key := (hashes, repr(case.prompt), full.tokens))
+                ):
+                    found.append(Agreement(**saved[0]))
+                    continue
+                (logits,) = reply_logits(client, [case.prompt], [full.tokens], EXACT, [tenant])
+                found.append(full.distributions.agreement(logits))
+                self._result_cache.put(*key, value=asdict(found[-1]))
+        return found
 
     def speedups(self, task: str, case: Case, settings: Sequence[Options]) -> list[float]:
         """Return each setting's TTFT speed-up over a full prefill that runs just before.
@@ -82,83 +150,128 @@ class Evaluator:
         """
         self.report(f"{task}: timing")
         one_token = [replace(case, output_tokens=1)]
-        full = self._generate(one_token, GenerationMode.BASELINE)[0].ttft_ms
+        full, tenants = (
+            self._generate(one_token, GenerationMode.BASELINE, [b""])[0],
+            self._warm([case]),
+        )
         return [
-            full / self._generate_with_reuse(one_token, setting)[0].ttft_ms for setting in settings
+            full.ttft_ms
+            / self._generate(one_token, MOVED, tenants, repair_options=x, read_only=True)[0].ttft_ms
+            for x in settings
         ]
 
-    def _full_prefills(self, cases: Sequence[Case]) -> list[tuple[str, torch.Tensor]]:
-        """Return each case's output text and first-token logits with a full prefill."""
-        keys = [(self._model_hash, case.prompt, case.output_tokens, case.stop) for case in cases]
-        saved = [self._result_cache.get(*key) for key in keys]
-        missing = [number for number, entry in enumerate(saved) if not entry]
-        # Prefix caching is exact, and lets the cases prefill a common prefix only once.
-        with client_of(self._engine).private_namespace() as tenant:
-            results = self._generate(
-                [cases[n] for n in missing], GenerationMode.PREFIX_CACHE, tenant=tenant
+    def _batches(self, label: str, cases: Sequence[Case]) -> Iterator[slice]:
+        """Split cases into batches that are decoded together, with room for all in the pool."""
+        room, start, used = self._engine.cache_stats()["total_slots"] // SLOTS_PER_TOKEN, 0, 0
+        for number, case in enumerate([*cases, None]):
+            length = len(self._client.inputs.encoder.encode(case.prompt)) if case else 0
+            if number > start and (
+                not case or number - start == BATCH_SIZE or used + length > room
+            ):
+                self.report(f"{label}: case {start + 1} of {len(cases)}")
+                yield slice(start, number)
+                start, used = number, 0
+            used += length
+
+    def _references(self, cases: Sequence[Case], tenant: Namespace) -> list[Reference]:
+        keys = [(self._model_hash, "reply", repr(x.prompt), x.output_tokens, x.stop) for x in cases]
+        missing = [number for number, key in enumerate(keys) if not self._result_cache.get(*key)]
+        chosen, tenants = [cases[number] for number in missing], [tenant] * len(missing)
+        results = self._generate(chosen, EXACT, tenants)
+        prompts, replies = [case.prompt for case in chosen], [x.token_ids for x in results]
+        all_logits = reply_logits(self._client, prompts, replies, EXACT, tenants)
+        for number, result, logits in zip(missing, results, all_logits, strict=True):
+            data = save(asdict(Distributions.of(logits)) | {"first": result.first_token_logits})
+            self._result_cache.put(
+                *keys[number], value=[result.output_text, result.token_ids], data=data
             )
-        for number, result in zip(missing, results, strict=True):
-            value = {"text": result.output_text, "tokens": result.token_ids}
-            data = result.first_token_logits.numpy().tobytes()
-            self._result_cache.put(*keys[number], value=value, data=data)
-            saved[number] = value, data
-        return [
-            (value["text"], torch.tensor(np.frombuffer(data, np.float32)))
-            for value, data in filter(None, saved)
-        ]
+        references = []
+        for (text, tokens), data in filter(None, (self._result_cache.get(*key) for key in keys)):
+            tensors = load(data)
+            references.append(
+                Reference(text, tokens, tensors.pop("first"), Distributions(**tensors))
+            )
+        return references
 
-    def _answers_with_reuse(
-        self, cases: Sequence[Case], full: Sequence[tuple[str, torch.Tensor]], setting: Options
+    def _answers(
+        self,
+        cases: Sequence[Case],
+        references: Sequence[Reference],
+        setting: Options,
+        tenants: Sequence[Namespace] = (),
     ) -> list[Answer]:
-        """Return each case's answer under `setting`, from the result cache if it is there."""
-        inputs = [(case.seen, case.prompt, case.output_tokens, case.stop) for case in cases]
-        key = self._model_hash, self._source_hash, repr(setting), inputs
-        if saved := self._result_cache.get(*key):
-            return [Answer(**fields) for fields in saved[0]]
-        answers = [
-            Answer(
-                text=result.output_text,
-                same=result.output_text == text,
-                divergence=divergence(logits, result.first_token_logits),
-                reused=result.kv_reuse_ratio,
-                recomputed=result.repaired_tokens
-                / max(1, result.repaired_tokens + result.moved_tokens),
-                repaired_tokens=result.repaired_tokens,
-            )
-            for result, (text, logits) in zip(
-                self._generate_with_reuse(cases, setting), full, strict=True
-            )
-        ]
-        self._result_cache.put(*key, value=[asdict(answer) for answer in answers])
+        """Generate with reuse, and then follow the full prefill's reply over the same KV."""
+        tenants = tenants or self._warm(cases)
+        results = self._generate(
+            cases, MOVED, tenants, repair_options=setting, read_only=not cases[0].stays
+        )
+        prompts, replies = [case.prompt for case in cases], [full.tokens for full in references]
+        all_logits = reply_logits(
+            self._client, prompts, replies, MOVED, tenants, repair_options=setting, read_only=True
+        )
+        return [*map(_answer, results, all_logits, references)]
+
+    def _trace_answers(
+        self, label: str, cases: Sequence[Case], references: Sequence[Reference], setting: Options
+    ) -> list[Answer]:
+        answers = []
+        with self._client.private_namespace() as tenant:
+            for number, (case, full) in enumerate(zip(cases, references, strict=True), 1):
+                self.report(f"{label}: case {number} of {len(cases)}")
+                answers += self._answers([case], [full], setting, [tenant])
         return answers
 
-    def _generate_with_reuse(
-        self, cases: Sequence[Case], setting: Options
-    ) -> list[GenerationResult]:
-        """Warm the cases' texts, quantize their KV if that is enabled, and run the cases."""
+    def _warm(self, cases: Sequence[Case]) -> list[Namespace]:
+        """Cache the cases' texts, quantized if that is enabled, and return their namespaces."""
         for case in cases:
             for text in case.seen:
                 self._engine.warm(text, cache_salt=case.corpus)
-        with client_of(self._engine).between_steps() as core:
-            for corpus in {case.corpus for case in cases}:
-                core.cache.quantize(namespace_of(corpus))
-        return self._generate(
-            cases, GenerationMode.CHUNK_KV_REUSE, repair_options=setting, read_only=True
-        )
+        tenants = [namespace_of(case.corpus) for case in cases]
+        with self._client.between_steps() as core:
+            for tenant in set(tenants):
+                core.cache.quantize(tenant)
+        return tenants
 
     def _generate(
-        self, cases: Sequence[Case], mode: GenerationMode, **fields: Any
+        self,
+        cases: Sequence[Case],
+        mode: GenerationMode,
+        tenants: Sequence[Namespace],
+        **fields: Any,
     ) -> list[GenerationResult]:
         """Run the cases as one batch. `fields` are set on each request."""
-        client, entered = client_of(self._engine), time.perf_counter()
+        entered = time.perf_counter()
         sequences = [
-            client.inputs.for_generation(
+            self._client.inputs.for_generation(
                 case.prompt,
-                Generation(case.output_tokens, mode, stop=case.stop, cache_salt=case.corpus),
+                Generation(case.output_tokens, mode, stop=case.stop),
+                tenant=tenant,
                 is_user_request=False,
                 **fields,
             )
-            for case in cases
+            for case, tenant in zip(cases, tenants, strict=True)
         ]
-        client.run(sequences)
+        self._client.run(sequences)
         return [sequence.output.result(entered) for sequence in sequences]
+
+
+def _answer(result: GenerationResult, logits: Tensor, full: Reference) -> Answer:
+    agreement, repaired = full.distributions.agreement(logits), result.repaired_tokens
+    return Answer(
+        text=result.output_text,
+        same=result.output_text == full.text,
+        divergence=divergence(full.first_logits, result.first_token_logits),
+        reused=result.kv_reuse_ratio,
+        recomputed=repaired / max(1, repaired + result.moved_tokens),
+        repaired_tokens=repaired,
+        reply_divergence=agreement.divergence,
+        same_top_token=agreement.same_top_token,
+        prompt_tokens=result.prompt_tokens,
+        exact=result.exact,
+    )
+
+
+def _logits_hash(engine: KVBoost) -> str:
+    """Return a hash that identifies an engine's weights, dtype and kernels."""
+    probe = engine.generate("The model's fingerprint", 1, GenerationMode.BASELINE)
+    return blake2b(probe.first_token_logits.numpy().tobytes()).hexdigest()

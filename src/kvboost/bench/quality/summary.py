@@ -10,6 +10,7 @@ import numpy as np
 from kvboost.bench.quality.cases import Case, mentions
 from kvboost.bench.quality.run import Evaluator
 from kvboost.options import Options
+from kvboost.sampling.divergence import Agreement
 
 RESAMPLES = 10_000
 
@@ -52,6 +53,23 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """The distance from a full prefill along its replies, given their tokens."""
+
+    reply_divergence: Estimate
+    same_top_token: float
+
+    @classmethod
+    def of(
+        cls, agreements: Sequence[Agreement], groups: Sequence[Hashable], judged: list[int]
+    ) -> "Loss":
+        """Summarize the cases whose numbers are in `judged`."""
+        divergences = [agreements[number].divergence for number in judged]
+        same_top_token = fmean(agreements[number].same_top_token for number in judged)
+        return cls(Estimate.of(divergences, [groups[n] for n in judged]), same_top_token)
+
+
+@dataclass(frozen=True)
 class TaskSummary:
     """The results of one task under one recompute strategy and ratio."""
 
@@ -63,12 +81,16 @@ class TaskSummary:
     score: float
     difference: Estimate  # each case's score minus its score with a full prefill
     same: Estimate
-    divergence: Estimate
+    divergence: Estimate  # of the first token
     reused: float  # as a fraction of the prompt tokens
     recomputed: float  # as a fraction of the moved and repaired tokens
     repaired_tokens: float
     speedup: float | None  # in TTFT, over a full prefill
     stale: int | None  # answers that give the old value where a full prefill does not
+    computed: float  # the fraction of all the prompts' tokens
+    approximate: int  # cases that used moved text
+    loss: Loss  # over those cases, or over all if there are none
+    quantized_loss: Loss | None  # of the quantized model with no reuse, over the same cases
 
 
 def summarize_task(
@@ -78,8 +100,11 @@ def summarize_task(
 
     The first `timed` cases are also run one at a time, to measure the TTFT speed-up.
     """
-    full_texts, answers = evaluator.answers(task, cases, settings)
-    speedups = [evaluator.speedups(task, case, settings) for case in cases[:timed]]
+    references = evaluator.references(task, cases)
+    full_texts = [reference.text for reference in references]
+    answers = [evaluator.answers(task, cases, references, setting) for setting in settings]
+    quantized = evaluator.quantized_agreements(task, cases, references)
+    speedups = [evaluator.speedups(task, x, settings) for x in cases[:timed] if not x.stays]
     full_scores = [case.score(text, text) for case, text in zip(cases, full_texts, strict=True)]
     groups = [(case.corpus, case.context) for case in cases]
     summaries = []
@@ -91,6 +116,10 @@ def summarize_task(
             for case, answer, text in paired
             if case.stale
         ]
+        approximate = [n for n, answer in enumerate(setting_answers) if not answer.exact]
+        judged = approximate or [*range(len(cases))]
+        agreements = [Agreement(x.reply_divergence, x.same_top_token) for x in setting_answers]
+        lengths = [answer.prompt_tokens for answer in setting_answers]
         summaries.append(
             TaskSummary(
                 task=task,
@@ -111,6 +140,10 @@ def summarize_task(
                 if speedups
                 else None,
                 stale=sum(stale) if stale else None,
+                computed=1 - fmean([answer.reused for answer in setting_answers], lengths),
+                approximate=len(approximate),
+                loss=Loss.of(agreements, groups, judged),
+                quantized_loss=Loss.of(quantized, groups, judged) if quantized else None,
             )
         )
     return summaries

@@ -1,13 +1,15 @@
 """The tasks of the quality benchmark, by name."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
-from kvboost.bench.quality import code, facts, passage_qa
+from kvboost.bench.quality import code, datasets, facts, passage_qa
 from kvboost.bench.quality.cases import Case, PromptFormatter
-from kvboost.bench.questions import Passage
+from kvboost.bench.questions import MultiHopQuestion, Passage
+from kvboost.chat.prompts import Prompt
 
 ON_PASSAGES = {
     "qa": passage_qa.qa,
@@ -24,25 +26,41 @@ GENERATED = {
     "completion": code.completion,
     "bug": code.planted_bug,
 }
-TASKS = (*ON_PASSAGES, *GENERATED)
+MULTI_HOP, TRACE = "multi-hop", "trace"
+TASKS = (*ON_PASSAGES, *GENERATED, MULTI_HOP, TRACE)
 SPLITS = ("tune", "test")
 
+Item = TypeVar("Item")
 
-def cases_of(
-    task: str, split: str, count: int, passages: Sequence[Passage], tokenizer: Any
-) -> list[Case]:
+
+@dataclass(frozen=True)
+class TaskData:
+    """What the tasks that are not generated were given."""
+
+    passages: Sequence[Passage] = ()
+    multi_hop: Sequence[MultiHopQuestion] = ()
+    trace: Sequence[Prompt] = ()
+
+
+def cases_of(task: str, split: str, count: int, data: TaskData, tokenizer: Any) -> list[Case]:
     """Return the first `count` cases of a task. A larger `count` starts with the same cases.
 
-    The `tune` split uses the first half of the passages, and `test` uses the second.
+    The `tune` split uses the first half of a file, and `test` uses the second.
     """
+
+    def half(items: Sequence[Item]) -> Sequence[Item]:
+        return items[: len(items) // 2] if split == "tune" else items[len(items) // 2 :]
+
     format_prompt, rng = (
         PromptFormatter(tokenizer),
         Random(f"{split} {task in ON_PASSAGES or task}"),
     )
     if task in GENERATED:
-        return list(islice(GENERATED[task](format_prompt, rng), count))
-    half = len(passages) // 2
-    split_passages = passages[:half] if split == "tune" else passages[half:]
-    return list(
-        islice(ON_PASSAGES[task](passage_qa.PassageSet(split_passages, format_prompt, rng)), count)
-    )
+        cases = GENERATED[task](format_prompt, rng)
+    elif task in ON_PASSAGES:
+        cases = ON_PASSAGES[task](passage_qa.PassageSet(half(data.passages), format_prompt, rng))
+    elif task == MULTI_HOP:
+        cases = datasets.multi_hop(half(data.multi_hop), format_prompt)
+    else:
+        cases = datasets.trace(half(data.trace))
+    return list(islice(cases, count))

@@ -9,17 +9,26 @@ import typer
 
 from kvboost import checks
 from kvboost.bench.quality.result_cache import ResultCache
-from kvboost.bench.quality.tasks import GENERATED, ON_PASSAGES, SPLITS, TASKS, cases_of
-from kvboost.bench.questions import parse_passages
-from kvboost.cli.engines import load_engine, reject_persistent_tiers
-from kvboost.cli.files import check_plot, read_text
-from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
-from kvboost.cli.terminal import format_setting, print_json, print_table, progress
+from kvboost.bench.quality.tasks import (
+    GENERATED,
+    MULTI_HOP,
+    ON_PASSAGES,
+    SPLITS,
+    TASKS,
+    TRACE,
+    TaskData,
+    cases_of,
+)
+from kvboost.bench.questions import parse_multi_hop, parse_passages
+from kvboost.cli.engines import load_engine, load_quantized, reject_persistent_tiers
+from kvboost.cli.files import check_plot, read_prompts, read_text
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, Quantized, with_flags
+from kvboost.cli.terminal import err, format_setting, print_json, print_table, progress
 from kvboost.errors import OptionError, PromptError
 from kvboost.options import Options, RecomputeStrategy
 
 if TYPE_CHECKING:
-    from kvboost.bench.quality.summary import TaskSummary
+    from kvboost.bench.quality.summary import Loss, TaskSummary
 
 DEFAULT_RESULT_CACHE = Path("~/.cache/kvboost/quality.sqlite")
 
@@ -38,8 +47,8 @@ def quality(
     task: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: all with a file, "
-            "otherwise those that need none."
+            help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: those of --multi-hop and "
+            "--trace if given, otherwise all whose data is there."
         ),
     ] = None,
     strategy: Annotated[
@@ -72,22 +81,41 @@ def quality(
         Path | None, typer.Option(help="PNG file in which to plot quality against speed.")
     ] = None,
     as_json: Json = False,
+    multi_hop: Annotated[
+        Path | None,
+        typer.Option(help="File of questions with several passages each, for the task multi-hop."),
+    ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(
+            help="File of prompts in the order in which they were sent, for the task trace."
+        ),
+    ] = None,
+    quantized: Quantized = None,
 ) -> None:
     """Compare answer quality with KV reuse and full prefill.
 
     Each task is scored with moved text (cached KV reused at new positions) under each recompute
     strategy and ratio.
     """
-    tasks = task or (TASKS if file else GENERATED)
+    files = dict.fromkeys(ON_PASSAGES, file) | {MULTI_HOP: multi_hop, TRACE: trace}
+    with_own_file = [name for name in (MULTI_HOP, TRACE) if files[name]]
+    tasks = task or with_own_file or [*(ON_PASSAGES if file else ()), *GENERATED]
     tasks = [checks.checked("--task", name, checks.one_of(TASKS)) for name in tasks]
     checks.checked("--split", split, checks.one_of(SPLITS))
     reject_persistent_tiers(options)
     resolved = Options.resolve(options)
     settings = _settings(resolved, strategy or [options.get("recompute_strategy")], ratio)
-    passages = parse_passages(read_text(file), str(file)) if file else []
+    data = TaskData(
+        parse_passages(read_text(file), str(file)) if file else [],
+        parse_multi_hop(read_text(multi_hop), str(multi_hop)) if multi_hop else [],
+        [prompt for _, prompt in read_prompts(trace)] if trace else [],
+    )
     for name in tasks:
-        if name in ON_PASSAGES and len(passages) < 2:
+        if name in ON_PASSAGES and len(data.passages) < 2:
             raise PromptError(f"the task {name} needs a file of at least two passages")
+        if name in files and not files[name]:
+            raise PromptError(f"the task {name} needs a file; give --{name}")
     if plot:
         check_plot(plot)
         if not timed:
@@ -96,6 +124,7 @@ def quality(
     with (
         closing(ResultCache(notebook.expanduser())) as answers,
         load_engine(model, options) as engine,
+        load_quantized(quantized, options) as other,
     ):
         from kvboost.bench.machine import machine
         from kvboost.bench.quality.run import Evaluator
@@ -103,10 +132,18 @@ def quality(
 
         rows: list[TaskSummary] = []
         with progress() as report:
-            evaluator = Evaluator(engine, answers, report)
+            evaluator = Evaluator(engine, answers, report, other)
             for name in tasks:
-                if not (task_cases := cases_of(name, split, cases, passages, engine.tokenizer)):
-                    raise PromptError(f"the {split} half of {file} holds no questions")
+                found = cases_of(name, split, cases, data, engine.tokenizer)
+                task_cases = [case for case in found if evaluator.fits(case)]
+                if skipped := len(found) - len(task_cases):
+                    err.print(
+                        f"{name}: {skipped} cases are longer than the context, and are skipped"
+                    )
+                if not task_cases:
+                    raise PromptError(
+                        f"the {split} half of {files.get(name, name)} holds no questions"
+                    )
                 rows += summarize_task(evaluator, name, task_cases, settings, timed)
         setting = {"model": model, **machine(engine), "split": split}
         setting |= {"kv_cache_bits": resolved.kv_cache_bits}
@@ -121,8 +158,11 @@ def quality(
             "score",
             "difference",
             "same",
-            "KL",
-            "reused",
+            "reply KL",
+            "same top token",
+            *(["quantized: reply KL", "same top token"] if quantized else []),
+            "first-token KL",
+            "computed",
             "recomputed",
             "speed-up",
             "stale",
@@ -145,8 +185,13 @@ def _settings(
     return list(dict.fromkeys(settings))
 
 
+def _loss_cells(loss: "Loss") -> list[str]:
+    kl = loss.reply_divergence
+    return [f"{kl.mean:.4f} ({kl.low:.4f}-{kl.high:.4f})", f"{loss.same_top_token:.1%}"]
+
+
 def _cells(row: "TaskSummary") -> list[str]:
-    gap, same, loss = row.difference, row.same, row.divergence
+    gap, same = row.difference, row.same
     return [
         row.task,
         str(row.cases),
@@ -155,8 +200,10 @@ def _cells(row: "TaskSummary") -> list[str]:
         f"{100 * row.score:.1f}",
         f"{100 * gap.low:+.1f} to {100 * gap.high:+.1f}",
         f"{same.mean:.1%} ({100 * same.low:.0f}-{100 * same.high:.0f})",
-        f"{loss.mean:.3f} ({loss.low:.3f}-{loss.high:.3f})",
-        f"{row.reused:.0%}",
+        *_loss_cells(row.loss),
+        *(_loss_cells(row.quantized_loss) if row.quantized_loss else []),
+        f"{row.divergence.mean:.3f}",
+        f"{row.computed:.0%}",
         f"{row.recomputed:.0%}",
         f"{row.speedup:.1f}x" if row.speedup else "",
         "" if row.stale is None else str(row.stale),

@@ -17,7 +17,8 @@ static int add_choices(const struct experts *job, const count *choices, count n,
     const count last = job->matrix_count / job->expert_count - 1;
     const struct matrix *down = job->matrices + last * job->expert_count;
     const count hidden = job->matrices->depth, inner = down->depth, stride = job->matrices->columns;
-    float *gates = scratch + n * down->columns, *ups = gates + (last == 2 ? n * stride : inner);
+    const int up_is_apart = last == 2;
+    float *gates = scratch + n * down->columns, *ups = gates + (up_is_apart ? n * stride : inner);
     count rows_of_expert[job->expert_count];
     memset(rows_of_expert, 0, sizeof rows_of_expert);
     for (count i = 0; i < n; i++) {

@@ -184,6 +184,13 @@ struct mlp_weights {
     count activation;
 };
 
+/* A low-rank update to the query projection, for some rows. */
+struct query_correction {
+    struct matrix first, second;
+    const int64_t *rows;
+    count row_count;
+};
+
 /* The parts that a layer lacks are all zeros. */
 struct layer {
     float *x;                 /* [rows][hidden], replaced by the layer's output */
@@ -192,7 +199,8 @@ struct layer {
     float *narrow, *wide;     /* scratch */
     count rows, hidden, rotary_dim;
     count only_kv; /* stop once the KV is written */
-    float scale;   /* of the output */
+    struct query_correction correction;
+    float scale; /* of the output */
     struct norm before_mixer, after_mixer;
     struct attention_weights attention_weights;
     struct delta_weights delta_weights;

@@ -49,6 +49,22 @@ static void prepare_heads(const struct layer *job, count row, float *heads, coun
     }
 }
 
+static int correct_queries(const struct layer *job, const float *input, float *q, count stride, int threads) {
+    const struct query_correction *c = &job->correction;
+    const count n = c->row_count, hidden = job->hidden, width = c->second.columns;
+    if (!n) return 0;
+    float *x = malloc(n * (hidden + c->first.columns + width) * sizeof(float));
+    if (!x) return -1;
+    float *low_rank = x + n * hidden, *update = low_rank + n * c->first.columns;
+    for (count i = 0; i < n; i++) memcpy(x + i * hidden, input + c->rows[i] * hidden, hidden * sizeof(float));
+    const int failed = linear(&(struct linear){x, low_rank, n, hidden, {c->first}}, threads) ||
+                       linear(&(struct linear){low_rank, update, n, c->first.columns, {c->second}}, threads);
+    for (count i = 0; i < n && !failed; i++)
+        for (count d = 0; d < width; d++) q[c->rows[i] * stride + d] += update[i * width + d];
+    free(x);
+    return -failed;
+}
+
 static int mix_by_attention(const struct layer *job, int threads) {
     const struct attention_weights *w = &job->attention_weights;
     struct attention attention = job->attention;
@@ -58,6 +74,7 @@ static int mix_by_attention(const struct layer *job, int threads) {
 
     const float *input = normalized(job, job->before_mixer, threads);
     if (linear(&(struct linear){input, job->wide, rows, job->hidden, {w->q, w->k, w->v}}, threads)) return -1;
+    if (correct_queries(job, input, q, stride, threads)) return -1;
 #pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
     for (count row = 0; row < rows; row++) {
         prepare_heads(job, row, q + row * stride, attention.heads, query_dim, w->q_norm, job->rotary_dim);

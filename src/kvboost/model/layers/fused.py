@@ -17,7 +17,14 @@ from torch.overrides import TorchFunctionMode
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.kernels import Activation, Layout, Segment
-from kvboost.kernels.layer import AttentionMixer, DeltaMixer, FusedLayer, LayerCall, run_layers
+from kvboost.kernels.layer import (
+    AttentionMixer,
+    DeltaMixer,
+    FusedLayer,
+    LayerCall,
+    QueryCorrection,
+    run_layers,
+)
 from kvboost.kernels.native import NativeKernels
 from kvboost.model.layers import fusable
 from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, set_context
@@ -38,13 +45,18 @@ class _Fused:
     writes_kv: bool
     # No later layer writes to the pool, so only the rows that need logits have to finish this one.
     may_skip_rows: bool
+    query_name: str = ""  # of its query projection
 
     def on(self, context: ForwardContext, layout: Layout) -> LayerCall:
         if self.kv_layer is None:
             states = context.states[self.spec.states.start : self.spec.states.stop]
             return LayerCall(self.layer, states, layout)
         kv = context.kv[self.kv_layer]
-        return LayerCall(self.layer, (kv,), context.physical(layout, self.kv_layer))
+        call = LayerCall(self.layer, (kv,), context.physical(layout, self.kv_layer))
+        for calibration, rows in current_adapters.get():  # any other adapter runs unfused
+            if rows is not None and (delta := calibration.deltas.get(self.query_name)):
+                return call._replace(correction=QueryCorrection(*delta, rows))
+        return call
 
 
 @torch.inference_mode()
@@ -99,7 +111,8 @@ def _guess(module: Any, number: int, spec: ModelSpec) -> _Fused:
     later_writes = any(x.owns_kv for x in spec.attention_layers[call + 1 :])
     may_skip_rows = not later_writes and layer_spec.states.stop == len(spec.cache.states)
     layer, rest = fusable.fused_layer(module, mixer)
-    return _Fused(layer, rest, layer_spec, attention.kv_layer, attention.owns_kv, may_skip_rows)
+    query_name, owns_kv = module.self_attn.q_proj.forward.name, attention.owns_kv
+    return _Fused(layer, rest, layer_spec, attention.kv_layer, owns_kv, may_skip_rows, query_name)
 
 
 class _Check:
@@ -157,7 +170,7 @@ class _NativeGates(TorchFunctionMode):
 class _FusedForward:
     """The `forward` of a fused layer.
 
-    A pass with offloaded KV or with an adapter runs the unfused modules, on the same weights.
+    A pass with offloaded KV or with a LoRA adapter runs the unfused modules, on the same weights.
     """
 
     def __init__(self, module: Any, native: NativeKernels, chain: list[_Fused]) -> None:
@@ -166,7 +179,8 @@ class _FusedForward:
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         context, chain = current_forward.get(), self._chain
-        if current_adapters.get() or context.paging:
+        adapters = current_adapters.get()
+        if context.paging or not all(adapter.is_calibration for adapter, _ in adapters):
             return self._unfused(x, *args, **kwargs)
         if not chain:
             return x
@@ -191,7 +205,13 @@ class _FusedForward:
             rows = logit_rows.rows
             inputs = x[:, rows], cos[:, rows], sin[:, rows]
             layer_input = None if layer_input is None else layer_input[:, rows]
-            x[:, rows] = _run(self._native, last, context, *inputs, layout, layer_input)
+            among_these = [
+                (x, torch.isin(torch.tensor(rows), own).nonzero()[:, 0])
+                for x, own in adapters
+                if own is not None
+            ]
+            with set_context(current_adapters, among_these):
+                x[:, rows] = _run(self._native, last, context, *inputs, layout, layer_input)
         return x
 
 

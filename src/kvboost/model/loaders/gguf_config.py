@@ -77,6 +77,12 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
             model_type, own = READERS[family](gguf, shapes, rotary)
         except KeyError as key:
             raise ModelError(f"the {family} GGUF file lacks {key}") from None
+        except ModelError:
+            raise
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"the {family} GGUF file's layers are not understood: {error}"
+            ) from None
         return AutoConfig.for_model(model_type, **settings | own)
     if (rotary_dim := gguf.get("rope.dimension_count", head_dim)) != head_dim:
         if family != "phi3":

@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 from transformers.utils import logging
 
+from kvboost.cache.pool import KVPool
 from kvboost.errors import ClosedError, KVBoostError, OptionError
 from kvboost.model.factory import make_runner
 from kvboost.model.loaders.identity import ModelIdentity
@@ -81,7 +82,8 @@ class Worker:
         return attributes, model_fingerprint, model.generation_config, messages
 
     def open_pool(self, slots: int) -> None:
-        self._pool = self._runner.open_pool(slots * self._runner.cache_spec.bytes_per_token)
+        spec = self._runner.cache_spec  # in a plain pool, since the main process maps no slots
+        self._pool = KVPool(spec, slots * spec.bytes_per_token, self._runner.device)
 
     def run(self, batch: Sequence[Rows]) -> list[RowsOutput]:
         """Run a forward pass. All ranks have the same logits, so only rank 0 returns them."""

@@ -18,6 +18,7 @@ from torch import Tensor
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.kernels import ReferenceKernels
+from kvboost.model.layers.lora import Adapter
 from kvboost.model.released_kv import ReleasedKV
 from kvboost.model.runner.kv_mover import KVMover
 from kvboost.model.support import WeightWatch
@@ -43,6 +44,8 @@ class ModelRunner(ABC):
     prefills_in_one_step = False  # weights are offloaded, so every extra pass is costly
     fused_layers = streamed_layers = 0
     weights: WeightWatch | None = None
+    query_layers: Mapping[str, tuple[int, int]] = {}  # the `linears` that a calibration corrects
+    calibration: Adapter | None = None
     released_kv: ReleasedKV | None = None  # None if the last release laid out KV as this does
 
     def execute(self, plan: StepPlan, pool: KVPool) -> StepOutput:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from kvboost.cache.pool import KVPool
 from kvboost.cache.windowed_pool import WindowedPool
 from kvboost.kernels import Layout, Segment, place_contiguously
-from kvboost.kernels.devices import InputBuffers
+from kvboost.kernels.devices import InputBuffers, indices
 from kvboost.model.layers.attention import (
     ATTENTION,
     AttentionLayerSpec,
@@ -26,6 +26,7 @@ from kvboost.model.layers.attention import (
     current_forward,
     set_context,
 )
+from kvboost.model.layers.calibration import QUERY_LAYER
 from kvboost.model.layers.lora import Adapter, adapter_rows_of, current_adapters
 from kvboost.model.layers.replacements import linears_of, patched_copy
 from kvboost.model.layers.rope import HostPositions, current_positions
@@ -90,6 +91,11 @@ class BatchedRunner(ModelRunner):
         self._model, self.linears = patched_copy(
             model, ATTENTION, packer, spec.rotaries, place_weights, spec.towers
         )
+        self.query_layers = {
+            name: shape
+            for name, shape in self.linears.items()
+            if QUERY_LAYER.fullmatch(name) and name in spec.all_row_linears
+        }
         if self.kernels.is_native:
             from kvboost.model.layers.fused import fuse_layers
 
@@ -208,6 +214,10 @@ class BatchedRunner(ModelRunner):
         adapters = adapter_rows_of(
             [(rows.adapter, len(rows.tokens)) for rows in batch], self.device
         )
+        if self.calibration and any(rows.calibrated_rows for rows in batch):
+            ends = zip(batch, inputs.layout.row_ends, strict=True)
+            corrected = np.concatenate([np.arange(end - x.calibrated_rows, end) for x, end in ends])
+            adapters.insert(0, (self.calibration, indices(corrected, self.device)))
         kept = inputs.logit_indices
         with (
             set_context(current_forward, context),

@@ -1,0 +1,59 @@
+"""Requests that KVBoost makes for its own measurements.
+
+They count in no statistics, and are neither healed nor audited.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvboost.cache.index import Namespace
+from kvboost.cache.retention import Retention
+from kvboost.chat.prompts import Prompt
+from kvboost.engine.client import EngineClient
+from kvboost.options import Generation, GenerationMode, Options
+from kvboost.results import GenerationResult
+
+
+def run_untracked(
+    client: EngineClient,
+    prompt: list[int],
+    generation: Generation,
+    namespace: Namespace,
+    options: Options | None = None,
+) -> GenerationResult:
+    """Generate for one prompt. `options` replace the engine's for the repair."""
+    entered = time.perf_counter()
+    sequence = client.inputs.for_generation(
+        prompt, generation, tenant=namespace, repair_options=options, is_user_request=False
+    )
+    client.run([sequence])
+    return sequence.output.result(entered)
+
+
+def warm_untracked(client: EngineClient, texts: Sequence[Prompt], namespace: Namespace) -> None:
+    for text in texts:
+        client.run([client.inputs.for_prefill(text, 0, Retention(), None, None, tenant=namespace)])
+
+
+def reply_logits(
+    client: EngineClient,
+    prompts: Sequence[Prompt],
+    replies: Sequence[Sequence[int]],
+    mode: GenerationMode,
+    namespaces: Sequence[Namespace],
+    **fields: Any,
+) -> list[Tensor]:  # each [reply tokens, vocab]
+    """Return the logits before each token of the replies, by teacher forcing, in one batch.
+
+    `fields` are set on each request.
+    """
+    sequences = [
+        client.inputs.for_teacher_forcing(prompt, reply[:-1], mode, namespace, **fields)
+        for prompt, reply, namespace in zip(prompts, replies, namespaces, strict=True)
+    ]
+    client.run(sequences)
+    return [torch.cat([*sequence.output.unsampled_logits]) for sequence in sequences]

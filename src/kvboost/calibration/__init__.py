@@ -1,0 +1,1 @@
+"""Learns a calibration from a deployment's prompts. `model/layers/calibration.py` applies it."""

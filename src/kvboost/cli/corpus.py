@@ -1,0 +1,76 @@
+"""Finds and reads the text files that a command prefills."""
+
+import os
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvboost.cli.files import read_text
+from kvboost.cli.terminal import err, printable
+from kvboost.errors import PromptError
+
+if TYPE_CHECKING:
+    from kvboost.api import KVBoost
+
+Warm = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="Text file, or folder of them, that is cached before the prompts, as `kvboost warm` "
+        "would. Repeatable."
+    ),
+]
+
+
+def read_corpus(paths: Sequence[Path] | None) -> list[str]:
+    texts = [read_text(file) for file in dict.fromkeys(text_files(paths or (), "*"))]
+    if paths and not texts:
+        raise PromptError("--warm names no text file")
+    return texts
+
+
+def tokenized(engine: "KVBoost", texts: Sequence[str]) -> list[list[int]]:
+    return [part for text in texts for part in parts_of(engine, text)]
+
+
+def text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
+    """Yield the text files among `paths` and in their folders.
+
+    A file that is named directly must be text. In a folder, other files are skipped with a notice.
+    """
+    for path in paths:
+        if not os.path.isdir(path):
+            if not os.path.isfile(path) or not read_text(path).strip():
+                raise PromptError(f"{path} is not a file with text in it")
+            yield path
+            continue
+        for file in _walk(path, pattern):
+            try:
+                if read_text(file).strip():
+                    yield file
+                else:
+                    err.print(f"Skipped: {printable(str(file))} is empty")
+            except PromptError as error:
+                err.print(f"Skipped: {printable(str(error))}")
+
+
+def _walk(top: Path, pattern: str) -> Iterator[Path]:
+    """Yield the matching files under `top`, skipping hidden entries and links to folders."""
+    for folder, folders, names in os.walk(top):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        yield from (file for file in files if fnmatch(file.name, pattern) and os.path.isfile(file))
+
+
+def parts_of(engine: "KVBoost", text: str) -> list[list[int]]:
+    """Tokenize `text`, and split it into parts that fit the context length and the pool.
+
+    The parts after the first can be reused as moved text.
+    """
+    from kvboost.api import client_of
+
+    tokens = client_of(engine).inputs.encoder.tokenize(text)
+    max_tokens = min(engine.context_length, engine.cache_stats()["total_slots"])
+    return [tokens[start : start + max_tokens] for start in range(0, len(tokens), max_tokens)]
