@@ -304,8 +304,8 @@ class Options(ValidatedOptions):
         False,
         bool,
         checks.flag,
-        "While idle, run an exact prefill of prompts that used moved KV, so that later hits are "
-        "exact.",
+        "Prefill exactly, beside decoding and while idle, the prompts that used moved KV, so that "
+        "their next turns are exact. Default: on in serve and chat, otherwise off.",
     )
     audit_rate: float = option(
         0.0,

@@ -8,11 +8,27 @@ import kvboost
 from kvboost.bench.quality.cases import Case, f1, value_scorer
 from kvboost.bench.quality.run import Answer, source_hash
 from kvboost.bench.quality.summary import Estimate, summarize_task
-from kvboost.bench.quality.tasks import TASKS, cases_of
-from kvboost.bench.questions import Passage
+from kvboost.bench.quality.tasks import TASKS, TaskData, cases_of
+from kvboost.bench.questions import MultiHopQuestion, Passage, parse_multi_hop
 from kvboost.options import Options
 
 PASSAGES = [Passage(f"<passage {n}>", [(f"Q{n}?", "a")]) for n in range(20)]
+QUESTIONS = [MultiHopQuestion(("a", "b"), f"Q{n}?", ("x", "y z")) for n in range(20)]
+DATA = TaskData(PASSAGES, QUESTIONS, [f"prompt {n}" for n in range(20)])
+
+
+def test_a_multi_hop_case_caches_each_passage_alone_and_takes_any_answer(tokenizer):
+    (case,) = cases_of("multi-hop", "test", 1, DATA, tokenizer)
+    assert (case.seen, "Q10?" in case.prompt) == (("a", "b"), True)
+    assert [case.score(answer, "") for answer in ("x", "y z", "w")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "line", ["[1]", '{"passages": "a", "question": "q", "answers": ["a"]}', "5"]
+)
+def test_a_malformed_multi_hop_question_is_named(line):
+    with pytest.raises(kvboost.PromptError, match="f, line 1: expected a list"):
+        parse_multi_hop(line, "f")
 
 
 def test_f1_ignores_case_articles_and_punctuation():
@@ -45,7 +61,7 @@ def test_every_question_is_asked_once_and_beside_its_passage(tokenizer):
     passages = [
         Passage(f"<passage {n}>", [(f"Q{n}.{k}?", "a") for k in range(n % 3)]) for n in range(40)
     ]
-    cases = cases_of("qa", "test", 999, passages, tokenizer)
+    cases = cases_of("qa", "test", 999, TaskData(passages), tokenizer)
     asked = [(each.text, question) for each in passages[20:] for question, _ in each.questions]
     assert len(cases) == len(asked)
     for passage, question in asked:
@@ -56,7 +72,11 @@ def test_every_question_is_asked_once_and_beside_its_passage(tokenizer):
 def test_differences_are_paired_and_stale_answers_exclude_those_of_a_full_prefill():
     cases = [Case("", (), "", value_scorer(["new"]), stale="old", context=n) for n in range(3)]
     given = [Answer(text, False, 0, 0, 0, 0) for text in ("old", "old", "new")]
-    evaluator = SimpleNamespace(answers=lambda *_: (["old", "new", "new"], [given]))
+    evaluator = SimpleNamespace(
+        references=lambda *_: [SimpleNamespace(text=text) for text in ("old", "new", "new")],
+        answers=lambda *_: given,
+        quantized_agreements=lambda *_: [],
+    )
     (row,) = summarize_task(evaluator, "task", cases, [Options()], 0)
     assert (row.stale, row.difference.mean, row.difference.high) == (1, pytest.approx(-1 / 3), 0)
 
@@ -77,7 +97,7 @@ def test_saved_answers_go_stale_when_the_source_that_decides_them_changes(tmp_pa
 @pytest.mark.parametrize("task", TASKS)
 def test_cases_are_repeatable_and_the_splits_share_nothing(task, tokenizer):
     def prompts(split, count):
-        return [case.prompt for case in cases_of(task, split, count, PASSAGES, tokenizer)]
+        return [case.prompt for case in cases_of(task, split, count, DATA, tokenizer)]
 
     tune, test = prompts("tune", 9), prompts("test", 9)
     assert prompts("test", 3) == test[:3]

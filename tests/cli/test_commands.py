@@ -11,7 +11,9 @@ from kvboost.cli.terminal import printable
 from tests.models import REAL
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["audit"], ["bench", "quality"]])
+@pytest.mark.parametrize(
+    "command", [[], ["generate"], ["audit"], ["calibrate"], ["bench", "quality"]]
+)
 def test_help_does_not_import_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "kvboost", *command, "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
@@ -45,6 +47,7 @@ def test_generate_takes_an_argument_a_file_or_standard_input(kvboost, folder, tm
         (["generate", "a" * 5000], "5,001 tokens"),
         (["generate", "a", "--top-q", "1"], "--top-q"),
         (["bench", "quality", "--task", "qa"], "needs a file"),
+        (["bench", "quality", "--task", "trace"], "give --trace"),
         (["bench", "quality", "--ratio", "2"], "recompute_ratio must be"),
         (["bench", "quality", "--plot", "/no/such/plot.png"], "folder that exists"),
         (["bench", "quality", "--notebook", __file__], "cannot keep answers"),

@@ -4,11 +4,12 @@ import threading
 import time
 
 import pytest
+import torch
 
 from kvboost.model import ModelRunner
 from kvboost.sampling.divergence import divergence
 from tests.engine.test_moved import HEADER, QUESTION, A, B
-from tests.models import assert_as_stock, text
+from tests.models import assert_as_stock, text, tiny_model
 
 PROMPT = [*HEADER, *B, *A, *QUESTION]
 
@@ -37,6 +38,23 @@ def test_after_healing_a_follow_up_is_exact_and_equals_a_full_prefill(serve, mod
     assert (result.exact, result.cached_tokens) == (heal, 240)
     if heal:
         assert_as_stock(model, follow_up, result)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_reply_heals_its_prompt_as_it_runs_and_keeps_its_bits(serve, family, monkeypatch):
+    monkeypatch.setattr("kvboost.engine.healing.HealPace.rows", lambda _: 7)
+    monkeypatch.setattr("kvboost.engine.background.BackgroundTasks._work", lambda _: None)
+    replies = []
+    for heal in False, True:
+        engine = serve(tiny_model(family), dtype=None, heal=heal, speculation="off")
+        engine.warm(A + B)
+        replies.append(first := engine.generate(PROMPT, 60, ignore_eos=True, logprobs=0))
+        result = engine.generate(follow_up := [*PROMPT, *first.token_ids, 9], 1)
+        assert (first.exact, result.exact) == (False, heal)
+    assert replies[0].logprobs == replies[1].logprobs
+    assert result.cached_tokens > len(PROMPT) + 30
+    full = engine.generate(follow_up, 1, "baseline")
+    assert torch.equal(result.first_token_logits, full.first_token_logits)
 
 
 @pytest.fixture

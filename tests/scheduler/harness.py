@@ -19,6 +19,7 @@ from kvboost.rope import RopeScaling
 from kvboost.step import MoveKV, RowsOutput, SampledToken, SamplerOutput, StepOutput
 
 ONE_LAYER = KVCacheSpec.uniform(1, 1, 1, np.dtype("f2"))
+PASS_SECONDS = 100  # and one more for each row
 TOKENIZER = SimpleNamespace(decode=lambda tokens, **_: "." * len(tokens))
 
 
@@ -38,6 +39,10 @@ def expected_output(prompt, count):
     return tokens[len(prompt) :]
 
 
+def sequence_of(request):
+    return Sequence(request, OutputState(request, TOKENIZER), RopeScaling())
+
+
 class Harness:
     """Each slot's "KV" is the token written there, so a wrong or reused slot shows."""
 
@@ -47,8 +52,10 @@ class Harness:
         storage = NullStorage(spec, slots, windows=windows)
         self.cache = KVCacheManager(storage, Chunker(options.chunk_size), options)
         speculator = Speculator(self.cache, uses_ngrams=drafts)
-        speculator.step_cost = SimpleNamespace(line=lambda: (100, 1), add=lambda *_: None)
-        config = SchedulerConfig(options, options.max_step_tokens)
+        speculator.step_cost = SimpleNamespace(line=lambda: (PASS_SECONDS, 1), add=lambda *_: None)
+        config = SchedulerConfig(
+            options, options.max_step_tokens, new_heal=sequence_of if options.heal else None
+        )
         self.scheduler = Scheduler(config, self.cache, speculator)
         self.windows, self.plans = windows, []
         maps = (windows.unwindowed, windows.windowed) if windows else ()
@@ -58,7 +65,7 @@ class Harness:
         prompt, mode = np.array(prompt, np.int32), GenerationMode(mode)
         fields = {"generation": Generation(), "mode": mode, "max_tokens": max_tokens} | fields
         request = Request(prompt, task, **fields)
-        sequence = Sequence(request, OutputState(request, TOKENIZER), RopeScaling())
+        sequence = sequence_of(request)
         self.scheduler.add([sequence])
         return sequence
 
@@ -78,8 +85,9 @@ class Harness:
                 physical = slot_map.of if slot_map else np.asarray
                 memory[physical(move.targets)] = memory[physical(move.sources)]
         outputs = tuple(self._compute(scheduled) for scheduled in plan.batch)
+        seconds = PASS_SECONDS + sum(len(x.tokens) for each in plan.batch for x in each.row_groups)
         sampled = [self._sample(scheduled.sampling) for scheduled in plan.batch]
-        self.scheduler.update(plan, StepOutput(outputs), sampled)
+        self.scheduler.update(plan, StepOutput(outputs, seconds), sampled)
 
     def run(self):
         scheduler = self.scheduler

@@ -1,6 +1,8 @@
 import json
 
-from kvboost import KVBoost
+import pytest
+
+from kvboost import KVBoost, OptionError
 from kvboost.bench.speed.workloads import HEADER
 from tests.server.hosts import launched, post
 
@@ -24,6 +26,19 @@ def test_chat_reuses_each_turn_and_survives_one_that_is_too_long(kvboost, folder
     exact = [int(line.split()[1]) for line in err.splitlines() if "exact" in line]
     assert exact[0] == 0 < exact[2] == first.prompt_tokens - 1 < exact[1]
     assert "/new starts over" in err
+
+
+@pytest.mark.parametrize("command", [["chat"], ["serve", "--port", 0]])
+@pytest.mark.parametrize(
+    ("flags", "variable", "heals"), [([], "", True), (["--no-heal"], "1", False), ([], "0", False)]
+)
+def test_they_heal_unless_told_not_to(kvboost, monkeypatch, command, flags, variable, heals):
+    def load(model, options, *_):
+        raise OptionError(f"heal is {options['heal']}")
+
+    monkeypatch.setattr(f"kvboost.cli.{command[0]}.load_engine", load)
+    monkeypatch.setenv("KVBOOST_HEAL", variable)
+    assert f"heal is {heals}" in kvboost(*command, *flags)[2]
 
 
 def test_chat_shows_reasoning_apart_from_the_answer(kvboost, serve_family, monkeypatch):

@@ -36,6 +36,7 @@ from kvboost.cache.states import SequenceState
 from kvboost.cache.storage import KVStorage, QuantState
 from kvboost.cache.store.tier_client import LoadedRecord
 from kvboost.cache.store.tiered import TieredStore
+from kvboost.cache.turns import TurnMarks
 from kvboost.errors import BudgetError
 from kvboost.options import Eviction, Generation, Options
 
@@ -84,7 +85,7 @@ class KVCacheManager:
         self.windows = storage.windows
         self._num_logical = self.windows.num_logical if self.windows else self.num_slots
         self.quant_state = np.zeros(self._num_logical, np.uint8)  # each slot's `QuantState`
-        self._evictions = 0
+        self.turns, self._evictions = TurnMarks(self._num_logical), 0
         self._start_empty(Index(chunker, options.eviction))
         self.tiers = open_tiers(self) if open_tiers else TieredStore.empty(storage)
 
@@ -451,6 +452,7 @@ class KVCacheManager:
             self.windows.unmap_released(self._before_overwrite)
             self.windows.take(slots, trimmed)
         self.quant_state[slots] = quant_state
+        self.turns.clear(slots)
         return slots
 
     def _release(self, slots: Ints) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
-from kvboost.cli.engines import load_engine
+from kvboost.cli.engines import healing_by_default, load_engine
 from kvboost.cli.flags import FlagValues, Model, with_flags
 from kvboost.cli.kinds import bar, count_kinds
 from kvboost.cli.terminal import duration, err, printable
@@ -36,7 +36,7 @@ def chat(
     Generation.named(generation := {"max_new_tokens": MAX_NEW_TOKENS} | generation)
     initial_messages = [{"role": "system", "content": system}] if system else []
     messages = initial_messages
-    with load_engine(model, options, generation.get("adapter")) as engine:
+    with load_engine(model, healing_by_default(options), generation.get("adapter")) as engine:
         while (line := _next_line()) not in (None, "/quit"):
             if line == "/new":
                 messages = initial_messages

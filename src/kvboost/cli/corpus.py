@@ -1,5 +1,7 @@
 """Finds and reads the text files that a command prefills."""
 
+# ruff: noqa: PTH112, PTH113  (unlike `Path`, `os.path` does not raise on an invalid name)
+
 import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch

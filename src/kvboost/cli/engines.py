@@ -35,6 +35,11 @@ def reject_persistent_tiers(options: dict[str, Any]) -> None:
             )
 
 
+def healing_by_default(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn healing on, unless a flag or the environment says otherwise."""
+    return {"heal": Options.with_environment(options).get("heal", True)} | options
+
+
 def load_engine(model: str, options: dict[str, Any], adapter: str | None = None) -> "KVBoost":
     """Load a model and, optionally, a LoRA adapter, whose path also serves as its name."""
     Options.resolve(options)  # a bad option is rejected before the slow import

@@ -63,7 +63,7 @@ def _flag(option: Any) -> inspect.Parameter:
     if option.default not in (None, ()) and kind is not bool:
         text += f"  [default: {option.default}]"
     name = option.name.replace("_", "-")
-    can_be_turned_off = kind is bool and option.default is not False
+    can_be_turned_off = kind is bool and (option.default is not False or option.name == "heal")
     names = f"--{name}/--no-{name}" if can_be_turned_off else f"--{name}"
     flag = typer.Option(names, help=text, show_default=False)
     return inspect.Parameter(

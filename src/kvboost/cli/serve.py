@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kvboost import checks
-from kvboost.cli.engines import load_engine
+from kvboost.cli.engines import healing_by_default, load_engine
 from kvboost.cli.flags import FlagValues, Model, with_flags
 from kvboost.cli.terminal import err, printable
 from kvboost.errors import OptionError
@@ -126,7 +126,7 @@ def serve(
     require_extra("server", "serving")
     if replicas > 1:
         require_extra("cluster", "--replicas")
-    resolved = Options.resolve(options)
+    resolved = Options.resolve(options := healing_by_default(options))
     with _listen(host, port) as listener:
         port = listener.getsockname()[1]
         if replicas == 1:

@@ -41,7 +41,7 @@ class EngineClient:
         self.options, self._inputs = options, inputs
         self._core: EngineCore | None = core
         self._lock = StepLock()
-        self._background = BackgroundTasks(options, self._run_in_background)
+        self._background = BackgroundTasks(options, self)
         self._engine_thread = _EngineThread(self)
 
     @property
@@ -112,7 +112,7 @@ class EngineClient:
             core.scheduler.abort(sequence)
 
     def release(self, sequences: list[Sequence]) -> None:
-        """Abort those of the sequences that still run, and queue their healing and audits."""
+        """Abort those of the sequences that still run, and resume the work of idle time."""
         for sequence in sequences:
             self.abort(sequence)
         for sequence in sequences:
@@ -181,16 +181,30 @@ class EngineClient:
             raise sequence.output.error
         return bool(queue)
 
-    def _run_in_background(self, request: Request, is_wanted: Callable[[], bool]) -> Sequence:
+    @property
+    def num_heals(self) -> int:
+        return len(core.scheduler.healer) if (core := self._core) else 0
+
+    def heal(self) -> bool:
+        with self.between_steps() as core:
+            if not (sequence := core.scheduler.start_idle_heal()):
+                return not self.num_heals
+        self._step_in_background(sequence)
+        return sequence.output.is_prefilled or bool(sequence.output.error)
+
+    def run_in_background(self, request: Request, is_wanted: Callable[[], bool]) -> Sequence:
         sequence = self.inputs.for_request(request)
         with self.between_steps() as core:
             if not is_wanted():  # the cache has been reset
                 return sequence
             core.scheduler.add([sequence])
+        self._step_in_background(sequence)
+        return sequence
+
+    def _step_in_background(self, sequence: Sequence) -> None:
         self._lock.step_until(
             lambda: sequence.is_done or python_is_exiting(), lambda: self.core.step()
         )
-        return sequence
 
 
 class _EngineThread:

@@ -143,17 +143,19 @@ def _build_core(
         partial(open_tiers, options, pool.device, codec, identity or Identity()),
     )
     one_step = runner.prefills_in_one_step
+    inputs = InputProcessor(runner, tokenizer, end_tokens, pool, options)
     config = SchedulerConfig(
         options,
         token_budget=max(options.max_step_tokens, runner.context_length if one_step else 0),
         corrects_drift=not one_step,
         token_text=cache(partial(token_text, tokenizer)),
         eos_token_ids=end_tokens,
+        new_heal=inputs.for_request if options.heal else None,
     )
     uses_ngrams = options.speculation in (Speculation.AUTO, Speculation.LOOKUP)
     speculator = Speculator(manager, uses_ngrams and runner.batches_sequences, draft_model)
     core = EngineCore(Scheduler(config, manager, speculator), runner, pool)
-    return InputProcessor(runner, tokenizer, end_tokens, pool, options), core
+    return inputs, core
 
 
 def _codec(runner: ModelRunner, pool: KVPool, bits: int) -> Codec:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
 from typing import TYPE_CHECKING
@@ -50,7 +50,7 @@ class Request:
     is_user_request: bool = True  # others are left out of the stats, healing and live audits
     read_only: bool = False  # it may hit in the cache, but adds nothing to it
     may_truncate: bool = False  # if the pool is too small, end the output early instead of refusing
-    background: bool = False  # it is aborted as soon as any other request arrives
+    background: bool = False  # it is aborted as soon as another request needs a prefill
     id: int = field(default_factory=_ids.__next__, init=False)
     arrival_time: float = field(default_factory=time.perf_counter, init=False)
 
@@ -75,6 +75,11 @@ class Request:
     def slots_to_admit(self) -> int:
         """The fewest KV slots with which this request can be admitted."""
         return len(self.prompt) if self.may_truncate else self.max_slots
+
+    def as_background(self) -> "Request":
+        """Return a background request for the same prompt, from exact KV."""
+        mode = GenerationMode.PREFIX_CACHE
+        return replace(self, mode=mode, is_user_request=False, may_truncate=False, background=True)
 
     def namespace(self, rope_length: int) -> Namespace:
         """Return the tenant's namespace, narrowed by the adapter and the RoPE scaling length."""

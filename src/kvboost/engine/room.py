@@ -55,7 +55,8 @@ class Room:
     def is_filled_by(self, sequence: Sequence) -> bool:
         """Return whether a sequence runs alone and can get no more slots, even by preemption."""
         claim = self._claim(sequence, sequence.slots, 1)
-        return len(self._running) == 1 and not self._claims_fit([claim])
+        others = (x for x in self._running.values() if x is not sequence)
+        return all(other.request.background for other in others) and not self._claims_fit([claim])
 
     def refusal(self, sequence: Sequence) -> BudgetError:
         """Return the error for a sequence that does not fit even alone."""

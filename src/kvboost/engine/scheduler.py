@@ -16,8 +16,10 @@ from kvboost.cache.index import Prefix
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.storage import QuantState
 from kvboost.engine import policy
+from kvboost.engine.healing import Healer, HealPace
+from kvboost.engine.moving import MovePolicy
 from kvboost.engine.prefetch import FetchStatus, Prefetcher
-from kvboost.engine.request import Task
+from kvboost.engine.request import Request, Task
 from kvboost.engine.room import Room
 from kvboost.engine.sequence import RunningState, Sequence, Status
 from kvboost.engine.snapshots import SnapshotScheduler
@@ -25,7 +27,7 @@ from kvboost.engine.speculation.speculator import Draft, Speculator
 from kvboost.engine.stats import RequestStats
 from kvboost.errors import BudgetError
 from kvboost.options import Options
-from kvboost.reuse import Repair, Selection, Stage, find_prefix, plan_moves
+from kvboost.reuse import Repair, Selection, Stage, find_prefix
 from kvboost.step import KVEdit, SamplerOutput, StepOutput, StepPlan
 
 MAX_SKIPPED = 64  # waiting sequences that admission looks past in one step
@@ -44,6 +46,7 @@ class SchedulerConfig:
     corrects_drift: bool = True  # False if weights are offloaded, since it costs more passes
     token_text: Callable[[int], str] = str
     eos_token_ids: Collection[int] = ()  # of a chat message
+    new_heal: Callable[[Request], Sequence] | None = None  # None turns healing off
 
 
 class Scheduler:
@@ -64,6 +67,8 @@ class Scheduler:
         self._prefetcher, self._stats = Prefetcher(cache), RequestStats()
         self._snapshots = SnapshotScheduler(cache, config.options.chunk_size, config.eos_token_ids)
         self._room = Room(cache, self.running, _cache_computed_kv)
+        self.healer, self._heal_pace = Healer(config.new_heal), HealPace()
+        self._moves = MovePolicy(cache, self.healer.is_enabled)
 
     def add(self, sequences: list[Sequence]) -> None:
         self.arrivals.extend(sequences)
@@ -85,6 +90,8 @@ class Scheduler:
         if plan := self._plan_retry() or self._plan_kv_edit():
             return plan
         self._grow_or_preempt()
+        if self._only_decodes() and (heal := self.healer.start()):
+            self.waiting.append(heal)
         self._admit()
         return self._plan_kv_edit() or self._plan_forward_pass()
 
@@ -97,8 +104,17 @@ class Scheduler:
         for sequence, token in supplied:
             sequence.append_supplied(token)
         self._abort(aborted)
-        if not all(sequence.request.background for sequence in self._sequences()):
-            self._abort(x for x in self._sequences() if x.request.background)
+        if self._foreground():
+            spared = self.healer.sequence if self._only_decodes() else None
+            self._abort(x for x in self._sequences() if x.request.background and x is not spared)
+        self.healer.collect()
+
+    def start_idle_heal(self) -> Sequence | None:
+        """Queue the next heal and return it, unless there is other work or nothing to heal."""
+        if not self.waiting and not self.running and (heal := self.healer.start()):
+            self.waiting.append(heal)
+            return heal
+        return None
 
     def wait_for_work(self) -> None:
         """Block briefly after an empty plan, for the batching window or for a tier."""
@@ -110,7 +126,8 @@ class Scheduler:
     def _grow_or_preempt(self) -> None:
         """Give each sequence a slot for its next row, preempting others if need be.
 
-        The victim is the decoding sequence that was admitted last, which may be this one.
+        A heal is ended first. Then the victim is the decoding sequence that was admitted last,
+        which may be this one.
         """
         self._room.trim_long_sequences()
         for sequence in list(self.running.values()):
@@ -120,6 +137,9 @@ class Scheduler:
             while sequence.request.id in self.running and not self._room.take_for_next_row(
                 sequence
             ):
+                if (heal := self.healer.sequence) and heal.request.id in self.running:
+                    self._finish(heal)
+                    continue
                 newest_first = reversed(self.running.values())
                 self._preempt(max(newest_first, key=lambda x: x.status is Status.DECODING))
 
@@ -213,20 +233,13 @@ class Scheduler:
 
     def _plan_repair(self, sequence: Sequence, prefix: Prefix) -> Repair | None:
         """Decide whether to reuse moved text. The pool must hold its sources and its copies."""
-        tokens, config = sequence.lookup.tokens, self.config
-        if not sequence.reads_cache:
+        plan = self._moves.plan(sequence, prefix, self.speculator.step_cost.line())
+        if not plan or not self._fits(sequence, prefix, plan.source_slots):
             return None
-        start, is_hybrid = len(prefix), self._snapshots.is_in_pool
-        if is_hybrid or self.cache.windows:  # the rest of a cached prefix is replayed exactly
-            start = max(start, len(self.cache.exact_prefix(sequence.lookup)))
-        plan = plan_moves(
-            self.cache.moved_matches(sequence.lookup, start), len(prefix), len(tokens)
-        )
-        if plan and self._fits(sequence, prefix, plan.source_slots):
-            options = sequence.request.repair_options or config.options
-            selection = Selection(plan, tokens, options, config.token_text, is_hybrid)
-            return Repair(selection, len(tokens), config.corrects_drift)
-        return None
+        tokens, config, is_hybrid = sequence.lookup.tokens, self.config, self._snapshots.is_in_pool
+        options = sequence.request.repair_options or config.options
+        selection = Selection(plan, tokens, options, config.token_text, is_hybrid)
+        return Repair(selection, len(tokens), config.corrects_drift)
 
     def _plan_kv_edit(self) -> StepPlan | None:
         """Plan the move or the drift operation that a repair is waiting for, if there is one."""
@@ -240,17 +253,20 @@ class Scheduler:
         """Divide the token budget among the running sequences, and fill the rest with drafts."""
         sequences, budget = list(self.running.values()), self.config.token_budget
         sequences = [x for x in sequences if x.ran_out_of_memory][:1] or sequences
-        if any(sequence.request.background for sequence in sequences):
-            budget = min(budget, BACKGROUND_ROWS)
-        shares = policy.share_rows([sequence.num_ready_rows for sequence in sequences], budget)
+        in_background = self._heal_pace.rows() if self._foreground() else BACKGROUND_ROWS
+        wanted = [
+            min(x.num_ready_rows, in_background if x.request.background else budget)
+            for x in sequences
+        ]
+        shares = policy.share_rows(wanted, budget)
         shares = [*map(self._room.take_for_rows, sequences, shares)]
         rows = {sequence: count for sequence, count in zip(sequences, shares, strict=True) if count}
         self._drafts = self.speculator.propose(rows, self.config.options.max_step_tokens)
         batch = []
         for sequence, count in rows.items():
             if draft := self._drafts.get(sequence):  # draft tokens may evict, but never preempt
-                wanted = self._snapshots.num_available(len(draft.tokens))
-                draft.truncate(self._room.append(sequence, wanted))
+                with_states = self._snapshots.num_available(len(draft.tokens))
+                draft.truncate(self._room.append(sequence, with_states))
             tokens = tuple(draft.tokens) if draft else ()
             state = self._snapshots.plan(sequence, count, len(tokens))
             batch.append(sequence.schedule(count, tokens, state))
@@ -327,6 +343,8 @@ class Scheduler:
                 output.spans, output.question_start = sequence.spans(), sequence.question_start
                 if request.is_user_request and request.uses_cache:
                     self._stats.record_prefill(output)
+                    self.healer.add(sequence)
+                self._moves.record_prefill(sequence)
         error = result.error
         if request.task is Task.EXTERNALLY_SAMPLED and result.logits is not None:
             sequence.awaits_token = True
@@ -385,6 +403,9 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
         sequence.finish(error)
+        self._moves.record_finish(sequence)
+        if (heal := self.healer.sequence) and not self._foreground():
+            self.abort(heal)  # so that it holds no slots while nothing steps
 
     def _cache_before_leaving(self, sequence: Sequence) -> BudgetError | None:
         """Cache all that a sequence has computed, and return the error if its pin is refused."""
@@ -402,16 +423,24 @@ class Scheduler:
             self.speculator.step_cost.add(count, seconds, len(parts))
             if count >= MIN_TIMED_PREFILL_ROWS:
                 self.cache.tiers.prefill_cost.add(seconds, count)
+        if self._only_decodes():
+            heal_rows = sum(
+                x.num_rows for x in plan.batch if self.running[x.request_id].request.background
+            )
+            self._heal_pace.record(seconds, len(plan.batch) - bool(heal_rows), heal_rows)
 
     # Between steps.
 
     def stats(self) -> dict[str, Any]:
-        load = {"running_requests": len(self.running), "waiting_requests": len(self.waiting)}
-        return self.cache.stats() | self._stats.as_dict() | load
+        running = sum(x.request.id in self.running for x in self._foreground())
+        load = {"running_requests": running, "waiting_requests": len(self._foreground()) - running}
+        healed = {"healed_requests": self.healer.num_healed}
+        return self.cache.stats() | self._stats.as_dict() | load | healed
 
     def reset(self) -> None:
         """Empty the cache and zero the statistics. Only background requests are ended."""
         self._abort(x for x in self._sequences() if x.request.background)
+        self.healer.reset()
         self._prefetcher.discard()
         self.cache.reset()
         self.speculator.reset()
@@ -429,6 +458,13 @@ class Scheduler:
     def _sequences(self) -> Iterator[Sequence]:
         yield from self.waiting
         yield from self.running.values()
+
+    def _foreground(self) -> list[Sequence]:
+        return [sequence for sequence in self._sequences() if not sequence.request.background]
+
+    def _only_decodes(self) -> bool:
+        """Return whether there are foreground sequences, and all of them are decoding."""
+        return {sequence.status for sequence in self._foreground()} == {Status.DECODING}
 
     def _batch_window_left(self) -> float:
         """Return the seconds for which an idle engine still waits for more requests."""

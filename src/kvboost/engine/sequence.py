@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvboost.arrays import Ints
+from kvboost.arrays import Ints, common_prefix
 from kvboost.cache.index import ComputedKV, Lineage, Prefix
 from kvboost.cache.manager import Lookup, SlotTable
 from kvboost.engine.outputs import OutputState
@@ -71,6 +71,9 @@ class Sequence:
         self.awaits_token = False  # from a caller that samples externally
         self.times_overtaken = 0  # by later requests, while the pool had no room for this one
         self.ran_out_of_memory = False  # and runs alone until it is prefilled again
+        self.turn = 0  # in its conversation, from 1, once it is admitted
+        self.expected_turns = 0  # after this one
+        self.idle_seconds = 0.0  # for which the engine had nothing to do before it arrived
         self._prepare_prefill(allows_moved=request.mode is GenerationMode.CHUNK_KV_REUSE)
 
     @property
@@ -135,6 +138,12 @@ class Sequence:
     @property
     def _cacheable_length(self) -> int:
         return max(0, self._rope_scaling.cacheable_length(self.rope_length) - self.request.offset)
+
+    def continues(self, earlier: "Sequence") -> bool:
+        """Return whether this prompt is a later turn of the same conversation."""
+        ours, theirs = self.request.prompt, earlier.request.prompt
+        is_longer = len(ours) > len(theirs) == common_prefix(ours, theirs)
+        return is_longer and self.lookup.namespace == earlier.lookup.namespace
 
     def next_positions(self, count: int) -> Ints:
         """Return the positions of the next `count` rows, which may include draft tokens."""

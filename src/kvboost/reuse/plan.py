@@ -29,6 +29,11 @@ class MovePlan:
     found: Ints  # the targets, and the tokens of the question that matched too
     chunk_ranges: list[ChunkRange]  # the parts of chunks that hold the sources
 
+    @property
+    def rows_saved(self) -> int:
+        """The rows saved over a full prefill, before repair. The question runs twice."""
+        return len(self.targets) - len(self.question)
+
 
 def find_prefix(cache: KVCacheManager, lookup: Lookup) -> Prefix:
     """Return the cached KV that a prompt uses in place.
@@ -60,9 +65,7 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | 
     if not count:
         return None
     question = np.arange(max(found[count - 1] + 1, length - MAX_QUESTION_ROWS), length)
-    if not _saves_enough(count - len(question), length - start):  # the question is run twice
-        return None
-    return MovePlan(
+    plan = MovePlan(
         targets=found[:count],
         source_slots=sources[:count],
         old_positions=origins[:count],
@@ -72,6 +75,7 @@ def plan_moves(matches: Sequence[Match], start: int, length: int) -> MovePlan | 
         found=found,
         chunk_ranges=[part for match in matches for part in match.chunk_ranges],
     )
+    return plan if _saves_enough(plan.rows_saved, length - start) else None
 
 
 def _saves_enough(rows_saved: int, rows_left: int) -> bool:

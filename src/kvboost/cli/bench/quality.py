@@ -160,14 +160,13 @@ def quality(
             "same",
             "reply KL",
             "same top token",
-            *(["quantized: reply KL", "same top token"] if quantized else []),
             "first-token KL",
             "computed",
             "recomputed",
             "speed-up",
             "stale",
         ]
-        print_table(format_setting(setting), columns, [_cells(row) for row in rows])
+        print_table(format_setting(setting), columns, [x for row in rows for x in _lines(row)])
     if plot:
         from kvboost.bench.quality.plot import plot as draw
 
@@ -183,6 +182,13 @@ def _settings(
         for ratio in [0] if strategy == "none" else ratios or [resolved.recompute_ratio]:
             settings.append(replace(resolved, recompute_strategy=strategy, recompute_ratio=ratio))
     return list(dict.fromkeys(settings))
+
+
+def _lines(row: "TaskSummary") -> list[list[str]]:
+    """Return a setting's line, and below it the quantized model's for the same cases."""
+    if not row.quantized_loss:
+        return [_cells(row)]
+    return [_cells(row), ["", "", "quantized", "", "", "", "", *_loss_cells(row.quantized_loss)]]
 
 
 def _loss_cells(loss: "Loss") -> list[str]:
@@ -201,7 +207,6 @@ def _cells(row: "TaskSummary") -> list[str]:
         f"{100 * gap.low:+.1f} to {100 * gap.high:+.1f}",
         f"{same.mean:.1%} ({100 * same.low:.0f}-{100 * same.high:.0f})",
         *_loss_cells(row.loss),
-        *(_loss_cells(row.quantized_loss) if row.quantized_loss else []),
         f"{row.divergence.mean:.3f}",
         f"{row.computed:.0%}",
         f"{row.recomputed:.0%}",
