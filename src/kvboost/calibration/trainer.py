@@ -25,8 +25,8 @@ from kvboost.model.runner.batched import BatchedRunner
 from kvboost.step import Rows
 
 RANK, BATCH_SIZE = 16, 2
-LEARNING_RATE, WARM_UP_STEPS, MAX_GRADIENT_NORM = 1e-3, 10, 1.0
-QUESTION_WEIGHT = 0.5  # of the loss along the question, beside that along the reply
+LEARNING_RATE, WARM_UP_STEPS, MAX_GRADIENT_NORM = 6e-4, 10, 1.0
+QUESTION_WEIGHT = 2  # of the loss along the question and the reply, beside that along the reply
 CHECKPOINT_STEPS = 10
 
 

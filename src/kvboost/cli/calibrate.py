@@ -28,7 +28,7 @@ def calibrate(
     max_new_tokens: Annotated[
         int, typer.Option(help="Number of output tokens to learn from for each prompt.")
     ] = 24,
-    epochs: Annotated[int, typer.Option(min=1, help="Number of passes over the prompts.")] = 3,
+    epochs: Annotated[int, typer.Option(min=1, help="Number of passes over the prompts.")] = 2,
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:

@@ -83,6 +83,13 @@ def qa(passage_set: PassageSet) -> Iterator[Case]:
         yield passage_set.case(retrieval, [*retrieval.texts, retrieval.question])
 
 
+def warmed(passage_set: PassageSet) -> Iterator[Case]:
+    """Yield the prompts of `qa`, with each passage cached alone, as `kvboost warm` caches files."""
+    for retrieval in passage_set.retrievals(PER_PROMPT):
+        case = passage_set.case(retrieval, [*retrieval.texts, retrieval.question])
+        yield replace(case, corpus="warmed", seen=tuple(retrieval.texts))
+
+
 def same_passages(passage_set: PassageSet) -> Iterator[Case]:
     """Yield the prompts of `qa`, with their passages cached in the same order.
 

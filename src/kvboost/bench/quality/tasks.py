@@ -13,6 +13,7 @@ from kvboost.chat.prompts import Prompt
 
 ON_PASSAGES = {
     "qa": passage_qa.qa,
+    "warmed": passage_qa.warmed,
     "same-passages": passage_qa.same_passages,
     "question-first": passage_qa.question_first,
     "new-between": passage_qa.new_between,
