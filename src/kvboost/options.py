@@ -1,22 +1,15 @@
 """Engine and generation options, defined once for Python, the command line and the environment."""
 
-import json
-import os
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
-from urllib.parse import urlsplit
 
-from kvboost import checks
-from kvboost.checks import Must
+from kvboost import checks, option_checks
 from kvboost.errors import OptionError
 from kvboost.option_fields import ValidatedOptions, option
 
 DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
-MAX_LOGPROBS = 20
 CONSTRAINTS = "json_schema", "regex", "choice", "grammar"  # the options for structured output
 
 
@@ -67,80 +60,6 @@ class Speculation(StrEnum):
     DRAFT = "draft"  # the draft model only
 
 
-REMOTE_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "s3")
-
-
-def _device(value: Any) -> str:
-    if re.fullmatch(r"cpu|mps|cuda(:\d{1,3})?|mps:0", str(value)):
-        return str(value)
-    raise Must("cpu, mps, cuda or cuda:N")
-
-
-def _dtype(value: Any) -> Any:
-    if value == "auto":
-        return None
-    return checks.one_of(["float32", "bfloat16", "float16"])(str(value).removeprefix("torch."))
-
-
-def _token(value: Any) -> str | bool:
-    return value if isinstance(value, bool) else checks.text(value)
-
-
-def _bits(value: Any) -> int:
-    if type(value) is int and value in (16, 8, 4):
-        return value
-    raise Must("16, 8 or 4")
-
-
-def _folder(value: Any) -> str:
-    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if isinstance(path, str) and path and "\0" not in path:
-        return path
-    raise Must("the path of a folder")
-
-
-def _subfolder(value: Any) -> str | None:
-    return None if value == "" else _folder(value)
-
-
-def _model(value: Any) -> str:
-    with suppress(Must):
-        return _folder(value)
-    raise Must("a model's name or path")
-
-
-def _file(value: Any) -> str:
-    with suppress(Must):
-        return _folder(value)
-    raise Must("the path of a file")
-
-
-def _remote(value: Any) -> str:
-    with suppress(ValueError):
-        url = urlsplit(checks.text(value))
-        if url.scheme in REMOTE_SCHEMES and url.hostname and url.port != 0:
-            return str(value)
-    raise Must(f"a URL with a host or a bucket, and one of the schemes {', '.join(REMOTE_SCHEMES)}")
-
-
-_penalty = checks.number("from -2 to 2", lambda x: -2 <= x <= 2)
-
-
-def _logprob_count(value: Any) -> int | None:
-    """Return how many top logprobs to report. True means 0: the chosen token's logprob only."""
-    if isinstance(value, bool):
-        return 0 if value else None
-    return int(checks.integer(0, MAX_LOGPROBS)(value))
-
-
-def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
-    token, amount = checks.integer(0), checks.number("", lambda x: abs(x) <= 100)
-    with suppress(Must, TypeError, ValueError, RecursionError):
-        pairs = dict(json.loads(value) if isinstance(value, str) else value).items()
-        return tuple((token(int(k) if isinstance(k, str) else k), amount(v)) for k, v in pairs)
-    raise Must("a mapping from token ids to numbers from -100 to 100")
-
-
 @dataclass(frozen=True)
 class Options(ValidatedOptions):
     """Engine options, fixed when the engine is created."""
@@ -155,13 +74,13 @@ class Options(ValidatedOptions):
     device: str | None = option(
         None,
         str,
-        _device,
+        option_checks.device,
         "Device to run on: cpu, mps, cuda or cuda:N. Default: the best available.",
     )
     dtype: str | None = option(
         None,
         str,
-        _dtype,
+        option_checks.dtype,
         "Data type of the weights: float32, bfloat16 or float16. float32 also applies to the KV "
         "cache and activations. Default: the checkpoint's.",
     )
@@ -198,7 +117,7 @@ class Options(ValidatedOptions):
     kv_cache_bits: int = option(
         16,
         int,
-        _bits,
+        option_checks.kv_bits,
         "Bits per KV value in the host, disk and remote tiers: 16, or 8 or 4 for lossy "
         "quantization. The KV pool itself is not quantized.",
     )
@@ -210,7 +129,10 @@ class Options(ValidatedOptions):
         "pool's own memory. Default: a quarter of free memory with CUDA, otherwise none.",
     )
     disk_cache_dir: str | None = option(
-        None, str, _folder, "Folder of the disk tier, which keeps cached KV across restarts."
+        None,
+        str,
+        option_checks.folder,
+        "Folder of the disk tier, which keeps cached KV across restarts.",
     )
     max_disk_bytes: int | None = option(
         None,
@@ -221,7 +143,7 @@ class Options(ValidatedOptions):
     remote_cache: str | None = option(
         None,
         str,
-        _remote,
+        option_checks.remote_url,
         "URL of a remote tier that engines share: valkey://, redis:// or s3://.",
         secret=True,
     )
@@ -245,7 +167,7 @@ class Options(ValidatedOptions):
     spill_dir: str | None = option(
         None,
         str,
-        _folder,
+        option_checks.folder,
         "Folder for offloaded weights and KV when running on a CPU. Default: ~/.cache.",
     )
     speculation: Speculation = option(  # noqa: RUF009
@@ -258,7 +180,7 @@ class Options(ValidatedOptions):
     draft_model: str | None = option(
         None,
         str,
-        _model,
+        option_checks.model,
         "Small model that proposes draft tokens. It must have the main model's vocabulary.",
     )
     tensor_parallel: int = option(
@@ -317,7 +239,11 @@ class Options(ValidatedOptions):
         None, str, checks.text, "Branch, tag or commit of the model on the Hugging Face Hub."
     )
     token: str | bool | None = option(
-        None, str, _token, "Hugging Face access token, for gated or private models.", secret=True
+        None,
+        str,
+        option_checks.token,
+        "Hugging Face access token, for gated or private models.",
+        secret=True,
     )
     trust_remote_code: bool = option(
         False, bool, checks.flag, "Allow code from the model's repository to run."
@@ -325,7 +251,7 @@ class Options(ValidatedOptions):
     cache_dir: str | None = option(
         None,
         str,
-        _folder,
+        option_checks.folder,
         "Folder for models downloaded from the Hub; not for KV, which goes to --disk-cache-dir. "
         "Default: the Hugging Face cache.",
     )
@@ -336,7 +262,10 @@ class Options(ValidatedOptions):
         False, bool, checks.flag, "Download the model's files again, even if they are cached."
     )
     subfolder: str | None = option(
-        None, str, _subfolder, "Subfolder of the repository or folder that holds the model."
+        None,
+        str,
+        option_checks.subfolder,
+        "Subfolder of the repository or folder that holds the model.",
     )
     variant: str | None = option(
         None, str, checks.text, "Variant of the weight files: fp16 for model.fp16.safetensors."
@@ -370,7 +299,7 @@ class Options(ValidatedOptions):
     calibration: str | None = option(
         None,
         str,
-        _file,
+        option_checks.file,
         "File from `kvboost calibrate`. It corrects requests that use moved KV, so that a lower "
         "--recompute-ratio is enough. Exact requests do not change.",
     )
@@ -441,19 +370,19 @@ class Generation(ValidatedOptions):
     presence_penalty: float = option(
         0.0,
         float,
-        _penalty,
+        option_checks.penalty,
         "Amount subtracted from the logit of each token that is already in the output.",
     )
     frequency_penalty: float = option(
         0.0,
         float,
-        _penalty,
+        option_checks.penalty,
         "Amount subtracted from a token's logit for each time it occurs in the output.",
     )
     logit_bias: tuple[tuple[int, float], ...] = option(
         (),
         str,
-        _logit_bias,
+        option_checks.logit_bias,
         'JSON map from token id to a value added to its logit, as in {"42": -100}.',
     )
     json_schema: str | None = option(
@@ -462,14 +391,14 @@ class Generation(ValidatedOptions):
     logprobs: int | None = option(
         None,
         int,
-        _logprob_count,
+        option_checks.logprob_count,
         "Return the logprob of each output token, and of this many most likely tokens at each "
         "position.",
     )
     prompt_logprobs: int | None = option(
         None,
         int,
-        _logprob_count,
+        option_checks.logprob_count,
         "Return the logprob of each prompt token, and of this many most likely tokens at each "
         "position. This forces a full prefill.",
     )
