@@ -3,7 +3,7 @@ import torch
 
 from kvboost import GenerationMode
 from kvboost.api import client_of
-from kvboost.api.replay import reply_logits
+from kvboost.api.replay import conversation_numbers, reply_logits
 from scripts.small_models import small_model
 from tests.families import stock
 from tests.models import text, tiny_model
@@ -21,6 +21,10 @@ def test_teacher_forcing_gives_the_stock_models_logits(serve, family):
     for prompt, reply, logits in zip(prompts, replies, found, strict=True):
         expected = stock(model, prompt + reply[:-1])[len(prompt) - 1 :]
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+
+
+def test_turns_of_a_conversation_get_one_number_even_between_others():
+    assert conversation_numbers([[1], [2], [1, 3], [2], [1, 3, 4], [3]]) == [0, 1, 0, 1, 0, 5]
 
 
 def test_over_moved_text_it_gives_the_logits_that_decoding_sees(serve):

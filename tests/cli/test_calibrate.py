@@ -18,6 +18,7 @@ def calibrate(kvboost, folder, tmp_path):
     def run(count, *flags, output="c.safetensors"):
         prompts = [PASSAGES[0] + PASSAGES[1]]
         prompts += [[n, *PASSAGES[1], *PASSAGES[0], *text(9, 16)] for n in range(count)]
+        prompts += prompts[-2:]  # which count once
         (tmp_path / "p").write_text("\n".join(json.dumps({"prompt": each}) for each in prompts))
         flags = "--model", folder, "--max-new-tokens", 2, "--output", tmp_path / output, *flags
         return kvboost("calibrate", tmp_path / "p", *flags)
@@ -77,7 +78,7 @@ def test_bad_input_is_refused(calibrate, tmp_path):
     (tmp_path / "taken.work").mkdir()
     (tmp_path / "taken.work" / "mine").touch()
     for flags, output, message in [
-        ((), "c", "3 of the 4 prompts used moved text"),
+        ((), "c", "3 of the 4 distinct prompts used moved text"),
         ((), "no/c", "a folder that exists"),
         ((), "taken", "is in the way"),
         (("--calibration", "c"), "c", "cannot run with --calibration"),

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from kvboost.engine.moving import TurnCost, is_worth_moving
+from kvboost.engine.request import Task
 from kvboost.engine.sequence import Status
 from tests.scheduler.harness import PASS_SECONDS, Harness, expected_output, text
 
@@ -97,6 +98,33 @@ def test_a_later_turn_replaces_the_heal_of_an_earlier_one():
     assert len(heal_when_idle(harness).tokens) == 360
 
 
+def test_heals_of_prompts_that_stand_alone_evict_no_original_text():
+    new_tokens = []
+    for heal in False, True:
+        chance, corpus = random.Random(0), [text(number, 150) for number in range(20)]
+        harness = Harness(6500, heal=heal)
+        for passage in corpus:
+            harness.warm(passage)
+        for number in range(40):
+            passages = [token for passage in chance.sample(corpus, 4) for token in passage]
+            answer(harness, text(900 + number, 10) + passages + text(500 + number, 20), 16)
+            heal_when_idle(harness)
+        new_tokens.append((stats := harness.run())["new_tokens"])
+    assert new_tokens[1] <= 1.05 * new_tokens[0]
+    assert stats["healed_requests"] > 30
+
+
+def test_they_do_not_evict_a_healed_conversation_either():
+    harness = healing(slots=3000)
+    for number in range(12):
+        answer(harness, moved(50 + number))
+    answer(harness, opening := text(1, 50))
+    answer(harness, second_turn := opening + PASSAGE + text(2, 20))
+    while heal_when_idle(harness):
+        pass
+    assert answer(harness, second_turn + text(3, 10)).output.is_exact
+
+
 def converse(harness, prompt, turns):
     for turn in range(turns):
         last = answer(harness, prompt := prompt + text(1000 + turn + len(prompt), 100), 8)
@@ -117,6 +145,21 @@ def test_text_from_a_long_conversation_predicts_another_unless_it_saves_much():
     assert answer(harness, moved(1)).output.is_exact
     converse(harness, manual := text(2, 9000), 10)
     assert not answer(harness, text(3, 10) + manual + text(4, 20)).output.is_exact
+
+
+def test_a_dry_run_decides_as_the_request_will():
+    harness, prompt = healing(), []
+    for turn in range(10):
+        answer(harness, prompt := prompt + text(1000 + turn, 20), 60)
+    prompt += PASSAGE + text(1, 20)
+    dry_run = harness.add(prompt, 60, Task.DRY_RUN, is_user_request=False)
+    harness.run()
+    assert (dry_run.output.is_exact, answer(harness, prompt).output.is_exact) == (False, False)
+
+
+def test_one_pause_does_not_make_an_agent_look_idle():
+    turns = [TurnCost(100, 8, seconds) for seconds in (0, 3600, 0)]
+    assert TurnCost.typical(turns) == TurnCost(100, 8, 0)
 
 
 def test_a_move_is_worth_more_where_it_will_be_healed_in_time():

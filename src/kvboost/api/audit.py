@@ -112,7 +112,8 @@ class Auditor:
     ) -> Tensor:
         """Return the logits along the full prefill's reply. A replay's cache is left as it is."""
         prompt, reply = self.prompts[number], self._full[number].token_ids
-        fields = {"repair_options": options, "read_only": client is self.client}
+        is_replay = client is self.client  # the quantized engine gains by caching its prefixes
+        fields = {"repair_options": options, "read_only": is_replay}
         return reply_logits(client, [prompt], [reply], mode, [namespace], **fields)[0]
 
     def _compare(self, number: int, reused: GenerationResult, logits: Tensor) -> Comparison:

@@ -17,6 +17,8 @@ from kvboost.engine.client import EngineClient
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.results import GenerationResult
 
+RECENT_PROMPTS = 256  # among which a prompt's earlier turn is looked for
+
 
 def run_untracked(
     client: EngineClient,
@@ -37,6 +39,16 @@ def run_untracked(
 def warm_untracked(client: EngineClient, texts: Sequence[Prompt], namespace: Namespace) -> None:
     for text in texts:
         client.run([client.inputs.for_prefill(text, 0, Retention(), None, None, tenant=namespace)])
+
+
+def conversation_numbers(prompts: Sequence[list[int]]) -> list[int]:
+    """Number the conversations. A prompt joins that of a recent one which it repeats or extends."""
+    numbers: list[int] = []
+    for number, prompt in enumerate(prompts):
+        recent = reversed(range(max(0, number - RECENT_PROMPTS), number))
+        earlier = (n for n in recent if prompt[: len(prompts[n])] == prompts[n])
+        numbers.append(next((numbers[n] for n in earlier), number))
+    return numbers
 
 
 def reply_logits(

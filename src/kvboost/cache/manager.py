@@ -202,6 +202,8 @@ class KVCacheManager:
             change = self.index.insert(kv)
         self._apply_index_change(change)
         self._restore_windows(kv)
+        if (start := kv.expendable_from) is not None:
+            self.index.make_expendable([x for x in change.path if x.position >= start])
         if keep:
             for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)

@@ -12,20 +12,20 @@ MAX_TURN = 255
 
 class TurnMarks:
     def __init__(self, num_slots: int) -> None:
-        self._ending = np.zeros(num_slots, np.uint8)  # the turn whose prompt ends with this slot
-        self._latest = np.zeros(num_slots, np.uint8)  # the highest turn whose prompt had it
+        self._turn_ending_here = np.zeros(num_slots, np.uint8)  # 0 if no prompt ends here
+        self._highest_turn = np.zeros(num_slots, np.uint8)  # of the prompts that had it
 
     def turn_after(self, prefix: Ints) -> int:
         """Return the turn, from 1, of a prompt that has these slots as its prefix."""
-        return min(MAX_TURN, int(self._ending[prefix].max(initial=0)) + 1)
+        return min(MAX_TURN, int(self._turn_ending_here[prefix].max(initial=0)) + 1)
 
     def typical_turns(self, slots: Ints) -> int:
         """Return how many turns the conversations that had these tokens ran for, as a median."""
-        return int(np.median(self._latest[slots]))
+        return int(np.median(self._highest_turn[slots]))
 
     def record(self, prompt: Ints, turn: int) -> None:
-        self._ending[prompt[-1]] = turn
-        self._latest[prompt] = np.maximum(self._latest[prompt], turn)
+        self._turn_ending_here[prompt[-1]] = turn
+        self._highest_turn[prompt] = np.maximum(self._highest_turn[prompt], turn)
 
     def clear(self, slots: Ints) -> None:
-        self._ending[slots] = self._latest[slots] = 0
+        self._turn_ending_here[slots] = self._highest_turn[slots] = 0

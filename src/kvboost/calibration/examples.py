@@ -1,6 +1,5 @@
 """Turns prompts into training examples, and keeps them in a folder so that a run can resume."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -21,7 +20,6 @@ from kvboost.options import Generation, GenerationMode
 from kvboost.sampling.divergence import Distributions
 
 BATCH_SIZE = 12  # prompts whose replies are decoded together
-MIN_FREE_DISK_SHARE = 0.5  # of what was free at the start; no more examples are kept below it
 
 Report = Callable[[str, float], object]
 
@@ -61,10 +59,12 @@ def collect_examples(
     generation: Generation,
     folder: Path,
     report: Report,
-) -> list[Path]:
-    """Replay the prompts in order, and return an example's file for each that used moved text."""
+) -> dict[int, Path]:
+    """Replay the prompts in order, and return the examples' files by the prompts' numbers.
+
+    A prompt gives an example if it used moved text.
+    """
     if not (done := folder / "collected").exists():
-        least_free = MIN_FREE_DISK_SHARE * shutil.disk_usage(folder).free
         with client.private_namespace() as served, client.private_namespace() as exact:
             for number, text in enumerate(corpus):
                 report("warming", number / len(corpus))
@@ -80,10 +80,8 @@ def collect_examples(
                 examples = _with_targets(client, prompts, batch, generation, exact)
                 for each, example in zip(batch, examples, strict=True):
                     example.save(_path(folder, each.number))
-                if shutil.disk_usage(folder).free < least_free:
-                    break
         done.touch()
-    return sorted(folder.glob("example-*.safetensors"))
+    return {n: path for n in range(len(prompts)) if (path := _path(folder, n)).exists()}
 
 
 def _path(folder: Path, number: int) -> Path:
@@ -98,7 +96,7 @@ def _serve(
         prompts[number], Generation(1), tenant=namespace, is_user_request=False
     )
     client.run([sequence])
-    if (start := sequence.output.question_start) is None:
+    if (start := sequence.output.calibrated_from) is None:
         return None
     with client.between_steps() as core:
         lookup, windows = sequence.lookup, core.cache.windows

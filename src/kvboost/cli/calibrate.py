@@ -74,6 +74,6 @@ def calibrate(
             f"calibration and {outcome.divergence_with:.4f} with it."
         )
         flags = f"--calibration {output} --recompute-ratio {outcome.recompute_ratio:g}"
-        verdict = "It did not clearly help, so no file was written. More prompts may change that."
+        verdict = "It did not clearly help, so no file was written or replaced."
         out.print(printable(f"Use it with: {flags}") if outcome.helped else verdict, soft_wrap=True)
     raise typer.Exit(0 if outcome.helped else 1)

@@ -6,8 +6,8 @@ import importlib
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 from kvboost.errors import OptionError
 from kvboost.options import Options
@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 from kvboost.cli.terminal import err
 
 SHARED_WITH_QUANTIZED = "device", "max_cache_bytes", "token", "cache_dir", "local_files_only"
-# These describe the files of the main model.
-OWN_VARIABLES = {
-    f"KVBOOST_{x}" for x in ("CALIBRATION", "GGUF_FILE", "REVISION", "SUBFOLDER", "VARIANT")
-}
 
 
 def reject_persistent_tiers(options: dict[str, Any]) -> None:
@@ -70,8 +66,13 @@ def load_quantized(
 
     resolved = Options.resolve(options)
     shared = {name: getattr(resolved, name) for name in SHARED_WITH_QUANTIZED}
-    with patch.dict(os.environ, {name: "" for name in os.environ if name in OWN_VARIABLES}):
+    # The variables that set options are the main model's.
+    names = {f"KVBOOST_{option.name.upper()}" for option in fields(Options)} & os.environ.keys()
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
         return KVBoost.from_pretrained(model, **shared)
+    finally:
+        os.environ.update(hidden)
 
 
 def _import_api() -> None:

@@ -2,9 +2,13 @@
 
 A heal is a background request for the tokens of a sequence that was served from approximate KV.
 A decode step is bound by memory, so a few of its rows can join each one at little cost.
+
+A prompt that is not known to be part of a conversation may never recur. So its heal takes only
+spare room, and its KV is evicted first until it gets a hit.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kvboost.engine.request import Request, Task
@@ -26,6 +30,7 @@ DECAY = 0.8  # of the moving averages
 class _Job:
     served: Sequence
     healed_length: int = 0
+    lacked_room: bool = False  # so it is tried once more, when its reply has freed its slots
 
     @property
     def length(self) -> int:
@@ -35,7 +40,15 @@ class _Job:
     @property
     def is_ready(self) -> bool:
         has_grown = self.length - self.healed_length >= MIN_OUTPUT_TOKENS
-        return self.served.is_done or not self.healed_length or has_grown
+        return self.served.is_done or (
+            not self.lacked_room and (not self.healed_length or has_grown)
+        )
+
+    @property
+    def expendable_from(self) -> int | None:
+        """Where the heal begins, or None if it is a known conversation's."""
+        first = self.served.output.spans[0]
+        return None if self.served.expected_turns else first.end * (first.kind is TokenKind.EXACT)
 
     @property
     def urgency(self) -> tuple[bool, bool, int]:
@@ -47,7 +60,10 @@ class _Job:
 class Healer:
     """Keeps the sequences that wait to be healed. One heal runs at a time."""
 
-    def __init__(self, new_sequence: Callable[[Request], Sequence] | None) -> None:
+    def __init__(
+        self, new_sequence: Callable[[Request], Sequence] | None, has_spare: Callable[[int], bool]
+    ) -> None:
+        self._has_spare = has_spare
         self._new_sequence, self.is_enabled = new_sequence, new_sequence is not None
         self._jobs: list[_Job] = []
         self._active: _Job | None = None
@@ -68,14 +84,20 @@ class Healer:
         """Return a heal for the most urgent sequence, unless there is none or one is under way."""
         self.collect()
         for job in [] if self.sequence else [job for job in self._jobs[::-1] if job.is_ready]:
-            assert self._new_sequence
-            try:
-                self.sequence = self._new_sequence(_heal_request(job))
-            except BudgetError:
+            if heal := self._heal_of(job):
+                self.sequence, self._active, heal.turn = heal, job, job.served.turn
+                return heal
+            job.lacked_room = True
+            if job.served.is_done:
                 self._jobs.remove(job)
-                continue
-            self._active, self.sequence.turn = job, job.served.turn
-            return self.sequence
+        return None
+
+    def _heal_of(self, job: _Job) -> Sequence | None:
+        """Return a job's heal, or None if there is no room for it."""
+        assert self._new_sequence
+        if (start := job.expendable_from) is None or self._has_spare(job.length - start):
+            with suppress(BudgetError):
+                return self._new_sequence(_heal_request(job))
         return None
 
     def collect(self) -> None:
@@ -104,6 +126,7 @@ def _heal_request(job: _Job) -> Request:
         generation=Generation(mode=GenerationMode.PREFIX_CACHE),
         max_tokens=0,
         original_prompt_length=len(served.prompt),
+        expendable_from=job.expendable_from,
     )
 
 

@@ -45,7 +45,7 @@ class OutputState:
         self.on_change: Callable[[], object] = lambda: None  # runs in the thread of the step
 
         self.spans: tuple[Span, ...] = ()  # set when the prompt has been prefilled
-        self.question_start: int | None = None  # set with them, if there is approximate KV
+        self.calibrated_from: int | None = None  # set with them, if there is approximate KV
         self.used_quantized_kv = False
         self.num_repairs_not_chosen = 0  # by a dry run that could not score; moved in `spans`
         self.chunks_stored = 0

@@ -47,6 +47,7 @@ class Request:
     retention: Retention | None = None
     repair_options: Options | None = None  # in place of the engine's
     original_prompt_length: int | None = None  # when healing; it decides the RoPE scaling
+    expendable_from: int | None = None  # when healing; KV from this position on is evicted first
     is_user_request: bool = True  # others are left out of the stats, healing and live audits
     read_only: bool = False  # it may hit in the cache, but adds nothing to it
     may_truncate: bool = False  # if the pool is too small, end the output early instead of refusing

@@ -58,6 +58,14 @@ class Room:
         others = (x for x in self._running.values() if x is not sequence)
         return all(other.request.background for other in others) and not self._claims_fit([claim])
 
+    def has_spare(self, count: int) -> bool:
+        """Return whether `count` slots can be had by evicting only expendable chunks."""
+        if (missing := count - self._cache.num_free) <= 0:
+            return True
+        expendable = np.concatenate([[], *(x.slots for x in self._cache.index.expendable())])
+        in_use = np.concatenate([[], *(x.slots for x in self._running.values())])
+        return len(np.setdiff1d(expendable, in_use)) >= missing
+
     def refusal(self, sequence: Sequence) -> BudgetError:
         """Return the error for a sequence that does not fit even alone."""
         return BudgetError(

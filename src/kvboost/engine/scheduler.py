@@ -67,7 +67,7 @@ class Scheduler:
         self._prefetcher, self._stats = Prefetcher(cache), RequestStats()
         self._snapshots = SnapshotScheduler(cache, config.options.chunk_size, config.eos_token_ids)
         self._room = Room(cache, self.running, _cache_computed_kv)
-        self.healer, self._heal_pace = Healer(config.new_heal), HealPace()
+        self.healer, self._heal_pace = Healer(config.new_heal, self._room.has_spare), HealPace()
         self._moves = MovePolicy(cache, self.healer.is_enabled)
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -212,7 +212,7 @@ class Scheduler:
         cache, request, output = self.cache, sequence.request, sequence.output
         repair, count = self._plan_repair(sequence, prefix), len(sequence.tokens) - len(prefix)
         is_dry_run = request.task is Task.DRY_RUN
-        if not is_dry_run:
+        if not is_dry_run and not request.background:
             cache.record_hit(prefix, repair.plan.chunk_ranges if repair else ())
         output.used_quantized_kv |= bool(cache.quant_state[prefix.slots].any())
         quant_state = QuantState.INHERITED if output.used_quantized_kv else QuantState.NONE
@@ -340,7 +340,7 @@ class Scheduler:
         if ends_prefill := sequence.status is Status.PREFILLING:
             sequence.start_decoding()
             if not output.is_prefilled:  # a preempted sequence keeps its first prefill's spans
-                output.spans, output.question_start = sequence.spans(), sequence.question_start
+                output.spans, output.calibrated_from = sequence.spans(), sequence.calibrated_from
                 if request.is_user_request and request.uses_cache:
                     self._stats.record_prefill(output)
                     self.healer.add(sequence)
@@ -403,9 +403,10 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
         sequence.finish(error)
-        self._moves.record_finish(sequence)
-        if (heal := self.healer.sequence) and not self._foreground():
-            self.abort(heal)  # so that it holds no slots while nothing steps
+        is_idle = all(other.request.background for other in self._sequences())
+        self._moves.record_finish(sequence, is_idle)
+        if is_idle and (heal := self.healer.sequence):
+            self.abort(heal)  # the thread for idle time resumes it
 
     def _cache_before_leaving(self, sequence: Sequence) -> BudgetError | None:
         """Cache all that a sequence has computed, and return the error if its pin is refused."""
@@ -441,6 +442,7 @@ class Scheduler:
         """Empty the cache and zero the statistics. Only background requests are ended."""
         self._abort(x for x in self._sequences() if x.request.background)
         self.healer.reset()
+        self._moves.reset()
         self._prefetcher.discard()
         self.cache.reset()
         self.speculator.reset()

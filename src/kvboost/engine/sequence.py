@@ -72,7 +72,7 @@ class Sequence:
         self.times_overtaken = 0  # by later requests, while the pool had no room for this one
         self.ran_out_of_memory = False  # and runs alone until it is prefilled again
         self.turn = 0  # in its conversation, from 1, once it is admitted
-        self.expected_turns = 0  # after this one
+        self.expected_turns = 0  # how many more the conversation will likely have
         self.idle_seconds = 0.0  # for which the engine had nothing to do before it arrived
         self._prepare_prefill(allows_moved=request.mode is GenerationMode.CHUNK_KV_REUSE)
 
@@ -118,7 +118,7 @@ class Sequence:
         return min(count, MAX_LOGIT_ROWS) if self.needs_prompt_logprobs else count
 
     @property
-    def question_start(self) -> int | None:
+    def calibrated_from(self) -> int | None:
         """The position from which rows get the calibration, or None if the KV is exact."""
         prefix, repair = self.run_state.prefix, self.run_state.repair
         if repair and len(repair.repaired) < len(repair.plan.targets):
@@ -183,9 +183,10 @@ class Sequence:
             copied[repair.plan.found] = True
         copied[:num_exact] = False
         tokens, slots, namespace = self.tokens[:end], self.slots[:end], self.lookup.namespace
-        return ComputedKV(
+        kv = ComputedKV(
             namespace, tokens, slots, num_exact, copied[:end], run_state.lineage, request.offset
         )
+        return replace(kv, expendable_from=request.expendable_from)
 
     def schedule(
         self, count: int, draft_tokens: tuple[int, ...] = (), state: StateRows | None = None
@@ -209,7 +210,7 @@ class Sequence:
             logit_rows, task = np.count_nonzero(positions >= len(request.prompt) - 1), None
         segment = Segment(self.slots, positions, state=state)
         computed = self._rows(tokens, positions, segment, logit_rows=int(logit_rows))
-        if (start := self.question_start) is not None:
+        if (start := self.calibrated_from) is not None:
             computed = replace(computed, calibrated_rows=int(np.count_nonzero(positions >= start)))
         return ScheduledSequence(request.id, count, (computed,), task)
 

@@ -25,7 +25,7 @@ class Case:
     stop: tuple[str, ...] = ("\n",)
     stale: str | None = None  # a value that only the cached text has
     context: int = 0  # cases of one corpus and context are resampled together in the bootstrap
-    stays: bool = False  # its KV is cached for the cases after it, as a deployment's would be
+    is_of_trace: bool = False  # its KV is cached for the cases after it
 
 
 class PromptFormatter:

@@ -22,8 +22,8 @@ def multi_hop(
 
 def trace(prompts: Sequence[Prompt]) -> Iterator[Case]:
     """Yield the prompts in order. Each is scored against the reply from a full prefill."""
-    for number, prompt in enumerate(prompts):
-        yield Case("trace", (), prompt, f1, TRACE_OUTPUT_TOKENS, (), context=number, stays=True)
+    for prompt in prompts:
+        yield Case("trace", (), prompt, f1, TRACE_OUTPUT_TOKENS, stop=(), is_of_trace=True)
 
 
 def _best_f1(expected: Sequence[str]) -> Callable[[str, str], float]:

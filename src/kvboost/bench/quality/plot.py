@@ -13,7 +13,7 @@ COLUMNS = 3
 
 def plot(summaries: Sequence[TaskSummary], title: str, path: Path) -> None:
     """Draw a panel for each task, with a line for each recompute strategy over its ratios."""
-    tasks = list(dict.fromkeys(summary.task for summary in summaries))
+    tasks = list(dict.fromkeys(summary.task for summary in summaries if summary.speedup))
     num_columns, num_rows = min(COLUMNS, len(tasks)), -(-len(tasks) // COLUMNS)
     figure = Figure(figsize=(1.5 + 4 * num_columns, 0.5 + 3.2 * num_rows), layout="constrained")
     for number, task in enumerate(tasks, 1):
@@ -22,7 +22,7 @@ def plot(summaries: Sequence[TaskSummary], title: str, path: Path) -> None:
             points = [
                 summary
                 for summary in summaries
-                if (summary.task, summary.strategy) == (task, strategy)
+                if (summary.task, summary.strategy) == (task, strategy) and summary.speedup
             ]
             times = [100 / (summary.speedup or 1) for summary in points]
             divergences = [summary.loss.reply_divergence for summary in points]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from hashlib import blake2b
@@ -14,7 +15,7 @@ from torch import Tensor
 import kvboost
 from kvboost.api import KVBoost, client_of
 from kvboost.api.audit import check_same_vocabulary
-from kvboost.api.replay import reply_logits
+from kvboost.api.replay import conversation_numbers, reply_logits
 from kvboost.bench.quality.cases import Case
 from kvboost.bench.quality.result_cache import ResultCache
 from kvboost.cache.index import Namespace
@@ -89,13 +90,21 @@ class Evaluator:
         if calibration:
             self._repair_hash += blake2b(Path(calibration).expanduser().read_bytes()).hexdigest()
 
-    def fits(self, case: Case) -> bool:
-        """Return whether the model's context holds a case's prompt."""
-        try:
-            self._client.inputs.encoder.encode(case.prompt)
-        except ContextLengthError:
-            return False
-        return True
+    def tokenized(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the cases that fit the context, with token ids that every engine gets alike.
+
+        The turns of a trace's conversation may share a repair, so they get one context.
+        """
+        fitting: list[Case] = []
+        for case in cases:
+            with suppress(ContextLengthError):
+                fitting.append(replace(case, prompt=self._tokens(case)))
+        numbers = conversation_numbers([self._tokens(case) for case in fitting])
+        pairs = zip(fitting, numbers, strict=True)
+        return [replace(x, context=number) if x.is_of_trace else x for x, number in pairs]
+
+    def _tokens(self, case: Case) -> list[int]:
+        return self._client.inputs.encoder.encode(case.prompt).tolist()  # type: ignore[no-any-return]
 
     def references(self, task: str, cases: Sequence[Case]) -> list[Reference]:
         """Return each case's reply from a full prefill."""
@@ -109,7 +118,7 @@ class Evaluator:
     ) -> list[Answer]:
         """Return each case's answer under `setting`, from the result cache if it is there."""
         label = f"{task}, {setting.recompute_strategy} {setting.recompute_ratio:g}"
-        answers, is_trace = [], cases[0].stays
+        answers, is_trace = [], cases[0].is_of_trace
         for part in [slice(None)] if is_trace else self._batches(label, cases):
             inputs = [(x.seen, repr(x.prompt), x.output_tokens, x.stop) for x in cases[part]]
             key = self._model_hash, self._repair_hash, repr(setting), inputs
@@ -164,7 +173,7 @@ class Evaluator:
         """Split cases into batches that are decoded together, with room for all in the pool."""
         room, start, used = self._engine.cache_stats()["total_slots"] // SLOTS_PER_TOKEN, 0, 0
         for number, case in enumerate([*cases, None]):
-            length = len(self._client.inputs.encoder.encode(case.prompt)) if case else 0
+            length = len(self._tokens(case)) if case else 0
             if number > start and (
                 not case or number - start == BATCH_SIZE or used + length > room
             ):
@@ -203,7 +212,7 @@ class Evaluator:
         """Generate with reuse, and then follow the full prefill's reply over the same KV."""
         tenants = tenants or self._warm(cases)
         results = self._generate(
-            cases, MOVED, tenants, repair_options=setting, read_only=not cases[0].stays
+            cases, MOVED, tenants, repair_options=setting, read_only=not cases[0].is_of_trace
         )
         prompts, replies = [case.prompt for case in cases], [full.tokens for full in references]
         all_logits = reply_logits(

@@ -104,7 +104,7 @@ def summarize_task(
     full_texts = [reference.text for reference in references]
     answers = [evaluator.answers(task, cases, references, setting) for setting in settings]
     quantized = evaluator.quantized_agreements(task, cases, references)
-    speedups = [evaluator.speedups(task, x, settings) for x in cases[:timed] if not x.stays]
+    speedups = [evaluator.speedups(task, x, settings) for x in cases[:timed] if not x.is_of_trace]
     full_scores = [case.score(text, text) for case, text in zip(cases, full_texts, strict=True)]
     groups = [(case.corpus, case.context) for case in cases]
     summaries = []

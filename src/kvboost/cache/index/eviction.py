@@ -55,6 +55,14 @@ class EvictionQueue:
     def add(self, chunk: Chunk, *, evict_first: bool) -> None:
         self._push(chunk, not evict_first, self._clock + self._value(chunk))
 
+    def put_first(self, chunks: Sequence[Chunk]) -> None:
+        """Have a text's chunks evicted first, from its end, until a hit renews them."""
+        for chunk in (chunk for chunk in reversed(chunks) if chunk in self._entries):
+            self._push(chunk, False, self._clock)
+
+    def first_victims(self) -> list[Chunk]:
+        return [chunk for chunk, entry in self._entries.items() if not entry[0]]
+
     def remove(self, chunk: Chunk) -> None:
         del self._entries[chunk]
 

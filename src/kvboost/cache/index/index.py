@@ -152,6 +152,14 @@ class Index:
         """Mark a text's chunks as recently used, without counting a hit."""
         self._eviction_queue.renew(path, chain=True)
 
+    def make_expendable(self, chunks: Sequence[Chunk]) -> None:
+        """Have those of a text's chunks that have had no hit evicted before all others."""
+        self._eviction_queue.put_first([x for x in chunks if not x.uses and not x.moves])
+
+    def expendable(self) -> list[Chunk]:
+        """Return the chunks that are evicted before all others, such as copies."""
+        return self._eviction_queue.first_victims()
+
     def pin(self, chunk: Chunk) -> None:
         if not chunk.pinned:
             self._eviction_queue.remove(chunk)

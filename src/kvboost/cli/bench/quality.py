@@ -118,6 +118,8 @@ def quality(
             raise PromptError(f"the task {name} needs a file; give --{name}")
     if plot:
         check_plot(plot)
+        if tasks == [TRACE]:
+            raise OptionError("--plot draws quality against time, and a trace is not timed")
         if not timed:
             raise OptionError("--plot draws quality against time, so --timed must be above 0")
 
@@ -135,7 +137,7 @@ def quality(
             evaluator = Evaluator(engine, answers, report, other)
             for name in tasks:
                 found = cases_of(name, split, cases, data, engine.tokenizer)
-                task_cases = [case for case in found if evaluator.fits(case)]
+                task_cases = evaluator.tokenized(found)
                 if skipped := len(found) - len(task_cases):
                     err.print(
                         f"{name}: {skipped} cases are longer than the context, and are skipped"

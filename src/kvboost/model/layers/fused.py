@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -28,7 +28,7 @@ from kvboost.kernels.layer import (
 from kvboost.kernels.native import NativeKernels
 from kvboost.model.layers import fusable
 from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, set_context
-from kvboost.model.layers.lora import current_adapters
+from kvboost.model.layers.lora import AdapterRows, current_adapters
 from kvboost.model.spec import DecoderLayerSpec, ModelSpec
 from kvboost.step import StateRows
 
@@ -205,14 +205,17 @@ class _FusedForward:
             rows = logit_rows.rows
             inputs = x[:, rows], cos[:, rows], sin[:, rows]
             layer_input = None if layer_input is None else layer_input[:, rows]
-            among_these = [
-                (x, torch.isin(torch.tensor(rows), own).nonzero()[:, 0])
-                for x, own in adapters
-                if own is not None
-            ]
-            with set_context(current_adapters, among_these):
+            with set_context(current_adapters, _within(adapters, rows)):
                 x[:, rows] = _run(self._native, last, context, *inputs, layout, layer_input)
         return x
+
+
+def _within(adapters: Sequence[AdapterRows], rows: list[int]) -> list[AdapterRows]:
+    """Return each adapter's rows as indices into `rows`."""
+    return [
+        (adapter, own if own is None else torch.isin(torch.tensor(rows), own).nonzero()[:, 0])
+        for adapter, own in adapters
+    ]
 
 
 def _run(

@@ -37,7 +37,7 @@ class Adapter:
     base: str | None  # the base model that its config names
     kernels: ReferenceKernels
     deltas: Mapping[str, tuple[Matrix, Matrix]]  # A and the scaled B, by layer name
-    is_calibration: bool = False  # it changes only queries, which fused layers can do
+    is_calibration: bool = False  # fused layers can apply it
 
 
 AdapterRows = tuple[Adapter, Tensor | None]  # an adapter and its rows of a pass, or None for all
