@@ -36,13 +36,13 @@ def heal_when_idle(harness):
     return heal
 
 
-def test_a_long_reply_heals_its_own_prompt_and_slows_by_a_fifth_at_most():
+def test_a_long_reply_heals_its_own_prompt_and_slows_little():
     harness = healing()
     first = answer(harness, prompt := moved(1), 40)
     assert not first.output.is_exact
     steps = [rows for rows in harness.rows() if rows[0] == 1]
     seconds = sum(PASS_SECONDS + sum(rows) for rows in steps)
-    assert 1.05 < seconds / (len(steps) * (PASS_SECONDS + 1)) <= 1.2
+    assert 1.05 < seconds / (len(steps) * (PASS_SECONDS + 1)) <= 1.15
     second = answer(harness, prompt + first.output.token_ids + text(2, 5))
     assert second.output.is_exact
     assert second.output.spans[0].end >= len(prompt)
@@ -54,7 +54,7 @@ def test_the_pace_holds_over_a_heal_that_outlasts_the_reply():
     answer(harness, text(1, 10) + passage + text(2, 20), 200)
     steps = harness.rows()[-199:]
     seconds = sum(PASS_SECONDS + sum(rows) for rows in steps)
-    assert 1.18 < seconds / (199 * (PASS_SECONDS + 1)) <= 1.2
+    assert 1.13 < seconds / (199 * (PASS_SECONDS + 1)) <= 1.15
     assert max(map(sum, steps)) < PASS_SECONDS
 
 

@@ -20,7 +20,7 @@ from kvboost.results import TokenKind
 BACKLOG = 32  # sequences; the least urgent are dropped
 # A running reply is healed further after this many tokens. The next turn prefills so few exactly.
 MIN_OUTPUT_TOKENS = 16
-SLOWDOWN = 0.2  # the time that healing may add to decoding
+SLOWDOWN = 0.15  # the share of time that healing may add to decoding's forward passes
 MIN_ROWS, MAX_ROWS = 4, 64  # in a step. Fewer would not repay reading the heal's KV
 RETIMING_STEPS = 16  # after which a step runs without a heal, to time decoding alone
 DECAY = 0.8  # of the moving averages
