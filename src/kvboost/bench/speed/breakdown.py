@@ -13,7 +13,7 @@ from kvboost.bench.speed.engines import KVBoostEngine
 from kvboost.bench.speed.workloads import Workload
 from kvboost.cache.manager import KVCacheManager
 from kvboost.chat.prompts import PromptEncoder
-from kvboost.engine import core, scheduler
+from kvboost.engine import core, moving, scheduler
 from kvboost.engine.outputs import OutputState
 from kvboost.engine.prefetch import Prefetcher
 from kvboost.model import KVMover, ModelRunner
@@ -23,7 +23,7 @@ METHODS: dict[str, list[tuple[object, str]]] = {
     "tokenize": [(PromptEncoder, "prepare")],
     "match": [
         (scheduler, "find_prefix"),
-        (scheduler, "plan_moves"),
+        (moving, "plan_moves"),
         (KVCacheManager, "moved_matches"),
     ],
     "load": [
