@@ -112,11 +112,16 @@ def disk(start, work):
 def hybrid(*_):
     """Run a model with recurrent state, which uses the Hugging Face fallback."""
     options = {"strict": False, "max_cache_bytes": "20MB", "chunk_size": 64}
-    engine = KVBoost(small_model("lfm2"), byte_tokenizer(), **options)
+    engine = KVBoost(small_model("jamba"), byte_tokenizer(), **options)
     for batch in ([A], [A + B, A[:140] + C]):
         yield from engine.generate_batch(batch, 5, **OUTPUT_OPTIONS)
-    assert engine.cache_stats()["exact_tokens"]
-    yield engine
+    assert (stats := engine.cache_stats())["exact_tokens"]
+    # Snapshots are now taken in more places than the release took them, and they fill slots.
+    yield {
+        name: stats[name]
+        for name in COMPARED_STATS.split()
+        if not name.endswith(("_slots", "snapshots"))
+    }
 
 
 SCENARIOS = cold, exact, moved, batched, preempted, speculative, crowded, disk, hybrid
@@ -124,6 +129,8 @@ SCENARIOS = cold, exact, moved, batched, preempted, speculative, crowded, disk, 
 
 def record_of(value):
     """Return the fields of a result, or an engine's statistics, that must match the release."""
+    if isinstance(value, dict):
+        return value
     if isinstance(value, KVBoost):
         return {name: value.cache_stats()[name] for name in COMPARED_STATS.split()}
     record = {"spans": [(str(x.kind), x.start, x.end) for x in value.spans], "exact": value.exact}
