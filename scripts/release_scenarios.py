@@ -115,8 +115,9 @@ def hybrid(*_):
     engine = KVBoost(small_model("jamba"), byte_tokenizer(), **options)
     for batch in ([A], [A + B, A[:140] + C]):
         yield from engine.generate_batch(batch, 5, **OUTPUT_OPTIONS)
-    assert (stats := engine.cache_stats())["exact_tokens"]
-    # Snapshots are now taken in more places than the release took them, and they fill slots.
+    stats = engine.cache_stats()
+    assert stats["exact_tokens"]
+    # The release took fewer snapshots, and they fill slots.
     yield {
         name: stats[name]
         for name in COMPARED_STATS.split()
