@@ -186,13 +186,17 @@ class KVCacheManager:
     # Cached KV.
 
     def store(
-        self, kv: ComputedKV, retention: Retention | None = None, keep: Generation | None = None
+        self,
+        kv: ComputedKV,
+        retention: Retention | None = None,
+        keep: Generation | None = None,
+        expendable_from: int | None = None,
     ) -> int:
         """Cache a sequence's KV, and return how many new chunks stayed.
 
         `keep` gives the request's `keep_tokens` and `keep_seconds`. If a pin would pass
         `max_chunks` or take the last state slot, the text is cached unpinned and `BudgetError` is
-        raised.
+        raised. Chunks from the position `expendable_from` on are evicted first.
         """
         self._restore_windows(kv)  # before too, since the text may leave a chunk in its middle
         if self.recurrent:
@@ -202,8 +206,8 @@ class KVCacheManager:
             change = self.index.insert(kv)
         self._apply_index_change(change)
         self._restore_windows(kv)
-        if (start := kv.expendable_from) is not None:
-            self.index.make_expendable([x for x in change.path if x.position >= start])
+        if expendable_from is not None:
+            self.index.make_expendable([x for x in change.path if x.position >= expendable_from])
         if keep:
             for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)

@@ -1,7 +1,6 @@
 """`kvboost audit`: measures how KV reuse changes the outputs for a file of prompts."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from kvboost import checks
 from kvboost.cli.corpus import Warm, read_corpus, tokenized
 from kvboost.cli.engines import load_engine, load_quantized
 from kvboost.cli.files import locate_errors, read_prompts
-from kvboost.cli.flags import FlagValues, Json, Model, Quantized, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, PromptFile, Quantized, with_flags
 from kvboost.cli.terminal import out, print_json, print_table, printable, progress
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Audit, QuantizedLoss, Replay
@@ -23,10 +22,7 @@ _SUMMARY = "speedup", "approximate", "changed", "divergence", "reply_divergence"
 @with_flags(options=Options)
 def audit(
     options: FlagValues,
-    file: Annotated[
-        Path,
-        typer.Argument(help="JSON Lines file of prompts, in the order in which they are sent."),
-    ],
+    file: PromptFile,
     mode: Annotated[
         str, typer.Option(help="Cache mode to audit: prefix_cache or chunk_kv_reuse.")
     ] = "chunk_kv_reuse",

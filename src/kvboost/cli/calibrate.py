@@ -7,7 +7,7 @@ import typer
 
 from kvboost.cli.corpus import Warm, read_corpus, tokenized
 from kvboost.cli.files import locate_errors, read_prompts
-from kvboost.cli.flags import FlagValues, Json, Model, with_flags
+from kvboost.cli.flags import FlagValues, Json, Model, PromptFile, with_flags
 from kvboost.cli.terminal import out, print_json, printable, progress_bar
 from kvboost.errors import OptionError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
@@ -19,10 +19,7 @@ UNSUPPORTED = "calibration", "weight_budget", "disk_cache_dir", "remote_cache"
 @with_flags(options=Options)
 def calibrate(
     options: FlagValues,
-    file: Annotated[
-        Path,
-        typer.Argument(help="JSON Lines file of prompts, in the order in which they are sent."),
-    ],
+    file: PromptFile,
     output: Annotated[Path, typer.Option(help="File to write the calibration to.")],
     warm: Warm = None,
     max_new_tokens: Annotated[

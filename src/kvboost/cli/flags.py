@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,9 @@ Model = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+PromptFile = Annotated[
+    Path, typer.Argument(help="JSON Lines file of prompts, in the order in which they are sent.")
+]
 Quantized = Annotated[
     str | None,
     typer.Option(

@@ -58,7 +58,9 @@ def fits(claims: Sequence[Claim], total: int, costs: WindowCosts | None = None) 
 
 
 def _count_held(claims: Sequence[Claim]) -> int:
-    return len(np.unique(np.concatenate([[], *(claim.held for claim in claims)])))
+    return len(
+        np.unique(np.concatenate([np.empty(0, np.int32), *(claim.held for claim in claims)]))
+    )
 
 
 def should_wait(prompt: Ints, cached: int, prefilling: Iterable[tuple[Ints, Ints]]) -> bool:

@@ -104,7 +104,7 @@ class Scheduler:
         for sequence, token in supplied:
             sequence.append_supplied(token)
         self._abort(aborted)
-        if self._foreground():
+        if any(self._foreground()):
             spared = self.healer.sequence if self._only_decodes() else None
             self._abort(x for x in self._sequences() if x.request.background and x is not spared)
         self.healer.collect()
@@ -253,7 +253,7 @@ class Scheduler:
         """Divide the token budget among the running sequences, and fill the rest with drafts."""
         sequences, budget = list(self.running.values()), self.config.token_budget
         sequences = [x for x in sequences if x.ran_out_of_memory][:1] or sequences
-        in_background = self._heal_pace.rows() if self._foreground() else BACKGROUND_ROWS
+        in_background = self._heal_pace.rows() if any(self._foreground()) else BACKGROUND_ROWS
         wanted = [
             min(x.num_ready_rows, in_background if x.request.background else budget)
             for x in sequences
@@ -403,7 +403,7 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
         sequence.finish(error)
-        is_idle = all(other.request.background for other in self._sequences())
+        is_idle = not any(self._foreground())
         self._moves.record_finish(sequence, is_idle)
         if is_idle and (heal := self.healer.sequence):
             self.abort(heal)  # the thread for idle time resumes it
@@ -433,8 +433,8 @@ class Scheduler:
     # Between steps.
 
     def stats(self) -> dict[str, Any]:
-        running = sum(x.request.id in self.running for x in self._foreground())
-        load = {"running_requests": running, "waiting_requests": len(self._foreground()) - running}
+        is_running = [x.request.id in self.running for x in self._foreground()]
+        load = {"running_requests": sum(is_running), "waiting_requests": is_running.count(False)}
         healed = {"healed_requests": self.healer.num_healed}
         return self.cache.stats() | self._stats.as_dict() | load | healed
 
@@ -461,12 +461,13 @@ class Scheduler:
         yield from self.waiting
         yield from self.running.values()
 
-    def _foreground(self) -> list[Sequence]:
-        return [sequence for sequence in self._sequences() if not sequence.request.background]
+    def _foreground(self) -> Iterator[Sequence]:
+        return (sequence for sequence in self._sequences() if not sequence.request.background)
 
     def _only_decodes(self) -> bool:
         """Return whether there are foreground sequences, and all of them are decoding."""
-        return {sequence.status for sequence in self._foreground()} == {Status.DECODING}
+        statuses = (sequence.status for sequence in self._foreground())
+        return any(self._foreground()) and all(status is Status.DECODING for status in statuses)
 
     def _batch_window_left(self) -> float:
         """Return the seconds for which an idle engine still waits for more requests."""
@@ -502,7 +503,9 @@ def _cache_computed_kv(cache: KVCacheManager, sequence: Sequence) -> None:
         kv, retention = sequence.computed_kv(), request.retention
         if retention and len(kv.tokens) < len(request.prompt):  # an aborted `warm` pins nothing
             retention = replace(retention, pin=False)
-        sequence.output.chunks_stored += cache.store(kv, retention, request.generation)
+        sequence.output.chunks_stored += cache.store(
+            kv, retention, request.generation, request.expendable_from
+        )
 
 
 def _drain(queue: deque[Item]) -> list[Item]:

@@ -183,10 +183,9 @@ class Sequence:
             copied[repair.plan.found] = True
         copied[:num_exact] = False
         tokens, slots, namespace = self.tokens[:end], self.slots[:end], self.lookup.namespace
-        kv = ComputedKV(
+        return ComputedKV(
             namespace, tokens, slots, num_exact, copied[:end], run_state.lineage, request.offset
         )
-        return replace(kv, expendable_from=request.expendable_from)
 
     def schedule(
         self, count: int, draft_tokens: tuple[int, ...] = (), state: StateRows | None = None

@@ -70,7 +70,6 @@ class ComputedKV:
     copied: NDArray[np.bool_]  # for each token, whether its KV is a moved or repaired copy
     lineage: Lineage | None = None
     offset: int = 0  # the position of the first token
-    expendable_from: int | None = None  # the position from which it is evicted first
 
 
 @dataclass(eq=False, slots=True)
