@@ -220,7 +220,8 @@ class Options(ValidatedOptions):
         0.15,
         float,
         checks.fraction,
-        "Fraction of moved tokens to recompute, including those at seams.",
+        "Fraction of moved tokens to recompute, including those at seams. The auto strategy adds "
+        "to it for look-alike records and for text that was cached alone.",
     )
     heal: bool = option(
         False,

@@ -35,8 +35,8 @@ class Explanation:
     repaired_tokens: int
     exact: bool
     fork: Fork | None  # None if the prompt is fully cached, or nothing cached begins like it
-    # False if the pool had no free slots for the scoring pass. The counts still hold, but most
-    # repaired tokens are then shown as moved.
+    # False if the pool had no free slots for the scoring pass. Most repaired tokens are then shown
+    # as moved, and the counts leave out the repair of look-alike records.
     repairs_located: bool
     spans: tuple[Span, ...] = field(repr=False)
     texts: tuple[str, ...] = field(repr=False)  # the text of each span

@@ -4,7 +4,7 @@ from unittest.mock import ANY
 import pytest
 import torch
 
-from kvboost import RecomputeStrategy, TokenKind
+from kvboost import OptionError, RecomputeStrategy, TokenKind
 from kvboost.bench.prose import passages
 from kvboost.sampling.divergence import divergence
 from tests.models import (
@@ -63,14 +63,14 @@ def test_moved_kv_is_right_where_context_cannot_change_it(serve, prompt, strateg
     engine.warm(A + B + [7] * 150)
     engine.warm(C, position_offset=500)
     result = engine.generate(prompt, 8)
-    assert result.moved_tokens > 150
+    assert result.moved_tokens > 140
     assert_as_stock(model, prompt, result)
 
 
 def test_the_scoring_pass_picks_what_the_stock_model_attends_to(serve):
     model, prompt = tiny_model(num_hidden_layers=1), [*HEADER, *B, *A, *QUESTION]
     engine = serve(model, recompute_overlap=0, max_step_tokens=16)
-    engine.warm(A + B)
+    engine.warm(C + A + B)
     model.set_attn_implementation("eager")
     (weights,) = model(torch.tensor([prompt]), output_attentions=True).attentions
     expected = weights[0, :, -20:, 5:215].square().sum((0, 1)).topk(round(0.15 * 210)).indices + 5
@@ -79,7 +79,7 @@ def test_the_scoring_pass_picks_what_the_stock_model_attends_to(serve):
 
 def test_the_counts_are_the_rows_that_ran(serve, steps):
     engine, prompt = serve(), [*HEADER, *B, *text(8, 70), *A, *QUESTION]
-    engine.warm(A + B)
+    engine.warm(C + A + B)
     steps.clear()
     result = engine.generate(prompt, 1)
     assert (result.repaired_tokens, result.moved_tokens, result.exact) == (32, 178, False)
@@ -192,3 +192,18 @@ def test_shuffled_passages_are_found_and_repair_beats_rotation_alone(serve_real)
             assert found >= 0.95 * sum(len(tokenizer.encode(each)) for each in chosen)
             assert result.kv_reuse_ratio >= 0.75
     assert losses["auto"] <= 0.6 * losses["none"]
+
+
+def test_a_warmed_passage_needs_less_repair_than_text_that_was_cached_alone(serve):
+    engine, passage = serve(), "".join(random.Random(0).choices("abcdefgh", k=200))
+    engine.warm(passage, cache_salt="alone")
+    engine.warm(passage, cache_salt="passage", passage=True)
+    prompt = "-" * 150 + passage + "?" * 20
+    repaired = [engine.explain(prompt, cache_salt=x).repaired_tokens for x in ("alone", "passage")]
+    assert repaired == [60, 30]
+    assert engine.explain(passage, mode="prefix_cache", cache_salt="passage").cached_tokens == 1
+
+
+def test_a_chat_is_no_passage(serve):
+    with pytest.raises(OptionError, match="passage needs a text"):
+        serve().warm([{"role": "user", "content": "Hi"}], passage=True)

@@ -49,47 +49,59 @@ def test_no_scoring_pass_is_run_when_there_is_no_choice(options, count):
     assert (selection.scorer, len(selection.chosen())) == (None, count)
 
 
-def records(question, opening=(7, 8, 9)):
-    """Four spans of distinct tokens, each with a phrase in its middle, and a common token."""
+PHRASES = 50, 150, 250, 350
+FOUR_SPANS = [(start, start + 100) for start in range(0, 400, 100)]
+RECORDS = {start + offset for start in PHRASES for offset in range(-9, 12)}
+
+
+def chosen(attended, phrase=(7, 8, 6), places=PHRASES, spans=FOUR_SPANS, **options):
+    """Select among distinct tokens with a recurring phrase. The earliest tokens score next best."""
     tokens = np.arange(1000, 1420)
-    tokens[3::10] = 1
-    for start in (50, 150, 250, 350):
-        tokens[start : start + len(opening)] = opening
-    tokens[410] = question
-    return tokens
+    for start in places:
+        tokens[start : start + len(phrase)] = phrase
+    selection = Selection(plan(spans, 420), tokens, Options(**options), token_text)
+    selection.scorer.scores[:] = np.isin(selection.plan.targets, attended) - np.linspace(
+        0, 0.1, 400
+    )
+    return set(selection.chosen().tolist())
+
+
+@pytest.mark.parametrize("offset", [0, 2, 3])
+def test_all_records_are_repaired_if_the_question_attends_to_most_of_them(offset):
+    repaired = chosen([start + offset for start in PHRASES[:3]])
+    assert repaired >= RECORDS
+    assert len(repaired - RECORDS) <= 60
 
 
 @pytest.mark.parametrize(
-    ("tokens", "options", "extra"),
+    "case",
     [
-        (records(8), {}, True),
-        (records(9), {}, False),  # punctuation
-        (records(5), {}, False),  # it asks about something else
-        (records(1, (7, 1, 9)), {}, False),  # a common word
-        (records(8, (8,)), {}, False),  # a word that recurs, but no phrase
-        (records(8), {"recompute_strategy": "cacheblend"}, False),
+        {"attended": PHRASES[:1]},
+        {"attended": [start + 4 for start in PHRASES]},
+        {"attended": PHRASES, "phrase": (9, 10, 8)},  # separators
+        {"attended": PHRASES, "phrase": (7, 8)},
+        {"attended": PHRASES, "places": PHRASES[:2]},
+        {"attended": PHRASES, "spans": [(0, 400)]},  # their order is as it was
+        {"attended": PHRASES, "recompute_strategy": "cacheblend"},
     ],
 )
-def test_look_alike_records_that_are_asked_about_are_all_repaired(tokens, options, extra):
-    move_plan = plan([(start, start + 100) for start in range(0, 400, 100)], 420)
-    selection = Selection(move_plan, tokens, Options(**options), token_text)
-    around = {start + offset for start in (51, 151, 251, 351) for offset in range(-8, 9)}
-    assert (around <= set(selection.certain())) == extra
-    assert len(selection.chosen()) == 60 + extra * len(around)
+def test_other_repeated_text_gets_no_more_than_the_ratio(case):
+    assert len(chosen(**case)) == 60
 
 
-@pytest.mark.parametrize("line_break", [True, False])
-def test_records_that_moved_together_count_if_they_stand_on_separate_lines(line_break):
-    tokens = records(8)
-    tokens[100] = 10 if line_break else 11
-    selection = Selection(plan([(0, 200), (200, 400)], 420), tokens, Options(), token_text)
-    assert ({51, 151, 251, 351} <= set(selection.certain())) == line_break
-
-
-def test_a_question_before_the_text_marks_records_too():
-    tokens = records(5)
-    tokens[2] = 8
+@pytest.mark.parametrize(
+    ("origin", "options", "budget"),
+    [
+        (1, {}, 45),
+        (1, {"recompute_ratio": 0.9}, 200),
+        (30, {}, 30),
+        (1, {"calibration": "file"}, 30),
+        (1, {"recompute_strategy": "selective"}, 30),
+    ],
+)
+def test_text_that_was_cached_alone_and_moved_far_counts_twice(origin, options, budget):
+    matches = [Match(a, a + 100, np.arange(100), origin, []) for a in (10, 110)]
     selection = Selection(
-        plan([(10, 100), (100, 200), (200, 300), (300, 400)], 420), tokens, Options(), token_text
+        plan_moves(matches, 0, 240), np.arange(240), Options(**options), token_text
     )
-    assert {51, 151, 251, 351} <= set(selection.certain())
+    assert selection.budget == budget

@@ -101,7 +101,7 @@ def test_a_request_that_pins_leave_no_room_for_is_refused():
 )
 def test_a_repair_goes_through_its_stages(strategy, steps):
     harness = Harness(recompute_strategy=strategy)
-    harness.warm(A + B)
+    harness.warm(text(9, 20) + A + B)
     sequence = harness.add(text(3, 10) + B + A + text(4, 20))
     harness.run()
     assert kinds_of_step(harness) == steps

@@ -104,17 +104,24 @@ class KVBoost:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        passage: bool = False,
     ) -> int:
         """Prefill `text` and cache its KV. Returns the number of new chunks.
 
         With a `position_offset` above 0, the text is prefilled as if it began at that position,
         and can be reused only as moved text. `pin` protects it from eviction. After `ttl` seconds
-        it is dropped from every tier. The last three arguments are those of `generate`.
+        it is dropped from every tier. `tools` and the two after it are those of `generate`.
+
+        `passage` is for text that prompts will quote, such as a retrieved document. It is prefilled
+        after a neutral lead-in, so it needs half the repair, and is never an exact prefix.
         """
         text = with_chat_options(text, tools, chat_template_kwargs, continue_final_message)
         offset = checks.checked("position_offset", position_offset, checks.integer(0))
         retention = Retention.checked(pin, ttl)
-        sequence = self._client.inputs.for_prefill(text, offset, retention, cache_salt, adapter)
+        is_passage = checks.checked("passage", passage, checks.flag)
+        sequence = self._client.inputs.for_prefill(
+            text, offset, retention, cache_salt, adapter, is_passage=is_passage
+        )
         self._client.run([sequence])
         return sequence.output.chunks_stored
 

@@ -14,6 +14,7 @@ from kvboost.cache.index import Namespace
 from kvboost.cache.retention import Retention
 from kvboost.chat.prompts import Prompt
 from kvboost.engine.client import EngineClient
+from kvboost.engine.outputs import OutputState
 from kvboost.options import Generation, GenerationMode, Options
 from kvboost.results import GenerationResult
 
@@ -59,13 +60,23 @@ def reply_logits(
     namespaces: Sequence[Namespace],
     **fields: Any,
 ) -> list[Tensor]:  # each [reply tokens, vocab]
-    """Return the logits before each token of the replies, by teacher forcing, in one batch.
+    """Return the logits before each token of the replies, by teacher forcing, in one batch."""
+    outputs = follow_replies(client, prompts, replies, mode, namespaces, **fields)
+    return [torch.cat([*output.unsampled_logits]) for output in outputs]
 
-    `fields` are set on each request.
-    """
+
+def follow_replies(
+    client: EngineClient,
+    prompts: Sequence[Prompt],
+    replies: Sequence[Sequence[int]],
+    mode: GenerationMode,
+    namespaces: Sequence[Namespace],
+    **fields: Any,
+) -> list[OutputState]:
+    """Run the replies by teacher forcing, in one batch. `fields` are set on each request."""
     sequences = [
         client.inputs.for_teacher_forcing(prompt, reply[:-1], mode, namespace, **fields)
         for prompt, reply, namespace in zip(prompts, replies, namespaces, strict=True)
     ]
     client.run(sequences)
-    return [torch.cat([*sequence.output.unsampled_logits]) for sequence in sequences]
+    return [sequence.output for sequence in sequences]

@@ -75,10 +75,14 @@ class ServingEngine:
         sequence = self._client.inputs.for_generation(prompt, generation, may_truncate=True)
         return ServedStream(self._client, sequence, entered)
 
-    async def warm(self, text: Ints, generation: Generation, pin: object, ttl: object) -> int:
+    async def warm(
+        self, text: Ints, generation: Generation, pin: object, ttl: object, is_passage: bool
+    ) -> int:
         """Cache `text` under the salt and adapter of `generation`, and count the new chunks."""
         arguments = text, 0, Retention.checked(pin, ttl), generation.cache_salt, generation.adapter
-        sequence = await asyncio.to_thread(self._client.inputs.for_prefill, *arguments)
+        sequence = await asyncio.to_thread(
+            self._client.inputs.for_prefill, *arguments, is_passage=is_passage
+        )
         await self._run(sequence)
         return sequence.output.chunks_stored
 

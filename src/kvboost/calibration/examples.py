@@ -16,7 +16,7 @@ from kvboost.cache.index import Namespace
 from kvboost.calibration.files import write_whole
 from kvboost.chat.prompts import Prompt
 from kvboost.engine.client import EngineClient
-from kvboost.options import Generation, GenerationMode
+from kvboost.options import Generation, GenerationMode, Options
 from kvboost.sampling.divergence import Distributions
 
 BATCH_SIZE = 12  # prompts whose replies are decoded together
@@ -57,12 +57,13 @@ def collect_examples(
     prompts: Sequence[list[int]],
     corpus: Sequence[Prompt],
     generation: Generation,
+    options: Options,
     folder: Path,
     report: Report,
 ) -> dict[int, Path]:
     """Replay the prompts in order, and return the examples' files by the prompts' numbers.
 
-    A prompt gives an example if it used moved text.
+    A prompt gives an example if it used moved text. `options` decide its repair.
     """
     if not (done := folder / "collected").exists():
         with client.private_namespace() as served, client.private_namespace() as exact:
@@ -75,7 +76,7 @@ def collect_examples(
                     report(
                         f"replaying prompt {number + 1} of {len(prompts)}", number / len(prompts)
                     )
-                    found = _serve(client, prompts, number, served)
+                    found = _serve(client, prompts[number], number, served, options)
                     batch += [found] if found and not _path(folder, number).exists() else []
                 examples = _with_targets(client, prompts, batch, generation, exact)
                 for each, example in zip(batch, examples, strict=True):
@@ -89,11 +90,11 @@ def _path(folder: Path, number: int) -> Path:
 
 
 def _serve(
-    client: EngineClient, prompts: Sequence[list[int]], number: int, namespace: Namespace
+    client: EngineClient, prompt: list[int], number: int, namespace: Namespace, options: Options
 ) -> _Served | None:
     """Prefill a prompt as a request would, and return its KV if that is approximate."""
     sequence = client.inputs.for_generation(
-        prompts[number], Generation(1), tenant=namespace, is_user_request=False
+        prompt, Generation(1), tenant=namespace, repair_options=options, is_user_request=False
     )
     client.run([sequence])
     if (start := sequence.output.calibrated_from) is None:

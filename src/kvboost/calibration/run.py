@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from statistics import fmean, stdev
@@ -57,7 +57,10 @@ def calibrate(
 
     _check_disk_space(folder, sum(map(len, tokens)) * engine.support.bytes_per_token)
 
-    files = collect_examples(client, tokens, corpus, generation, folder, _first_half(report))
+    served = replace(engine.options, calibration=str(output))  # repair as it will be with the file
+    files = collect_examples(
+        client, tokens, corpus, generation, served, folder, _first_half(report)
+    )
     training, held_out = _split(files, conversation_numbers(tokens))
     if len(training) < MIN_TRAINING or len(held_out) < MIN_HELD_OUT:
         shutil.rmtree(folder)

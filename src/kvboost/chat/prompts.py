@@ -24,6 +24,13 @@ if TYPE_CHECKING:
 
 CHAT_OPTIONS = "tools", "chat_template_kwargs", "continue_final_message"
 
+# A model makes attention sinks of the first tokens of any text, and its first ordinary words. This
+# text takes that role, so that a passage's KV is like what it would be in the middle of a prompt.
+PASSAGE_LEAD_IN = (
+    "Here are some documents about the subject, in no special order.\n\n"
+    "The weather was mild that year, and the harvest came in early.\n\n"
+)
+
 # A tokenizer may drop characters, so a token limit alone does not bound the size of a prompt.
 MAX_CHARACTERS_PER_TOKEN = 64
 SLICE_CHARACTERS = 100_000  # a huge text's tokens are counted in slices of this size
@@ -103,6 +110,18 @@ class PromptEncoder:
         if isinstance(value, str):
             value = self._tokenize(value, add_special_tokens=self._needs_bos(value))
         return EncodedPrompt(self._check(value))
+
+    def as_passage(self, prompt: Prompt) -> Ints:
+        """Return the token ids of a text or of token ids, after those of `PASSAGE_LEAD_IN`."""
+        if _is_chat(prompt) or isinstance(prompt, Chat):
+            raise OptionError("passage needs a text or token ids, not chat messages")
+        tokens = self.encode(prompt).tolist()
+        has_bos = tokens[0] == self.lead_in[0] == self._tokenizer.bos_token_id
+        return self._check(self.lead_in + tokens[has_bos:])
+
+    @cached_property
+    def lead_in(self) -> list[int]:
+        return self.tokenize(PASSAGE_LEAD_IN)
 
     def count(self, chat: Chat, salt: Hashable = None) -> int:
         """Count the tokens of a chat of any length. Each slice after the first may add a token."""

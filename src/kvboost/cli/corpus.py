@@ -66,13 +66,14 @@ def _walk(top: Path, pattern: str) -> Iterator[Path]:
         yield from (file for file in files if fnmatch(file.name, pattern) and os.path.isfile(file))
 
 
-def parts_of(engine: "KVBoost", text: str) -> list[list[int]]:
+def parts_of(engine: "KVBoost", text: str, is_passage: bool = False) -> list[list[int]]:
     """Tokenize `text`, and split it into parts that fit the context length and the pool.
 
     The parts after the first can be reused as moved text.
     """
     from kvboost.api import client_of
 
-    tokens = client_of(engine).inputs.encoder.tokenize(text)
-    max_tokens = min(engine.context_length, engine.cache_stats()["total_slots"])
+    encoder = client_of(engine).inputs.encoder
+    tokens, lead_in = encoder.tokenize(text), len(encoder.lead_in) if is_passage else 0
+    max_tokens = max(1, min(engine.context_length, engine.cache_stats()["total_slots"]) - lead_in)
     return [tokens[start : start + max_tokens] for start in range(0, len(tokens), max_tokens)]

@@ -40,6 +40,14 @@ def warm(
     ] = None,
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
+    passages: Annotated[
+        bool,
+        typer.Option(
+            "--passages",
+            help="Prompts will quote the files, and not begin with them. Each is prefilled after "
+            "a neutral lead-in, which halves the repair that it needs.",
+        ),
+    ] = False,
 ) -> None:
     """Prefill files into the disk or remote cache.
 
@@ -65,11 +73,11 @@ def warm(
     tokens = chunks = 0
     with load_engine(model, options) as engine, progress_bar() as report:
         for number, file in enumerate(files):
-            parts = parts_of(engine, read_text(file))
+            parts = parts_of(engine, read_text(file), passages)
             for done, part in enumerate(parts):
                 report(str(file), (number + done / len(parts)) / len(files))
                 for salt in salts:  # API keys share no KV, so each needs its own prefill
-                    chunks += engine.warm(part, ttl=ttl, cache_salt=salt)
+                    chunks += engine.warm(part, ttl=ttl, cache_salt=salt, passage=passages)
                     engine.flush()
                     tokens += len(part)
         stats = engine.cache_stats()

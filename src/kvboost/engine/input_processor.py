@@ -122,13 +122,15 @@ class InputProcessor:
         salt: str | None,
         adapter: str | None,
         tenant: Namespace | None = None,
+        *,
+        is_passage: bool = False,
     ) -> Sequence:
         """Build a sequence that only puts the KV of `text` into the cache."""
         generation = Generation(cache_salt=salt, adapter=adapter)
-        if offset and self._cannot_move_reason:
-            raise OptionError(
-                f"position_offset must be 0: text cannot be moved, as {self._cannot_move_reason}"
-            )
+        if (offset or is_passage) and (reason := self._cannot_move_reason):
+            wanted = "position_offset must be 0" if offset else "passage must be False"
+            raise OptionError(f"{wanted}: text cannot be moved, as {reason}")
+        text = self.encoder.as_passage(text) if is_passage else text
         tokens = self.encoder.prepare(text, for_generation=False, salt=salt).tokens
         if offset + len(tokens) > self._context_length:
             raise ContextLengthError(

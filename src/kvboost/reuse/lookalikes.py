@@ -1,68 +1,69 @@
-"""Finds look-alike records that the question asks about.
+"""Finds look-alike records that the model's attention cannot tell apart.
 
 When "the code of A is 1" and "the code of B is 2" appear in a new order, a model that attends to
-their old KV swaps the answers. Repairing more of the tokens that the question attends to does not
-fix that, but recomputing all such records does.
+their old KV swaps the answers. Repairing some of the records does not fix that, but repairing all
+of them does. The sign is a phrase that recurs across seams, and that the question attends to in
+most of its places. Other repeated text, such as boilerplate or the syntax of code, gets little
+attention and is left alone.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kvboost.arrays import Ints
-from kvboost.reuse.plan import MAX_QUESTION_ROWS, MovePlan
+from kvboost.arrays import Ints, window_hashes
+from kvboost.reuse.plan import MovePlan
 
-MIN_OCCURRENCES = 3  # of the same phrase, separated by seams or line breaks
-REPAIR_RADIUS = 8  # tokens that are repaired on each side of the word
+PHRASE_TOKENS, MIN_PHRASE_WORDS = 3, 2  # separators alone, such as ".\n\n", mark no record
+FIELD_TOKENS = 1  # after a phrase, where records differ. Attention to them counts for the phrase
+MIN_OCCURRENCES = 3
+REPAIR_RADIUS = 9  # tokens that are repaired on each side of a phrase
+MAX_RANK_SHARE = 0.2  # of the moved tokens, among whose best scored a phrase must typically be
 
 
 def near_lookalikes(
-    plan: MovePlan, tokens: Ints, token_text: Callable[[int], str]
+    plan: MovePlan, tokens: Ints, scores: NDArray[np.float64], token_text: Callable[[int], str]
 ) -> NDArray[np.bool_]:
-    """Return whether each of the plan's targets is near a question word that marks such records.
+    """Return whether each of the plan's targets belongs to a look-alike record.
 
-    A word marks records if most of its occurrences are in three-token phrases that recur across
-    seams. Common words have too many other occurrences. The question may also come before the moved
-    text.
+    `scores` has the question's attention to each target. A phrase marks records if the median rank
+    of its moved occurrences is within the number of tokens that repairing them takes.
     """
-    end, targets = int(plan.question[0]), plan.targets
-    boundaries = np.zeros(len(tokens), np.int64)
-    boundaries[targets[plan.after_seam == 0]] = boundaries[np.setdiff1d(targets + 1, targets)] = 1
-    segment, text = np.cumsum(boundaries).tolist(), tokens[:end].tolist()
-
-    def recurs(occurrences: list[int]) -> bool:
-        if (
-            len(occurrences) < MIN_OCCURRENCES
-            or segment[occurrences[0]] == segment[occurrences[-1]]
-        ):
-            return False
-        separated = (
-            segment[a] != segment[b] or any("\n" in token_text(token) for token in text[a:b])
-            for a, b in pairwise(occurrences)
-        )
-        return 1 + sum(separated) >= MIN_OCCURRENCES
-
+    targets, text = plan.targets, tokens[: plan.question[0]]
     marked = np.zeros(len(tokens), np.bool_)
-    question_tokens = tokens[np.append(plan.leading[-MAX_QUESTION_ROWS:], plan.question)]
-    for word in (token for token in set(question_tokens.tolist()) if _is_word(token_text(token))):
-        occurrences = np.flatnonzero(tokens[:end] == word).tolist()
-        phrases: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for position in occurrences:
-            for start in range(max(0, position - 2), min(position + 1, end - 2)):
-                phrases[tuple(text[start : start + 3])].append(position)
-        in_phrases = {
-            position
-            for positions in phrases.values()
-            if recurs(positions)
-            for position in positions
-        }
-        if 2 * len(in_phrases) > len(occurrences):
-            for position in in_phrases:
-                marked[max(0, position - REPAIR_RADIUS) : position + REPAIR_RADIUS + 1] = True
+    if len(text) < PHRASE_TOKENS:
+        return marked[targets]
+    ranks = np.full(len(text) + FIELD_TOKENS, np.inf)
+    ranks[targets[np.argsort(-scores, kind="stable")]] = np.arange(len(targets))
+    phrase_ranks = sliding_window_view(ranks, PHRASE_TOKENS + FIELD_TOKENS).min(1)
+    is_seam = np.zeros(len(tokens), np.bool_)
+    is_seam[targets[plan.after_seam == 0]] = is_seam[np.setdiff1d(targets + 1, targets)] = True
+    segment = np.cumsum(is_seam)
+
+    max_rank, record_tokens = MAX_RANK_SHARE * len(targets), PHRASE_TOKENS + 2 * REPAIR_RADIUS
+    for starts in _recurring_phrases(text, phrase_ranks < max_rank):
+        moved = starts[np.isfinite(phrase_ranks[starts])]
+        phrase = text[starts[0] : starts[0] + PHRASE_TOKENS].tolist()
+        if (
+            segment[starts[0]] != segment[starts[-1]]
+            and np.median(phrase_ranks[moved]) < min(max_rank, len(starts) * record_tokens)
+            and sum(_is_word(token_text(token)) for token in phrase) >= MIN_PHRASE_WORDS
+        ):
+            for start in moved.tolist():
+                marked[max(0, start - REPAIR_RADIUS) : start + PHRASE_TOKENS + REPAIR_RADIUS] = True
     return marked[targets]
+
+
+def _recurring_phrases(text: Ints, is_attended: NDArray[np.bool_]) -> Iterator[Ints]:
+    """Yield the ascending start positions of each phrase that recurs and is ever attended to."""
+    hashes = window_hashes(text, PHRASE_TOKENS)
+    order = np.argsort(hashes, kind="stable")
+    _, firsts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
+    wanted = (counts >= MIN_OCCURRENCES) & np.logical_or.reduceat(is_attended[order], firsts)
+    for first, count in zip(firsts[wanted].tolist(), counts[wanted].tolist(), strict=True):
+        yield order[first : first + count]
 
 
 def _is_word(text: str) -> bool:

@@ -55,8 +55,8 @@ class Repair:
 
     @property
     def num_repairs_not_chosen(self) -> int:
-        """How many tokens the scorer has yet to add to `repaired`."""
-        return self._selection.budget - len(self.repaired)
+        """The fewest tokens that the scorer has yet to add to `repaired`."""
+        return max(0, self._selection.budget - len(self.repaired))
 
     @property
     def computed_length(self) -> int:

@@ -58,11 +58,13 @@ class Service:
         self.queued += count
         caller.cleanup.callback(self._dequeue, count)
 
-    async def warm(self, job: Job, pin: bool, ttl: float | None, caller: Caller) -> int:
+    async def warm(
+        self, job: Job, pin: bool, ttl: float | None, is_passage: bool, caller: Caller
+    ) -> int:
         self._enqueue(1, caller)
         (prompt,) = await asyncio.to_thread(self._encoded, job, caller, for_generation=False)
         return await self._serving.warm(
-            prompt.tokens, Generation.named(self._keywords(job, caller)), pin, ttl
+            prompt.tokens, Generation.named(self._keywords(job, caller)), pin, ttl, is_passage
         )
 
     async def explain(self, job: Job, caller: Caller) -> Explanation:

@@ -26,6 +26,7 @@ class Case:
     stale: str | None = None  # a value that only the cached text has
     context: int = 0  # cases of one corpus and context are resampled together in the bootstrap
     is_of_trace: bool = False  # its KV is cached for the cases after it
+    are_passages: bool = False  # the texts in `seen` are warmed with `passage=True`
 
 
 class PromptFormatter:

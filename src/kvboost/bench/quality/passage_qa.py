@@ -90,6 +90,12 @@ def warmed(passage_set: PassageSet) -> Iterator[Case]:
         yield replace(case, corpus="warmed", seen=tuple(retrieval.texts))
 
 
+def warmed_passages(passage_set: PassageSet) -> Iterator[Case]:
+    """Yield the cases of `warmed`, with each passage cached as `kvboost warm --passages` does."""
+    for case in warmed(passage_set):
+        yield replace(case, corpus="warmed passages", are_passages=True)
+
+
 def same_passages(passage_set: PassageSet) -> Iterator[Case]:
     """Yield the prompts of `qa`, with their passages cached in the same order.
 

@@ -9,20 +9,21 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
 import kvboost
 from kvboost.api import KVBoost, client_of
 from kvboost.api.audit import check_same_vocabulary
-from kvboost.api.replay import conversation_numbers, reply_logits
+from kvboost.api.replay import conversation_numbers, follow_replies, reply_logits
 from kvboost.bench.quality.cases import Case
 from kvboost.bench.quality.result_cache import ResultCache
 from kvboost.cache.index import Namespace
 from kvboost.engine.input_processor import namespace_of
 from kvboost.errors import ContextLengthError
 from kvboost.options import Generation, GenerationMode, Options
-from kvboost.results import GenerationResult
+from kvboost.results import GenerationResult, Span, TokenKind
 from kvboost.sampling.divergence import Agreement, Distributions, divergence
 
 BATCH_SIZE = 12  # cases that are decoded together
@@ -120,7 +121,10 @@ class Evaluator:
         label = f"{task}, {setting.recompute_strategy} {setting.recompute_ratio:g}"
         answers, is_trace = [], cases[0].is_of_trace
         for part in [slice(None)] if is_trace else self._batches(label, cases):
-            inputs = [(x.seen, repr(x.prompt), x.output_tokens, x.stop) for x in cases[part]]
+            inputs = [
+                (x.seen, x.are_passages, repr(x.prompt), x.output_tokens, x.stop)
+                for x in cases[part]
+            ]
             key = self._model_hash, self._repair_hash, repr(setting), inputs
             if saved := self._result_cache.get(*key):
                 found = [Answer(**fields) for fields in saved[0]]
@@ -203,38 +207,43 @@ class Evaluator:
         return references
 
     def _answers(
-        self,
-        cases: Sequence[Case],
-        references: Sequence[Reference],
-        setting: Options,
-        tenants: Sequence[Namespace] = (),
+        self, cases: Sequence[Case], references: Sequence[Reference], setting: Options
     ) -> list[Answer]:
-        """Generate with reuse, and then follow the full prefill's reply over the same KV."""
-        tenants = tenants or self._warm(cases)
-        results = self._generate(
-            cases, MOVED, tenants, repair_options=setting, read_only=not cases[0].is_of_trace
-        )
+        """Follow the full prefill's replies with reuse, and generate where greedy ones differ."""
+        tenants, fields = self._warm(cases), {"repair_options": setting, "read_only": True}
         prompts, replies = [case.prompt for case in cases], [full.tokens for full in references]
-        all_logits = reply_logits(
-            self._client, prompts, replies, MOVED, tenants, repair_options=setting, read_only=True
+        outputs = follow_replies(self._client, prompts, replies, MOVED, tenants, **fields)
+        all_logits = [torch.cat([*output.unsampled_logits]) for output in outputs]
+        differing = [n for n, x in enumerate(all_logits) if x.argmax(-1).tolist() != replies[n]]
+        results = self._generate(
+            [cases[n] for n in differing], MOVED, [tenants[n] for n in differing], **fields
         )
-        return [*map(_answer, results, all_logits, references)]
+        texts = {n: result.output_text for n, result in zip(differing, results, strict=True)}
+        return [
+            _answer(texts.get(n, full.text), outputs[n].spans, outputs[n].is_exact, logits, full)
+            for n, (logits, full) in enumerate(zip(all_logits, references, strict=True))
+        ]
 
     def _trace_answers(
         self, label: str, cases: Sequence[Case], references: Sequence[Reference], setting: Options
     ) -> list[Answer]:
-        answers = []
+        """Generate and cache each reply, and then follow the full prefill's over the same KV."""
+        answers, fields = [], {"repair_options": setting, "read_only": True}
         with self._client.private_namespace() as tenant:
             for number, (case, full) in enumerate(zip(cases, references, strict=True), 1):
                 self.report(f"{label}: case {number} of {len(cases)}")
-                answers += self._answers([case], [full], setting, [tenant])
+                (own,) = self._generate([case], MOVED, [tenant], repair_options=setting)
+                (logits,) = reply_logits(
+                    self._client, [case.prompt], [full.tokens], MOVED, [tenant], **fields
+                )
+                answers.append(_answer(own.output_text, own.spans, own.exact, logits, full))
         return answers
 
     def _warm(self, cases: Sequence[Case]) -> list[Namespace]:
         """Cache the cases' texts, quantized if that is enabled, and return their namespaces."""
         for case in cases:
             for text in case.seen:
-                self._engine.warm(text, cache_salt=case.corpus)
+                self._engine.warm(text, cache_salt=case.corpus, passage=case.are_passages)
         tenants = [namespace_of(case.corpus) for case in cases]
         with self._client.between_steps() as core:
             for tenant in set(tenants):
@@ -264,19 +273,26 @@ class Evaluator:
         return [sequence.output.result(entered) for sequence in sequences]
 
 
-def _answer(result: GenerationResult, logits: Tensor, full: Reference) -> Answer:
-    agreement, repaired = full.distributions.agreement(logits), result.repaired_tokens
+def _answer(
+    text: str, spans: Sequence[Span], is_exact: bool, logits: Tensor, full: Reference
+) -> Answer:
+    """Measure a case's output. `logits` are along the reply of the full prefill."""
+    agreement, length = full.distributions.agreement(logits), spans[-1].end
+    exact, moved, repaired = (
+        sum(span.end - span.start for span in spans if span.kind is kind)
+        for kind in (TokenKind.EXACT, TokenKind.MOVED, TokenKind.REPAIRED)
+    )
     return Answer(
-        text=result.output_text,
-        same=result.output_text == full.text,
-        divergence=divergence(full.first_logits, result.first_token_logits),
-        reused=result.kv_reuse_ratio,
-        recomputed=repaired / max(1, repaired + result.moved_tokens),
+        text=text,
+        same=text == full.text,
+        divergence=divergence(full.first_logits, logits[0]),
+        reused=(exact + moved) / length,
+        recomputed=repaired / max(1, repaired + moved),
         repaired_tokens=repaired,
         reply_divergence=agreement.divergence,
         same_top_token=agreement.same_top_token,
-        prompt_tokens=result.prompt_tokens,
-        exact=result.exact,
+        prompt_tokens=length,
+        exact=is_exact,
     )
 
 

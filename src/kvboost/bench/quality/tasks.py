@@ -14,6 +14,7 @@ from kvboost.chat.prompts import Prompt
 ON_PASSAGES = {
     "qa": passage_qa.qa,
     "warmed": passage_qa.warmed,
+    "warmed-passages": passage_qa.warmed_passages,
     "same-passages": passage_qa.same_passages,
     "question-first": passage_qa.question_first,
     "new-between": passage_qa.new_between,

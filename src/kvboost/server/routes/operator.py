@@ -28,6 +28,7 @@ class Text(CacheBody, OpenAIChat):
 class Warm(Text):
     pin: bool = False
     ttl: float | None = None
+    passage: bool = False
 
 
 @router.get("/health")
@@ -62,7 +63,7 @@ async def clear(caller: CallerDep, service: ServiceDep) -> Response:
 async def warm(body: Warm, caller: CallerDep, service: ServiceDep) -> Response:
     if body.pin:
         caller.require_admin("pinning, which takes cache space from other clients,")
-    chunks = await service.warm(body.job(), body.pin, body.ttl, caller)
+    chunks = await service.warm(body.job(), body.pin, body.ttl, body.passage, caller)
     return json_response({"new_chunks": chunks})
 
 
