@@ -19,6 +19,7 @@ from kvboost.results import (
     DeltaKind,
     GenerationResult,
     Logprob,
+    MissReason,
     ReplyDelta,
     Span,
     TokenKind,
@@ -28,6 +29,8 @@ from kvboost.results import (
 if TYPE_CHECKING:
     from kvboost.api import AsyncStream, KVBoost, Stream
     from kvboost.integrations import patch, unpatch
+
+    __version__: str
 
 __all__ = [
     "AsyncStream",
@@ -46,6 +49,7 @@ __all__ = [
     "KVBoost",
     "KVBoostError",
     "Logprob",
+    "MissReason",
     "ModelError",
     "OptionError",
     "PromptError",
@@ -66,7 +70,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
+def _lazy_attribute(name: str) -> object:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("kvboost-engine")
     # Imported lazily: the engine needs torch, which would add seconds to `kvboost --help`.
     if name in ("AsyncStream", "KVBoost", "Stream"):
         from kvboost import api
@@ -77,3 +85,7 @@ def __getattr__(name: str) -> object:
 
         return getattr(integrations, name)
     raise AttributeError(f"module 'kvboost' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
+    __getattr__ = _lazy_attribute

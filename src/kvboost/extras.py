@@ -6,13 +6,14 @@ from kvboost.errors import KVBoostError, OptionError
 
 MODULES = {  # import names, keyed by the extra in pyproject.toml that installs them
     "cluster": ("ray",),
+    "embeddings": ("sentence_transformers",),
     "examples": ("dotenv",),
     "gguf": ("gguf", "accelerate"),
     "llama": ("llama_cpp", "gguf"),
     "lora": ("peft",),
     "plot": ("matplotlib",),
     "s3": ("obstore",),
-    "server": ("fastapi", "prometheus_client", "uvicorn"),
+    "server": ("fastapi", "prometheus_client", "uvicorn", "yaml"),
     "valkey": ("valkey",),
 }
 

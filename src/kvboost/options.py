@@ -304,6 +304,12 @@ class Options(ValidatedOptions):
         "File from `kvboost calibrate`. It corrects requests that use moved KV, so that a lower "
         "--recompute-ratio is enough. Exact requests do not change.",
     )
+    max_model_len: int | None = option(
+        None,
+        int,
+        checks.integer(1),
+        "Maximum number of tokens in a prompt and its output. Default: the model's context length.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -440,6 +446,12 @@ class Generation(ValidatedOptions):
     )
     grammar: str | None = option(
         None, str, checks.text, "Grammar that the output must follow, in Lark or GBNF syntax."
+    )
+    priority: int = option(
+        0,
+        int,
+        checks.integer(-(2**63), 2**63 - 1),
+        "Requests with lower values are admitted first and preempted last.",
     )
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from kvboost.options import GenerationMode, RecomputeStrategy
-from kvboost.results import Span
+from kvboost.results import MissReason, Span
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Explanation:
     spans: tuple[Span, ...] = field(repr=False)
     texts: tuple[str, ...] = field(repr=False)  # the text of each span
     declined_tokens: int = 0  # cached, but prefilled anyway: too little gain, or no room to move
+    reason: MissReason | None = None  # None if the prompt is an exact hit
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,19 @@ class ToolCall:
     arguments_json: str = field(repr=False)  # as the model spelled them, if it wrote JSON
 
 
+class MissReason(StrEnum):
+    """The main reason why a prompt, or the rest of it, was not an exact hit."""
+
+    NEVER_SEEN = "never_seen"
+    DIVERGED = "diverged"  # cached text begins alike and then differs, or stands elsewhere
+    EVICTED = "evicted"
+    EXPIRED = "expired"
+    OTHER_SETTING = "other_setting"  # cached under another adapter or RoPE scaling, or not movable
+    NOT_WORTH_MOVING = "not_worth_moving"  # cached at another position, but prefilled anyway
+    TIER_DOWN = "tier_down"  # a tier that may have it could not be read
+    CACHE_OFF = "cache_off"  # the request's mode or `prompt_logprobs` needs a full prefill
+
+
 class DeltaKind(StrEnum):
     """Which part of a chat's reply a `ReplyDelta` adds to."""
 
@@ -101,6 +114,8 @@ class GenerationResult:
     content: str = field(default="", repr=False)
     reasoning: str | None = field(default=None, repr=False)
     tool_calls: tuple[ToolCall, ...] = field(default=(), compare=False)  # their ids are random
+
+    miss_reason: MissReason | None = field(default=None, compare=False)  # None for an exact hit
 
     @property
     def message(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvboost.sampling.detokenizer import Detokenizer
+from tests.models import BOS
 
 
 def deltas(tokenizer, tokens, stops=(), prompt_end=()):
@@ -44,3 +47,17 @@ def test_invalid_and_incomplete_fallback_bytes_become_replacement_characters():
     symbols = ["<unk>", "<s>", "</s>", "▁world", "<0x54>", "<0x86>", "<0xC3>"]
     tokenizer = LlamaTokenizer(vocab={symbol: n for n, symbol in enumerate(symbols)}, merges=[])
     assert deltas(tokenizer, [4, 5, 3, 6]) == ["T", "", "\ufffd world", "", "\ufffd"]
+
+
+@pytest.mark.parametrize("data", [b"\xff" * 3, "\ufffd".encode(), b"\xe4" * 3, None])
+def test_a_long_run_without_a_whole_character_takes_linear_work(tokenizer, monkeypatch, data):
+    by_byte = bytes_to_unicode()
+    run = [BOS] * 3000 if data is None else [tokenizer.vocab[by_byte[x]] for x in data] * 1000
+    tokens = run + tokenizer.encode("世界!", add_special_tokens=False)
+    expected, decode, decoded = tokenizer.decode(tokens, True), tokenizer.decode, []
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda x, **y: decoded.append(len(x)) or decode(x, **y)
+    )
+    text = Detokenizer(tokenizer, [], ())
+    assert "".join(map(text.add, tokens)) + text.finish() == expected
+    assert max(decoded) < 50

@@ -63,7 +63,8 @@ class Harness:
 
     def add(self, prompt, max_tokens=1, task=Task.GENERATE, mode="chunk_kv_reuse", **fields):
         prompt, mode = np.array(prompt, np.int32), GenerationMode(mode)
-        fields = {"generation": Generation(), "mode": mode, "max_tokens": max_tokens} | fields
+        generation = Generation(priority=fields.pop("priority", 0))
+        fields = {"generation": generation, "mode": mode, "max_tokens": max_tokens} | fields
         request = Request(prompt, task, **fields)
         sequence = sequence_of(request)
         self.scheduler.add([sequence])

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
-from kvboost.cache.index import Index, Match
+from kvboost.cache.index import Match
+from kvboost.cache.manager import KVCacheManager
 from kvboost.engine.client import EngineClient
 from kvboost.engine.outputs import OutputState
 from kvboost.engine.sequence import Sequence
@@ -24,7 +25,7 @@ def explain(client: EngineClient, dry_run: Sequence) -> Explanation:
     fork, matches = None, []
     if dry_run.reads_cache:
         with client.between_steps() as core:
-            fork = _fork(core.cache.index, dry_run, tokenizer)
+            fork = _fork(core.cache, dry_run, tokenizer)
             matches = core.cache.moved_matches(lookup, len(find_prefix(core.cache, lookup)))
     moved = output.count(TokenKind.MOVED) - output.num_repairs_not_chosen
     cached = output.count(TokenKind.EXACT) + moved
@@ -40,6 +41,7 @@ def explain(client: EngineClient, dry_run: Sequence) -> Explanation:
         spans=output.spans,
         texts=_span_texts(tokenizer, lookup.tokens, output.spans),
         declined_tokens=sum(_count_in(match, output, TokenKind.NEW) for match in matches),
+        reason=output.miss_reason,
     )
 
 
@@ -50,19 +52,19 @@ def _span_texts(tokenizer: Any, prompt: Ints, spans: tuple[Span, ...]) -> tuple[
     return (*texts[:-1], texts[-1] + text.finish())
 
 
-def _fork(index: Index, dry_run: Sequence, tokenizer: Any) -> Fork | None:
+def _fork(cache: KVCacheManager, dry_run: Sequence, tokenizer: Any) -> Fork | None:
     """Describe where the prompt diverges from the closest cached text."""
 
     def decode(tokens: Ints) -> str:
         return str(tokenizer.decode(tokens.tolist()))
 
-    prompt, namespace, output = dry_run.tokens, dry_run.lookup.namespace, dry_run.output
-    prefix = index.exact_prefix(namespace, prompt)
+    prompt, output, index = dry_run.tokens, dry_run.output, cache.index
+    prefix = cache.exact_prefix(lookup := replace(dry_run.lookup, allows_moved=True))
     at = len(prefix)
     if at == len(prompt):
         return None
     before = decode(prompt[max(0, at - SHOWN) : at])
-    for match in index.moved_matches(namespace, prompt, at)[:1]:
+    for match in cache.moved_matches(lookup, at)[:1]:
         cached = index.text_around(match.chunk_ranges[-1][0])
         if cached is not None and _rejoins(prompt, cached, at, match):
             ours, theirs = prompt[at : match.start], cached[at : match.origin]

@@ -8,13 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from transformers import PreTrainedTokenizerBase
 
 from kvboost import checks
 from kvboost.api.audit import Auditor
+from kvboost.api.batch import run_batch
 from kvboost.api.explain import explain
+from kvboost.api.keywords import EngineKeywords, GenerateKeywords, LoaderKeywords
 from kvboost.api.loader_arguments import as_options
 from kvboost.api.replay import run_untracked
 from kvboost.api.streams import AsyncStream, Stream
@@ -56,7 +58,7 @@ class KVBoost:
         tokenizer: PreTrainedTokenizerBase,
         *,
         consume: bool = False,
-        **options: Any,
+        **options: Unpack[EngineKeywords],
     ) -> None:
         """Serve a loaded model on its own device. The model stays usable for other code.
 
@@ -70,18 +72,18 @@ class KVBoost:
         runner = self._client.runner
         self.tokenizer, self._model_name = tokenizer, model.name_or_path
         self.device, self.kernels = runner.device, runner.kernels.name
-        self.context_length, self.support = runner.context_length, runner.support()
+        self.context_length, self.support = self._client.inputs.context_length, runner.support()
 
     @classmethod
     def from_pretrained(
-        cls, model_name: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any
+        cls, model_name: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoaderKeywords]
     ) -> Self:
         """Serve a model from the hub or from a folder, on the best device present.
 
         It also takes the usual arguments of `transformers`, such as `torch_dtype` and `device_map`.
         """
-        options = as_options(options)
-        resolved = Options.resolve(options)
+        translated = as_options(options)
+        resolved = Options.resolve(translated)
         device = best_device(resolved.device)
         check_tiers(resolved)
         if resolved.tensor_parallel > 1:
@@ -90,7 +92,8 @@ class KVBoost:
             add_end_tokens(model.generation_config, tokenizer, model.vocab_size)
         else:
             model, tokenizer = load_recorded(model_name, resolved)
-        return cls(model, tokenizer, consume=True, **(options | {"device": device}))
+        translated["device"] = device
+        return cls(model, tokenizer, consume=True, **translated)
 
     def warm(
         self,
@@ -105,6 +108,7 @@ class KVBoost:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         passage: bool = False,
+        shared: bool = False,
     ) -> int:
         """Prefill `text` and cache its KV. Returns the number of new chunks.
 
@@ -114,13 +118,15 @@ class KVBoost:
 
         `passage` is for text that prompts will quote, such as a retrieved document. It is prefilled
         after a neutral lead-in, so it needs half the repair, and is never an exact prefix.
+        Requests with any `cache_salt` may reuse `shared` text.
         """
         text = with_chat_options(text, tools, chat_template_kwargs, continue_final_message)
         offset = checks.checked("position_offset", position_offset, checks.integer(0))
         retention = Retention.checked(pin, ttl)
+        is_shared = checks.checked("shared", shared, checks.flag)
         is_passage = checks.checked("passage", passage, checks.flag)
         sequence = self._client.inputs.for_prefill(
-            text, offset, retention, cache_salt, adapter, is_passage=is_passage
+            text, offset, retention, cache_salt, adapter, is_passage=is_passage, is_shared=is_shared
         )
         self._client.run([sequence])
         return sequence.output.chunks_stored
@@ -134,7 +140,7 @@ class KVBoost:
         do_sample: bool = False,
         *,
         on_token: OnToken | None = None,
-        **keywords: Any,
+        **keywords: Unpack[GenerateKeywords],
     ) -> GenerationResult:
         """Continue `prompt`. `on_token` is called with each token's id, in the caller's thread.
 
@@ -143,7 +149,7 @@ class KVBoost:
         `chat_template_kwargs` and `continue_final_message`, as `apply_chat_template` does.
         """
         entered = time.perf_counter()
-        prompt = with_chat_options(prompt, *_pop_chat_options(keywords))
+        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
         sequence = self._client.inputs.for_generation(prompt, generation)
         self._client.run([sequence], on_token)
@@ -158,20 +164,32 @@ class KVBoost:
         do_sample: bool = False,
         *,
         on_token: OnToken | None = None,
-        **keywords: Any,
+        **keywords: Unpack[GenerateKeywords],
     ) -> Stream:
         """Like `generate`, but return a stream of text. Bad input is refused at once."""
         entered = time.perf_counter()
-        prompt = with_chat_options(prompt, *_pop_chat_options(keywords))
+        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
         sequence = self._client.inputs.for_generation(prompt, generation)
         return Stream(
             self._client.stream([sequence], on_token), partial(sequence.output.result, entered)
         )
 
-    async def agenerate(self, prompt: Prompt, *arguments: Any, **keywords: Any) -> GenerationResult:
+    async def agenerate(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
+        temperature: float = 1.0,
+        do_sample: bool = False,
+        *,
+        on_token: OnToken | None = None,
+        **keywords: Unpack[GenerateKeywords],
+    ) -> GenerationResult:
         """Like `generate`, for asyncio. Cancelling the coroutine aborts the request."""
-        async with await asyncio.to_thread(self.astream, prompt, *arguments, **keywords) as stream:
+        arguments = prompt, max_new_tokens, mode, temperature, do_sample
+        build = partial(self.astream, *arguments, on_token=on_token, **keywords)
+        async with await asyncio.to_thread(build) as stream:
             while await stream.next_piece():
                 pass
             return stream.result
@@ -185,11 +203,11 @@ class KVBoost:
         do_sample: bool = False,
         *,
         on_token: OnToken | None = None,
-        **keywords: Any,
+        **keywords: Unpack[GenerateKeywords],
     ) -> AsyncStream:
         """Like `stream`, for `async for`."""
         entered = time.perf_counter()
-        prompt = with_chat_options(prompt, *_pop_chat_options(keywords))
+        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
         sequence = self._client.inputs.for_generation(prompt, generation)
         return AsyncStream(self._client, sequence, entered, on_token)
@@ -201,15 +219,14 @@ class KVBoost:
         mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
         temperature: float = 1.0,
         do_sample: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[GenerateKeywords],
     ) -> list[GenerationResult]:
         """Run `generate` for all the prompts together. A shared prefix is prefilled once."""
         entered = time.perf_counter()
-        chat_options = _pop_chat_options(keywords)
+        chat_options = [*map(keywords.get, CHAT_OPTIONS)]
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords)
         sequences = self._client.inputs.for_batch(prompts, generation, chat_options)
-        self._client.run(sequences)
-        return [sequence.output.result(entered) for sequence in sequences]
+        return run_batch(self._client, sequences, entered)
 
     def explain(
         self,
@@ -352,21 +369,18 @@ def client_of(engine: KVBoost) -> EngineClient:
     return engine._client  # noqa: SLF001
 
 
-def _pop_chat_options(keywords: dict[str, Any]) -> list[Any]:
-    return [keywords.pop(name, None) for name in CHAT_OPTIONS]
-
-
 def _generation(
     max_new_tokens: int,
     mode: str,
     temperature: float,
     do_sample: bool,
-    keywords: dict[str, Any],
+    keywords: Mapping[str, Any],
     on_token: OnToken | None = None,
 ) -> Generation:
     _check_callback("on_token", on_token)
     named = {"max_new_tokens": max_new_tokens, "mode": mode, "temperature": temperature}
-    return Generation.named(named | {"do_sample": do_sample} | keywords)
+    others = {name: value for name, value in keywords.items() if name not in CHAT_OPTIONS}
+    return Generation.named(named | {"do_sample": do_sample} | others)
 
 
 def _check_callback(name: str, callback: object) -> None:

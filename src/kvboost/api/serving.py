@@ -1,7 +1,10 @@
 """What a server needs from an engine beyond `KVBoost`. It is internal, and may change."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from kvboost.api.explain import explain
 from kvboost.api.facade import KVBoost, client_of
@@ -13,6 +16,18 @@ from kvboost.engine.sequence import Sequence
 from kvboost.options import Generation
 from kvboost.reports import Explanation
 from kvboost.results import Logprob, TokenKind
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class WarmOptions:
+    """The arguments of `KVBoost.warm` of like names."""
+
+    pin: bool
+    ttl: float | None
+    is_passage: bool
+    is_shared: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,10 @@ class ServingEngine:
         return self._client.is_alive
 
     @property
+    def busy_seconds(self) -> float:
+        return self._client.busy_seconds
+
+    @property
     def encoder(self) -> PromptEncoder:
         return self._client.inputs.encoder
 
@@ -69,27 +88,53 @@ class ServingEngine:
     def prefill_seconds(self, tokens: int) -> float:
         return self._client.prefill_seconds(tokens)
 
-    def stream(self, prompt: EncodedPrompt, generation: Generation, entered: float) -> ServedStream:
-        """Validate a request, which may compile a grammar, and return its unstarted stream."""
+    def streams(
+        self, prompt: EncodedPrompt, generation: Generation, count: int, owner: str, entered: float
+    ) -> list[ServedStream]:
+        """Validate a request, which may compile a grammar, and return `count` unstarted streams.
+
+        Each stream after the first has the next seed, if there is one.
+        """
         # HTTP clients ask for more tokens than they expect, so a lack of room is only "length".
-        sequence = self._client.inputs.for_generation(prompt, generation, may_truncate=True)
-        return ServedStream(self._client, sequence, entered)
+        inputs, seed = self._client.inputs, generation.seed
+        sequences = [inputs.for_generation(prompt, generation, may_truncate=True, owner=owner)]
+        for number in range(1, count):
+            if seed is not None:
+                generation = replace(generation, seed=(seed + number) % 2**64)
+            request = replace(sequences[0].request, generation=generation)
+            sequences.append(inputs.for_request(request))
+        return [ServedStream(self._client, sequence, entered) for sequence in sequences]
 
-    async def warm(
-        self, text: Ints, generation: Generation, pin: object, ttl: object, is_passage: bool
-    ) -> int:
-        """Cache `text` under the salt and adapter of `generation`, and count the new chunks."""
-        arguments = text, 0, Retention.checked(pin, ttl), generation.cache_salt, generation.adapter
-        sequence = await asyncio.to_thread(
-            self._client.inputs.for_prefill, *arguments, is_passage=is_passage
+    def warming(
+        self, text: Ints, generation: Generation, options: WarmOptions, owner: str
+    ) -> Callable[[], Awaitable[int]]:
+        """Validate text to cache. Return the function that caches it and counts the new chunks."""
+        retention = Retention.checked(options.pin, options.ttl)
+        salt = None if options.is_shared else generation.cache_salt
+        sequence = self._client.inputs.for_prefill(
+            *(text, 0, retention, salt, generation.adapter),
+            is_passage=options.is_passage,
+            is_shared=options.is_shared,
+            owner=owner,
         )
-        await self._run(sequence)
-        return sequence.output.chunks_stored
 
-    async def explain(self, prompt: Ints, generation: Generation) -> Explanation:
-        sequence = await asyncio.to_thread(self._client.inputs.for_dry_run, prompt, generation)
-        await self._run(sequence)
-        return await asyncio.to_thread(explain, self._client, sequence)
+        async def warm() -> int:
+            await self._run(sequence)
+            return sequence.output.chunks_stored
+
+        return warm
+
+    async def dry_run(
+        self, prompt: EncodedPrompt, generation: Generation, owner: str
+    ) -> Callable[[], Explanation]:
+        """Look a prompt up, and return the blocking function that explains what was found."""
+        await self._run(sequence := self._client.inputs.for_dry_run(prompt, generation, owner))
+        return partial(explain, self._client, sequence)
+
+    async def between_steps(self, function: Callable[[], Result]) -> Result:
+        """Run another model in the engine thread, taking turns with the steps."""
+        result: Result = await asyncio.wrap_future(self._client.call_between_steps(function))
+        return result
 
     async def _run(self, sequence: Sequence) -> None:
         async with AsyncStream(self._client, sequence, entered=0) as stream:

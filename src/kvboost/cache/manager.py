@@ -17,16 +17,20 @@ from typing import Any
 import numpy as np
 
 from kvboost.arrays import Ints
+from kvboost.cache.departures import Departures
 from kvboost.cache.index import (
+    SHARED,
     Change,
     Chunk,
     Chunker,
     ChunkRange,
     ComputedKV,
     Index,
+    Lookup,
     Match,
     Namespace,
     Prefix,
+    merge_matches,
 )
 from kvboost.cache.recurrent import RecurrentCache
 from kvboost.cache.retention import Retention, RetentionTracker
@@ -39,20 +43,9 @@ from kvboost.cache.store.tiered import TieredStore
 from kvboost.cache.turns import TurnMarks
 from kvboost.errors import BudgetError
 from kvboost.options import Eviction, Generation, Options
+from kvboost.results import MissReason
 
 RESERVE = 256 << 20  # bytes of host memory that the cache shrinks to keep free
-
-
-@dataclass(frozen=True, eq=False)
-class Lookup:
-    """Tokens to look for in the cache."""
-
-    namespace: Namespace
-    tokens: Ints
-    max_prefix: int  # how many leading tokens may come from the cache
-    allows_moved: bool
-    offset: int = 0  # the position of the first token
-    allows_trimmed: bool = True  # False if all of a prefix must be whole, and not just its end
 
 
 @dataclass(eq=False)
@@ -96,7 +89,7 @@ class KVCacheManager:
             self.windows.clear()
         self.recurrent = RecurrentCache(self) if self._needs_snapshots else None
         self._tables: set[SlotTable] = set()
-        self._num_lent = 0
+        self._num_lent, self.departures = 0, Departures()
 
     # Lookups, which change nothing.
 
@@ -114,7 +107,11 @@ class KVCacheManager:
         return np.concatenate([text, *self.recurrent.pinned_slots()]) if self.recurrent else text
 
     def exact_prefix(self, lookup: Lookup) -> Prefix:
-        return self.index.exact_prefix(lookup.namespace, lookup.tokens, lookup.offset)
+        """Return the longer of the tenant's own exact prefix and the shared one."""
+        return max(self.exact_prefixes(lookup), key=len)
+
+    def exact_prefixes(self, lookup: Lookup) -> list[Prefix]:
+        return [self.index.exact_prefix(x, lookup.tokens, lookup.offset) for x in lookup.namespaces]
 
     def usable_part(self, prefix: Prefix, lookup: Lookup) -> Prefix:
         """Cut a prefix to `max_prefix`, and back to its last snapshot or untrimmed window."""
@@ -130,7 +127,10 @@ class KVCacheManager:
         """Find cached text at any offset of the tokens from `start` on."""
         if not lookup.allows_moved:
             return []
-        matches = self.index.moved_matches(lookup.namespace, lookup.tokens, start)
+        matches, *shared = (
+            self.index.moved_matches(each, lookup.tokens, start) for each in lookup.namespaces
+        )
+        matches = merge_matches(matches + shared[0]) if any(shared) else matches
         return self.windows.whole_parts(matches) if self.windows else matches
 
     # The slots of running sequences.
@@ -341,6 +341,7 @@ class KVCacheManager:
 
     def drop_expired(self) -> None:
         for chunk in self._retention.pop_expired():
+            self.departures.add(chunk, MissReason.EXPIRED)
             self._drop(chunk)
         self.tiers.purge()
 
@@ -353,7 +354,7 @@ class KVCacheManager:
         """Empty the cache and this machine's tiers. Running sequences keep their slots."""
         self.drop_namespaces(b"")
         self.tiers.clear()
-        self._evictions = 0
+        self._evictions, self.departures = 0, Departures()
 
     def start_over(self) -> None:
         """Forget every chunk and table, after a failure that may have left the counts wrong."""
@@ -393,6 +394,8 @@ class KVCacheManager:
         for chunk in change.added:
             self._allocator.share(chunk.slots)
             self._retention.track(chunk)
+            if chunk.namespace.startswith(SHARED):
+                self.turns.exclude(chunk.slots)
             if self.index.eviction is Eviction.IMPORTANCE:
                 chunk.key_norm = self.storage.key_norm(chunk.slots)
                 self.index.refresh_priority([chunk])
@@ -439,6 +442,7 @@ class KVCacheManager:
             self.recurrent.demote_ending_in(chunk.slots)
         self._drop(chunk)
         self._evictions += 1
+        self.departures.add(chunk, MissReason.EVICTED)
         if demote:
             self.tiers.demote(chunk)
 

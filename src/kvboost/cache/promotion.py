@@ -4,9 +4,10 @@ from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvboost.cache.index import Prefix
-from kvboost.cache.manager import KVCacheManager, Lookup
+from kvboost.cache.index import Lookup, Prefix
+from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.spec import HostKV
 from kvboost.cache.store.fetch import Fetch, FetchRequest
 from kvboost.cache.store.tier_client import LoadedRecord
@@ -21,14 +22,25 @@ def start_fetch(cache: KVCacheManager, lookup: Lookup) -> Fetch:
     for match in cache.moved_matches(lookup, len(prefix)):
         in_pool[match.start : match.end] = True
     matched = in_pool if lookup.allows_moved else None
-    text, wanted = (lookup.namespace, lookup.tokens, lookup.offset), range(0)
+    shared = _request(cache, lookup.shared, matched) if lookup.shared else None
+    return cache.tiers.fetch(replace(_request(cache, lookup, matched), shared=shared))
+
+
+def _request(
+    cache: KVCacheManager, lookup: Lookup, matched: NDArray[np.bool_] | None
+) -> FetchRequest:
+    prefix, wanted = _held_prefix(cache, lookup), range(0)
     if cache.recurrent:
         wanted = range(len(cache.usable_part(prefix, lookup)) + 1, lookup.max_prefix + 1)
-    return cache.tiers.fetch(FetchRequest(*text, len(prefix), matched, wanted))
+    return FetchRequest(
+        lookup.namespace, lookup.tokens, lookup.offset, len(prefix), matched, wanted
+    )
 
 
 def promote(cache: KVCacheManager, lookup: Lookup, fetch: Fetch) -> None:
     """Add what `fetch` has loaded so far to the pool and the index, as far as there is room."""
+    if lookup.shared and fetch.shared:
+        promote(cache, lookup.shared, fetch.shared)
     exact, moved = list(fetch.prefix_records), list(fetch.moved_records)
     if not exact and not moved and not fetch.snapshots:
         return

@@ -23,7 +23,8 @@ from kvboost.cache.store.tier_client import LoadedRecord
 from kvboost.step import Snapshot
 
 if TYPE_CHECKING:
-    from kvboost.cache.manager import KVCacheManager, Lookup, SlotTable
+    from kvboost.cache.index import Lookup
+    from kvboost.cache.manager import KVCacheManager, SlotTable
 
 
 class RecurrentCache:

@@ -14,6 +14,8 @@ class TurnMarks:
     def __init__(self, num_slots: int) -> None:
         self._turn_ending_here = np.zeros(num_slots, np.uint8)  # 0 if no prompt ends here
         self._highest_turn = np.zeros(num_slots, np.uint8)  # of the prompts that had it
+        # Marks on shared text would let one tenant's conversations sway another's requests.
+        self._is_shared = np.zeros(num_slots, np.bool_)
 
     def turn_after(self, prefix: Ints) -> int:
         """Return the turn, from 1, of a prompt that has these slots as its prefix."""
@@ -24,8 +26,13 @@ class TurnMarks:
         return int(np.median(self._highest_turn[slots]))
 
     def record(self, prompt: Ints, turn: int) -> None:
-        self._turn_ending_here[prompt[-1]] = turn
+        self._turn_ending_here[prompt[-1]] = turn * (not self._is_shared[prompt[-1]])
+        prompt = prompt[~self._is_shared[prompt]]
         self._highest_turn[prompt] = np.maximum(self._highest_turn[prompt], turn)
 
+    def exclude(self, shared: Ints) -> None:
+        self._is_shared[shared] = True
+
     def clear(self, slots: Ints) -> None:
+        self._is_shared[slots] = False
         self._turn_ending_here[slots] = self._highest_turn[slots] = 0

@@ -1,5 +1,6 @@
 """Converts a prompt (text, token ids or chat messages) to validated token ids."""
 
+import re
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ PASSAGE_LEAD_IN = (
 MAX_CHARACTERS_PER_TOKEN = 64
 SLICE_CHARACTERS = 100_000  # a huge text's tokens are counted in slices of this size
 MAX_TOKENS_PER_CUT = 64  # upper bound on the tokens that splitting a text in two can add
+PIECE_CHARACTERS = 1_000_000
+_WORD_START = re.compile(r"(?<=\S) \w")
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,19 +124,40 @@ class PromptEncoder:
 
     @cached_property
     def lead_in(self) -> list[int]:
-        return self.tokenize(PASSAGE_LEAD_IN)
+        return list(self.tokenize(PASSAGE_LEAD_IN).tolist())
 
-    def count(self, chat: Chat, salt: Hashable = None) -> int:
-        """Count the tokens of a chat of any length. Each slice after the first may add a token."""
-        text = self._render(chat, True, salt)[1] if chat.messages else ""
-        return sum(
-            len(self._ids(text[at : at + SLICE_CHARACTERS], False))
-            for at in range(0, len(text), SLICE_CHARACTERS)
-        )
+    def render(self, chat: Chat, for_generation: bool, salt: Hashable = None) -> str:
+        """Return a chat's text, which `tokenize` and `count` take without adding tokens."""
+        return self._render(chat, for_generation, salt)[1]
 
-    def tokenize(self, text: str) -> list[int]:
-        """Tokenize a text of any length, without checking it against the context length."""
-        return self._ids(text, self._needs_bos(text))
+    def count(self, text: str) -> int:
+        return len(self._ids(text, False))
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> Ints:
+        """Tokenize a text of any length, without checking it against the context length.
+
+        A tokenizer takes about a hundred times a text's size in memory, so a long one is cut into
+        pieces, before a word where possible.
+        """
+        pieces, start = [np.empty(0, np.int32)], 0
+        while start < len(text) or len(pieces) == 1:
+            end = start + PIECE_CHARACTERS
+            if cut := _WORD_START.search(text, end, end + SLICE_CHARACTERS):
+                end = cut.start()
+            adds = add_special_tokens and not start and self._needs_bos(text)
+            pieces.append(np.array(self._ids(text[start:end], adds), np.int32))
+            start = end
+        return np.concatenate(pieces)
+
+    def last_tokens(self, text: str, count: int) -> Ints:
+        """Return a text's last `count` tokens, tokenizing little more than those."""
+        count = min(count, self._context + 1)  # which is enough to be refused
+        length = 4 * (wanted := count + MAX_TOKENS_PER_CUT)
+        while len(tokens := self.tokenize(text[-length:])) < wanted:
+            if length >= min(len(text), MAX_CHARACTERS_PER_TOKEN * wanted):
+                break
+            length *= 2
+        return tokens[-count:]
 
     def _needs_bos(self, text: str) -> bool:
         """Return whether a text lacks the BOS token, which a chat template may have written."""
@@ -162,7 +186,7 @@ class PromptEncoder:
             raise self._too_long(
                 f"{len(text):,} characters", len(text) // MAX_CHARACTERS_PER_TOKEN + 1
             )
-        if len(text) > max(2 * SLICE_CHARACTERS, 8 * self._context):
+        if len(text) > min(2 * PIECE_CHARACTERS, max(2 * SLICE_CHARACTERS, 8 * self._context)):
             # Probably too long, and tokenizing all of it to find out could take minutes.
             at_least = 0
             for start in range(0, len(text), SLICE_CHARACTERS):
@@ -174,6 +198,8 @@ class PromptEncoder:
                     raise self._too_long(
                         f"{len(text):,} characters, over {at_least:,} tokens", at_least
                     )
+        if len(text) > 8 * PIECE_CHARACTERS:  # no model's context is this long, but a trace's is
+            return list(self.tokenize(text, add_special_tokens).tolist())
         return self._ids(text, add_special_tokens)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:

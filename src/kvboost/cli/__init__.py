@@ -4,9 +4,11 @@ import atexit
 import io
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import kvboost
 from kvboost.cli import (
     audit,
     bench,
@@ -21,7 +23,7 @@ from kvboost.cli import (
     simulate,
     warm,
 )
-from kvboost.cli.terminal import printable
+from kvboost.cli.terminal import one_line
 from kvboost.errors import KVBoostError
 
 app = typer.Typer(
@@ -32,6 +34,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # their local variables would leak prompts and access tokens
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kvboost {kvboost.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(demo.demo)
 app.command()(generate.generate)
 app.command()(chat.chat)
@@ -53,7 +75,7 @@ def main() -> None:
     try:
         app(prog_name="kvboost")
     except KVBoostError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {one_line(str(error))}", file=sys.stderr)
         sys.exit(2)
 
 

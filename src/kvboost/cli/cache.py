@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvboost.cli.flags import Json
-from kvboost.cli.terminal import out, print_json, print_table, printable
+from kvboost.cli.terminal import one_line, out, print_json, print_table
 from kvboost.errors import OptionError
 from kvboost.options import Options
 
@@ -47,7 +47,7 @@ def verify(
     _show(CHECKED, summaries, as_json)
     damaged = [address for tier in summaries for address in tier.damaged]
     for address in () if as_json else damaged:
-        out.print(f"{'Deleted' if repair else 'Damaged'}: {printable(address)}", soft_wrap=True)
+        out.print(f"{'Deleted' if repair else 'Damaged'}: {one_line(address)}", soft_wrap=True)
     if damaged and not repair:
         raise typer.Exit(1)
 

@@ -8,7 +8,7 @@ import typer
 from kvboost.cli.corpus import Warm, read_corpus, tokenized
 from kvboost.cli.files import locate_errors, read_prompts
 from kvboost.cli.flags import FlagValues, Json, Model, PromptFile, with_flags
-from kvboost.cli.terminal import out, print_json, printable, progress_bar
+from kvboost.cli.terminal import one_line, out, print_json, progress_bar
 from kvboost.errors import OptionError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 
@@ -72,5 +72,5 @@ def calibrate(
         )
         flags = f"--calibration {output} --recompute-ratio {outcome.recompute_ratio:g}"
         verdict = "It did not clearly help, so no file was written or replaced."
-        out.print(printable(f"Use it with: {flags}") if outcome.helped else verdict, soft_wrap=True)
+        out.print(one_line(f"Use it with: {flags}") if outcome.helped else verdict, soft_wrap=True)
     raise typer.Exit(0 if outcome.helped else 1)

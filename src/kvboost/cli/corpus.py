@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvboost.arrays import Ints
 from kvboost.cli.files import read_text
-from kvboost.cli.terminal import err, printable
+from kvboost.cli.terminal import err, one_line
 from kvboost.errors import PromptError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def read_corpus(paths: Sequence[Path] | None) -> list[str]:
 
 
 def tokenized(engine: "KVBoost", texts: Sequence[str]) -> list[list[int]]:
-    return [part for text in texts for part in parts_of(engine, text)]
+    return [part.tolist() for text in texts for part in parts_of(engine, text)]
 
 
 def text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
@@ -53,9 +54,9 @@ def text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
                 if read_text(file).strip():
                     yield file
                 else:
-                    err.print(f"Skipped: {printable(str(file))} is empty")
+                    err.print(f"Skipped: {one_line(str(file))} is empty")
             except PromptError as error:
-                err.print(f"Skipped: {printable(str(error))}")
+                err.print(f"Skipped: {one_line(str(error))}")
 
 
 def _walk(top: Path, pattern: str) -> Iterator[Path]:
@@ -66,7 +67,7 @@ def _walk(top: Path, pattern: str) -> Iterator[Path]:
         yield from (file for file in files if fnmatch(file.name, pattern) and os.path.isfile(file))
 
 
-def parts_of(engine: "KVBoost", text: str, is_passage: bool = False) -> list[list[int]]:
+def parts_of(engine: "KVBoost", text: str, is_passage: bool = False) -> list[Ints]:
     """Tokenize `text`, and split it into parts that fit the context length and the pool.
 
     The parts after the first can be reused as moved text.

@@ -9,7 +9,7 @@ import typer
 
 from kvboost.cli.engines import load_engine
 from kvboost.cli.flags import FlagValues, Json, with_flags
-from kvboost.cli.terminal import out, print_json, printable
+from kvboost.cli.terminal import one_line, out, print_json
 from kvboost.options import Options
 
 PACKAGES = (
@@ -68,7 +68,7 @@ def doctor(
         for name, value in report.items():
             shown = "not installed" if value is None else value
             shown = ("yes" if shown else "no") if isinstance(shown, bool) else shown
-            out.print(printable(f"{name.replace('_', ' '):16} {shown}"), soft_wrap=True)
+            out.print(one_line(f"{name.replace('_', ' '):16} {shown}"), soft_wrap=True)
     if report.get("correct") is False:
         raise typer.Exit(1)
 

@@ -15,9 +15,19 @@ from kvboost.cli.terminal import out, print_json, printable, progress
 from kvboost.errors import PromptError
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 from kvboost.reports import Explanation, Fork
-from kvboost.results import TokenKind
+from kvboost.results import MissReason, TokenKind
 
 MAX_QUOTE_CHARACTERS = 200
+REASONS = {
+    MissReason.NEVER_SEEN: "the rest of it has not been seen",
+    MissReason.DIVERGED: "it diverges from the cached text",
+    MissReason.EVICTED: "its text was evicted",
+    MissReason.EXPIRED: "its text has expired",
+    MissReason.OTHER_SETTING: "its text is cached, but not for this mode, adapter or RoPE scaling",
+    MissReason.NOT_WORTH_MOVING: "its text is cached at another position, and not worth moving",
+    MissReason.TIER_DOWN: "a tier that may have its text is down",
+    MissReason.CACHE_OFF: "this mode does not use the cache",
+}
 
 
 @with_flags(options=Options)
@@ -85,6 +95,8 @@ def _show(explanation: Explanation) -> None:
     out.print("", *bar(counts, out.width), sep="\n")
     label = "exact" if explanation.exact else "approximate"
     out.print(f"{explanation.kv_reuse_ratio:.0%} comes from the cache. The result is {label}.")
+    if explanation.reason:
+        out.print(f"It is not an exact hit because {REASONS[explanation.reason]}.")
     if declined := explanation.declined_tokens:
         out.print(
             f"{declined:,} more tokens are cached, but are prefilled again: moving them would "

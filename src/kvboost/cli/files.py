@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvboost.chat.prompts import Prompt
-from kvboost.cli.terminal import printable
 from kvboost.errors import BudgetError, OptionError, PromptError
 from kvboost.extras import require_extra
 from kvboost.text.files import decode_text
@@ -55,7 +54,7 @@ def read_prompts(path: Path) -> list[tuple[str, Prompt]]:
 def locate_errors(location: str, report: Callable[[str], None] | None = None) -> Iterator[None]:
     """Prefix an error about a prompt with its file and line. Also report it as progress."""
     if report:
-        report(f"prefilling {printable(location)}")
+        report(f"prefilling {location}")
     try:
         yield
     except (PromptError, BudgetError) as error:

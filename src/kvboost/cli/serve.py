@@ -1,22 +1,23 @@
 """`kvboost serve`: starts the HTTP server, as one process or as replicas on Ray Serve."""
 
-import logging
 import os
 import secrets
 import socket
+import ssl
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kvboost import checks
+from kvboost.cli.config import Config
 from kvboost.cli.engines import healing_by_default, load_engine
 from kvboost.cli.flags import FlagValues, Model, with_flags
-from kvboost.cli.terminal import err, printable
+from kvboost.cli.terminal import err, one_line
 from kvboost.errors import OptionError
 from kvboost.extras import require_extra
 from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
-from kvboost.server.settings import Settings, served_name
+from kvboost.server.settings import LOG_LEVELS, Settings, served_name
 
 Repeated = list[str] | None
 
@@ -76,7 +77,8 @@ def serve(
         int,
         typer.Option(
             min=1,
-            help="Maximum number of sequences running or waiting. Further requests get HTTP 429.",
+            help="Maximum number of sequences running or waiting. Further requests get HTTP 429, "
+            "unless their API key has less than an equal share.",
         ),
     ] = Settings.max_queue,
     drain_seconds: Annotated[
@@ -102,6 +104,38 @@ def serve(
             help="Folder whose subfolders are LoRA adapters that an admin may load at run time.",
         ),
     ] = None,
+    embedding_model: Annotated[
+        str | None, typer.Option(help="sentence-transformers model to serve at /v1/embeddings.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="Model name that clients see. Default: that of --model.")
+    ] = None,
+    client_timeout: Annotated[
+        float,
+        typer.Option(help="Seconds after which a client that sends or reads nothing is dropped."),
+    ] = Settings.client_timeout,
+    stall_seconds: Annotated[
+        float, typer.Option(help="Seconds that one step may take before /health fails.")
+    ] = Settings.stall_seconds,
+    log_level: Annotated[
+        str, typer.Option(help=f"Lowest level that is logged: {', '.join(LOG_LEVELS)}.")
+    ] = Settings.log_level,
+    ssl_certfile: Annotated[
+        str | None, typer.Option(help="TLS certificate file. With it, the server speaks HTTPS.")
+    ] = None,
+    ssl_keyfile: Annotated[str | None, typer.Option(help="File of the TLS private key.")] = None,
+    ssl_keyfile_password: Annotated[
+        str | None,
+        typer.Option(envvar="KVBOOST_SSL_KEYFILE_PASSWORD", help="Password of that key."),
+    ] = None,
+    ssl_ca_certs: Annotated[
+        str | None, typer.Option(help="File of the authorities that sign clients' certificates.")
+    ] = None,
+    ssl_cert_reqs: Annotated[
+        int,
+        typer.Option(min=0, max=2, help="Client certificates: 0 none, 1 optional or 2 required."),
+    ] = 0,
+    config: Config = None,
 ) -> None:
     """Start an OpenAI-compatible HTTP server.
 
@@ -109,7 +143,7 @@ def serve(
     and a dashboard.
     """
     settings = Settings(
-        model=served_name(model),
+        model=served_model_name or served_name(model),
         host=host,
         api_keys=tuple(api_key or ()),
         admin_keys=tuple(admin_key or ()),
@@ -122,8 +156,19 @@ def serve(
         drain_seconds=drain_seconds,
         adapters=dict(map(_parse_adapter, adapter or ())),
         adapter_dir=adapter_dir,
+        embedding_model=embedding_model,
+        client_timeout=checks.checked("--client-timeout", client_timeout, checks.seconds),
+        stall_seconds=checks.checked("--stall-seconds", stall_seconds, checks.seconds),
+        log_level=checks.checked("--log-level", log_level.lower(), checks.one_of(LOG_LEVELS)),
     )
+    tls = _tls_options(ssl_certfile, ssl_keyfile, ssl_keyfile_password, ssl_ca_certs, ssl_cert_reqs)
+    if tls and replicas > 1:
+        raise OptionError("--replicas has no TLS; put a proxy in front of it")
     require_extra("server", "serving")
+    from kvboost.server.request_log import configure_logging
+
+    if embedding_model:
+        require_extra("embeddings", "--embedding-model")
     if replicas > 1:
         require_extra("cluster", "--replicas")
     resolved = Options.resolve(options := healing_by_default(options))
@@ -132,9 +177,11 @@ def serve(
         if replicas == 1:
             from kvboost.server import app
 
+            configure_logging(settings.log_level)
             engine = app.loaded(lambda: load_engine(model, options), settings)
-            _announce(settings, port)
-            app.serve(engine, settings, listener)
+            application = app.create_app(engine, settings)
+            _announce(settings, port, "https" if tls else "http")
+            app.serve(application, settings, listener, tls)
             return
     # Ray reads these at import. Without the second variable it listens on every address. Serve's
     # replicas do that regardless, so they are protected by an auth token.
@@ -145,11 +192,31 @@ def serve(
     serve_locally(model, resolved, settings, replicas, port, lambda: _announce(settings, port))
 
 
-def _announce(settings: Settings, port: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("kvboost").setLevel(logging.INFO)
+def _announce(settings: Settings, port: int, scheme: str = "http") -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    err.print(printable(f"Serving {settings.model} at http://{host}:{port}"), soft_wrap=True)
+    err.print(one_line(f"Serving {settings.model} at {scheme}://{host}:{port}"), soft_wrap=True)
+
+
+def _tls_options(
+    certificate: str | None, key: str | None, password: str | None, ca: str | None, required: int
+) -> dict[str, Any]:
+    """Return uvicorn's TLS options, having checked the files before the model loads."""
+    if not certificate:
+        if key or ca or required:
+            raise OptionError("the --ssl options need --ssl-certfile")
+        return {}
+    if required and not ca:
+        raise OptionError("--ssl-cert-reqs needs --ssl-ca-certs")
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key, password or "")
+        if ca:
+            context.load_verify_locations(ca)
+    except OSError as error:
+        raise OptionError(f"the files of the --ssl options cannot be used: {error}") from None
+    names = "certfile", "keyfile", "keyfile_password", "ca_certs", "cert_reqs"
+    values = certificate, key, password, ca, required
+    return {f"ssl_{name}": value for name, value in zip(names, values, strict=True)}
 
 
 def _parse_adapter(value: str) -> tuple[str, str]:

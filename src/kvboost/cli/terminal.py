@@ -16,10 +16,18 @@ from rich.text import Text
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
 
+# Control characters but tab and newline, Unicode's line breaks, and what reorders text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that untrusted text cannot control the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Make a name or a message `printable`, and escape its line breaks, which could forge lines."""
+    return printable(text).replace("\n", r"\n")
 
 
 def print_json(value: Any) -> None:
@@ -31,7 +39,7 @@ def format_setting(setting: dict[str, Any]) -> str:
 
 
 def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
-    out.print(printable(title))
+    out.print(one_line(title))
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
     for number, column in enumerate(columns):
         table.add_column(column, justify="right" if number else "left", overflow="fold")
@@ -44,10 +52,10 @@ def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
 def progress() -> Iterator[Callable[[str], None]]:
     """Yield a status callback. It rewrites one line on a terminal, and appends lines elsewhere."""
     if not err.is_terminal:
-        yield err.print
+        yield lambda message: err.print(one_line(message))
         return
     with err.status("", refresh_per_second=2) as status:
-        yield lambda message: status.update(Text(message))
+        yield lambda message: status.update(Text(one_line(message)))
 
 
 @contextmanager
@@ -57,13 +65,13 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     The bar is redrawn only by the callback, so no refresh thread disturbs a timing.
     """
     if not err.is_terminal:
-        yield lambda message, share: err.print(f"{share:4.0%} {printable(message)}")
+        yield lambda message, share: err.print(f"{share:4.0%} {one_line(message)}")
         return
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=err, transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=1)
         yield lambda message, share: bar.update(
-            task, description=printable(message), completed=share, refresh=True
+            task, description=one_line(message), completed=share, refresh=True
         )
 
 

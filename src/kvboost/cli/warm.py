@@ -48,6 +48,12 @@ def warm(
             "a neutral lead-in, which halves the repair that it needs.",
         ),
     ] = False,
+    shared: Annotated[
+        bool,
+        typer.Option(
+            "--shared", help="Let every API key and cache salt reuse the text, from one copy."
+        ),
+    ] = False,
 ) -> None:
     """Prefill files into the disk or remote cache.
 
@@ -62,7 +68,10 @@ def warm(
         checks.checked("--ttl", ttl, checks.seconds)
     for key in api_key or ():
         check_key(key)
-    tenants: list[str | None] = [*map(tenant_of, dict.fromkeys(api_key or ()))]
+    if shared and cache_salt is not None:
+        raise OptionError("--shared text belongs to no namespace, so it takes no --cache-salt")
+    keys = () if shared else dict.fromkeys(api_key or ())
+    tenants: list[str | None] = [*map(tenant_of, keys)]
     salts = [salt_within(tenant, cache_salt) for tenant in tenants or [None]]
     files = list(dict.fromkeys(text_files(paths, pattern)))
     if not files:
@@ -77,7 +86,9 @@ def warm(
             for done, part in enumerate(parts):
                 report(str(file), (number + done / len(parts)) / len(files))
                 for salt in salts:  # API keys share no KV, so each needs its own prefill
-                    chunks += engine.warm(part, ttl=ttl, cache_salt=salt, passage=passages)
+                    chunks += engine.warm(
+                        part, ttl=ttl, cache_salt=salt, passage=passages, shared=shared
+                    )
                     engine.flush()
                     tokens += len(part)
         stats = engine.cache_stats()
@@ -96,11 +107,14 @@ def warm(
         out.print(f"files {len(files):,}, tokens {tokens:,}, new chunks {chunks:,}")
         for name, tier in tiers.items():
             out.print(f"The {name} cache holds {tier['tokens']:,} tokens of this model.")
-        if tenants:
+        if shared:
+            out.print("Every API key and cache salt may reuse this text.")
+        elif tenants:
             out.print(f"The text was prefilled once for each API key ({len(tenants)} given).")
         else:
             out.print(
-                "Clients that use an API key get this text only if --api-key names their key."
+                "Clients that use an API key get this text only with --shared, or if --api-key "
+                "names their key."
             )
     num_configured = bool(resolved.disk_cache_dir) + bool(resolved.remote_cache)
     if len(tiers) < num_configured or any(

@@ -46,9 +46,8 @@ def application(arguments: Mapping[str, Any]) -> Any:
     }
     for name in ("api_keys", "admin_keys"):
         server_values.setdefault(name, os.environ.get(f"KVBOOST_{name.upper()}", ""))
-    settings = Settings.from_arguments(
-        {"model": served_name(model), "host": "0.0.0.0"} | server_values
-    )
+    name = values.pop("served_model_name", None) or served_name(model)
+    settings = Settings.from_arguments({"model": name, "host": "0.0.0.0"} | server_values)
     return _bind_deployments(
         model, Options.resolve(values), settings, range(min_replicas, max_replicas + 1), resources
     )

@@ -1,11 +1,12 @@
 """The cluster's entry point: checks a request, then forwards it to one replica or to all."""
 
-import asyncio
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,9 +15,12 @@ from xxhash import xxh3_64_intdigest
 from kvboost.cluster.merging import first_found, merged
 from kvboost.cluster.replica import Forwarded
 from kvboost.routing import marks_of
+from kvboost.server.bodies import json_marks
 from kvboost.server.guard import guarded
-from kvboost.server.settings import Settings
-from kvboost.server.wire import APIError, Json, failure_event
+from kvboost.server.request_log import configure_logging
+from kvboost.server.settings import MAX_JSON_MARKS, Settings
+from kvboost.server.wire import APIError, Json
+from kvboost.server.workers import Workers
 
 BROADCAST_PATHS = "/v1/cache", "/v1/adapters/", "/v1/stats", "/metrics"
 RESPONSES = "/v1/responses"  # each replica stores those that it has served
@@ -30,46 +34,42 @@ class Gateway:
 
     def __init__(self, replicas: Any, settings: Settings) -> None:
         self._replicas, self._app = replicas, guarded(self._forward, settings)
+        self._workers = Workers()
+        configure_logging(settings.log_level)
 
     async def __call__(self, request: Request) -> Response:
         return _AppResponse(self._app)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body, tenant = (await receive())["body"], scope["state"]["caller"].tenant
-        path, parsed = scope["path"], await asyncio.to_thread(_parsed, body)
+        body, caller, path = (await receive())["body"], scope["state"]["caller"], scope["path"]
+        tenant = caller.tenant
+        parsed = await self._workers.run(caller, partial(_parsed, body)) if body else {}
         stored: dict[str, str] = {}
         try:
             if path == RESPONSES and (ids := _stored_ids(parsed)):
                 for texts in await self._replicas.broadcast("stored", tenant, ids).results_async():
                     stored |= texts
             text = "".join(stored.values()).encode() + body  # the conversation, for the router
-            marks = await asyncio.to_thread(_marks, text, parsed, tenant)
+            mark = partial(_marks, text, parsed, tenant)
+            marks = await self._workers.run(caller, mark) if text else []
             forwarded = {name: scope[name] for name in FORWARDED_SCOPE}
             request = Forwarded(forwarded, body, marks, tenant, stored)
-            if path.startswith((*BROADCAST_PATHS, f"{RESPONSES}/")):
+            is_shared = path == "/v1/warm" and parsed.get("shared")
+            if is_shared or path.startswith((*BROADCAST_PATHS, f"{RESPONSES}/")):
                 answers = await self._replicas.broadcast("answer_buffered", request).results_async()
                 combine = first_found if path.startswith(RESPONSES) else merged
                 await combine(answers)(scope, receive, send)
             else:
                 await self._relay(request, send)
-        except RayError:
+        except (RayError, RayServeException):
             raise APIError(REPLICA_LOST, 503) from None
 
     async def _relay(self, request: Forwarded, send: Send) -> None:
-        """Stream one replica's response. If the replica dies midway, end with an error event."""
-        messages, response_started = (
-            self._replicas.options(stream=True).answer.remote(request),
-            False,
-        )
+        """Stream one replica's response."""
+        messages = self._replicas.options(stream=True).answer.remote(request)
         try:
             async for message in messages:
                 await send(message)
-                response_started = True
-        except RayError:
-            if not response_started:
-                raise
-            event = failure_event(APIError(REPLICA_LOST, 503), request.scope["path"]).encode()
-            await send({"type": "http.response.body", "body": event})
         finally:
             messages.cancel()
 
@@ -86,8 +86,8 @@ class _AppResponse(Response):
 
 def _parsed(body: bytes) -> Json:
     """Return the body's object, or an empty one. The replica reports what is wrong with it."""
-    with suppress(ValueError):
-        if isinstance(parsed := json.loads(body), dict):
+    with suppress(ValueError, RecursionError):
+        if json_marks(body) <= MAX_JSON_MARKS and isinstance(parsed := json.loads(body), dict):
             return parsed
     return {}
 

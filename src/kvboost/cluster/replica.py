@@ -28,7 +28,9 @@ class Replica:
     def __init__(self, model: str, options: dict[str, Any], settings: Settings) -> None:
         from kvboost.api import KVBoost
         from kvboost.server.app import create_app, loaded
+        from kvboost.server.request_log import configure_logging
 
+        configure_logging(settings.log_level)
         self._engine = loaded(lambda: KVBoost.from_pretrained(model, **options), settings)
         self._app = create_app(self._engine, settings)
         self._slots = self._engine.cache_stats()["total_slots"]
@@ -57,8 +59,8 @@ class Replica:
         return dict(self._app.state.service.responses.texts(tenant, ids))
 
     async def check_health(self) -> None:
-        if not self._app.state.service.is_alive:
-            raise ClosedError("the engine has died")
+        if problem := self._app.state.service.problem:
+            raise ClosedError(problem)
 
     async def record_routing_stats(self) -> dict[str, int]:
         return {"cache_tokens": self._slots}

@@ -18,7 +18,8 @@ class TextRouter(RequestRouter):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._affinity, self._running = Affinity(), Counter[ReplicaID]()
+        self._affinity = Affinity()
+        self._running: dict[str, ReplicaID] = {}  # by request id
         self._chosen: dict[str, tuple[ReplicaID, float]] = {}  # assigned but not yet sent, and when
 
     async def choose_replicas(
@@ -29,9 +30,11 @@ class TextRouter(RequestRouter):
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         now = time.monotonic()
         self._chosen = {k: x for k, x in self._chosen.items() if x[1] > now - DISPATCH_TIMEOUT}
-        load = self._running + Counter(name for name, _ in self._chosen.values())
+        load = Counter(self._running.values()) + Counter(name for name, _ in self._chosen.values())
         marks = pending_request.args[0].marks if pending_request else []
         ranked = self._affinity.ranked(marks, {name: load[name] for name in replicas})
+        if pending_request:  # or Ray would retry a full set of replicas in a busy loop
+            pending_request.routing_context.should_backoff = True
         if pending_request and ranked:
             self._chosen[pending_request.metadata.internal_request_id] = ranked[0], now
         return [[replicas[name]] for name in ranked]
@@ -46,8 +49,10 @@ class TextRouter(RequestRouter):
         self._affinity.sent(
             replica_id, pending_request.args[0].marks, min(tokens, MAX_CACHE_TOKENS)
         )
-        self._running[replica_id] += 1
+        self._running[pending_request.metadata.internal_request_id] = replica_id
         self._chosen.pop(pending_request.metadata.internal_request_id, None)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        self._running -= Counter([replica_id])
+        # Ray also reports broadcasts, such as a scrape of /metrics, which were never routed.
+        if self._running.get(internal_request_id) == replica_id:
+            del self._running[internal_request_id]

@@ -14,6 +14,7 @@ from kvboost.engine.outputs import OutputState
 from kvboost.engine.request import Request
 from kvboost.engine.sequence import Sequence
 from kvboost.options import Options
+from kvboost.process import python_is_exiting
 from kvboost.results import TokenKind
 from kvboost.sampling.divergence import divergence
 
@@ -136,8 +137,3 @@ class BackgroundTasks:
             if not served.request.generation.samples:  # sampled outputs differ anyway
                 self._compared += 1
                 self._agreed += exact.token_ids == output.token_ids
-
-
-def python_is_exiting() -> bool:
-    """Return whether the interpreter is waiting for non-daemon threads to end."""
-    return not threading.main_thread().is_alive()

@@ -7,18 +7,18 @@ live audits step from a third thread, while the engine is otherwise idle.
 """
 
 import os
-import threading
-import time
 from collections.abc import Callable, Generator, Iterator, Sized
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from kvboost.cache.index import Namespace
+from kvboost.cache.index import SHARED, Namespace
 from kvboost.cache.store.tiered import PRIVATE
-from kvboost.engine.background import BackgroundTasks, python_is_exiting
+from kvboost.engine.background import BackgroundTasks
 from kvboost.engine.core import EngineCore
+from kvboost.engine.engine_thread import EngineThread
 from kvboost.engine.input_processor import InputProcessor
 from kvboost.engine.outputs import TokenDelta
 from kvboost.engine.request import Request, adapter_prefix
@@ -27,9 +27,9 @@ from kvboost.engine.step_lock import StepLock
 from kvboost.errors import ClosedError
 from kvboost.model import Adapter, ModelRunner
 from kvboost.options import Options
+from kvboost.process import python_is_exiting
 
-IDLE_WAITS, IDLE_WAIT_SECONDS = 50, 0.1  # after which the engine thread ends
-FIRST_TOKEN_PAUSE = 0.003  # seconds to send a first token, before a step takes the GIL and cores
+MAX_SUBMITTED = 512  # of a batch's sequences at a time
 
 OnToken = Callable[[int], object]
 
@@ -42,16 +42,19 @@ class EngineClient:
         self._core: EngineCore | None = core
         self._lock = StepLock()
         self._background = BackgroundTasks(options, self)
-        self._engine_thread = _EngineThread(self)
+        self._engine_thread = EngineThread(self)
+        self._process = os.getpid()
 
     @property
     def core(self) -> EngineCore:
+        self._refuse_fork()
         if (core := self._core) is None:
             raise _closed()
         return core
 
     @property
     def inputs(self) -> InputProcessor:
+        self._refuse_fork()
         if self._core is None:
             raise _closed()
         return self._inputs
@@ -69,6 +72,23 @@ class EngineClient:
         """False once the engine thread or a tensor-parallel worker has died."""
         core = self._core
         return not self._engine_thread.fatal_error and (not core or core.runner.is_alive)
+
+    @property
+    def busy_seconds(self) -> float:
+        """For how long the engine thread has been in its present step."""
+        return self._engine_thread.busy_seconds
+
+    def run_in_order(self, sequences: list[Sequence]) -> Generator[Sequence, None, None]:
+        """Run any number of sequences, and yield each in turn once it has ended."""
+        try:
+            self.submit(sequences[:MAX_SUBMITTED])
+            for number, sequence in enumerate(sequences):
+                while self._wait_for(deltas := sequence.output.deltas, sequence):
+                    deltas.popleft()
+                self.submit(sequences[number + MAX_SUBMITTED : number + MAX_SUBMITTED + 1])
+                yield sequence
+        finally:
+            self.release(sequences)
 
     def run(self, sequences: list[Sequence], on_token: OnToken | None = None) -> None:
         """Run sequences to their end. If one fails, raise its error and abort the rest."""
@@ -96,8 +116,14 @@ class EngineClient:
 
     def submit_async(self, sequence: Sequence, on_change: Callable[[], object]) -> None:
         """Queue a sequence for the engine thread. `on_change` is called for each new output."""
+        self._refuse_fork()
         sequence.output.on_change = on_change
         self._engine_thread.submit(sequence)
+
+    def call_between_steps(self, function: Callable[[], Any]) -> Future[Any]:
+        """Have the engine thread make a call. Such calls take turns with the steps."""
+        self._refuse_fork()
+        return self._engine_thread.call(function)
 
     def next_logits(self, sequence: Sequence) -> Tensor:  # [vocab]
         """Block until an externally sampled sequence has logits. `supply_token` comes next."""
@@ -113,6 +139,8 @@ class EngineClient:
 
     def release(self, sequences: list[Sequence]) -> None:
         """Abort those of the sequences that still run, and resume the work of idle time."""
+        if os.getpid() != self._process:
+            return
         for sequence in sequences:
             self.abort(sequence)
         for sequence in sequences:
@@ -125,6 +153,7 @@ class EngineClient:
     @contextmanager
     def between_steps(self) -> Iterator[EngineCore]:
         """Yield the core for the caller's sole use, with all submissions and aborts applied."""
+        self._refuse_fork()
         with self._lock.held():
             self.core.scheduler.process_inputs()
             yield self.core
@@ -149,6 +178,7 @@ class EngineClient:
             self._inputs.adapters = adapters
             if old and all(old.identity != other.identity for other in adapters.values()):
                 core.cache.drop_namespaces(adapter_prefix(old))
+                core.cache.drop_namespaces(SHARED + adapter_prefix(old))
 
     def prefill_seconds(self, tokens: int) -> float:
         """Estimate the time to prefill `tokens` tokens. It is 0 until a prefill has been timed."""
@@ -167,6 +197,8 @@ class EngineClient:
         self.core.cache.tiers.flush()
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # the parent finishes the pending writes
+            return
         with self._lock.held():
             self._background.reset()
             self._inputs.adapters = {}
@@ -176,10 +208,19 @@ class EngineClient:
 
     def _wait_for(self, queue: Sized, sequence: Sequence) -> bool:
         """Step until `queue` has an item or the sequence is done, and return whether it has one."""
+        self._refuse_fork()
         self._lock.step_until(lambda: queue or sequence.is_done, lambda: self.core.step())
         if sequence.output.error:
             raise sequence.output.error
         return bool(queue)
+
+    def _refuse_fork(self) -> None:
+        """Fail in a forked child, which has the engine's locks but none of its threads."""
+        if os.getpid() != self._process:
+            raise ClosedError(
+                "this engine belongs to the process that this one was forked from; make a new "
+                "engine here, or call the parent's through `kvboost serve`"
+            )
 
     @property
     def num_heals(self) -> int:
@@ -205,68 +246,6 @@ class EngineClient:
         self._lock.step_until(
             lambda: sequence.is_done or python_is_exiting(), lambda: self.core.step()
         )
-
-
-class _EngineThread:
-    """The background thread that steps the engine for async requests."""
-
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
-        self._changed, self._is_running = threading.Condition(), False
-        self.sequences: set[Sequence] = set()
-        self.fatal_error: BaseException | None = None
-
-    def submit(self, sequence: Sequence) -> None:
-        with self._changed:
-            if self.fatal_error:
-                raise self._death_error()
-            scheduler = self._client.core.scheduler  # raises if the engine is closed
-            if not self._is_running:
-                threading.Thread(target=self._run, name="kvboost-engine", daemon=False).start()
-                self._is_running = True
-            scheduler.add([sequence])
-            self.sequences.add(sequence)
-            self._changed.notify()
-
-    def _run(self) -> None:
-        try:
-            while self._wait_for_work():
-                self._step()
-        except BaseException as error:
-            with self._changed:
-                self.fatal_error = error
-            self._fail_all(self._death_error())
-
-    def _wait_for_work(self) -> bool:
-        with self._changed:
-            done = [sequence for sequence in self.sequences if sequence.is_done]
-            self.sequences.difference_update(done)
-            self._client.release(done)
-            for _ in range(IDLE_WAITS):
-                if self.sequences or python_is_exiting():
-                    break
-                self._changed.wait(IDLE_WAIT_SECONDS)
-            self._is_running = bool(self.sequences) and not python_is_exiting()
-            return self._is_running
-
-    def _step(self) -> None:
-        with self._changed:
-            prefilling = [x for x in self.sequences if not x.output.is_prefilled]
-        try:
-            self._client.step()
-        except Exception as error:  # the scheduler has started over, or the engine is closed
-            self._fail_all(error)
-        if any(sequence.output.is_prefilled for sequence in prefilling):
-            time.sleep(FIRST_TOKEN_PAUSE)
-
-    def _fail_all(self, error: BaseException) -> None:
-        with self._changed:
-            for sequence in [sequence for sequence in self.sequences if not sequence.is_done]:
-                self._client.abort(sequence)
-                sequence.output.fail(error)
-
-    def _death_error(self) -> ClosedError:
-        return ClosedError(f"the engine thread has died of {type(self.fatal_error).__name__}")
 
 
 def _closed() -> ClosedError:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvboost.cache.index import Namespace
+from kvboost.cache.index import SHARED, Namespace
 from kvboost.cache.retention import Retention
 from kvboost.cache.storage import KVStorage
 from kvboost.chat.prompts import Prompt, PromptEncoder, with_chat_options
@@ -32,16 +32,24 @@ class InputProcessor:
         pool: KVStorage,
         options: Options,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.context_length = (
+            tokenizer,
+            options.max_model_len or runner.context_length,
+        )
+        if self.context_length > runner.context_length:
+            raise OptionError(
+                f"max_model_len must be at most the model's context of {runner.context_length:,} "
+                f"tokens, not {self.context_length:,}"
+            )
         self.encoder = PromptEncoder(
             tokenizer,
             runner.vocab_size,
-            runner.context_length,
+            self.context_length,
             escapes=not options.special_tokens_in_messages,
         )
         self.grammars = GrammarCompiler(tokenizer, runner.vocab_size)
         self.adapters: Mapping[str, Adapter] = {}  # replaced as a whole, never changed in place
-        self._context_length, self._vocab_size = runner.context_length, runner.vocab_size
+        self._vocab_size = runner.vocab_size
         self._cannot_move_reason, self._rope_scaling = runner.cannot_move_reason, runner.scaling
         self._num_slots, self._cache_spec = pool.num_slots, runner.cache_spec
         self._window_costs = pool.windows.costs if pool.windows else None
@@ -73,11 +81,11 @@ class InputProcessor:
             generation,
             mode,
             tenant=namespace_of(generation.cache_salt) if tenant is None else tenant,
-            max_tokens=min(generation.max_new_tokens, self._context_length - len(tokens) + 1),
+            max_tokens=min(generation.max_new_tokens, self.context_length - len(tokens) + 1),
             end_tokens=end_tokens,
             grammar=self.grammars.for_output(generation, reply, end_tokens),
             reply=reply,
-            validators=self.grammars.validators(reply) if reply else {},
+            validators=self.grammars.validators(reply, generation.cache_salt) if reply else {},
             adapter=self._adapter(generation.adapter),
             **fields,
         )
@@ -97,9 +105,11 @@ class InputProcessor:
                 raise type(error)(f"prompts[{number}]: {error}") from None
         return sequences
 
-    def for_dry_run(self, prompt: Prompt, generation: Generation) -> Sequence:
+    def for_dry_run(self, prompt: Prompt, generation: Generation, owner: str = "") -> Sequence:
         """Build a sequence that only finds out what `generate` would reuse."""
-        return self.for_generation(prompt, generation, Task.DRY_RUN, is_user_request=False)
+        return self.for_generation(
+            prompt, generation, Task.DRY_RUN, owner=owner, is_user_request=False
+        )
 
     def for_teacher_forcing(
         self,
@@ -124,18 +134,23 @@ class InputProcessor:
         tenant: Namespace | None = None,
         *,
         is_passage: bool = False,
+        is_shared: bool = False,
+        owner: str = "",
     ) -> Sequence:
         """Build a sequence that only puts the KV of `text` into the cache."""
         generation = Generation(cache_salt=salt, adapter=adapter)
+        if is_shared and salt is not None:
+            raise OptionError("shared text belongs to no namespace, so it takes no cache_salt")
+        tenant = SHARED if is_shared else tenant
         if (offset or is_passage) and (reason := self._cannot_move_reason):
             wanted = "position_offset must be 0" if offset else "passage must be False"
             raise OptionError(f"{wanted}: text cannot be moved, as {reason}")
         text = self.encoder.as_passage(text) if is_passage else text
         tokens = self.encoder.prepare(text, for_generation=False, salt=salt).tokens
-        if offset + len(tokens) > self._context_length:
+        if offset + len(tokens) > self.context_length:
             raise ContextLengthError(
                 f"{len(tokens):,} tokens at position_offset {offset:,} end past the model's "
-                f"context of {self._context_length:,}"
+                f"context of {self.context_length:,}"
             )
         request = Request(
             tokens,
@@ -144,6 +159,7 @@ class InputProcessor:
             GenerationMode.PREFIX_CACHE,
             tenant=namespace_of(salt) if tenant is None else tenant,
             adapter=self._adapter(adapter),
+            owner=owner,
             offset=offset,
             retention=None if retention == Retention() else retention,
             is_user_request=False,

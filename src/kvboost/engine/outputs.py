@@ -13,6 +13,7 @@ from kvboost.results import (
     FinishReason,
     GenerationResult,
     Logprob,
+    MissReason,
     ReplyDelta,
     Span,
     TokenKind,
@@ -46,6 +47,7 @@ class OutputState:
 
         self.spans: tuple[Span, ...] = ()  # set when the prompt has been prefilled
         self.calibrated_from: int | None = None  # set with them, if there is approximate KV
+        self.miss_reason: MissReason | None = None  # set at admission
         self.used_quantized_kv = False
         self.num_repairs_not_chosen = 0  # by a dry run that could not score; moved in `spans`
         self.chunks_stored = 0
@@ -131,4 +133,5 @@ class OutputState:
             content=reply.content if reply else self._text.text,
             reasoning=reply.reasoning if reply else None,
             tool_calls=tuple(reply.calls) if reply else (),
+            miss_reason=self.miss_reason,
         )

@@ -28,19 +28,34 @@ class Claim:
     may_trim: bool = False  # it needs windowed KV only for its last tokens
 
 
-def share_rows(wanted: Sequence[int], budget: int) -> list[int]:
-    """Divide a step's rows: short sequences first, smallest first, and then the oldest."""
-    shares, long = [0] * len(wanted), budget // 2 + 1
-    for number in sorted(range(len(wanted)), key=lambda number: min(wanted[number], long)):
-        shares[number] = min(wanted[number], budget)
+def share_rows(
+    wanted: Sequence[int], rows: int, rows_left: Sequence[int] = (), budget: int = 0
+) -> list[int]:
+    """Divide `rows` among sequences: short ones first, smallest first, and then in order.
+
+    `rows_left` says which are short, by a step's `budget`. The defaults are `wanted` and `rows`.
+    """
+    shares, long, sizes = [0] * len(wanted), (budget or rows) // 2 + 1, rows_left or wanted
+    for number in sorted(range(len(wanted)), key=lambda number: min(sizes[number], long)):
+        shares[number] = min(wanted[number], rows)
+        rows -= shares[number]
+    return shares
+
+
+def share_equally(wanted: Sequence[int], budget: int) -> list[int]:
+    """Divide a budget equally, and give what some do not want to the others."""
+    shares = [0] * len(wanted)
+    for done, number in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        shares[number] = min(wanted[number], -(-budget // (len(wanted) - done)))
         budget -= shares[number]
     return shares
 
 
-def has_rows(wanted: Sequence[int], more: int, budget: int) -> bool:
+def has_rows(wanted: Sequence[int], more: int, budget: int, rows_left: Sequence[int] = ()) -> bool:
     """Return whether a sequence that needs `more` rows may join running ones that need `wanted`."""
     half = budget // 2
-    return sum(wanted) < budget or more + sum(want for want in wanted if want <= half) <= half
+    short = sum(x for x, left in zip(wanted, rows_left or wanted, strict=True) if left <= half)
+    return sum(wanted) < budget or more + short <= half
 
 
 def fits(claims: Sequence[Claim], total: int, costs: WindowCosts | None = None) -> bool:

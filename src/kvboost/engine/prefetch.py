@@ -1,11 +1,11 @@
 """Fetches KV from the tiers for waiting sequences, while the running ones go on."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from weakref import WeakSet
 
-from kvboost.cache.manager import KVCacheManager, Lookup
+from kvboost.cache.index import Lookup
+from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.promotion import promote, start_fetch
 from kvboost.cache.store.fetch import MIN_LOAD_TOKENS, Fetch
 from kvboost.cache.store.tiered import PRIVATE
@@ -37,18 +37,24 @@ class Prefetcher:
         self._active: _Active | None = None
         self._served: WeakSet[Lookup] = WeakSet()  # a preempted sequence has a new lookup
 
-    def start_next(self, waiting: Iterable[Sequence]) -> None:
-        """Start a fetch for the first sequence that needs one, unless one is under way."""
+    def start_next(self, order: list[Sequence]) -> None:
+        """Start a fetch for the first waiting sequence that needs one, unless one is under way."""
         active = self._active
-        if active and active.sequence.lookup is active.lookup and not active.sequence.is_done:
-            return
+        if active and active.sequence.lookup is active.lookup and active.sequence.is_waiting:
+            if not (active.fetch.is_finished and self._holds_up_others(active.sequence, order)):
+                return
+            self.promote()
         self._active = None
-        for sequence in waiting if self._cache.tiers else ():
-            if self.poll(sequence) is FetchStatus.PENDING:
+        for sequence in order if self._cache.tiers else ():
+            if sequence.is_waiting and self.poll(sequence) is FetchStatus.PENDING:
                 fetch = start_fetch(self._cache, sequence.lookup)
                 self._active = _Active(sequence, sequence.lookup, fetch)
                 fetch.wait(FIRST_WAIT)
                 return
+
+    def _holds_up_others(self, sequence: Sequence, order: list[Sequence]) -> bool:
+        others = (x for x in order if x.request.owner != sequence.request.owner and x.is_waiting)
+        return any(self.poll(other) is FetchStatus.PENDING for other in others)
 
     def poll(self, sequence: Sequence) -> FetchStatus:
         """Check on a sequence's fetch, and give it up if the pool now has its prompt anyway."""

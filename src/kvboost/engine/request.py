@@ -8,7 +8,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import Namespace
+from kvboost.cache.index import SHARED, Namespace
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.tiered import PRIVATE
 from kvboost.chat.replies.spec import ReplySpec, Validator
@@ -35,7 +35,8 @@ class Request:
     task: Task
     generation: Generation
     mode: GenerationMode  # `generation.mode`, or `prefix_cache` if the model cannot move text
-    tenant: Namespace = b""  # from `cache_salt`
+    tenant: Namespace = b""  # from `cache_salt`, or `SHARED`
+    owner: str = ""  # such as an API key's hash. Owners get equal shares of the engine
     max_tokens: int = 0  # of output: `max_new_tokens`, or fewer at the end of the context
     forced_tokens: tuple[int, ...] = ()  # the output of a teacher-forced request
     end_tokens: frozenset[int] = frozenset()
@@ -84,9 +85,20 @@ class Request:
 
     def namespace(self, rope_length: int) -> Namespace:
         """Return the tenant's namespace, narrowed by the adapter and the RoPE scaling length."""
+        scope = self._scope(rope_length)
+        return self.tenant + scope if self._has_own_corpus else scope + self.tenant
+
+    def shared_namespace(self, rope_length: int) -> Namespace | None:
+        """Return the namespace of shared text that this request may read besides its own."""
+        return None if self._has_own_corpus else SHARED + self._scope(rope_length)
+
+    @property
+    def _has_own_corpus(self) -> bool:
+        return self.tenant.startswith((PRIVATE, SHARED))
+
+    def _scope(self, rope_length: int) -> bytes:
         # These bytes are hashed into stored keys, so they must never change.
-        scope = adapter_prefix(self.adapter) + (b"reach:%d:" % rope_length if rope_length else b"")
-        return self.tenant + scope if self.tenant.startswith(PRIVATE) else scope + self.tenant
+        return adapter_prefix(self.adapter) + (b"reach:%d:" % rope_length if rope_length else b"")
 
 
 def adapter_prefix(adapter: "Adapter | None") -> bytes:

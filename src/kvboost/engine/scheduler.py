@@ -6,7 +6,7 @@ It gets slots from the `KVCacheManager` and gives them back.
 """
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -15,8 +15,9 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import Prefix
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.storage import QuantState
-from kvboost.engine import policy
+from kvboost.engine import fairness, policy
 from kvboost.engine.healing import Healer, HealPace
+from kvboost.engine.misses import MissExplainer
 from kvboost.engine.moving import MovePolicy
 from kvboost.engine.prefetch import FetchStatus, Prefetcher
 from kvboost.engine.request import Request, Task
@@ -69,6 +70,7 @@ class Scheduler:
         self._room = Room(cache, self.running, _cache_computed_kv)
         self.healer, self._heal_pace = Healer(config.new_heal, self._room.has_spare), HealPace()
         self._moves = MovePolicy(cache, self.healer.is_enabled)
+        self._misses, self._steps = MissExplainer(cache), fairness.StepSharer()
 
     def add(self, sequences: list[Sequence]) -> None:
         self.arrivals.extend(sequences)
@@ -126,8 +128,7 @@ class Scheduler:
     def _grow_or_preempt(self) -> None:
         """Give each sequence a slot for its next row, preempting others if need be.
 
-        A heal is ended first. Then the victim is the decoding sequence that was admitted last,
-        which may be this one.
+        A heal is ended first. The victim after that may be this sequence itself.
         """
         self._room.trim_long_sequences()
         for sequence in list(self.running.values()):
@@ -140,14 +141,13 @@ class Scheduler:
                 if (heal := self.healer.sequence) and heal.request.id in self.running:
                     self._finish(heal)
                     continue
-                newest_first = reversed(self.running.values())
-                self._preempt(max(newest_first, key=lambda x: x.status is Status.DECODING))
+                self._preempt(fairness.preemption_victim(self.running.values()))
 
     def _preempt(self, sequence: Sequence) -> None:
         """Cache a sequence's KV, free its slots, and put it at the head of the waiting queue.
 
-        That happens when a sequence can get no slot, when a sequence outgrows its RoPE
-        scaling, and when sequences that all await a token from their caller block admission.
+        That happens when a sequence can get no slot, when its owner has more than its share, when
+        it outgrows its RoPE scaling, and when sequences that await their caller block admission.
         """
         self._cache_before_leaving(sequence)
         self.cache.free(sequence.run_state.table)
@@ -157,23 +157,27 @@ class Scheduler:
         self._stats.preemptions += 1
 
     def _admit(self) -> None:
-        """Start waiting sequences, oldest first, while the step has rows and the pool has room."""
-        if self._batch_window_left() > 0:
+        """Start waiting sequences in a fair order, while the step has rows and the pool room."""
+        if self._batch_window_left() > 0 or not self.waiting:
             return
-        skipped, blocked = 0, None  # `blocked` is the oldest sequence that has no room
-        for sequence in list(self.waiting):
-            self._prefetcher.start_next(self.waiting)
-            if skipped > MAX_SKIPPED or not self._fits_token_budget(1):
-                return
-            if sequence.awaits_token:
+        skipped: Counter[str] = Counter()  # by owner
+        blocked: list[Sequence] = []  # each owner's first sequence that has no room
+        for sequence in (order := fairness.admission_order(self.waiting, self.running.values())):
+            owner = sequence.request.owner
+            if skipped[owner] > MAX_SKIPPED or sequence.awaits_token:
                 continue
-            prefix = self._prepare_prefix(sequence, blocked)
+            self._prefetcher.start_next(order)
+            if not self._fits_token_budget(sequence, 1):
+                skipped[owner] = MAX_SKIPPED + 1
+                continue
+            ahead = fairness.first_to_respect(sequence, blocked, self.running.values())
+            prefix = self._prepare_prefix(sequence, ahead)
             if prefix is None:
-                skipped += 1
+                skipped[owner] += 1
             elif self._fits(sequence, prefix):
                 self._start(sequence, prefix)
-                if blocked:
-                    blocked.times_overtaken += 1
+                if ahead:
+                    ahead.times_overtaken += 1
                 if sequence.active_repair:
                     # The move holds its source slots until it has run, so admit no more before it.
                     return
@@ -183,8 +187,22 @@ class Scheduler:
                 # Their caller may supply no token until this very sequence has run.
                 self._preempt(next(reversed(self.running.values())))
                 return
+            elif self._preempt_for(sequence):
+                return
             else:
-                blocked, skipped = blocked or sequence, skipped + 1
+                blocked += [sequence] * all(x.request.owner != owner for x in blocked)
+                skipped[owner] += 1
+
+    def _preempt_for(self, sequence: Sequence) -> bool:
+        """Preempt sequences of owners that exceed their share, until `sequence` fits."""
+        before, running = len(self.running), self.running.values()
+        while victim := fairness.victim_for(sequence, running, self.cache.num_slots):
+            self._preempt(victim)
+            prefix = self._prepare_prefix(sequence, None)
+            if prefix is not None and self._fits(sequence, prefix):
+                self._start(sequence, prefix)
+                break
+        return len(self.running) < before or sequence.request.id in self.running
 
     def _prepare_prefix(self, sequence: Sequence, blocked: Sequence | None) -> Prefix | None:
         """Load any fetched KV, and return the cached prefix, or None if the sequence must wait."""
@@ -205,7 +223,7 @@ class Scheduler:
         )
         if policy.should_wait(tokens[: sequence.lookup.max_prefix], len(prefix), prefilling):
             return None
-        return prefix if self._fits_token_budget(len(tokens) - len(prefix)) else None
+        return prefix if self._fits_token_budget(sequence, len(tokens) - len(prefix)) else None
 
     def _start(self, sequence: Sequence, prefix: Prefix) -> None:
         """Admit a sequence: share its cached prefix, and allocate slots for the rest."""
@@ -222,6 +240,7 @@ class Scheduler:
         sequence.start(RunningState(table, prefix, repair))
         self.waiting.remove(sequence)
         self.running[request.id] = sequence
+        self._misses.record_start(sequence)
 
         # A dry run needs slots only for its scoring pass, and may not evict to get them.
         can_score = repair and repair.scoring_pass and count <= cache.num_free
@@ -258,7 +277,7 @@ class Scheduler:
             min(x.num_ready_rows, in_background if x.request.background else budget)
             for x in sequences
         ]
-        shares = policy.share_rows(wanted, budget)
+        shares = self._steps.share(sequences, wanted, budget, self.speculator.step_cost.line())
         shares = [*map(self._room.take_for_rows, sequences, shares)]
         rows = {sequence: count for sequence, count in zip(sequences, shares, strict=True) if count}
         self._drafts = self.speculator.propose(rows, self.config.options.max_step_tokens)
@@ -488,9 +507,11 @@ class Scheduler:
             if other_place == place and other.request.writes_cache:
                 yield other
 
-    def _fits_token_budget(self, count: int) -> bool:
-        wanted = [sequence.num_ready_rows for sequence in self.running.values()]
-        return policy.has_rows(wanted, count, self.config.token_budget)
+    def _fits_token_budget(self, sequence: Sequence, count: int) -> bool:
+        """Return whether `count` more rows fit beside those of the same owner's sequences."""
+        own = [x for x in self.running.values() if x.request.owner == sequence.request.owner]
+        wanted, rows_left = [x.num_ready_rows for x in own], [x.num_rows_left for x in own]
+        return policy.has_rows(wanted, count, self.config.token_budget, rows_left)
 
     def _fits(self, sequence: Sequence, prefix: Prefix, move_sources: Ints | None = None) -> bool:
         has_state = bool(self._snapshots.num_available(1))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvboost.arrays import Ints, common_prefix
-from kvboost.cache.index import ComputedKV, Lineage, Prefix
-from kvboost.cache.manager import Lookup, SlotTable
+from kvboost.cache.index import ComputedKV, Lineage, Lookup, Prefix
+from kvboost.cache.manager import SlotTable
 from kvboost.engine.outputs import OutputState
 from kvboost.engine.policy import SnapshotPlan
 from kvboost.engine.request import Request, Task
@@ -70,6 +70,7 @@ class Sequence:
         self.sampler: Sampler | None = None
         self.awaits_token = False  # from a caller that samples externally
         self.times_overtaken = 0  # by later requests, while the pool had no room for this one
+        self.last_step = 0  # in which it had rows
         self.ran_out_of_memory = False  # and runs alone until it is prefilled again
         self.turn = 0  # in its conversation, from 1, once it is admitted
         self.expected_turns = 0  # how many more the conversation will likely have
@@ -80,6 +81,10 @@ class Sequence:
     def is_done(self) -> bool:
         """Whether no more output will come. A dead engine can only record the error."""
         return self.status is Status.FINISHED or self.output.error is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.status in (Status.WAITING, Status.PREEMPTED)
 
     @property
     def slots(self) -> Ints:
@@ -116,6 +121,11 @@ class Sequence:
         if self.request.forced_tokens:
             return min(count, max(0, len(self.request.prompt) - self.num_computed) + MAX_LOGIT_ROWS)
         return min(count, MAX_LOGIT_ROWS) if self.needs_prompt_logprobs else count
+
+    @property
+    def num_rows_left(self) -> int:
+        """How many rows are known to come before the next token, perhaps over several passes."""
+        return self.num_ready_rows if self.active_repair else len(self.tokens) - self.num_computed
 
     @property
     def calibrated_from(self) -> int | None:
@@ -277,6 +287,7 @@ class Sequence:
             allows_moved,
             request.offset,
             not request.pins,
+            request.shared_namespace(self.rope_length),
         )
 
     def _rows(

@@ -5,7 +5,8 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
-from kvboost.cache.manager import KVCacheManager, Lookup
+from kvboost.cache.index import Lookup
+from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.snapshots import SnapshotPlace
 from kvboost.cache.states import Target
 from kvboost.engine.policy import SnapshotPlan, fork_places

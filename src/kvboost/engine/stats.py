@@ -25,12 +25,14 @@ class RequestStats:
     def as_dict(self) -> dict[str, Any]:
         hits = self._exact_hits + self._approximate_hits
         lookups = max(1, hits + self._misses)
+        cached = self._tokens[TokenKind.EXACT] + self._tokens[TokenKind.MOVED]
         return {
             "cache_hits": self._exact_hits,
             "approximate_hits": self._approximate_hits,
             "cache_misses": self._misses,
             "hit_rate": hits / lookups,
             "exact_hit_rate": self._exact_hits / lookups,
+            "token_hit_rate": cached / max(1, self._tokens.total()),
             **{f"{kind}_tokens": self._tokens[kind] for kind in TokenKind},
             "pauses": self.preemptions,
             "guessed_tokens": self.draft_tokens,

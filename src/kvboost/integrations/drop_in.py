@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvboost.api import KVBoost, client_of
+from kvboost.api.keywords import EngineKeywords
 from kvboost.errors import BudgetError, ClosedError, ModelError, OptionError, PromptError
 from kvboost.integrations.external_sampling import ExternallySampledBatch
 from kvboost.model import check_model, load_tokenizer
@@ -43,7 +44,7 @@ def patch(
     tokenizer: Any = None,
     *,
     mode: GenerationMode | str = GenerationMode.PREFIX_CACHE,
-    **options: Any,
+    **options: Unpack[EngineKeywords],
 ) -> KVBoost:
     """Make `model.generate`, and so any pipeline, use a new engine's KV cache. Return the engine.
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvboost.arrays import Ints
-from kvboost.cache.index import ChunkRange, Match, Prefix
-from kvboost.cache.manager import KVCacheManager, Lookup
+from kvboost.cache.index import ChunkRange, Lookup, Match, Prefix
+from kvboost.cache.manager import KVCacheManager
 
 MIN_QUESTION_ROWS, MAX_QUESTION_ROWS = 16, 64
 
@@ -41,7 +41,9 @@ def find_prefix(cache: KVCacheManager, lookup: Lookup) -> Prefix:
     That is its exact prefix, continued by the approximate KV of an earlier turn of the same
     conversation if that saves enough.
     """
-    prefix = cache.exact_prefix(lookup)
+    prefix, *shared = cache.exact_prefixes(lookup)
+    if any(shared):  # a recurrent or windowed model may be able to use more of the shorter one
+        prefix = max([prefix, *shared], key=lambda each: len(cache.usable_part(each, lookup)))
     if lookup.allows_moved:
         longer = cache.index.extend_prefix(lookup.namespace, lookup.tokens, prefix)
         if _saves_enough(len(longer) - len(prefix), len(lookup.tokens) - len(prefix)):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+MAX_PENDING, MAX_CHARACTER_BYTES = 16, 4
 
 
 class Detokenizer:
@@ -53,13 +54,32 @@ class Detokenizer:
         self._pending.append(token)
         text = self._decode_pending()
         if not text or text.endswith(REPLACEMENT):
-            return ""
+            return self._release_oldest(text) if len(self._pending) >= MAX_PENDING else ""
         self._context, self._pending = self._pending, []
         return self._emit(text, last=False)
 
     def finish(self) -> str:
         """Return the text still held back. An incomplete character becomes U+FFFD."""
         return "" if self.stopped else self._emit(self._decode_pending(), last=True)
+
+    def _release_oldest(self, text: str) -> str:
+        """Shorten a long run of tokens that end in no whole character, which would be quadratic.
+
+        Only its last few can still become one. `text` is what the whole run decodes to.
+        """
+        if not self._keep_special:
+            special = set(self._tokenizer.all_special_ids)
+            self._pending = [token for token in self._pending if token not in special]
+        if len(pending := self._pending) < MAX_PENDING // 2:
+            return ""
+        context, last = self._context, len(pending) - MAX_CHARACTER_BYTES + 1
+        for cut in range(last, last - MAX_CHARACTER_BYTES, -1):  # one lies between characters
+            self._context, self._pending = context, pending[:cut]
+            head = self._decode_pending()
+            self._context, self._pending = pending[:cut] if head else context, pending[cut:]
+            if head + self._decode_pending() == text:
+                break
+        return self._emit(head, last=False)
 
     def _decode_pending(self) -> str:
         """Return the text that the pending tokens add after the context tokens."""

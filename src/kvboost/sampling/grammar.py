@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from llguidance.hf import from_tokenizer
@@ -17,6 +18,8 @@ from kvboost.options import Generation
 from kvboost.sampling.reply_grammar import ReplyGrammar, is_constrained
 from kvboost.sampling.schemas import in_schema_order, spaced
 
+MAX_CACHED_SOURCE = 1 << 20  # characters, of all the compiled grammars that are kept
+
 
 class GrammarCompiler:
     """Compiles grammars for one tokenizer. The first use takes about a second, to convert it."""
@@ -27,6 +30,10 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._converted: LLTokenizer | None = None
         self._markers: dict[str, dict[str, int]] = {}  # by the name of the format
+        # By salt too, since a quick compilation would show that another tenant uses the schema.
+        self._compiled: LRUCache[object, tuple[LLMatcher, int]] = LRUCache(
+            MAX_CACHED_SOURCE, lambda entry: entry[1]
+        )
 
     def for_output(
         self, generation: Generation, reply: ReplySpec | None, end_tokens: frozenset[int]
@@ -42,15 +49,17 @@ class GrammarCompiler:
             grammars = [answer]
         else:
             return None
-        return self._compile(name, grammars, end_tokens)
+        return self._compile(name, grammars, end_tokens, generation.cache_salt)
 
-    def validators(self, reply: ReplySpec) -> dict[str, Validator]:
+    def validators(self, reply: ReplySpec, salt: str | None = None) -> dict[str, Validator]:
         """Return a test of the arguments of each strict tool that the model may choose to call."""
         tools = () if reply.must_call else reply.tools.values()
-        return {tool.name: self._validator(tool.schema) for tool in tools if tool.strict}
+        return {tool.name: self._validator(tool.schema, salt) for tool in tools if tool.strict}
 
-    def _validator(self, schema: dict[str, Any]) -> Validator:
-        grammar = self._compile("a tool's schema", [{"json_schema": spaced(schema)}], frozenset())
+    def _validator(self, schema: dict[str, Any], salt: str | None) -> Validator:
+        grammar = self._compile(
+            "a tool's schema", [{"json_schema": spaced(schema)}], frozenset(), salt
+        )
 
         def is_valid(value: dict[str, Any]) -> bool:
             written = json.dumps(in_schema_order(value, schema), ensure_ascii=False)
@@ -60,11 +69,20 @@ class GrammarCompiler:
 
         return is_valid
 
-    def _compile(self, name: str, grammars: list[Any], end_tokens: frozenset[int]) -> "Grammar":
-        matcher = LLMatcher(self._tokenizer(), json.dumps({"grammars": grammars}), log_level=0)
-        if matcher.is_error():
-            raise _unenforceable(name, matcher.get_error())
-        return Grammar(matcher, name, end_tokens)
+    def _compile(
+        self, name: str, grammars: list[Any], end_tokens: frozenset[int], salt: str | None
+    ) -> "Grammar":
+        source = json.dumps({"grammars": grammars})
+        with self._lock:
+            entry = self._compiled.get((salt, source))
+        if not entry:
+            matcher = LLMatcher(self._tokenizer(), source, log_level=0)
+            if matcher.is_error():
+                raise _unenforceable(name, matcher.get_error())
+            entry = matcher, min(MAX_CACHED_SOURCE, max(len(source), MAX_CACHED_SOURCE // 64))
+            with self._lock:
+                self._compiled[salt, source] = entry
+        return Grammar(entry[0], name, end_tokens)
 
     def _special_markers(self, form: ReplyFormat) -> dict[str, int]:
         if form.name not in self._markers:

@@ -4,11 +4,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from hmac import compare_digest
 from ipaddress import ip_address
+from threading import Event
 from time import perf_counter
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
+from kvboost.server.request_log import CLIENT_LEFT
 from kvboost.server.settings import Settings, salt_within, tenant_of
 from kvboost.server.wire import APIError
 
@@ -19,8 +21,20 @@ class Caller:
 
     tenant: str | None  # a hash of the API key; None without a key
     is_admin: bool
+    name: str = ""  # of the key, for the log
     entered: float = field(default_factory=perf_counter)  # arrival time, from which TTFT runs
     cleanup: ExitStack = field(default_factory=ExitStack)  # cleanup when the request ends
+    has_left: Event = field(default_factory=Event)  # set when the request ends
+
+    @property
+    def owner(self) -> str:
+        """The name under which the scheduler gives this caller its share."""
+        return self.tenant or ""
+
+    def stop_if_left(self) -> None:
+        """Raise if nobody waits for the answer. Long work in a thread calls this now and then."""
+        if self.has_left.is_set():
+            raise APIError("the client has disconnected", CLIENT_LEFT)
 
     def salt(self, cache_salt: str | None) -> str | None:
         """Return the request's cache salt, scoped to this caller's API key."""
@@ -35,9 +49,10 @@ def identify(headers: Headers, settings: Settings, *, needs_key: bool) -> Caller
     """Return the caller that the headers authenticate, or raise a 401 or 403 `APIError`."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     presented = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    for key in settings.admin_keys + settings.api_keys:
-        if any(compare_digest(candidate.encode(), key.encode()) for candidate in presented):
-            return Caller(tenant_of(key), key in settings.admin_keys)
+    for kind, keys in ("admin key", settings.admin_keys), ("key", settings.api_keys):
+        for number, key in enumerate(keys, 1):
+            if any(compare_digest(candidate.encode(), key.encode()) for candidate in presented):
+                return Caller(tenant_of(key), key in settings.admin_keys, f"{kind} {number}")
     if not settings.api_keys:
         _check_host_and_origin(headers, settings)
     elif needs_key:

@@ -1,36 +1,44 @@
 """Builds the FastAPI application from the routes and the guard, and runs it with uvicorn."""
 
 import asyncio
+import os
 import socket
-from collections.abc import AsyncIterator, Callable
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from kvboost.api import KVBoost
-from kvboost.chat.protocols.fields import first_problem
 from kvboost.server.guard import guarded
+from kvboost.server.request_log import log
 from kvboost.server.routes import (
     adapters,
     anthropic,
     chat,
     completions,
     dashboard,
+    embeddings,
     openai,
     operator,
     responses,
     tgi,
+    tokenize,
 )
 from kvboost.server.service import Service
 from kvboost.server.settings import Settings
 from kvboost.server.wire import APIError
 
-PROTOCOLS = chat, completions, responses, anthropic, openai, tgi
+if TYPE_CHECKING:
+    from kvboost.server.embedder import Embedder
+
+PROTOCOLS = chat, completions, responses, anthropic, openai, embeddings, tgi, tokenize
+EXIT_SECONDS = 5  # that a stalled engine gets to close
+SWITCH_SECONDS = 0.0005
 
 
 def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
@@ -39,16 +47,22 @@ def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(engine.close)
+        closing = asyncio.ensure_future(asyncio.to_thread(engine.close))
+        while not (await asyncio.wait([closing], timeout=EXIT_SECONDS))[0]:
+            if service.problem:  # the step that it waits for will never end
+                log.error("exiting without closing the engine: %s", service.problem)
+                os._exit(1)
+        closing.result()
 
     # FastAPI's built-in docs pages load scripts from another host.
     app = FastAPI(title="KVBoost", docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.state.service = Service(engine, settings)
+    app.state.service = service = Service(engine, settings, _load_embedder(engine, settings))
+    app.state.paths = set()
     for routes in (*PROTOCOLS, operator, adapters, dashboard):
         app.include_router(routes.router)
-    app.add_exception_handler(RequestValidationError, _validation_error)
+        app.state.paths |= {getattr(route, "path", "") for route in routes.router.routes}
     app.add_exception_handler(HTTPException, _http_error)
-    app.add_middleware(guarded, settings=settings)
+    app.add_middleware(guarded, settings=settings, count=service.metrics.count)
     return app
 
 
@@ -64,27 +78,36 @@ def loaded(load: Callable[[], KVBoost], settings: Settings) -> KVBoost:
     return engine
 
 
-def serve(engine: KVBoost, settings: Settings, listener: socket.socket) -> None:
-    """Serve until SIGTERM or Ctrl-C, then give running requests `drain_seconds` to finish."""
+def serve(
+    app: FastAPI, settings: Settings, listener: socket.socket, tls: Mapping[str, Any]
+) -> None:
+    """Serve until SIGTERM or Ctrl-C, then give running requests `drain_seconds` to finish.
+
+    `tls` has uvicorn's `ssl_*` options.
+    """
+    # A step takes the GIL back many times. By default, each time could cost 5 ms while a thread
+    # parses a request.
+    sys.setswitchinterval(SWITCH_SECONDS)
     config = uvicorn.Config(
-        create_app(engine, settings),
-        log_level="warning",
+        app,
+        log_level="critical" if settings.log_level == "critical" else "error",
         access_log=False,
         server_header=False,
         timeout_keep_alive=75,  # outlasts clients' keep-alive, so none reuses a closed socket
         timeout_graceful_shutdown=settings.drain_seconds,
         ws="none",
+        **tls,
     )
     uvicorn.Server(config).run([listener])
 
 
-async def _validation_error(request: Request, error: Any) -> Response:
-    problems = error.errors()
-    if problems[0]["type"] == "json_invalid":
-        refusal = APIError(f"the body is not JSON: {problems[0]['ctx']['error']}")
-    else:
-        refusal = APIError.of(first_problem(problems, skipped_steps=1))
-    return refusal.response(request.scope["path"])
+def _load_embedder(engine: KVBoost, settings: Settings) -> "Embedder | None":
+    if not (name := settings.embedding_model):
+        return None
+    from kvboost.server.embedder import Embedder
+
+    with ThreadPoolExecutor(1) as loader:  # as in `loaded`
+        return loader.submit(Embedder, name, str(engine.device), engine.options).result()
 
 
 async def _http_error(request: Request, error: Any) -> Response:

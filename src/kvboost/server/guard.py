@@ -1,26 +1,61 @@
-"""Middleware for every request: authentication, body limits, and abort on client disconnect."""
+"""Middleware for every request: authentication, body limits, timeouts, and aborts."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvboost.checks import MAX_JSON_DEPTH, nests_too_deeply
-from kvboost.server.access import identify
+from kvboost.server.access import Caller, identify
+from kvboost.server.request_log import RequestLog, current_request
 from kvboost.server.routes.dashboard import PAGES
-from kvboost.server.settings import Settings
-from kvboost.server.wire import APIError
+from kvboost.server.settings import MAX_BODIES_HELD, Settings
+from kvboost.server.wire import APIError, failure_event
 
 PUBLIC_PATHS = (*PAGES, "/health", "/openapi.json")  # GET needs no key
 
 
-def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
-    """Wrap an application in `Guard`, and in CORS middleware if origins are configured."""
+def guarded(
+    app: ASGIApp, settings: Settings, count: Callable[[str, int], object] = lambda *_: None
+) -> ASGIApp:
+    """Wrap an application in `Guard`, in CORS middleware if it is configured, and in the log."""
     app = Guard(app, settings)
     if origins := settings.cors_origins:
-        return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
-    return app
+        app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
+    return RequestLog(app, count)
+
+
+class _Response:
+    """Sends one response, and knows how an error can still be reported in it."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, timeout: float) -> None:
+        self._scope, self._receive, self._send, self._timeout = scope, receive, send, timeout
+        self._has_started = self._is_open_stream = False
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            kind = Headers(raw=message["headers"]).get("content-type", "")
+            self._has_started, self._is_open_stream = True, kind.startswith("text/event-stream")
+        elif not message.get("more_body"):
+            self._is_open_stream = False
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._send(message)
+        except TimeoutError:
+            self._is_open_stream = False
+            raise APIError("the client has stopped reading", 408, "client_not_reading") from None
+
+    async def fail(self, refusal: APIError) -> None:
+        path = self._scope["path"]
+        if not self._has_started:
+            await refusal.response(path)(self._scope, self._receive, self._send)
+        elif self._is_open_stream:
+            event = failure_event(refusal, path).encode()
+            await self._send({"type": "http.response.body", "body": event})
+        else:
+            refusal.record()
 
 
 class Guard:
@@ -28,23 +63,18 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
+        self._held_bytes: Counter[str | None] = Counter()  # of open requests' bodies, by tenant
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        response_started = False
-
-        async def tracking_send(message: Message) -> None:
-            nonlocal response_started
-            response_started = True
-            await send(message)
-
+        response = _Response(scope, receive, send, self._settings.client_timeout)
         try:
-            await self._serve(scope, receive, tracking_send)
+            await self._serve(scope, receive, response.send)
+        except asyncio.CancelledError:  # by the server, when the time to drain has run out
+            await response.fail(APIError("the server is shutting down", 503, "shutting_down"))
         except Exception as error:
-            refusal = APIError.of(error)
-            if not response_started:
-                await refusal.response(scope["path"])(scope, receive, send)
+            await response.fail(APIError.of(error))
         return None
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,15 +82,16 @@ class Guard:
         headers = Headers(scope=scope)
         is_public = scope["method"] in ("GET", "HEAD") and scope["path"] in PUBLIC_PATHS
         caller = identify(headers, self._settings, needs_key=not is_public)
-        if (body := await self._read_body(headers, receive)) is None:
-            return
+        current_request().key = caller.name
         scope.setdefault("state", {})["caller"] = caller
-        MutableHeaders(scope=scope)["content-type"] = (
-            "application/json"  # `curl -d` sends a form type
-        )
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": body})
+        # `curl -d` sends a form type.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
         with caller.cleanup:
+            caller.cleanup.callback(caller.has_left.set)
+            if (body := await self._read_body(headers, receive, caller)) is None:
+                return
+            inbox: asyncio.Queue[Message] = asyncio.Queue()
+            inbox.put_nowait({"type": "http.request", "body": body})
             work = asyncio.ensure_future(self._app(scope, inbox.get, send))
             disconnect = asyncio.ensure_future(receive())  # the only event after the body
             try:
@@ -72,20 +103,24 @@ class Guard:
         if not work.cancelled():
             work.result()
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """Read and validate the body. Return None if the client disconnected."""
+    async def _read_body(self, headers: Headers, receive: Receive, caller: Caller) -> bytes | None:
+        """Read the body, and count it against its key. Return None if the client disconnected."""
         body, limit = bytearray(), self._settings.max_body_bytes
-        declared, more = int(headers.get("content-length", 0)), True
+        declared, more, held = int(headers.get("content-length", 0)), True, 0
+        caller.cleanup.callback(lambda: self._held_bytes.subtract({caller.tenant: held}))
         while more and max(declared, len(body)) <= limit:
-            message = await receive()
+            try:
+                async with asyncio.timeout(self._settings.client_timeout):
+                    message = await receive()
+            except TimeoutError:
+                raise APIError("the rest of the body did not arrive", 408) from None
             if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
+            self._held_bytes[caller.tenant] += len(body) - held
+            if (held := len(body)) and self._held_bytes[caller.tenant] > MAX_BODIES_HELD * limit:
+                raise APIError("this key has too many large requests open", 429, "queue_full")
         if max(declared, len(body)) > limit:
             raise APIError(f"the body is larger than the limit of {limit:,} bytes", 413)
-        if b"\0" in body:  # UTF-16 has NUL bytes, and would evade the nesting check
-            raise APIError("the body must be JSON in UTF-8")
-        if nests_too_deeply(bytes(body)):
-            raise APIError(f"the body nests more than {MAX_JSON_DEPTH} deep")
         return bytes(body)

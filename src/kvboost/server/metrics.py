@@ -19,6 +19,7 @@ GAUGES = {
     "waiting_requests": "Requests queued or preempted",
     "total_slots": "Capacity of the KV pool, in tokens",
     "cached_slots": "KV pool slots that hold cached tokens",
+    "token_hit_rate": "Cached tokens over prompt tokens, since the cache was last reset",
     "audit_agreement": "Fraction of audited greedy outputs identical to a full prefill's",
     "audit_divergence": "Mean first-token KL divergence of audited requests from a full prefill",
 }
@@ -48,9 +49,18 @@ class Metrics:
             buckets=LATENCY_BUCKETS,
             **common,
         )
+        self._requests = Counter(
+            "requests", "HTTP requests by route and status", ["route", "status"], **common
+        )
+        self._misses = Counter(
+            "misses", "Finished requests that were no exact hit, by reason", ["reason"], **common
+        )
         self._generated = Counter(
             "generated_tokens", "Output tokens of finished requests", **common
         )
+
+    def count(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
 
     def add(self, result: GenerationResult, saved_seconds: float) -> None:
         """Record a finished request.
@@ -65,7 +75,11 @@ class Metrics:
         tokens = dict.fromkeys(TokenKind, 0)
         for span in result.spans:
             tokens[span.kind] += span.end - span.start
-        self.recent.appendleft({"time": time.time(), "ttft_ms": result.ttft_ms, "tokens": tokens})
+        if reason := result.miss_reason:
+            self._misses.labels(reason).inc()
+        self.recent.appendleft(
+            {"time": time.time(), "ttft_ms": result.ttft_ms, "tokens": tokens, "reason": reason}
+        )
 
     def exposition(self, stats: Json) -> bytes:
         """Return all metrics in the Prometheus text format. `stats` is from `cache_stats()`."""

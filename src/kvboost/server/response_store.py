@@ -1,6 +1,7 @@
 """Keeps finished responses in memory, for `previous_response_id` and references to their items."""
 
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,12 +13,10 @@ MAX_STORED_BYTES = 32 << 20  # for each API key
 
 
 class ResponseStore:
-    """Holds JSON text by tenant and id, and drops the least recently used beyond the limit.
-
-    Only the event loop uses it.
-    """
+    """Holds JSON text by tenant and id, and drops the least recently used beyond the limit."""
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._texts: dict[str | None, LRUCache[str, str]] = defaultdict(
             lambda: LRUCache(MAX_STORED_BYTES, len)
         )
@@ -46,16 +45,20 @@ class ResponseStore:
 
     def delete(self, tenant: str | None, response_id: str) -> None:
         items = self.response(tenant, response_id)["response"]["output"]
-        for key in (response_id, *(item["id"] for item in items)):
-            self._texts[tenant].pop(key, None)
+        with self._lock:
+            for key in (response_id, *(item["id"] for item in items)):
+                self._texts[tenant].pop(key, None)
 
     def texts(self, tenant: str | None, ids: Iterable[str]) -> dict[str, str]:
         """Return the entries that are stored here, for `put` on another replica."""
-        stored = self._texts[tenant]
-        return {key: stored[key] for key in ids if key in stored}
+        with self._lock:
+            stored = self._texts[tenant]
+            return {key: stored[key] for key in ids if key in stored}
 
     def put(self, tenant: str | None, texts: Mapping[str, str]) -> None:
-        self._texts[tenant].update({k: x for k, x in texts.items() if len(x) <= MAX_STORED_BYTES})
+        fitting = {key: text for key, text in texts.items() if len(text) <= MAX_STORED_BYTES}
+        with self._lock:
+            self._texts[tenant].update(fitting)
 
     def _get(self, tenant: str | None, key: str) -> Json:
-        return dict(json.loads(self._texts[tenant].get(key, "{}")))
+        return dict(json.loads(self.texts(tenant, [key]).get(key, "{}")))

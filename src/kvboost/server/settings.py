@@ -16,6 +16,11 @@ from kvboost.options import GenerationMode
 MAX_CHOICES = 128  # prompts times `n`, in one request
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 MAX_TOOLS, MAX_SCHEMA_LENGTH = 256, 1 << 18  # the lengths are in characters
+MAX_JSON_VALUES = 1 << 17  # in a body, besides token ids
+MAX_JSON_MARKS = 1_500_000  # commas, brackets and quotes in a body, even inside its strings
+MAX_BODIES_HELD = 32  # bodies of the largest size, for the open requests of one key
+MAX_EMBEDDING_INPUTS, MAX_TOKENIZED_CHARACTERS = 2048, 1 << 20
+LOG_LEVELS = "debug", "info", "warning", "error", "critical"
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class Settings:
     drain_seconds: int = 60
     adapters: Mapping[str, str] = field(default_factory=dict)  # LoRA adapter paths, by name
     adapter_dir: Path | None = None  # each subfolder is an adapter that can be loaded by name
+    embedding_model: str | None = None
+    client_timeout: float = 60  # seconds for which a client may send or read nothing
+    stall_seconds: float = 120  # that a step may take before /health fails
+    log_level: str = "info"
 
     def __post_init__(self) -> None:
         for key in self.api_keys + self.admin_keys:
@@ -55,11 +64,13 @@ class Settings:
         validators: dict[str, checks.Check] = {
             "allow_anonymous": checks.flag,
             "cache_mode": checks.one_of(GenerationMode),
+            "log_level": checks.one_of(LOG_LEVELS),
             "max_body_bytes": checks.size,
             "adapters": lambda value: json.loads(checks.json_object(value)),
             "adapter_dir": lambda value: Path(checks.text(value)),
         }
-        validators |= dict.fromkeys(("model", "host"), checks.text)
+        validators |= dict.fromkeys(("model", "host", "embedding_model"), checks.text)
+        validators |= dict.fromkeys(("client_timeout", "stall_seconds"), checks.seconds)
         validators |= dict.fromkeys(("max_queue", "drain_seconds"), checks.integer(1))
         return cls(
             **{

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import logging
 import traceback
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, cast
 from uuid import uuid4
@@ -20,8 +19,7 @@ from kvboost.errors import (
     ModelError,
     UnsupportedError,
 )
-
-log = logging.getLogger("kvboost")
+from kvboost.server.request_log import current_request, log
 
 Json = dict[str, Any]
 
@@ -70,7 +68,7 @@ class APIError(Exception):
             return cls(str(error), {ClosedError: 503, ModelError: 500}.get(type(error), 400))
         # Only the type and traceback are logged, because the message may quote a prompt.
         where = "".join(traceback.format_tb(error.__traceback__))
-        log.error("a request failed with %s, at\n%s", type(error).__name__, where)
+        log.error("%s failed with %s, at\n%s", current_request().id, type(error).__name__, where)
         return cls(f"the server failed with {type(error).__name__}", 500)
 
     def body(self, path: str) -> Json:
@@ -88,7 +86,14 @@ class APIError(Exception):
             return {"error": message, "error_type": kinds.get(self.status, "validation")}
         return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
 
+    def record(self) -> None:
+        """Note this error in the request's log line."""
+        request = current_request()
+        request.status = self.status
+        request.error = self.code or ERROR_TYPES.get(self.status, "invalid_request_error")
+
     def response(self, path: str) -> Response:
+        self.record()
         response = json_response(self.body(path), self.status)
         response.headers.update(ERROR_HEADERS.get(self.status, {}))
         return response
@@ -101,6 +106,12 @@ def new_id(prefix: str) -> str:
 def json_response(value: Any, status: int = 200) -> Response:
     """Return a JSON response. It is escaped to ASCII, so encoding cannot fail on any text."""
     return Response(json.dumps(value), status, media_type="application/json")
+
+
+def json_list_response(head: Json, name: str, items: Iterable[Json]) -> Response:
+    """Return `head` with a long list. Each item is encoded alone, as encoding holds the GIL."""
+    start = json.dumps(head | {name: []}).removesuffix("]}")
+    return Response(f"{start}{', '.join(map(json.dumps, items))}]}}", media_type="application/json")
 
 
 class _EventStream(StreamingResponse):
@@ -145,6 +156,7 @@ def events(
 
 
 def failure_event(refusal: APIError, path: str) -> str:
+    refusal.record()
     named = path.startswith(("/v1/messages", "/v1/responses"))
     return _event(({"type": "error"} if named else {}) | refusal.body(path), named)
 

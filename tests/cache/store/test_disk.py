@@ -90,7 +90,7 @@ def flip(path, at):
         lambda path: shutil.copy(files(path.parent)[-3], path),
     ],
 )
-def test_a_damaged_file_is_a_miss_and_one_warning_and_is_then_replaced(
+def test_a_damaged_or_missing_file_is_a_miss_and_is_replaced_and_only_damage_warns(
     serve, model, tmp_path, caplog, damage
 ):
     with serve(disk_cache_dir=tmp_path, chunk_size=50) as first:
@@ -99,7 +99,7 @@ def test_a_damaged_file_is_a_miss_and_one_warning_and_is_then_replaced(
     for path in files(tmp_path)[:2]:  # a text's end counts as the older part
         damage(path)
     result = engine.generate(text(0, 200), 1)
-    assert (result.cached_tokens, len(caplog.records)) == (100, 1)
+    assert (result.cached_tokens, len(caplog.records)) == (100, damage is not Path.unlink)
     assert_as_stock(model, text(0, 200), result)
     engine.close()
     assert serve(disk_cache_dir=tmp_path).generate(text(0, 200), 1).cached_tokens == 199

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import pytest
@@ -7,6 +8,7 @@ from kvboost.cache.store import s3 as bucket
 from kvboost.cache.store.maintenance import scan_tiers
 from kvboost.options import Options
 from tests.models import assert_as_stock, text
+from tests.server.hosts import until
 from tests.servers import PASSWORD, finish_fetching
 
 
@@ -105,3 +107,54 @@ def test_an_empty_object_costs_only_itself_and_a_scan_needs_no_change_feed(serve
     for server in (s3, valkey):
         (found,) = scan_tiers(Options(remote_cache=server.url), should_delete=lambda _: True)
         assert (found.chunks, server.records()) == (1, 0)
+
+
+def test_use_in_memory_keeps_a_record_in_valkey_and_a_lost_one_is_written_again(serve, valkey):
+    engine, client = serve(remote_cache=valkey.emptied().url), valkey.client()
+
+    def use():
+        engine.generate(text(0, 513), 1)
+        engine.flush()
+
+    use()
+    client.config_resetstat()
+    use()
+    assert client.info("commandstats")["cmdstat_touch"]["calls"] >= 5
+    for pattern in "*[^s]", "*:news":
+        client.delete(*client.scan_iter(pattern))
+        use()
+        use()
+        assert serve(remote_cache=valkey.url).explain(text(0, 513)).cached_tokens == 512
+
+
+def test_an_exact_prefix_is_found_in_valkey_before_its_change_feed_is_read(
+    serve, valkey, monkeypatch
+):
+    with serve(remote_cache=valkey.emptied().url) as first:
+        first.warm(text(0, 256))
+    monkeypatch.setattr("kvboost.cache.store.valkey.ValkeyTier.changes", lambda _: iter(()))
+    assert serve(remote_cache=valkey.url).explain(text(0, 257)).cached_tokens == 256
+
+
+def test_a_long_change_feed_is_read_in_slices_and_to_its_end(serve, remote, monkeypatch):
+    with serve(remote_cache=remote.url, chunk_size=30) as first:
+        first.warm(text(0, 300))
+    monkeypatch.setattr("kvboost.cache.store.tier_client.FEED_SLICE_SECONDS", 0)
+    engine = serve(remote_cache=remote.url)
+    until(lambda: engine.cache_stats()["tiers"]["remote"]["chunks"] == 10)
+
+
+def test_a_redis_that_is_too_old_is_named(serve, valkey, monkeypatch, caplog):
+    monkeypatch.setattr("valkey.Valkey.info", lambda *_: {"redis_version": "6.0.16"})
+    serve(remote_cache=valkey.url)
+    until(lambda: "Redis 6.0.16, but 6.2 or later" in caplog.text)
+
+
+def test_s3_is_read_from_a_thread_that_runs_an_event_loop(serve, s3):
+    with serve(remote_cache=s3.emptied().url) as first:
+        first.warm(text(0, 100))
+
+    async def scan():
+        return [tier.chunks for tier in scan_tiers(Options(remote_cache=s3.url))]
+
+    assert asyncio.run(scan()) == [1]

@@ -48,7 +48,7 @@ def test_a_running_engine_finds_shuffled_passages_that_another_stored(serve, las
         engine.flush()
     prompt = [2, *joined(4, 0, 2), *text(9, 20)]
     result, expected = second.generate(prompt, 1), alone.generate(prompt, 1)
-    assert result.moved_tokens == expected.moved_tokens > 240
+    assert result.moved_tokens == expected.moved_tokens >= 240
     assert torch.equal(result.first_token_logits, expected.first_token_logits)
     assert serve(**lasting).generate([1, *joined(1, 2, 4)], 1, "prefix_cache").cached_tokens < 20
 

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost.arrays import MIXER, Ints, common_prefix, window_hashes
+from kvboost.arrays import MIXER, Ints, common_prefix, runs, window_hashes
 from kvboost.cache.index.chunks import COPY, Chunk, Namespace
 from kvboost.cache.index.trie import Trie
 
@@ -38,6 +38,17 @@ class Match:
         """Return the tokens from `low` to `high` of this match. Its chunk ranges stay."""
         start, slots = self.start, self.slots[low:high]
         return Match(start + low, start + high, slots, self.origin + low, self.chunk_ranges)
+
+
+def merge_matches(matches: list[Match]) -> list[Match]:
+    """Put matches in order, and cut them so that none overlap. The longest are kept whole."""
+    is_free, kept = np.ones(max(match.end for match in matches), np.bool_), []
+    for match in sorted(matches, key=lambda match: -len(match.slots)):
+        for _, low, count in runs(np.flatnonzero(is_free[match.start : match.end])):
+            if count >= MIN_MATCH_TOKENS:
+                kept.append(part := match.part(low, low + count))
+                is_free[part.start : part.end] = False
+    return sorted(kept, key=lambda match: match.start)
 
 
 def _filter_cells(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -90,7 +101,8 @@ class Anchors:
 
     def find(self, namespace: Namespace, tokens: Ints, start: int) -> list[Match]:
         """Return the matches in `tokens` from `start` on, in order and without overlap."""
-        table = self._tables.get(namespace, {})
+        if not (table := self._tables.get(namespace)):
+            return []
         matches: list[Match] = []
         searched = start
         hashes = window_hashes(tokens[start:], WINDOW)

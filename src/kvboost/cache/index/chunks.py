@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kvboost.arrays import Ints
 
 Namespace = bytes
+SHARED = b"shared:"  # begins a namespace that every tenant may read. It is part of stored keys
 COPY = -1  # stands for a token in `Chunk.movable` whose KV is a moved or repaired copy
 
 

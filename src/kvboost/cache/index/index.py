@@ -102,6 +102,9 @@ class Index:
         """Return up to `count` tokens that follow the end of `tokens` in some cached text."""
         return self._anchors.continuation(namespace, tokens, count)
 
+    def has_children(self, chunk: Chunk) -> bool:
+        return bool(self._trie.children(chunk.key))
+
     def text_around(self, chunk: Chunk) -> Ints | None:
         """Return the text from its first token to the end of `chunk` and of one child, if any.
 

@@ -22,6 +22,10 @@ class CircuitBreaker:
     def allows_calls(self) -> bool:
         return time.monotonic() >= self._retry_at
 
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._backoff)
+
     @contextmanager
     def guard(self) -> Iterator[None]:
         """Run the block, and record an error in it as a failure instead of raising it."""

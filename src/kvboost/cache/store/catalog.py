@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class Catalog:
     def __init__(self) -> None:
         self.by_address: dict[Address, Entry] = {}
         self.tokens = 0
+        self.namespaces: Counter[bytes] = Counter()  # the records of each, by its hash
         self._by_number: dict[int, Entry] = {}
         self._numbers = count()
         self._trie = Trie()
@@ -77,6 +79,7 @@ class Catalog:
         chunk = header.chunk(header.namespace_hash, np.broadcast_to(number, len(tokens)))
         self._next_expiry = min(self._next_expiry, header.expires)
         entry = self.by_address[address] = self._by_number[number] = Entry(address, header, chunk)
+        self.namespaces[header.namespace_hash] += 1
         if header.is_snapshot:
             self._snapshots[header.parent] = entry
             self._snapshot_positions[header.position] += 1
@@ -192,7 +195,12 @@ class Catalog:
             self._anchors.remove(chunk)
             self.tokens -= len(chunk.tokens)
         positions = self._snapshot_positions if entry.header.is_snapshot else self._start_positions
-        positions[chunk.position] -= 1
-        if not positions[chunk.position]:
-            del positions[chunk.position]
+        _decrement(positions, chunk.position)
+        _decrement(self.namespaces, entry.header.namespace_hash)
         return entry.address
+
+
+def _decrement(counts: Counter[Any], key: object) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

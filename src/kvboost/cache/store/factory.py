@@ -127,7 +127,7 @@ def check_tiers(options: Options) -> None:
 def resolve_folder(name: str) -> Path:
     """Return the path of `disk_cache_dir`, or raise `OptionError` if it cannot be a folder."""
     try:
-        if (path := Path(name).expanduser()).is_file():
+        if (path := Path(name).expanduser().absolute()).is_file():
             raise OptionError(f"disk_cache_dir must be a folder, but {name} is a file")
     except (OSError, RuntimeError) as error:
         raise OptionError(f"disk_cache_dir cannot be used: {error}") from None

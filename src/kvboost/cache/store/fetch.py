@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -13,12 +13,14 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import Namespace
 from kvboost.cache.store.catalog import Entry, Hit
 from kvboost.cache.store.costs import CostEstimator, loading_is_faster
+from kvboost.cache.store.tier import READ_AHEAD_RECORDS, Query
 from kvboost.cache.store.tier_client import STALL_TIMEOUT, LoadedRecord, TierClient
 
-BATCH_RECORDS, READ_AHEAD_RECORDS = 8, 4
+BATCH_RECORDS = 8
 MIN_LOAD_TOKENS = 8  # a shorter extension of the prefix is not worth a load
 # Reading a tier's change feed may take this share of the time to prefill the missing tokens.
 MAX_FEED_SHARE = 0.1
+MAX_FEED_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class FetchRequest:
     matched_in_pool: NDArray[np.bool_] | None
     # For a recurrent model, the lengths at which a snapshot would beat those in the pool.
     snapshot_lengths: range = range(0)
+    shared: "FetchRequest | None" = None  # the same prompt in the shared namespace
+
+
+@dataclass
+class _Progress:
+    done: threading.Event = field(default_factory=threading.Event)
+    last_made: float = field(default_factory=lambda: time.monotonic())
 
 
 class Fetch:
@@ -42,7 +51,9 @@ class Fetch:
     fetch thread still waits on a stalled tier.
     """
 
-    def __init__(self, request: FetchRequest, prefill_cost: CostEstimator) -> None:
+    def __init__(
+        self, request: FetchRequest, prefill_cost: CostEstimator, progress: _Progress | None = None
+    ) -> None:
         self.prefix_records: list[tuple[int, int, LoadedRecord]] = []  # by prompt range, ascending
         self.moved_records: list[LoadedRecord] = []
         self.snapshots: list[LoadedRecord] = []
@@ -50,15 +61,23 @@ class Fetch:
         self._prefix_length, self._covered = request.prefix_length, request.matched_in_pool
         self._loaded: dict[bytes, LoadedRecord] = {}
         self._last_loaded: dict[TierClient, Entry] = {}
-        self._done, self._last_progress = threading.Event(), time.monotonic()
+        self._progress, self._is_shared = progress or _Progress(), progress is not None
+        # The shared namespace is searched last, for what lies past the `own_length` found here.
+        self.shared = request.shared and Fetch(request.shared, prefill_cost, self._progress)
+        self.own_length = 0
 
     @property
     def is_finished(self) -> bool:
         """Whether the fetch has ended, or has made no progress for `STALL_TIMEOUT` seconds."""
-        return self._done.is_set() or time.monotonic() - self._last_progress > STALL_TIMEOUT
+        progress = self._progress
+        return progress.done.is_set() or time.monotonic() - progress.last_made > STALL_TIMEOUT
+
+    @property
+    def namespace(self) -> Namespace:
+        return self._request.namespace
 
     def wait(self, seconds: float) -> None:
-        self._done.wait(seconds)
+        self._progress.done.wait(seconds)
 
     def load_from_host(self, host: TierClient) -> None:
         host.run_exclusive(partial(self._load_exact, host))
@@ -67,6 +86,8 @@ class Fetch:
         if self._request.snapshot_lengths:
             for limit in self._prefix_length, len(self._request.tokens):
                 host.run_exclusive(partial(self._load_snapshot, host, limit))
+        if (shared := self._shared_if_needed()) and host.may_hold(shared.namespace):
+            shared.load_from_host(host)
 
     def load_from_persistent(
         self, clients: Sequence[TierClient], promote: Callable[[TierClient, LoadedRecord], None]
@@ -92,19 +113,32 @@ class Fetch:
             for client, length in length_after.items():
                 if self._request.snapshot_lengths and length < self._prefix_length:
                     read(client, self._load_snapshot)
+            if shared := self._shared_if_needed():
+                holders = [client for client in clients if client.may_hold(shared.namespace)]
+                shared.load_from_persistent(holders, promote)
         finally:
-            self._done.set()
+            self._progress.done.set()
         for client, entry in self._last_loaded.items():
             with client.catalog() as catalog:
                 successors = catalog.successors(entry, READ_AHEAD_RECORDS)
             ahead = [later for later in successors if later.header.key not in self._loaded]
-            if ahead and client in clients:
+            if ahead and client in clients and not self._is_shared:
                 client.run_exclusive(partial(client.read_ahead, ahead))
 
     def _resumable_length(self, limit: int) -> int:
         """Return the length of the longest snapshot at hand, up to `limit`."""
         lengths = (x.header.position + 1 - self._request.offset for x in self.snapshots)
         return max([self._request.snapshot_lengths.start - 1, *(n for n in lengths if n <= limit)])
+
+    def _found_length(self) -> int:
+        """Return the length of the longest exact prefix at hand, in either namespace."""
+        return max(self._prefix_length, self.own_length)
+
+    def _shared_if_needed(self) -> "Fetch | None":
+        if not self.shared or not (missing := self._num_missing()):
+            return None
+        self.shared.own_length = len(self._request.tokens) - missing
+        return self.shared
 
     def _num_missing(self) -> int:
         found = self._prefix_length
@@ -113,10 +147,12 @@ class Fetch:
 
     def _search(self, client: TierClient) -> None:
         prefill_seconds = self._prefill_cost.estimate(self._num_missing())
-        if loading_is_faster(
+        if not (self._is_shared or client.is_catching_up) and loading_is_faster(
             client.feed_cost.estimate(1), prefill_seconds and MAX_FEED_SHARE * prefill_seconds
         ):
-            client.sync_catalog()
+            client.sync_catalog(MAX_FEED_SECONDS)
+        request, moved_from = self._request, None if self._covered is None else self._found_length()
+        client.find(Query(request.namespace, request.tokens, request.offset, moved_from))
         self._load_exact(client)
         self._load_snapshot(client)
         self._load_moved(client)
@@ -127,7 +163,7 @@ class Fetch:
             hits = catalog.exact_hits(
                 request.namespace, request.tokens, request.offset, self._prefix_length
             )
-        if not hits or (tokens_saved := hits[-1].end - self._prefix_length) < MIN_LOAD_TOKENS:
+        if not hits or (tokens_saved := hits[-1].end - self._found_length()) < MIN_LOAD_TOKENS:
             return
         self._load(client, hits, tokens_saved)
         for hit in hits:
@@ -158,7 +194,7 @@ class Fetch:
             return
         with client.catalog() as catalog:
             hits = catalog.moved_hits(
-                self._request.namespace, self._request.tokens, self._prefix_length
+                self._request.namespace, self._request.tokens, self._found_length()
             )
         hits = [hit for hit in hits if not covered[hit.start : hit.end].all()]
         self._load(client, hits, sum(int((~covered[h.start : h.end]).sum()) for h in hits))
@@ -187,4 +223,4 @@ class Fetch:
                 self._loaded[entry.header.key] = loaded
                 if not entry.header.is_snapshot:
                     self._last_loaded[client] = entry
-            self._last_progress = time.monotonic()
+            self._progress.last_made = time.monotonic()

@@ -1,4 +1,4 @@
-"""File access for the disk tier. There is no index file that could disagree with the records."""
+"""File access for the disk tier."""
 
 import os
 import re
@@ -16,6 +16,7 @@ from kvboost.errors import StorageError
 
 RECORD_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.kv")
 TEMP_NAME, LOCK_NAME, LOCK_TIMEOUT = "unfinished.tmp", "lock", 5
+STAMP_AGE_NS = 10**10
 
 
 class CacheFolder:
@@ -26,6 +27,8 @@ class CacheFolder:
 
     def __init__(self, root: Path) -> None:
         self.path = root / f"kvboost-v{FORMAT}"
+        # All other files are in a subfolder, so that only records change the folder's stamp.
+        self._own = self.path / "index"
         for other in root.glob("kvboost-v*"):
             found = re.fullmatch(r"kvboost-v(\d{1,9})", other.name)
             if found and int(found[1]) > FORMAT:
@@ -65,10 +68,34 @@ class CacheFolder:
         """
         return _read_or_miss(lambda path: np.fromfile(path, np.uint8).data, self.path / name)
 
-    def touch(self, name: str) -> None:
-        with suppress(OSError):  # a read-only folder can still be loaded from
-            # An explicit time is finer than the one that the file system would set.
-            os.utime(self.path / name, ns=(time.time_ns(),) * 2)
+    def touch(self, name: str) -> int | None:
+        """Mark a file as used, and return that time, or None if the file is gone."""
+        now = time.time_ns()  # finer than the time that the file system would set
+        try:
+            os.utime(self.path / name, ns=(now, now))
+        except OSError:  # a read-only folder can still be loaded from
+            return now if (self.path / name).exists() else None
+        return now
+
+    def stamp(self) -> int:
+        """Return a number that changes whenever a file is added or deleted."""
+        with suppress(FileNotFoundError):
+            return self.path.stat().st_mtime_ns
+        return 0
+
+    def new_stamp(self) -> int:
+        """Set the folder's time back, so that a change within the same clock tick shows too."""
+        with suppress(OSError):  # only the owner may
+            os.utime(self.path, ns=(time.time_ns() - STAMP_AGE_NS,) * 2)
+        return self.stamp()
+
+    def writable_file(self, name: str) -> Path | None:
+        """Return a private file beside the records, or None if there can be none."""
+        if not os.access(path := self._own / name, os.W_OK):
+            with suppress(OSError):
+                self._own.mkdir(0o700, exist_ok=True)
+                path.touch(0o600, exist_ok=False)
+        return path if os.access(path, os.W_OK) else None
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -77,21 +104,22 @@ class CacheFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder and hold its write lock, so that the quota holds across processes."""
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self.path.mkdir(0o700, exist_ok=True)
-        with FileLock(self.path / LOCK_NAME, LOCK_TIMEOUT, mode=0o600):
-            (self.path / TEMP_NAME).unlink(missing_ok=True)  # left by a writer that was killed
+        for folder in self.path.parent, self.path, self._own:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        with FileLock(self._own / LOCK_NAME, LOCK_TIMEOUT, mode=0o600):
+            (self._own / TEMP_NAME).unlink(missing_ok=True)  # left by a writer that was killed
             yield
 
     def discard_unfinished(self) -> None:
-        """Delete the temporary file of a writer that was killed, which taking the lock does."""
-        if (self.path / TEMP_NAME).exists():
-            with self.locked():
-                pass
+        """Delete the temporary files of writers that were killed, version 0.1.0's among them."""
+        for folder in self._own, self.path:
+            if (folder / TEMP_NAME).exists():
+                with FileLock(folder / LOCK_NAME, LOCK_TIMEOUT, mode=0o600):
+                    (folder / TEMP_NAME).unlink(missing_ok=True)
 
     def write(self, name: str, record: Bytes) -> None:
         """Write a record atomically. The caller must be inside `locked`."""
-        unfinished = self.path / TEMP_NAME
+        unfinished = self._own / TEMP_NAME
         try:
             descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with os.fdopen(descriptor, "wb") as file:

@@ -1,7 +1,7 @@
 """The host memory tier. Only the thread that runs the step calls it."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from kvboost.arrays import Ints
 from kvboost.cache.storage import KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
-from kvboost.cache.store.tier import Address, PutResult
+from kvboost.cache.store.tier import Address, Feed, PutResult, Tier
 
 
 class RecordMemory(Protocol):
@@ -58,7 +58,7 @@ class PoolMemory:
         self._lender.reclaim(handle[0])
 
 
-class HostTier:
+class HostTier(Tier):
     """A tier in this process's memory, which evicts the least recently used record."""
 
     def __init__(self, memory: RecordMemory) -> None:
@@ -68,16 +68,17 @@ class HostTier:
     def oldest(self) -> Address | None:
         return next(iter(self._handles), None)
 
-    def changes(self) -> Iterator[tuple[Address, Bytes | None]]:
+    def changes(self) -> Feed:
         yield from ()
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
         handles = map(self._handles.get, addresses)
         return [None if handle is None else self.memory.read(handle) for handle in handles]
 
-    def touch(self, addresses: Sequence[Address]) -> None:
+    def touch(self, addresses: Sequence[Address]) -> list[Address]:
         for address in reversed(addresses):
             self._handles.move_to_end(address)
+        return []
 
     def put(self, header: RecordHeader, record: Bytes) -> PutResult:
         if len(record) > self.memory.total:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import add
 
 from kvboost.cache.spec import HostKV, KVCacheSpec
 from kvboost.cache.store.codec import Codec, Floats, from_float32, to_float32
@@ -14,7 +15,7 @@ from kvboost.cache.store.record import (
     read_header,
     record_size,
 )
-from kvboost.cache.store.tier import Address, PersistentTier, PutResult, Tier
+from kvboost.cache.store.tier import Address, Feed, PersistentTier, PutResult, Query, Tier, Totals
 
 MARK = "inherited:"  # begins the address of an inherited record
 
@@ -48,7 +49,7 @@ class Inherited:
     codec: Codec
 
 
-class InheritingTier:
+class InheritingTier(Tier):
     """One tier made of a model's own records and those that it inherits, in the same store.
 
     New KV goes under the model's own fingerprint. An inherited record keeps its fingerprint when it
@@ -57,11 +58,23 @@ class InheritingTier:
 
     def __init__(self, own: Tier, inherited: Tier, inherited_fingerprint: bytes) -> None:
         self._own, self._inherited, self._fingerprint = own, inherited, inherited_fingerprint
+        self.has_index = own.has_index
 
-    def changes(self) -> Iterator[tuple[Address, Bytes | None]]:
+    def changes(self) -> Feed:
         yield from self._own.changes()  # first, because a catalog keeps the first of equal chunks
         for address, header_bytes in self._inherited.changes():
             yield MARK + address, header_bytes
+
+    def find(self, query: Query, is_new: Callable[[Address], bool]) -> Feed:
+        yield from self._own.find(query, is_new)
+        for address, header_bytes in self._inherited.find(query, lambda x: is_new(MARK + x)):
+            yield MARK + address, header_bytes
+
+    def totals(self) -> Totals:
+        return Totals(*map(add, self._own.totals(), self._inherited.totals()))
+
+    def addresses(self) -> list[Address]:
+        return self._own.addresses() + [MARK + x for x in self._inherited.addresses()]
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
         found: dict[Address, Bytes | None] = {}
@@ -76,9 +89,9 @@ class InheritingTier:
         displaced = [MARK * x.startswith(self._fingerprint.hex()) + x for x in displaced]
         return PutResult(address and MARK * is_inherited + address, displaced)
 
-    def touch(self, addresses: Sequence[Address]) -> None:
-        for tier, _, names in self._by_tier(addresses):
-            tier.touch(names)
+    def touch(self, addresses: Sequence[Address]) -> list[Address]:
+        by_tier = self._by_tier(addresses)
+        return [mark + gone for tier, mark, names in by_tier for gone in tier.touch(names)]
 
     def delete(self, addresses: Sequence[Address]) -> None:
         for tier, _, names in self._by_tier(addresses):
@@ -93,7 +106,7 @@ class InheritingTier:
 
 def holds_kv_like(tier: PersistentTier, codec: Codec) -> bool:
     """Return whether a tier's first intact chunk has the size that `codec` would give it."""
-    for _, header_bytes in tier.changes():
+    for _, header_bytes in tier.sample():
         with suppress(DamagedRecordError):
             if header_bytes is not None and not (header := read_header(header_bytes)).is_snapshot:
                 tokens = len(header.tokens)

@@ -4,7 +4,9 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -13,7 +15,14 @@ from urllib.parse import parse_qsl, urlsplit
 from obstore.store import S3Store
 
 from kvboost.cache.store.record import FORMAT, Bytes, RecordHeader, header_size
-from kvboost.cache.store.tier import HEADER_READ_BYTES, MAX_REMOTE_RECORDS, Address, PutResult
+from kvboost.cache.store.tier import (
+    HEADER_READ_BYTES,
+    MAX_REMOTE_RECORDS,
+    Address,
+    Feed,
+    PersistentTier,
+    PutResult,
+)
 from kvboost.errors import OptionError
 
 RECORD_NAME = re.compile(r"\d{13}-[0-9a-f]{32}\.kv")
@@ -22,7 +31,7 @@ MAX_CLOCK_SKEW = 60  # seconds by which another machine's clock, or its upload, 
 MAX_CONCURRENT_GETS, SWEEP_SECONDS = 32, 3600
 
 
-class S3Tier:
+class S3Tier(PersistentTier):
     """The records of one model fingerprint, as objects in a bucket.
 
     An object's name begins with the time of its upload, so a listing from a recent name on serves
@@ -55,7 +64,7 @@ class S3Tier:
         self._reported: set[Address] = set()
         self._listed_at = self._swept_at = 0.0
 
-    def changes(self) -> Iterator[tuple[Address, Bytes | None]]:
+    def changes(self) -> Feed:
         now = time.time()
         since = _timestamp(max(now - self._lifetime, self._listed_at - MAX_CLOCK_SKEW))
         self._reported = {name for name in self._reported.copy() if name >= since}
@@ -66,11 +75,12 @@ class S3Tier:
             self._reported.add(name)
         self._listed_at = now
 
-    def inventory(self) -> Iterator[tuple[Address, Bytes | None]]:
+    def inventory(self) -> Feed:
         return self._read_headers(self._list_sizes(None))
 
-    def touch(self, addresses: Sequence[Address]) -> None:
+    def touch(self, addresses: Sequence[Address]) -> list[Address]:
         """Do nothing, since objects are deleted by age and not by use."""
+        return []
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
         return self._fetch(addresses, None)
@@ -103,7 +113,7 @@ class S3Tier:
             item["path"]: item["size"] for item in objects if RECORD_NAME.fullmatch(item["path"])
         }
 
-    def _read_headers(self, sizes: dict[Address, int]) -> Iterator[tuple[Address, Bytes | None]]:
+    def _read_headers(self, sizes: dict[Address, int]) -> Feed:
         # A range request for an empty object would fail.
         yield from ((name, b"") for name, size in sizes.items() if not size)
         non_empty = [name for name, size in sizes.items() if size]
@@ -130,6 +140,10 @@ class S3Tier:
         async def get_all() -> list[Bytes | None]:
             return await asyncio.gather(*map(get_one, names))
 
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()  # `run` refuses a thread that has one, as in a notebook
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, get_all()).result()
         return asyncio.run(get_all())
 
 

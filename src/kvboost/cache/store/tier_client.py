@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,16 @@ from kvboost.cache.store.record import (
     Bytes,
     DamagedRecordError,
     RecordHeader,
+    hash_namespace,
     read_header,
     read_record,
     write_record,
 )
-from kvboost.cache.store.tier import MAX_REMOTE_RECORDS, Address, Tier
+from kvboost.cache.store.tier import MAX_REMOTE_RECORDS, Address, Feed, Query, Tier, Totals
 
 STALL_TIMEOUT = 3.0  # seconds to wait for a tier that makes no progress
+MAX_FOUND_RECORDS = 20_000  # that the catalog keeps, of a tier with an index
+FEED_SLICE_SECONDS = 0.02
 RETRY_SECONDS = 30  # a tier that was too slow is measured again after this long
 MIN_OVERLAP_TOKENS = 8  # a record must share this many tokens with a text to expire with it
 
@@ -46,7 +50,7 @@ class TierClient:
     """A tier with its catalog, circuit breakers and measured speed.
 
     It checks everything that the tier returns, and turns the tier's errors into cache misses.
-    `sync_catalog`, `load` and `read_ahead` must be called through `run_exclusive`.
+    `sync_catalog`, `find`, `load` and `read_ahead` must be called through `run_exclusive`.
     """
 
     def __init__(
@@ -74,6 +78,8 @@ class TierClient:
         self._read_ahead: dict[Address, Bytes | None] = {}
         self._read_lock, self._read_started = threading.Lock(), 0.0
         self._warned = False
+        self._feed: Feed | None = None  # what is left of one that took too long to read
+        self.is_catching_up = False  # a thread of its own is reading the feed
 
     @contextmanager
     def catalog(self) -> Iterator[Catalog]:
@@ -86,11 +92,23 @@ class TierClient:
                 if is_young and len(entries) <= MAX_REMOTE_RECORDS:
                     break
                 self._catalog.remove(oldest.address)
+            while self.tier.has_index and len(entries) > MAX_FOUND_RECORDS:
+                self._catalog.remove(next(iter(entries)))
             yield self._catalog
 
     def contains(self, header: RecordHeader) -> bool:
         with self.catalog() as catalog:
             return catalog.contains(header)
+
+    @property
+    def is_failing(self) -> bool:
+        is_slow = time.monotonic() - self._read_started > STALL_TIMEOUT - 0.5
+        return self.read_breaker.is_failing or (self._read_lock.locked() and is_slow)
+
+    def may_hold(self, namespace: Namespace) -> bool:
+        with self.catalog() as catalog:
+            is_known = hash_namespace(namespace) in catalog.namespaces
+        return is_known or self.tier.has_index or self.is_catching_up
 
     def run_exclusive(self, read: Callable[[], object]) -> None:
         """Call `read` as the tier's only reader, or skip it if the tier is failing or stalled."""
@@ -103,20 +121,44 @@ class TierClient:
             finally:
                 self._read_lock.release()
 
-    def sync_catalog(self) -> None:
-        """Apply the tier's change feed to the catalog."""
-        start, no_changes = time.perf_counter(), True
-        for address, header_bytes in self.tier.changes():
+    def sync_catalog(self, seconds: float) -> None:
+        """Apply the tier's change feed to the catalog. The next call goes on after `seconds`."""
+        start, no_changes = time.perf_counter(), not self._feed
+        feed, self._feed = self._feed or self.tier.changes(), None
+        for address, header_bytes in feed:
             no_changes = False
-            try:
-                if header_bytes is None:
-                    self._mark_lost(address, damaged=False)
-                elif (header := read_header(header_bytes)).fingerprint in self._codecs:
-                    self._add_entry(address, header, written_here=False)
-            except DamagedRecordError:
-                self._mark_lost(address, damaged=True)
+            self._learn(address, header_bytes)
+            if time.perf_counter() - start > seconds:
+                self._feed = feed
+                return
         if no_changes:
             self.feed_cost.add(time.perf_counter() - start, 1)
+
+    def catch_up(self) -> None:
+        """Read the whole change feed, in slices between which requests can use the tier."""
+        self.is_catching_up = True
+        try:
+            self.run_exclusive(partial(self.sync_catalog, FEED_SLICE_SECONDS))
+            while self._feed:
+                time.sleep(FEED_SLICE_SECONDS / 10)
+                self.run_exclusive(partial(self.sync_catalog, FEED_SLICE_SECONDS))
+        finally:
+            self.is_catching_up = False
+
+    def find(self, query: Query) -> None:
+        """Add to the catalog the records for a prompt that the change feed has not reported."""
+        known = self._catalog.by_address
+        for address, header_bytes in self.tier.find(query, lambda x: x not in known):
+            self._learn(address, header_bytes)
+
+    def _learn(self, address: Address, header_bytes: Bytes | None) -> None:
+        try:
+            if header_bytes is None:
+                self._mark_lost(address, damaged=False)
+            elif (header := read_header(header_bytes)).fingerprint in self._codecs:
+                self._add_entry(address, header, written_here=False)
+        except DamagedRecordError:
+            self._mark_lost(address, damaged=True)
 
     def load(self, entries: Sequence[Entry]) -> dict[Entry, LoadedRecord]:
         """Read and decode records. Missing or damaged ones are skipped and leave the catalog."""
@@ -138,7 +180,8 @@ class TierClient:
                 self._add_entry(entry.address, decoded.header, written_here=False)
             if decoded.header.expires > time.time():
                 loaded[entry] = decoded
-        self.tier.touch([entry.address for entry in loaded])
+        if loaded:
+            self.tier.touch([entry.address for entry in loaded])
         for entry in loaded:
             self._count("loaded", entry.header)
         if loaded:
@@ -175,18 +218,26 @@ class TierClient:
     def touch(self, keys: Sequence[bytes]) -> None:
         with self.catalog() as catalog:
             addresses = catalog.addresses(keys)
-        self.tier.touch(addresses)
+        self._touch(addresses)
 
     def touch_snapshot(self, header: RecordHeader) -> None:
         with self.catalog() as catalog:
             addresses = catalog.snapshot_addresses([header.parent])
-        self.tier.touch(addresses)
+        self._touch(addresses)
+
+    def _touch(self, addresses: Sequence[Address]) -> None:
+        """Mark records as used. Those that the tier has lost are written at their next use."""
+        if addresses and self.write_breaker.allows_calls:
+            with self.write_breaker.guard():
+                self._remove_entries(self.tier.touch(addresses))
 
     def set_expiry(self, namespace: Namespace, tokens: Ints, offset: int, expires: float) -> None:
         """Rewrite a text's records with a new expiry.
 
         The life of a record that also holds other text may be shortened, but is never extended.
         """
+        if self.tier.has_index:
+            self.run_exclusive(partial(self.find, Query(namespace, tokens, offset)))
         with self.catalog() as catalog:
             hits = list(catalog.hits_along(namespace, tokens, offset))
             hits += catalog.snapshots_along(namespace, tokens, offset)
@@ -239,16 +290,20 @@ class TierClient:
         with self.catalog() as catalog:
             addresses = list(catalog.by_address)
         self._read_ahead = {}
+        with self.write_breaker.guard():
+            addresses += self.tier.addresses()
         self.discard(addresses)
 
     def stats(self) -> dict[str, Any]:
         with self.catalog() as catalog:
             snapshots, records = catalog.num_snapshots, len(catalog.by_address)
-            totals = {"chunks": records - snapshots, "tokens": catalog.tokens}
+            known = Totals(records - snapshots, catalog.tokens, snapshots)
+        totals = (self.tier.totals() if self.tier.has_index else known)._asdict()
         names = ["stored_tokens", "loaded_tokens", "displaced", "lost"]
         if self._spec.states:
-            totals["snapshots"] = snapshots
             names += ["stored_snapshots", "loaded_snapshots"]
+        else:
+            del totals["snapshots"]
         counts = {name: self.counts[name] for name in names}
         failures = self.read_breaker.failures + self.write_breaker.failures
         return totals | counts | {"failures": failures}
@@ -280,16 +335,19 @@ class TierClient:
                 catalog.remove(address)
 
     def _mark_lost(self, address: Address, damaged: bool) -> None:
-        """Drop a missing or damaged record from the catalog, count it, and warn only once."""
+        """Drop a missing or damaged record from the catalog, and count it.
+
+        Damage gets one warning. A missing record gets none, since others evict from a tier too.
+        """
         with self.catalog() as catalog:
             if not catalog.remove(address) and not damaged:
                 return
             self._to_delete += [address] * damaged
         self.counts["lost"] += 1
-        if not self._warned:
+        if damaged and not self._warned:
             self._warned = True
             log.warning(
-                "a chunk in the %s cache is %s; such chunks are recomputed without more warnings",
+                "a chunk in the %s cache is damaged; such chunks are recomputed without more "
+                "warnings",
                 self.name,
-                "damaged" if damaged else "gone",
             )

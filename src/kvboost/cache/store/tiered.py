@@ -1,6 +1,5 @@
 """All the tiers together, as the cache manager uses them."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -12,15 +11,18 @@ from kvboost.arrays import Ints
 from kvboost.cache.index import COPY, Chunk, ComputedKV, Namespace
 from kvboost.cache.spec import HostKV
 from kvboost.cache.storage import KVStorage, QuantState
+from kvboost.cache.store.breaker import log
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import CostEstimator
 from kvboost.cache.store.fetch import Fetch, FetchRequest
 from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.record import Bytes, RecordHeader, write_record
-from kvboost.cache.store.tier_client import STALL_TIMEOUT, LoadedRecord, TierClient
+from kvboost.cache.store.tier_client import LoadedRecord, TierClient
 from kvboost.cache.store.writer import PendingWrite, Writer
+from kvboost.process import start_thread
 
 PRIVATE = b"private:"  # KV of a namespace that starts with this never leaves the pool
+STARTUP_WAIT = 1.0  # seconds for which a new engine waits for each tier's change feed
 
 
 class TieredStore:
@@ -60,14 +62,17 @@ class TieredStore:
         fetch = Fetch(request, self.prefill_cost)
         if self._host:
             fetch.load_from_host(self._host)
+        load = partial(fetch.load_from_persistent, self._persistent, self._copy_to_nearer_tiers)
         if self._persistent:
-            arguments = self._persistent, self._copy_to_nearer_tiers
-            threading.Thread(
-                None, fetch.load_from_persistent, "kvboost-fetch", arguments, daemon=True
-            ).start()
+            start_thread(load, "kvboost-fetch")
         else:
-            fetch.load_from_persistent((), self._copy_to_nearer_tiers)
+            load()
         return fetch
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the last attempt to read one of the tiers failed or stalled."""
+        return any(client.is_failing for client in self._persistent)
 
     def record_use(self, chunks: Sequence[Chunk]) -> None:
         """Write the chunks of a text that the tiers lack, and mark all as recently used there."""
@@ -133,7 +138,6 @@ class TieredStore:
         self._writer.drop_pending()
         self._writer.flush()
         local = [client for client in self._clients if client.name != "remote"]
-        self._sync_catalogs([client for client in local if client is not self._host])
         for client in local:
             client.clear()
         for client in self._clients:
@@ -192,15 +196,10 @@ class TieredStore:
     def _sync_catalogs(clients: Sequence[TierClient]) -> None:
         """Read each tier's change feed. A long feed goes on being read after this returns."""
         for client in clients:
-            thread = threading.Thread(
-                None,
-                client.run_exclusive,
-                "kvboost-change-feed",
-                [client.sync_catalog],
-                daemon=True,
-            )
-            thread.start()
-            thread.join(STALL_TIMEOUT)
+            if thread := start_thread(client.catch_up, "kvboost-change-feed"):
+                thread.join(STARTUP_WAIT)
+                if thread.is_alive() and not client.tier.has_index:
+                    log.info("the %s cache's change feed is still being read", client.name)
 
 
 def _record_of(codec: Codec, header: RecordHeader, kv: HostKV) -> Bytes:

@@ -1,6 +1,5 @@
 """The write-behind queue for the disk and remote tiers."""
 
-import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from kvboost.cache.spec import HostKV
 from kvboost.cache.storage import KVStorage
 from kvboost.cache.store.record import Bytes, RecordHeader
 from kvboost.cache.store.tier_client import TierClient
+from kvboost.process import python_is_exiting, start_thread
 
 MAX_COPIED_BYTES = 256 << 20  # the most KV that may wait outside the pool
 MAX_TASKS = 1024
@@ -74,10 +74,9 @@ class Writer:
     def wake(self) -> None:
         """Start the background thread, unless it is running."""
         with self._changed:
-            if not self._running:
-                threading.Thread(target=self._run, name="kvboost-writer", daemon=True).start()
-                atexit.register(self.flush)
-                self._running = True
+            was_running, self._running = self._running, True
+        if not was_running and start_thread(self._run, "kvboost-writer"):
+            start_thread(self._delay_exit, "kvboost-flush", daemon=False)
 
     def before_overwrite(self, slots: Ints) -> None:
         """Copy out the KV that pending writes still need from these slots."""
@@ -100,6 +99,12 @@ class Writer:
         with self._changed:
             while self._running and self._changed.wait(FLUSH_TIMEOUT):
                 pass
+
+    def _delay_exit(self) -> None:
+        """Keep the process alive while writes go on. A `multiprocessing` child skips `atexit`."""
+        self.flush()
+        while self._running and not python_is_exiting():
+            self.flush()
 
     def drop_pending(self) -> None:
         with self._changed:
@@ -129,7 +134,6 @@ class Writer:
                 self._changed.notify_all()
                 if not (write := next(iter(self._pending.values()), None)) and not self._tasks:
                     self._running = False
-                    atexit.unregister(self.flush)
                     return
             try:
                 if write:

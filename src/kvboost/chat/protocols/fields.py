@@ -27,13 +27,13 @@ def unsupported(what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} is not supported by this server")
 
 
-def first_problem(errors: Sequence[Any], skipped_steps: int = 0) -> PromptError:
+def first_problem(errors: Sequence[Any]) -> PromptError:
     """Return a refusal, or else the deepest validation error, which is a union's most specific."""
     for problem in errors:
         if isinstance(refusal := problem.get("ctx", {}).get("error"), UnsupportedError):
             return refusal
     deepest = max(errors, key=lambda problem: len(problem["loc"]))
-    steps = [str(step)[:40] for step in deepest["loc"][skipped_steps:] if "[" not in str(step)]
+    steps = [str(step)[:40] for step in deepest["loc"] if "[" not in str(step)]
     return PromptError(f"{'.'.join(steps) or 'the body'}: {deepest['msg']}")
 
 

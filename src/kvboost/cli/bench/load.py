@@ -34,6 +34,13 @@ def load(
         typer.Option(help="Cache mode to send with each request, for a KVBoost server."),
     ] = None,
     as_json: Json = False,
+    careless_key: Annotated[
+        str | None,
+        typer.Option(
+            help="A second API key of your server. With it, the test instead sends huge, abandoned "
+            "and unread requests, and times --api-key's short requests and /health beside each."
+        ),
+    ] = None,
 ) -> None:
     """Load-test an OpenAI-compatible server.
 
@@ -42,6 +49,11 @@ def load(
     """
     if not url.startswith(("http://", "https://")):
         raise OptionError("the URL must begin with http:// or https://")
+    if careless_key:
+        if api_key in (None, careless_key):
+            raise OptionError("--careless-key needs a different --api-key")
+        _show_isolation(url.rstrip("/"), api_key or "", careless_key, model, requests, as_json)
+        return
     from kvboost.bench import prose
     from kvboost.bench.load import Client
     from kvboost.bench.load import load as run_load
@@ -64,3 +76,24 @@ def load(
         "generated": f"{result.generated_tokens:,}",
     }
     print_table(f"{requests} requests from {clients} clients", list(row), [list(row.values())])
+
+
+def _show_isolation(
+    url: str, key: str, careless_key: str, model: str, requests: int, as_json: bool
+) -> None:
+    from kvboost.bench.isolation import isolation
+
+    with progress_bar() as report:
+        outcomes = isolation(url, key, careless_key, model, requests, report)
+    if as_json:
+        print_json(outcomes)
+        return
+    columns = ["the other key sends", "its statuses", "short request", "worst", "worst /health"]
+    rows = [
+        [
+            *(x.load, " ".join(x.statuses)),
+            *(f"{x.median_ratio:.1f}x", f"{x.worst_ratio:.1f}x", duration(x.worst_health_ms)),
+        ]
+        for x in outcomes
+    ]
+    print_table(f"A short request takes {duration(outcomes[0].alone_ms)} alone", columns, rows)

@@ -5,6 +5,7 @@ const $ = (id) => document.getElementById(id);
 const count = (n) => n.toLocaleString("en");
 const percent = (share) => `${Math.round(100 * share)}%`;
 const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+const words = (reason) => reason?.replaceAll("_", " ") ?? "";
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -47,9 +48,9 @@ function show(stats) {
     ),
   );
   $("recent").replaceChildren(
-    ...stats.recent.slice(0, 10).map(({ time, tokens, ttft_ms }) => {
+    ...stats.recent.slice(0, 10).map(({ time, tokens, ttft_ms, reason }) => {
       const when = new Date(1000 * time).toLocaleTimeString();
-      return row(when, bar(tokens), count(total((kind) => tokens[kind])), duration(ttft_ms));
+      return row(when, bar(tokens), count(total((kind) => tokens[kind])), duration(ttft_ms), words(reason));
     }),
   );
 }
@@ -70,7 +71,7 @@ async function* events(response) {
   for (let part; !(part = await reader.read()).done; ) {
     const whole = (rest + part.value).split("\n\n");
     rest = whole.pop();
-    for (const event of whole) if (event !== "data: [DONE]") yield JSON.parse(event.slice(6));
+    for (const event of whole) if (event.startsWith("data: {")) yield JSON.parse(event.slice(6));
   }
 }
 
@@ -79,7 +80,7 @@ async function ask(signal) {
   const [path, prompt] = $("as-chat").checked
     ? ["v1/chat/completions", { messages: [{ role: "user", content }] }]
     : ["v1/completions", { prompt: content }];
-  const { spans, texts } = await (await call("v1/explain", prompt, signal)).json();
+  const { spans, texts, reason } = await (await call("v1/explain", prompt, signal)).json();
   $("coloured").replaceChildren(
     ...spans.map(({ kind }, n) => element("span", { className: kind, title: kind }, texts[n])),
   );
@@ -93,7 +94,8 @@ async function ask(signal) {
     if (!event.usage) continue;
     const { cached_tokens, exact } = event.usage.prompt_tokens_details;
     const reused = `${count(cached_tokens)} of ${count(event.usage.prompt_tokens)} tokens reused`;
-    $("outcome").textContent = `${reused}, ${exact ? "exact" : "approximate"}; TTFT ${duration(first)}`;
+    const miss = reason ? `; miss: ${words(reason)}` : "";
+    $("outcome").textContent = `${reused}, ${exact ? "exact" : "approximate"}; TTFT ${duration(first)}${miss}`;
   }
 }
 

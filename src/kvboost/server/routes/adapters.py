@@ -5,8 +5,9 @@ import asyncio
 from fastapi import APIRouter, Response
 
 from kvboost.errors import ModelError
+from kvboost.server.request_log import log
 from kvboost.server.routes.common import CallerDep, ServiceDep
-from kvboost.server.wire import APIError, json_response, log
+from kvboost.server.wire import APIError, json_response
 
 router = APIRouter()
 

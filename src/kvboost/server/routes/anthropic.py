@@ -1,18 +1,18 @@
 """The Anthropic Messages API."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from kvboost.chat.protocols.anthropic import AnthropicChat, OutputConfig
 from kvboost.results import DeltaKind, ReplyDelta, ToolCall
+from kvboost.server.bodies import new_router
 from kvboost.server.job import Job
 from kvboost.server.routes.common import CallerDep, Format, SamplingBody, ServiceDep
 from kvboost.server.run import Choice, Run
 from kvboost.server.wire import Json, events, json_response, new_id
 
-router, PATH = APIRouter(), "/v1/messages"
+router, PATH = new_router(), "/v1/messages"
 SIGNATURE = "kvboost"  # clients keep only signed thinking; nothing here checks a signature
 
 
@@ -43,14 +43,12 @@ class MessagesRequest(SamplingBody, AnthropicChat):
 
 @router.post(f"{PATH}/count_tokens")
 async def count_tokens(body: MessagesRequest, caller: CallerDep, service: ServiceDep) -> Response:
-    return json_response(
-        {"input_tokens": await service.count(body.chat(), body.cache_salt, caller)}
-    )
+    return json_response({"input_tokens": await service.count(body.chat, body.cache_salt, caller)})
 
 
 @router.post(PATH)
 async def create(body: MessagesRequest, caller: CallerDep, service: ServiceDep) -> Response:
-    run = await service.start(await asyncio.to_thread(body.job), caller)
+    run = await service.start(body.job, caller)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": run.model}
     if body.stream:
         writer = EventWriter(run, head)

@@ -1,23 +1,23 @@
 """The OpenAI Chat Completions API."""
 
-import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from kvboost.api import TokenDelta
 from kvboost.chat.protocols.openai import OpenAIChat
 from kvboost.results import DeltaKind, ToolCall
+from kvboost.server.bodies import new_router
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
 from kvboost.server.routes.common import CallerDep, ServiceDep
 from kvboost.server.run import Choice, Step
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, events, json_response
+from kvboost.server.wire import Json, events
 
-router, PATH = APIRouter(), "/v1/chat/completions"
+router, PATH = new_router(), "/v1/chat/completions"
 REASONING_FIELDS = "reasoning_content", "reasoning"  # DeepSeek's name and vLLM's; clients read one
 
 
@@ -43,16 +43,16 @@ class ChatRequest(openai.Completion, OpenAIChat):
 
 @router.post(PATH)
 async def chat(body: ChatRequest, caller: CallerDep, service: ServiceDep) -> Response:
-    run = await service.start(await asyncio.to_thread(body.job), caller)
+    run = await service.start(body.job, caller)
     if body.stream:
         head = openai.response_header(run, "chatcmpl-", "chat.completion.chunk")
         return events(
             openai.chunks(run, head, body.stream_options, partial(_deltas, service)), PATH
         )
     await run.finish()
-    choices = [_full_choice(service, choice) for choice in run.choices]
+    choices = (_full_choice(service, choice) for choice in run.choices)
     head = openai.response_header(run, "chatcmpl-", "chat.completion")
-    return json_response(head | {"choices": choices, "usage": openai.usage_json(run)})
+    return await openai.whole_response(head, choices, run, caller, service)
 
 
 def _full_choice(service: Service, choice: Choice) -> Json:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Depends, Request
-from pydantic import Field, model_validator
+from pydantic import Field, StrictInt, model_validator
 
 from kvboost.chat.protocols.fields import Body, unsupported
 from kvboost.checks import shown
@@ -25,6 +25,9 @@ async def _service(request: Request) -> Any:
 CallerDep = Annotated[Caller, Depends(_caller)]
 ServiceDep = Annotated[Service, Depends(_service)]
 
+# In a union, a long list of another type would give an error for each of its items.
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+
 
 class CacheBody(Body):
     """The fields that select a request's model or adapter, cache namespace and cache mode."""
@@ -32,9 +35,11 @@ class CacheBody(Body):
     model: str | None = None  # an adapter's name; any other name selects the base model
     cache_salt: str | None = None
     cache_mode: GenerationMode | None = None
+    priority: int = 0  # among this key's requests; lower values go first
 
     def caching(self) -> Json:
-        return {"cache_salt": self.cache_salt, "mode": self.cache_mode, "model": self.model}
+        names = "cache_salt", "model", "priority"
+        return {name: getattr(self, name) for name in names} | {"mode": self.cache_mode}
 
 
 class Schema(Body):

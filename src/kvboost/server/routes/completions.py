@@ -1,29 +1,35 @@
 """The OpenAI Completions API."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Response
-from pydantic import StrictInt
+from fastapi import Response
+from pydantic import Field
 
 from kvboost.api import TokenDelta
 from kvboost.chat.infill import Infill
 from kvboost.chat.protocols.fields import unsupported
 from kvboost.results import Logprob
+from kvboost.server.bodies import new_router
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
-from kvboost.server.routes.common import CallerDep, ServiceDep, token_text
+from kvboost.server.routes.common import CallerDep, ServiceDep, TokenIds, token_text
 from kvboost.server.run import Choice, Step
 from kvboost.server.service import Service
-from kvboost.server.wire import Json, events, json_response
+from kvboost.server.wire import Json, events
 
-router, PATH = APIRouter(), "/v1/completions"
+router, PATH = new_router(), "/v1/completions"
 
 
 class CompletionRequest(openai.Completion):
     UNSUPPORTED: ClassVar = {"best_of": (1,)}
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
     suffix: str = ""  # the text after the completion, for fill-in-the-middle
     max_tokens: int = 16
     echo: bool = False
@@ -62,7 +68,7 @@ class CompletionRequest(openai.Completion):
 
 @router.post(PATH)
 async def complete(body: CompletionRequest, caller: CallerDep, service: ServiceDep) -> Response:
-    run = await service.start(body.job(), caller)
+    run = await service.start(body.job, caller)
     head, writer = (
         openai.response_header(run, "cmpl-", "text_completion"),
         ChoiceWriter(body, service),
@@ -70,8 +76,8 @@ async def complete(body: CompletionRequest, caller: CallerDep, service: ServiceD
     if body.stream:
         return events(openai.chunks(run, head, body.stream_options, writer.deltas), PATH)
     await run.finish()
-    choices = [{"index": choice.index} | writer.full(choice) for choice in run.choices]
-    return json_response(head | {"choices": choices, "usage": openai.usage_json(run)})
+    choices = ({"index": choice.index} | writer.full(choice) for choice in run.choices)
+    return await openai.whole_response(head, choices, run, caller, service)
 
 
 class ChoiceWriter:

@@ -1,19 +1,23 @@
 """The models routes, and the request models and response parts shared by the OpenAI routes."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from kvboost.chat.protocols.fields import Body
 from kvboost.results import Logprob
+from kvboost.server.access import Caller
+from kvboost.server.bodies import new_router
 from kvboost.server.routes.common import SamplingBody, ServiceDep, token_text
 from kvboost.server.run import Run, Step, Usage
 from kvboost.server.service import Service
-from kvboost.server.wire import APIError, Json, json_response, new_id
+from kvboost.server.settings import served_name
+from kvboost.server.wire import APIError, Json, json_list_response, json_response, new_id
 
-router = APIRouter()
+router = new_router()
 STARTED = int(time.time())
 
 
@@ -41,24 +45,27 @@ class Completion(SamplingBody):
 
 @router.get("/v1/models")
 async def models(service: ServiceDep) -> Response:
-    names = service.settings.model, *service.engine.adapters
-    return json_response({"object": "list", "data": [_model(service, name) for name in names]})
+    return json_response({"object": "list", "data": [*_models(service).values()]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: ServiceDep) -> Response:
-    if name not in (service.settings.model, *service.engine.adapters):
+    if name not in (served := _models(service)):
         raise APIError(
             f"no model has that name; this server serves {service.settings.model}",
             404,
             "model_not_found",
         )
-    return json_response(_model(service, name))
+    return json_response(served[name])
 
 
-def _model(service: Service, name: str) -> Json:
-    identity = {"id": name, "max_model_len": service.engine.context_length}
-    return identity | {"object": "model", "created": STARTED, "owned_by": "kvboost"}
+def _models(service: Service) -> dict[str, Json]:
+    settings, engine = service.settings, service.engine
+    lengths = dict.fromkeys([settings.model, *engine.adapters], engine.context_length)
+    if service.embedder:
+        lengths.setdefault(served_name(settings.embedding_model or ""), service.embedder.max_tokens)
+    common = {"object": "model", "created": STARTED, "owned_by": "kvboost"}
+    return {name: {"id": name, "max_model_len": n} | common for name, n in lengths.items()}
 
 
 def response_header(run: Run, prefix: str, kind: str) -> Json:
@@ -79,6 +86,14 @@ def usage_json(run: Run) -> Json:
         "prompt_tokens_details": reuse(usage),
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }
+
+
+async def whole_response(
+    head: Json, choices: Iterable[Json], run: Run, caller: Caller, service: Service
+) -> Response:
+    """Return a response that is not streamed. `choices` is consumed off the event loop."""
+    respond = partial(json_list_response, head | {"usage": usage_json(run)}, "choices", choices)
+    return await service.workers.run(caller, respond)
 
 
 def token_logprob(service: Service, scored: Logprob) -> Json:

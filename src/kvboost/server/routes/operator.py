@@ -3,20 +3,22 @@
 import asyncio
 from dataclasses import asdict
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import Field, StrictInt
+from pydantic import Field
 
+from kvboost.api.serving import WarmOptions
 from kvboost.chat.protocols.openai import Message, OpenAIChat
+from kvboost.server.bodies import new_router
 from kvboost.server.job import Job
-from kvboost.server.routes.common import CacheBody, CallerDep, ServiceDep
+from kvboost.server.routes.common import CacheBody, CallerDep, ServiceDep, TokenIds
 from kvboost.server.wire import APIError, json_response
 
-router = APIRouter()
+router = new_router()
 
 
 class Text(CacheBody, OpenAIChat):
-    prompt: str | list[StrictInt] | None = None
+    prompt: str | TokenIds | None = None
     messages: list[Message] = Field(default_factory=list)
 
     def job(self) -> Job:
@@ -29,12 +31,13 @@ class Warm(Text):
     pin: bool = False
     ttl: float | None = None
     passage: bool = False
+    shared: bool = False
 
 
 @router.get("/health")
 async def health(service: ServiceDep) -> Response:
-    if not service.is_alive:
-        raise APIError("the engine thread or a tensor-parallel worker has died", 503)
+    if problem := service.problem:
+        raise APIError(problem, 503)
     return json_response({"status": "ok"})
 
 
@@ -63,10 +66,16 @@ async def clear(caller: CallerDep, service: ServiceDep) -> Response:
 async def warm(body: Warm, caller: CallerDep, service: ServiceDep) -> Response:
     if body.pin:
         caller.require_admin("pinning, which takes cache space from other clients,")
-    chunks = await service.warm(body.job(), body.pin, body.ttl, body.passage, caller)
+    if body.shared:
+        caller.require_admin("sharing text with every key")
+        if body.cache_salt is not None:
+            raise APIError("shared text belongs to no namespace, so it takes no cache_salt")
+    chunks = await service.warm(
+        body.job, WarmOptions(body.pin, body.ttl, body.passage, body.shared), caller
+    )
     return json_response({"new_chunks": chunks})
 
 
 @router.post("/v1/explain")
 async def explain(body: Text, caller: CallerDep, service: ServiceDep) -> Response:
-    return json_response(asdict(await service.explain(body.job(), caller)))
+    return json_response(asdict(await service.explain(body.job, caller)))

@@ -1,20 +1,21 @@
 """The OpenAI Responses API. `response_events` writes its output."""
 
-import asyncio
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from kvboost.chat.protocols.fields import Body
 from kvboost.chat.protocols.responses import Item, ResponsesChat
+from kvboost.server.bodies import new_router
 from kvboost.server.job import Job
 from kvboost.server.routes.common import CallerDep, Format, SamplingBody, ServiceDep
 from kvboost.server.routes.response_events import EventWriter
 from kvboost.server.wire import Json, events, json_response, new_id
 
-router, PATH = APIRouter(), "/v1/responses"
+router, PATH = new_router(), "/v1/responses"
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "store"),
     *("previous_response_id", "temperature", "top_p"),
@@ -69,18 +70,24 @@ class ResponsesRequest(SamplingBody, ResponsesChat):
 
 @router.post(PATH)
 async def respond(body: ResponsesRequest, caller: CallerDep, service: ServiceDep) -> Response:
-    store, tenant, items = service.responses, caller.tenant, []
-    if body.previous_response_id:
-        previous = store.response(tenant, body.previous_response_id)
-        items = [*map(Item.model_validate, previous["input"] + previous["response"]["output"])]
-    stored = iter(store.items(tenant, [item.id for item in body.items if item.is_reference]))
-    items += [Item.model_validate(next(stored)) if x.is_reference else x for x in body.items]
+    store, tenant = service.responses, caller.tenant
+
+    def conversation() -> tuple[list[Item], list[Json]]:
+        items = []
+        if body.previous_response_id:
+            previous = store.response(tenant, body.previous_response_id)
+            items = [*map(Item.model_validate, previous["input"] + previous["response"]["output"])]
+        stored = iter(store.items(tenant, [item.id for item in body.items if item.is_reference]))
+        items += [Item.model_validate(next(stored)) if x.is_reference else x for x in body.items]
+        return items, [item.model_dump(exclude_unset=True) for item in items if body.store]
+
+    items, inputs = await service.workers.run(caller, conversation)
 
     def finished(response: Json) -> None:
         if body.store:
-            store.add(tenant, response, [item.model_dump(exclude_unset=True) for item in items])
+            store.add(tenant, response, inputs)
 
-    run = await service.start(await asyncio.to_thread(body.job, items), caller)
+    run = await service.start(partial(body.job, items), caller)
     packs = "reasoning.encrypted_content" in body.include
     writer = EventWriter(service, run, body.head(run.model), body.offered(items), packs, finished)
     if body.stream:

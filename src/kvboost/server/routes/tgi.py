@@ -1,15 +1,17 @@
 """The Text Generation Inference (TGI) API."""
 
 from collections.abc import AsyncIterator
-from importlib.metadata import version
+from functools import partial
 from typing import ClassVar
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import Field
 
+import kvboost
 from kvboost.chat.protocols.fields import Body, unsupported
 from kvboost.checks import shown
 from kvboost.results import Logprob
+from kvboost.server.bodies import new_router
 from kvboost.server.job import Job
 from kvboost.server.routes import openai
 from kvboost.server.routes.common import CacheBody, CallerDep, ServiceDep
@@ -18,7 +20,7 @@ from kvboost.server.service import Service
 from kvboost.server.settings import MAX_STOPS
 from kvboost.server.wire import Json, events, json_response
 
-router = APIRouter()
+router = new_router()
 
 
 class Grammar(Body):
@@ -95,7 +97,7 @@ async def generate(body: GenerateRequest, caller: CallerDep, service: ServiceDep
 async def generate_stream(
     body: GenerateRequest, caller: CallerDep, service: ServiceDep
 ) -> Response:
-    run = await service.start(body.job(scored=True), caller)
+    run = await service.start(partial(body.job, scored=True), caller)
     return events(_events(body, service, run), "/generate_stream")
 
 
@@ -112,15 +114,19 @@ async def info(service: ServiceDep) -> Response:
             "max_input_tokens": context,
             "max_total_tokens": context,
             "router": "kvboost",
-            "version": version("kvboost-engine"),
+            "version": kvboost.__version__,
         }
     )
 
 
 async def _generated(body: GenerateRequest, caller: CallerDep, service: Service) -> Json:
     detailed = body.parameters.details or body.parameters.decoder_input_details
-    run = await service.start(body.job(scored=detailed), caller)
+    run = await service.start(partial(body.job, scored=detailed), caller)
     await run.finish()
+    return await service.workers.run(caller, partial(_whole, body, service, run, detailed))
+
+
+def _whole(body: GenerateRequest, service: Service, run: Run, detailed: bool) -> Json:
     response: Json = {"generated_text": _text(body, run)}
     if detailed:
         (choice,), scored = run.choices, run.choices[0].result.logprobs

@@ -1,0 +1,7 @@
+# Any flag of `kvboost serve` may stand here.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+host: 0.0.0.0
+port: 8000
+disk-cache-dir: /var/lib/kvboost/kv
+max-disk-bytes: 50GB
+drain-seconds: 60

@@ -1,0 +1,42 @@
+"""How the engine's threads and state follow the life of the program that it runs in."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+OWN_THREADS = "kvboost-"  # begins their names
+
+
+def python_is_exiting() -> bool:
+    """Return whether the program's own threads have ended, so that only KVBoost's are left."""
+    return not threading.main_thread().is_alive() and not any(
+        thread.is_alive() and not thread.daemon and not thread.name.startswith(OWN_THREADS)
+        for thread in threading.enumerate()
+    )
+
+
+def start_thread(
+    work: Callable[[], object], name: str, *, daemon: bool = True
+) -> threading.Thread | None:
+    """Start a thread, or do its work now and return None if the exit would not wait for it."""
+    if not python_is_exiting():
+        thread = threading.Thread(target=work, name=name, daemon=daemon)
+        with suppress(RuntimeError):  # Python 3.12 starts none once the main thread has ended
+            thread.start()
+            return thread
+    work()
+    return None
+
+
+def _end_openmp_threads() -> None:
+    """End this thread's OpenMP team, for which a forked child would wait for ever."""
+    if extension := getattr(sys.modules.get("torch._C"), "__file__", None):
+        with suppress(AttributeError):  # torch was built without OpenMP
+            ctypes.CDLL(extension).omp_pause_resource_all(1)  # omp_pause_soft
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_openmp_threads)

@@ -1,0 +1,90 @@
+"""Parses and validates request bodies off the event loop, within limits on their structure."""
+
+import json
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
+
+from kvboost.chat.protocols.fields import first_problem
+from kvboost.checks import MAX_JSON_DEPTH, nests_too_deeply
+from kvboost.server.settings import MAX_JSON_MARKS, MAX_JSON_VALUES
+from kvboost.server.wire import APIError
+
+TOKEN_FIELDS = "prompt", "tokens"  # which may hold more numbers than `MAX_JSON_VALUES`
+
+
+def new_router() -> APIRouter:
+    return APIRouter(route_class=_ParsingRoute)
+
+
+class _ParsedRequest(Request):
+    parsed: BaseModel
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+class _ParsingRoute(APIRoute):
+    """Hands FastAPI a body that is validated already, which it accepts as it is."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler, model = super().get_route_handler(), self.endpoint.__annotations__.get("body")
+
+        async def parse_first(original: Request) -> Response:
+            request = _ParsedRequest(original.scope, original.receive)
+            workers, caller = request.app.state.service.workers, request.state.caller
+            request.parsed = await workers.run(caller, partial(parse, await request.body(), model))
+            return await handler(request)
+
+        return parse_first if model else handler
+
+
+def parse(data: bytes, model: Any) -> BaseModel:
+    """Return the body as a `model`, or raise the error for its client."""
+    # The JSON parser and the validator hold the GIL, so what they are given must be bounded first.
+    if json_marks(data) > MAX_JSON_MARKS:
+        raise APIError(f"the body has more than {MAX_JSON_MARKS:,} commas, brackets and quotes")
+    if b"\0" in data:  # UTF-16 has NUL bytes, and would evade the nesting check
+        raise APIError("the body must be JSON in UTF-8")
+    if nests_too_deeply(data):
+        raise APIError(f"the body nests more than {MAX_JSON_DEPTH} deep")
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise APIError(
+            f"the body is not JSON: {getattr(error, 'msg', 'it is not UTF-8')}"
+        ) from None
+    _check_size(value)
+    try:
+        parsed: BaseModel = model.model_validate(value)
+    except ValidationError as error:
+        raise first_problem(error.errors(include_url=False, include_input=False)) from None
+    return parsed
+
+
+def json_marks(data: bytes) -> int:
+    """Return a quick upper bound on the number of values in a JSON text."""
+    return sum(map(data.count, b',[{"'))
+
+
+def _check_size(body: Any) -> None:
+    if isinstance(body, dict):
+        body = [x for name, x in body.items() if name not in TOKEN_FIELDS or not _is_ids(x)]
+    count, pending = 0, [body]
+    while pending:
+        if isinstance(value := pending.pop(), dict | list):
+            if (count := count + len(value)) > MAX_JSON_VALUES:
+                raise APIError(f"the body has more than {MAX_JSON_VALUES:,} values")
+            pending += value.values() if isinstance(value, dict) else value
+
+
+def _is_ids(value: Any) -> bool:
+    """Return whether a value is a list of integers, or a short list of such lists."""
+    if not isinstance(value, list):
+        return False
+    lists = value if value and type(value[0]) is list and len(value) < 1000 else [value]
+    return all(type(each) is list and set(map(type, each)) == {int} for each in lists)
