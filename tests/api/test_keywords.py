@@ -30,8 +30,9 @@ def test_the_typed_keywords_are_the_options():
     assert GenerateKeywords.__optional_keys__ == {*expected, *CHAT_OPTIONS}
 
 
-def test_mypy_catches_a_misspelled_keyword():
-    command = [sys.executable, "-m", "mypy", "-c", PROGRAM]
+def test_mypy_catches_a_misspelled_keyword(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", program]
     said = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     errors = [line.split(":")[1] for line in said.stdout.splitlines() if ": error:" in line]
     assert errors == ["4", "5", "6", "7", "8"], said.stdout

@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from kvboost import ContextLengthError, PromptError
+from kvboost.bench import prose
 from kvboost.chat.prompts import PromptEncoder
-from tests.models import BOS, VOCABULARY, byte_tokenizer
+from tests.models import BOS, VOCABULARY, byte_tokenizer, real_tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -85,3 +86,12 @@ def test_a_chat_needs_a_template_that_takes_it(template, message):
     tokenizer.chat_template = template
     with pytest.raises(PromptError, match=message):
         PromptEncoder(tokenizer, VOCABULARY, 100).encode(CHAT)
+
+
+def test_a_huge_text_is_tokenized_in_pieces_to_the_same_tokens(monkeypatch):
+    tokenizer, text = real_tokenizer(), " ".join(prose.sentences()[:200])
+    encoder, ids, lengths = PromptEncoder(tokenizer, len(tokenizer), 100), PromptEncoder._ids, []
+    monkeypatch.setattr("kvboost.chat.prompts.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr(PromptEncoder, "_ids", lambda *x: lengths.append(len(x[1])) or ids(*x))
+    assert encoder.tokenize(text).tolist() == tokenizer.encode(text)
+    assert max(lengths) < 600 < len(text) / 10

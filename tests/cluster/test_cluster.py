@@ -1,17 +1,24 @@
 """A real Ray on loopback, which `kvboost serve --replicas` starts with usage reporting off."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as Namespace
 
 import grpc
 import openai
 import psutil
 import pytest
 import requests
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.request_router import RequestRouter
 
 from kvboost import OptionError
 from kvboost.cluster import application
+from kvboost.cluster.gateway import Gateway
+from kvboost.cluster.router import TextRouter
+from kvboost.server.settings import Settings
 from tests.models import text
-from tests.server.hosts import HELLO, launched, post, sent, streamed, until
+from tests.server.hosts import HELLO, launched, post, sent, served, streamed, until
 from tests.servers import Valkey
 
 ADMIN = {"Authorization": "Bearer root"}
@@ -108,6 +115,42 @@ def test_a_document_prefilled_by_one_replica_is_a_hit_on_the_other(cluster):
     before = [each["cache_hits"] for each in stats(url)["replicas"]]
     assert {cached(url, text(3, 900)) for _ in range(24)} == {899}  # more than one should take
     assert all(x["cache_hits"] > n for x, n in zip(stats(url)["replicas"], before, strict=True))
+
+
+def test_shared_text_reaches_every_replica_and_a_keys_own_text_reaches_no_other_key(cluster):
+    url = cluster[1]
+    warmed = post(url, "/v1/warm", "root", prompt=text(5, 200), shared=True)
+    assert len(warmed.json()["replicas"]) == 2
+    assert warmed.headers["x-request-id"].startswith("req_")
+    post(url, key="root", prompt=text(5, 200) + text(6, 100), max_tokens=1)
+    until(lambda: not stats(url)["pending_writes"])
+    for salt in map(str, range(4)):
+        told = post(url, "/v1/explain", "a", prompt=text(5, 200) + text(6, 100), cache_salt=salt)
+        assert (told.json()["cached_tokens"], told.json()["reason"]) == (200, "never_seen")
+
+
+def test_a_broadcast_does_not_lower_the_routers_counts_and_a_retry_backs_off(monkeypatch):
+    monkeypatch.setattr(RequestRouter, "__init__", lambda _: None)
+    monkeypatch.setattr(TextRouter, "curr_replicas", {})
+    router, replicas = TextRouter(), [Namespace(replica_id=name) for name in "xy"]
+    request = Namespace(args=[Namespace(marks=[])], routing_context=Namespace())
+    request.metadata = Namespace(internal_request_id="1")
+    router.on_request_routed(request, "x", None)
+    router.on_request_completed("x", "a scrape")
+    ranked = asyncio.run(router.choose_replicas(replicas, request))
+    assert ([x.replica_id for (x,) in ranked], request.routing_context.should_backoff) == (
+        ["y", "x"],
+        True,
+    )
+
+
+def test_a_deployment_that_is_unavailable_is_a_503():
+    def unavailable(*_, **__):
+        raise DeploymentUnavailableError("Replica")
+
+    gateway = Gateway(Namespace(options=unavailable), Settings("m"))
+    with served(gateway._app) as url:
+        assert post(url, prompt="a").status_code == 503
 
 
 def test_a_client_disconnect_aborts_its_request(cluster):

@@ -3,6 +3,7 @@
 import pytest
 
 from kvboost import MissReason
+from tests.adapters import save_adapter
 from tests.models import text
 
 DOCUMENT, QUESTION = text(1, 200), text(2, 20)
@@ -63,3 +64,12 @@ def test_the_token_hit_rate_is_cached_tokens_over_prompt_tokens(serve):
     for _ in range(2):
         engine.generate(DOCUMENT, 1)
     assert engine.cache_stats()["token_hit_rate"] == 199 / 400
+
+
+def test_text_under_another_adapter_is_named_only_to_its_own_tenant(serve, model, tmp_path):
+    engine = serve()
+    save_adapter(model, tmp_path)
+    engine.load_adapter("a", tmp_path)
+    engine.warm(DOCUMENT, cache_salt="mine")
+    reasons = [reason(engine, DOCUMENT, adapter="a", cache_salt=x) for x in ("theirs", "mine")]
+    assert reasons == ["never_seen", "other_setting"]

@@ -114,7 +114,12 @@ class Harness:
                 window = slot_map and slot_map.window
                 first = max(0, segment.index[0] - window + 1) if window else 0
                 seen = memory[table[first : len(segment.visible)]]
-                assert seen.tolist() == [*task.history, *task.draft_tokens][first:]
+                assert (
+                    seen.tolist()
+                    == [*task.history, *task.draft_tokens][
+                        first : len(segment.visible) if task.prompt_targets is not None else None
+                    ]
+                )
         if rows.early_exit:
             return RowsOutput(None, np.ones(len(rows.tokens)))
         shape = segment.scored_queries, 1, len(segment.table)

@@ -75,7 +75,7 @@ def test_owners_take_turns_at_admission_and_priority_orders_only_their_own():
         harness.add(text(n, 100), 2, owner=owner, priority=priority)
         for n, (owner, priority) in enumerate(asked)
     ]
-    order = fairness.admission_order(sequences, [])
+    order = fairness.AdmissionOrder().of(sequences, [])
     assert [sequences.index(x) for x in order] == [1, 4, 2, 3, 0]
     while not sequences[4].is_done:
         harness.step()
@@ -98,8 +98,8 @@ def test_an_owner_over_its_share_of_the_pool_yields_unless_it_has_one_sequence(c
     for _ in range(3):
         harness.step()
     other = harness.add(text(9, 300), 1, owner="b")
-    harness.step()
-    harness.step()
+    for _ in range(4):
+        harness.step()
     assert other.is_done == starts
     harness.run()
 

@@ -42,9 +42,12 @@ def launched(model, log, *flags):
         process.wait()
 
 
-@contextmanager
 def hosted(engine, **settings):
-    app = create_app(engine, Settings("tiny", **settings))
+    return served(create_app(engine, Settings("tiny", **settings)))
+
+
+@contextmanager
+def served(app):
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

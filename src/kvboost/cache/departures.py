@@ -7,8 +7,8 @@ from kvboost.cache.index import COPY, Chunk, Namespace
 from kvboost.cache.index.anchors import WINDOW
 from kvboost.results import MissReason
 
-SAMPLE_STRIDE = 32  # tokens between the windows of a chunk that are remembered
-MAX_SAMPLES = 1 << 16  # which covers the last two million tokens
+SAMPLE_STRIDE = 16  # tokens between the windows of a chunk that are remembered
+MAX_SAMPLES = 1 << 16  # which covers the last million tokens
 
 
 class Departures:
@@ -33,6 +33,6 @@ class Departures:
         """Estimate how many of a prompt's tokens at `positions` were once cached."""
         data, size = tokens.astype("=i4").tobytes(), 4 * WINDOW
         starts = (4 * positions).tolist() if self._reasons else ()
-        found = (self._reasons.get(hash((namespace, data[at : at + size]))) for at in starts)
-        counts = Counter(filter(None, found))
+        windows = {hash((namespace, data[at : at + size])) for at in starts}
+        counts = Counter(filter(None, map(self._reasons.get, windows)))
         return Counter({reason: SAMPLE_STRIDE * count for reason, count in counts.items()})

@@ -7,6 +7,7 @@ starve another.
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from itertools import count
 
 import numpy as np
 
@@ -21,13 +22,22 @@ SHORT_STEP_PASSES = 8  # such a step's rows take this many times a pass's fixed 
 MIN_SHORT_STEP_ROWS = 64
 
 
-def admission_order(waiting: list[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
-    """Order sequences by priority within each owner, and take turns by how many each has run."""
-    places, turns = Counter(x.request.owner for x in running), {}
-    for sequence in (ordered := sorted(waiting, key=lambda x: x.request.generation.priority)):
-        turns[sequence] = places[sequence.request.owner]
-        places[sequence.request.owner] += 1
-    return sorted(waiting, key=turns.__getitem__) if len(places) > 1 else ordered
+class AdmissionOrder:
+    """Lets owners take turns at admission."""
+
+    def __init__(self) -> None:
+        self._last_turn, self._turns = Counter[str](), count(1)
+
+    def of(self, waiting: list[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
+        """Order each owner's sequences by priority, and the owners by how many each has running."""
+        places, keys = Counter(x.request.owner for x in running), {}
+        for sequence in sorted(waiting, key=lambda x: x.request.generation.priority):
+            keys[sequence] = places[owner := sequence.request.owner], self._last_turn[owner]
+            places[owner] += 1
+        return sorted(waiting, key=keys.__getitem__)
+
+    def record_start(self, sequence: Sequence) -> None:
+        self._last_turn[sequence.request.owner] = next(self._turns)
 
 
 def first_to_respect(
@@ -102,9 +112,9 @@ class StepSharer:
             group.sort(key=_turn)
             rows_left = [x.num_rows_left if not x.request.background else wants[x] for x in group]
             rows = policy.share_rows([wants[x] for x in group], total, rows_left, budget)
-            for sequence, count in zip(group, rows, strict=True):
-                shares[sequence] = count
-                sequence.last_step = self._steps if count else sequence.last_step
+            for sequence, share in zip(group, rows, strict=True):
+                shares[sequence] = share
+                sequence.last_step = self._steps if share else sequence.last_step
         return list(shares.values())
 
     def _is_contended(self, sequences: list[Sequence]) -> bool:

@@ -71,6 +71,7 @@ class Scheduler:
         self.healer, self._heal_pace = Healer(config.new_heal, self._room.has_spare), HealPace()
         self._moves = MovePolicy(cache, self.healer.is_enabled)
         self._misses, self._steps = MissExplainer(cache), fairness.StepSharer()
+        self._order = fairness.AdmissionOrder()
 
     def add(self, sequences: list[Sequence]) -> None:
         self.arrivals.extend(sequences)
@@ -162,7 +163,7 @@ class Scheduler:
             return
         skipped: Counter[str] = Counter()  # by owner
         blocked: list[Sequence] = []  # each owner's first sequence that has no room
-        for sequence in (order := fairness.admission_order(self.waiting, self.running.values())):
+        for sequence in (order := self._order.of(self.waiting, self.running.values())):
             owner = sequence.request.owner
             if skipped[owner] > MAX_SKIPPED or sequence.awaits_token:
                 continue
@@ -240,6 +241,7 @@ class Scheduler:
         sequence.start(RunningState(table, prefix, repair))
         self.waiting.remove(sequence)
         self.running[request.id] = sequence
+        self._order.record_start(sequence)
         self._misses.record_start(sequence)
 
         # A dry run needs slots only for its scoring pass, and may not evict to get them.
