@@ -1,4 +1,4 @@
-# Any flag of `kvboost serve` may stand here.
+# Each key is a flag of `kvboost serve`.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 host: 0.0.0.0
 port: 8000

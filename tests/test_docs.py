@@ -14,7 +14,7 @@ from kvboost import KVBoost
 from kvboost.cli import app
 from kvboost.text.prompt_files import records
 from tests.models import tiny_model
-from tests.server.hosts import hosted
+from tests.server.hosts import hosted, launched
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,7 +23,9 @@ LONG = "bench", "simulate", "serve"  # only parsed here; other tests run them
 
 def blocks(language):
     pattern = rf"(?s)```{language}\n(.*?)```"
-    found = [(page.stem, x) for page in PAGES for x in re.findall(pattern, page.read_text())]
+    # The retrieval page's programs need its server, so they have a test of their own.
+    pages = [page for page in PAGES if (page.stem, language) != ("retrieval", "python")]
+    found = [(page.stem, x) for page in pages for x in re.findall(pattern, page.read_text())]
     return [pytest.param(block, id=name) for name, block in found]
 
 
@@ -80,6 +82,22 @@ def test_commands_run(block, kvboost):
             command.make_context("kvboost", rest)
         else:
             assert kvboost(*words[1:])[0] == 0, words
+
+
+def test_the_retrieval_page_runs_from_its_first_command_to_a_hit_after_a_restart(
+    kvboost, folder, tmp_path, capsys
+):
+    page = (ROOT / "docs" / "retrieval.md").read_text().replace("\\\n", "")
+    warm, serve = (shlex.split(x) for x in re.findall(r"(?m)^kvboost (.*)", page))
+    assert kvboost(*warm)[0] == 0
+    flags = serve[serve.index("--disk-cache-dir") :]
+    for key in "team-a", "team-b":
+        with launched(folder, tmp_path / "log", *flags) as (process, url):
+            for block in re.findall(r"(?s)```python\n(.*?)```", page):
+                exec(block.replace("http://127.0.0.1:8000", url).replace("team-a", key), {})
+            process.terminate()
+            process.wait()
+        assert int(re.search(r"(\d+)% of the prompt tokens", capsys.readouterr().out)[1]) > 70
 
 
 @pytest.mark.parametrize("block", blocks("json"))

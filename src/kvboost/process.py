@@ -21,7 +21,7 @@ def python_is_exiting() -> bool:
 def start_thread(
     work: Callable[[], object], name: str, *, daemon: bool = True
 ) -> threading.Thread | None:
-    """Start a thread, or do its work now and return None if the exit would not wait for it."""
+    """Start and return a thread. If Python is exiting, do the work at once and return None."""
     if not python_is_exiting():
         thread = threading.Thread(target=work, name=name, daemon=daemon)
         with suppress(RuntimeError):  # Python 3.12 starts none once the main thread has ended

@@ -166,7 +166,9 @@ def test_bench_restart_measures_a_new_process(kvboost, folder):
 
 
 def test_shared_passages_are_warmed_once_for_all_keys(kvboost, folder, tmp_path):
-    (file := tmp_path / "note\n\u202e.txt").write_text("The tide came in at noon. " * 8)
+    (file := tmp_path / "note\n\u202e.txt").write_text(
+        "".join(chr(33 + token % 90) for token in text(0, 208))
+    )
     (tmp_path / "empty\n\u202e.txt").write_text("")
     given = "--model", folder, "--disk-cache-dir", tmp_path / ".kv", "--api-key=a", "--api-key=b"
     code, out, err = kvboost("warm", tmp_path, *given, "--shared", "--passages", "--json")
@@ -174,4 +176,4 @@ def test_shared_passages_are_warmed_once_for_all_keys(kvboost, folder, tmp_path)
     assert ("\u202e" in err, err.count(r"\n\u202e.txt")) == (False, 2)
     with KVBoost.from_pretrained(folder, disk_cache_dir=tmp_path / ".kv") as engine:
         prompt = f"Notes: {file.read_text()} When did it come in?"
-        assert engine.explain(prompt, cache_salt="any").moved_tokens > 100
+        assert engine.explain(prompt, cache_salt="any").moved_tokens > 150

@@ -80,3 +80,11 @@ def test_no_request_hits_or_is_told_of_another_tenants_text(serve, lasting, seed
             seen[salt] |= {*chosen}
             engine.flush()
     assert min(hits) > 0
+
+
+def test_use_by_a_tenant_keeps_shared_text_in_the_pool(serve):
+    engine = serve(max_cache_bytes=768 * 600, eviction="lru")
+    engine.warm(SYSTEM, shared=True)
+    for seed in range(10, 20):
+        engine.generate(SYSTEM + text(seed, 150), 1, cache_salt="a")
+    assert engine.explain(SYSTEM, cache_salt="b").cached_tokens >= 128

@@ -75,7 +75,7 @@ def test_owners_take_turns_at_admission_and_priority_orders_only_their_own():
         harness.add(text(n, 100), 2, owner=owner, priority=priority)
         for n, (owner, priority) in enumerate(asked)
     ]
-    order = fairness.AdmissionOrder().of(sequences, [])
+    order = fairness.AdmissionOrder().arrange(sequences, [])
     assert [sequences.index(x) for x in order] == [1, 4, 2, 3, 0]
     while not sequences[4].is_done:
         harness.step()
@@ -117,3 +117,25 @@ def test_every_owners_requests_end_right_on_a_tight_pool(seed):
     harness.run()
     for sequence, count in asked:
         assert sequence.output.token_ids == expected_output(sequence.request.prompt.tolist(), count)
+
+
+def test_an_owners_new_request_starts_even_if_its_decoders_could_take_all_its_rows():
+    harness = cheap_rows(Harness(100_000), 4)
+    for seed in range(9):
+        harness.add(text(seed, 2), 500, owner="a" if seed else "b")
+    for _ in range(20):
+        harness.step()
+    late = harness.add(text(9, 10), owner="a")
+    for _ in range(8):
+        harness.step()
+    assert late.is_done
+
+
+def test_nothing_is_preempted_for_a_request_that_would_still_not_fit():
+    harness = Harness(1000)
+    for seed, length in enumerate((700, 20)):
+        harness.add(text(seed, length), 40, owner="a")
+    harness.step()
+    harness.step()
+    harness.add(text(9, 400), 1, owner="b")
+    assert harness.run()["pauses"] == 0

@@ -33,6 +33,7 @@ def test_the_dashboard_shows_reuse_and_escapes_text(host, script):
         expect(page.locator("#coloured")).to_contain_text(document)
         expect(page.locator("#recent tr")).to_have_count(2)
         expect(page.locator("#recent .moved")).to_have_count(1)
+        expect(page.locator("#recent td:last-child")).to_have_text(["diverged", "never seen"])
         expect(page.locator("#hit-rate")).to_have_text("50%")
         assert (page.locator("img, b").count(), page.title(), errors) == (0, "KVBoost", [])
     assert all(each.startswith(url) for each in fetched)

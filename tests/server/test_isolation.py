@@ -42,9 +42,9 @@ def test_a_key_whose_parsing_is_stuck_holds_up_only_itself_and_its_left_requests
 ):
     (_, url), parse, parsed, go = host(**KEYS), bodies.parse, [], threading.Event()
 
-    def slow(data, model):
+    def slow(data):
         parsed.append(json.loads(data)["prompt"])
-        return (b"stuck" not in data or go.wait()) and parse(data, model)
+        return (b"stuck" not in data or go.wait()) and parse(data)
 
     monkeypatch.setattr(bodies, "parse", slow)
     try:
@@ -127,7 +127,9 @@ def test_a_stream_that_nobody_reads_loses_its_place(host, caplog):
     until(lambda: not engine.cache_stats()["running_requests"])
 
 
-def test_a_body_that_never_ends_times_out_and_open_bodies_count_against_their_key(host):
+def test_a_body_that_never_ends_times_out_and_open_bodies_count_against_their_key(
+    host, monkeypatch
+):
     def started(url, key):
         connection = socket.create_connection(("127.0.0.1", urlsplit(url).port))
         head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nx-api-key: {key}\r\nContent-Length: 100"
@@ -136,13 +138,32 @@ def test_a_body_that_never_ends_times_out_and_open_bodies_count_against_their_ke
 
     with started(host(client_timeout=0.1)[1], "a") as connection:
         assert b" 408 " in connection.recv(20)
+    monkeypatch.setattr("kvboost.server.guard.MAX_OPEN_BYTES", 800)
     _, url = host(max_body_bytes=100, **KEYS)
-    connections = [started(url, "a") for _ in range(32)]
+    connections = [started(url, "a") for _ in range(4)]
+    requests.get(f"{url}/health")  # which is read after them
     until(lambda: post(url, key="a", prompt="x" * 50).status_code == 429)
     assert post(url, key="b", prompt="x" * 50).ok
     for connection in connections:
         connection.close()
     until(lambda: post(url, key="a", prompt="x" * 50).ok)
+
+
+def test_the_values_in_a_keys_open_bodies_are_limited_together(host, passes, monkeypatch):
+    monkeypatch.setattr("kvboost.server.service.MAX_OPEN_VALUES", 100)
+    _, url = host(**KEYS)
+    body = {"prompt": "a", "stop_token_ids": [1] * 60}
+    with sent(url, key="a", **body):
+        until(lambda: passes.begun)
+        assert post(url, key="a", **body).status_code == 429
+        passes.release(10**4)
+        assert post(url, key="b", **body).ok
+
+
+def test_a_priority_of_another_kind_is_a_hint_and_a_whole_vocabulary_may_have_biases(process):
+    assert post(process, key="a", prompt="a", priority="high").ok
+    biases = dict.fromkeys(map(str, range(150_000)), -1)
+    assert "vocabulary" in post(process, key="a", prompt="a", logit_bias=biases).text
 
 
 def test_health_fails_while_a_step_is_stuck(host, passes):

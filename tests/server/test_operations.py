@@ -70,6 +70,7 @@ def test_a_server_from_a_config_file_speaks_tls(folder, tmp_path, monkeypatch):
         "utf-16",
     )
     monkeypatch.setenv("KVBOOST_MAX_MODEL_LEN", "40")
+    monkeypatch.setenv("KVBOOST_API_KEY", "which nothing reads")
     flags = f"--config={config}", "--served-model-name=ours"
     with (
         launched(folder, log := tmp_path / "log", *flags) as (_, url),
@@ -77,6 +78,7 @@ def test_a_server_from_a_config_file_speaks_tls(folder, tmp_path, monkeypatch):
     ):
         client.trust_env, client.verify, client.headers["x-api-key"] = False, certificate, "0123"
         (model,) = client.get(f"{url}/v1/models").json()["data"]
+        assert client.get(f"{url}/v1/models", headers={"x-api-key": "123"}).status_code == 401
         answers = [
             client.post(
                 f"{url}/v1/completions",

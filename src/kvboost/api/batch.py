@@ -23,11 +23,12 @@ def run_batch(
     with closing(client.run_in_order(sequences)) as finished:
         for sequence in finished:
             results.append(result := sequence.output.result(entered))
-            sequence.output.first_logits = None
             if (len(results) - num_spilled) * result.first_token_logits.nbytes > MAX_LOGIT_BYTES:
                 with suppress(OptionError):  # with no room on disk, they stay in memory
                     spill = spill or SpillFile(client.options.spill_dir)
                     results[num_spilled:] = _spilled(results[num_spilled:], spill)
+                for number in range(num_spilled, len(results)):
+                    sequences[number].output.first_logits = results[number].first_token_logits
                 num_spilled = len(results)
     return results
 

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class WarmOptions:
-    """The arguments of `KVBoost.warm` of like names."""
+    """The `pin`, `ttl`, `passage` and `shared` arguments of `KVBoost.warm`."""
 
     pin: bool
     ttl: float | None

@@ -255,9 +255,21 @@ class KVCacheManager:
             self._mark_loaded(chunk, loaded.header.expires)
             self._apply_index_change(self.index.insert_loaded(chunk))
 
-    def record_hit(self, prefix: Prefix, moved: Sequence[ChunkRange]) -> None:
-        """Raise the eviction priority of the chunks that a request reuses."""
+    def record_hit(
+        self, prefix: Prefix, moved: Sequence[ChunkRange], lookup: Lookup | None = None
+    ) -> None:
+        """Raise the eviction priority of the chunks that a request reuses, here and in the tiers.
+
+        A tenant's prefix may be its copy of shared text, which then counts as used too.
+        """
         self.index.record_hit(prefix.chunks, moved)
+        shared = (
+            self.exact_prefix(lookup.shared).chunks if lookup and lookup.shared and prefix else ()
+        )
+        if shared and shared[0] is not prefix.chunks[0]:
+            self.index.record_hit(shared)
+        if others := [*shared, *dict.fromkeys(chunk for chunk, _, _ in moved)]:
+            self.tiers.record_use(others)  # the request's own text is marked when it is stored
 
     def lend(self, count: int) -> Ints | None:
         """Lend free slots for a quantized record or a snapshot, or return None if too few are."""

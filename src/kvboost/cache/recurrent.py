@@ -138,7 +138,9 @@ class RecurrentCache:
         expires = min(expires, cached.chunks[-1].expires if len(cached) == len(text) else math.inf)
         header = manager.tiers.snapshot_header(lookup.namespace, text, lookup.offset, expires)
         if header:
-            snapshots[0].header = header
+            old = snapshots[0].header  # which stays if it is that of shared text
+            is_own = not old or old.namespace_hash == header.namespace_hash
+            snapshots[0].header = header if is_own else old
             manager.tiers.record_snapshot(header, int(snapshots[0].slots[0]))
 
     def store_loaded(self, lookup: "Lookup", records: Sequence[LoadedRecord]) -> None:

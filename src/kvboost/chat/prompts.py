@@ -133,15 +133,15 @@ class PromptEncoder:
     def count(self, text: str) -> int:
         return len(self._ids(text, False))
 
-    def tokenize(self, text: str, add_special_tokens: bool = True) -> Ints:
+    def tokenize(self, text: str, add_special_tokens: bool = True, piece_length: int = 0) -> Ints:
         """Tokenize a text of any length, without checking it against the context length.
 
         A tokenizer takes about a hundred times a text's size in memory, so a long one is cut into
-        pieces, before a word where possible.
+        pieces, before a word where possible. Other threads can tokenize between them.
         """
         pieces, start = [np.empty(0, np.int32)], 0
         while start < len(text) or len(pieces) == 1:
-            end = start + PIECE_CHARACTERS
+            end = start + (piece_length or PIECE_CHARACTERS)
             if cut := _WORD_START.search(text, end, end + SLICE_CHARACTERS):
                 end = cut.start()
             adds = add_special_tokens and not start and self._needs_bos(text)

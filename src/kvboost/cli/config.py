@@ -1,6 +1,5 @@
 """`--config`: a YAML file of a command's flags, as vLLM has."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 from kvboost.checks import shown
 from kvboost.cli.files import read_text
 from kvboost.errors import OptionError
+from kvboost.options import Options
 
 MAX_CONFIG_CHARACTERS = 1 << 20
 
@@ -38,7 +38,8 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
         if not all(isinstance(item, str) and item for item in items):
             kind = "a value or a list of them" if flag.multiple else "one value"
             raise OptionError(f"{path}: {given} takes {kind}")
-        if not os.environ.get(f"KVBOOST_{name.upper()}"):
+        # Click ranks a flag's own variable. Those of the engine's options are read later.
+        if name not in Options.with_environment({}):
             defaults[name] = items if flag.multiple else value
     context.default_map = defaults
 

@@ -78,7 +78,7 @@ def serve(
         typer.Option(
             min=1,
             help="Maximum number of sequences running or waiting. Further requests get HTTP 429, "
-            "unless their API key has less than an equal share.",
+            "but each API key may always use an equal share.",
         ),
     ] = Settings.max_queue,
     drain_seconds: Annotated[
@@ -108,7 +108,7 @@ def serve(
         str | None, typer.Option(help="sentence-transformers model to serve at /v1/embeddings.")
     ] = None,
     served_model_name: Annotated[
-        str | None, typer.Option(help="Model name that clients see. Default: that of --model.")
+        str | None, typer.Option(help="Model name that clients see. Default: the --model name.")
     ] = None,
     client_timeout: Annotated[
         float,
@@ -126,7 +126,9 @@ def serve(
     ssl_keyfile: Annotated[str | None, typer.Option(help="File of the TLS private key.")] = None,
     ssl_keyfile_password: Annotated[
         str | None,
-        typer.Option(envvar="KVBOOST_SSL_KEYFILE_PASSWORD", help="Password of that key."),
+        typer.Option(
+            envvar="KVBOOST_SSL_KEYFILE_PASSWORD", help="Password of the TLS private key."
+        ),
     ] = None,
     ssl_ca_certs: Annotated[
         str | None, typer.Option(help="File of the authorities that sign clients' certificates.")
@@ -163,7 +165,7 @@ def serve(
     )
     tls = _tls_options(ssl_certfile, ssl_keyfile, ssl_keyfile_password, ssl_ca_certs, ssl_cert_reqs)
     if tls and replicas > 1:
-        raise OptionError("--replicas has no TLS; put a proxy in front of it")
+        raise OptionError("TLS cannot be used with --replicas; put a proxy in front of the server")
     require_extra("server", "serving")
     from kvboost.server.request_log import configure_logging
 

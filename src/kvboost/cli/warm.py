@@ -44,7 +44,7 @@ def warm(
         bool,
         typer.Option(
             "--passages",
-            help="Prompts will quote the files, and not begin with them. Each is prefilled after "
+            help="The files are passages that will appear inside prompts. Each is prefilled after "
             "a neutral lead-in, which halves the repair that it needs.",
         ),
     ] = False,

@@ -15,10 +15,10 @@ from xxhash import xxh3_64_intdigest
 from kvboost.cluster.merging import first_found, merged
 from kvboost.cluster.replica import Forwarded
 from kvboost.routing import marks_of
-from kvboost.server.bodies import json_marks
+from kvboost.server.bodies import count_delimiters
 from kvboost.server.guard import guarded
 from kvboost.server.request_log import configure_logging
-from kvboost.server.settings import MAX_JSON_MARKS, Settings
+from kvboost.server.settings import MAX_JSON_DELIMITERS, Settings
 from kvboost.server.wire import APIError, Json
 from kvboost.server.workers import Workers
 
@@ -87,7 +87,9 @@ class _AppResponse(Response):
 def _parsed(body: bytes) -> Json:
     """Return the body's object, or an empty one. The replica reports what is wrong with it."""
     with suppress(ValueError, RecursionError):
-        if json_marks(body) <= MAX_JSON_MARKS and isinstance(parsed := json.loads(body), dict):
+        if count_delimiters(body) <= MAX_JSON_DELIMITERS and isinstance(
+            parsed := json.loads(body), dict
+        ):
             return parsed
     return {}
 

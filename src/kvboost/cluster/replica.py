@@ -47,7 +47,7 @@ class Replica:
             while message := await outbox.get():
                 yield message
         finally:
-            work.cancel()
+            inbox.put_nowait({"type": "http.disconnect"})
 
     async def answer_buffered(self, request: Forwarded) -> tuple[Message, bytes]:
         """Return the response's start message and its complete body."""

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from cachetools import TTLCache
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from kvboost.routing import Affinity
@@ -20,6 +21,9 @@ class TextRouter(RequestRouter):
         super().__init__(*arguments, **keywords)
         self._affinity = Affinity()
         self._running: dict[str, ReplicaID] = {}  # by request id
+        # Completions of requests that are not running: broadcasts, such as a scrape of /metrics, and
+        # answers that came before Ray reported their routing.
+        self._unmatched: TTLCache[tuple[str, ReplicaID], None] = TTLCache(4096, DISPATCH_TIMEOUT)
         self._chosen: dict[str, tuple[ReplicaID, float]] = {}  # assigned but not yet sent, and when
 
     async def choose_replicas(
@@ -49,10 +53,12 @@ class TextRouter(RequestRouter):
         self._affinity.sent(
             replica_id, pending_request.args[0].marks, min(tokens, MAX_CACHE_TOKENS)
         )
-        self._running[pending_request.metadata.internal_request_id] = replica_id
-        self._chosen.pop(pending_request.metadata.internal_request_id, None)
+        self._chosen.pop(request_id := pending_request.metadata.internal_request_id, None)
+        if (request_id, replica_id) not in self._unmatched:
+            self._running[request_id] = replica_id
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        # Ray also reports broadcasts, such as a scrape of /metrics, which were never routed.
         if self._running.get(internal_request_id) == replica_id:
             del self._running[internal_request_id]
+        else:
+            self._unmatched[internal_request_id, replica_id] = None

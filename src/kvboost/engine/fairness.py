@@ -6,8 +6,8 @@ starve another.
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from itertools import count
+from collections.abc import Collection, Iterable, Iterator
+from itertools import compress, count
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class AdmissionOrder:
     def __init__(self) -> None:
         self._last_turn, self._turns = Counter[str](), count(1)
 
-    def of(self, waiting: list[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
+    def arrange(self, waiting: list[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
         """Order each owner's sequences by priority, and the owners by how many each has running."""
         places, keys = Counter(x.request.owner for x in running), {}
         for sequence in sorted(waiting, key=lambda x: x.request.generation.priority):
@@ -40,10 +40,10 @@ class AdmissionOrder:
         self._last_turn[sequence.request.owner] = next(self._turns)
 
 
-def first_to_respect(
-    sequence: Sequence, blocked: list[Sequence], running: Collection[Sequence]
+def first_blocking(
+    sequence: Sequence, blocked: Collection[Sequence], running: Collection[Sequence]
 ) -> Sequence | None:
-    """Return the first of the sequences that wait for room that `sequence` may not simply pass.
+    """Return the first of the `blocked` sequences, which wait for room, that holds this one back.
 
     It may pass those of another owner that has a sequence running, since that owner is not starved.
     """
@@ -64,27 +64,30 @@ def preemption_victim(running: Collection[Sequence]) -> Sequence:
     )
 
 
-def victim_for(sequence: Sequence, running: Iterable[Sequence], num_slots: int) -> Sequence | None:
-    """Return another owner's sequence to preempt, so that `sequence` gets its share of the pool.
+def victims_for(
+    sequence: Sequence, running: Iterable[Sequence], num_slots: int
+) -> Iterator[Sequence]:
+    """Yield the sequences of other owners that may be preempted for `sequence`, in order.
 
-    An owner keeps at least one sequence, so that a long one is never starved by short ones.
+    Its own owner must be within its share of the pool, and theirs over it. An owner keeps at least
+    one sequence, so that a long one is never starved by short ones.
     """
-    if sequence.request.background:
-        return None
     owners = _by_owner(x for x in running if not x.request.background)
     own = owners.pop(sequence.request.owner, [])
     share = num_slots / (len(owners) + 1)
-    if _slots_held(own) + len(sequence.tokens) + policy.OUTPUT_HEADROOM > share:
-        return None
-    over = [x for group in owners.values() if _is_over(group, share) for x in group]
-    return preemption_victim(over) if over else None
+    needed = _slots_held(own) + len(sequence.tokens) + policy.OUTPUT_HEADROOM
+    if sequence.request.background or needed > share:
+        return
+    while over := [x for group in owners.values() if _is_over(group, share) for x in group]:
+        yield (victim := preemption_victim(over))
+        owners[victim.request.owner].remove(victim)
 
 
 class StepSharer:
     """Divides the rows of each step among the running sequences."""
 
     def __init__(self) -> None:
-        self._last_active: dict[str, float] = {}  # of the last two owners, the latest last
+        self._last_active: dict[str, float] = {}  # when each owner last had a sequence running
         self._steps = 0
 
     def share(
@@ -92,43 +95,52 @@ class StepSharer:
     ) -> list[int]:
         """Return each sequence's rows.
 
-        No owner gets more than the owner that wants the fewest, or than the rows that take as long
-        as the pass itself, whichever is more. So each spends about as long on others' rows as on
-        its own.
+        An owner's rows are capped at those of the owner that wants the fewest. The cap is never
+        below the break-even point, at which rows cost as much as the pass's fixed part. So each
+        owner waits about as long for another's rows as for its own.
         """
         wants = dict(zip(sequences, wanted, strict=True))
         groups = _by_owner(x for x in sequences if wants[x]).values()
         # The owner that has waited longest goes first, in case there are more owners than rows.
         owners = sorted(groups, key=lambda group: max(x.last_step for x in group))
-        demands = [sum(wants[x] for x in group) for group in owners]
-        cheap_rows = max(MIN_FAIR_ROWS, round(cost[0] / cost[1])) if cost else budget
+        break_even = max(MIN_FAIR_ROWS, round(cost[0] / cost[1])) if cost else budget
         if self._is_contended(sequences):
-            budget = min(budget, max(MIN_SHORT_STEP_ROWS, SHORT_STEP_PASSES * cheap_rows))
-        limit = max(cheap_rows, min(demands, default=0))
-        totals = policy.share_equally([min(demand, limit) for demand in demands], budget)
+            budget = min(budget, max(MIN_SHORT_STEP_ROWS, SHORT_STEP_PASSES * break_even))
+        demands = [sum(wants[x] for x in group) for group in owners]
+        foreground = (not all(x.request.background for x in group) for group in owners)
+        cap = max(break_even, min(compress(demands, foreground), default=budget))
+        totals = policy.share_equally([min(demand, cap) for demand in demands], budget)
         self._steps += 1
         shares = dict.fromkeys(sequences, 0)
         for group, total in zip(owners, totals, strict=True):
-            group.sort(key=_turn)
-            rows_left = [x.num_rows_left if not x.request.background else wants[x] for x in group]
-            rows = policy.share_rows([wants[x] for x in group], total, rows_left, budget)
-            for sequence, share in zip(group, rows, strict=True):
-                shares[sequence] = share
-                sequence.last_step = self._steps if share else sequence.last_step
+            shares |= _share_within({x: wants[x] for x in group}, total, budget)
+        for sequence in compress(shares, shares.values()):
+            sequence.last_step = self._steps
         return list(shares.values())
 
     def _is_contended(self, sequences: list[Sequence]) -> bool:
+        """Note who is active, and return whether several owners have been so recently."""
         now = time.monotonic()
-        for owner in _by_owner(x for x in sequences if not x.request.background):
-            self._last_active.pop(owner, None)
-            self._last_active = dict([*self._last_active.items(), (owner, now)][-2:])
-        return len(self._last_active) > 1 and min(self._last_active.values()) > now - RECENT_SECONDS
+        active = {x.request.owner: now for x in sequences if not x.request.background}
+        recent = {k: x for k, x in self._last_active.items() if x > now - RECENT_SECONDS}
+        self._last_active = recent | active
+        return len(self._last_active) > 1
 
 
-def _turn(sequence: Sequence) -> tuple[int, int]:
-    """Order by priority. Decoding sequences take turns, and prefills go oldest first."""
-    is_decoding = sequence.status is Status.DECODING
-    return sequence.request.generation.priority, sequence.last_step * is_decoding
+def _share_within(wants: dict[Sequence, int], rows: int, budget: int) -> dict[Sequence, int]:
+    """Divide one owner's rows. By priority, decoders take turns and prefills go oldest first."""
+    decoding = [x for x in wants if x.status is Status.DECODING]
+    prefilling = [x for x in wants if x.status is not Status.DECODING]
+    decoding.sort(key=lambda x: (x.request.generation.priority, x.last_step))
+    prefilling.sort(key=lambda x: x.request.generation.priority)
+    # Decoders that could take every row leave half to prefills, or none would ever start.
+    waiting_rows = sum(wants[x] for x in prefilling if not x.request.background)
+    served = decoding[: rows - min(waiting_rows, rows // 2) * (len(decoding) >= rows)]
+    rows_left = [wants[x] if x.request.background else x.num_rows_left for x in prefilling]
+    shares = policy.share_rows(
+        [wants[x] for x in prefilling], rows - len(served), rows_left, budget
+    )
+    return dict.fromkeys(served, 1) | dict(zip(prefilling, shares, strict=True))
 
 
 def _by_owner(sequences: Iterable[Sequence]) -> dict[str, list[Sequence]]:

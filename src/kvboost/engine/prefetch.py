@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain, takewhile
 from weakref import WeakSet
 
 from kvboost.cache.index import Lookup
@@ -53,8 +54,10 @@ class Prefetcher:
                 return
 
     def _holds_up_others(self, sequence: Sequence, order: list[Sequence]) -> bool:
-        others = (x for x in order if x.request.owner != sequence.request.owner and x.is_waiting)
-        return any(self.poll(other) is FetchStatus.PENDING for other in others)
+        """Return whether another owner's sequence, or one that goes first, waits for a fetch."""
+        ahead = takewhile(lambda x: x is not sequence, order)
+        others = chain(ahead, (x for x in order if x.request.owner != sequence.request.owner))
+        return any(x.is_waiting and self.poll(x) is FetchStatus.PENDING for x in others)
 
     def poll(self, sequence: Sequence) -> FetchStatus:
         """Check on a sequence's fetch, and give it up if the pool now has its prompt anyway."""

@@ -86,14 +86,14 @@ class Request:
     def namespace(self, rope_length: int) -> Namespace:
         """Return the tenant's namespace, narrowed by the adapter and the RoPE scaling length."""
         scope = self._scope(rope_length)
-        return self.tenant + scope if self._has_own_corpus else scope + self.tenant
+        return self.tenant + scope if self._is_private_or_shared else scope + self.tenant
 
     def shared_namespace(self, rope_length: int) -> Namespace | None:
         """Return the namespace of shared text that this request may read besides its own."""
-        return None if self._has_own_corpus else SHARED + self._scope(rope_length)
+        return None if self._is_private_or_shared else SHARED + self._scope(rope_length)
 
     @property
-    def _has_own_corpus(self) -> bool:
+    def _is_private_or_shared(self) -> bool:
         return self.tenant.startswith((PRIVATE, SHARED))
 
     def _scope(self, rope_length: int) -> bytes:

@@ -1,6 +1,6 @@
 """The scheduler's part that decides what fits in the pool, and makes room for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -36,10 +36,17 @@ class Room:
 
     # What fits.
 
-    def fits(self, sequence: Sequence, prefix: Ints, move_sources: Ints | None = None) -> bool:
+    def fits(
+        self,
+        sequence: Sequence,
+        prefix: Ints,
+        move_sources: Ints | None = None,
+        without: Collection[Sequence] = (),
+    ) -> bool:
         """Return whether a waiting sequence that shares the slots `prefix` fits in the pool.
 
         Beside others, each must have room for some output. Alone, it needs its `slots_to_admit`.
+        The running sequences in `without` are taken to be gone.
         """
         with_headroom = min(sequence.request.max_slots, len(sequence.tokens) + OUTPUT_HEADROOM)
         more = (with_headroom if self._running else sequence.slots_to_admit) - len(prefix)
@@ -47,7 +54,7 @@ class Room:
             claims = [self._claim(sequence, prefix, more)]
         else:
             claims = [Claim(np.append(prefix, move_sources), more)]
-        for other in self._running.values():
+        for other in (x for x in self._running.values() if x not in without):
             more = min(OUTPUT_HEADROOM, other.request.max_slots - len(other.slots))
             claims.append(self._claim(other, other.slots, more))
         return self._claims_fit(claims)

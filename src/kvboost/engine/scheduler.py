@@ -162,16 +162,17 @@ class Scheduler:
         if self._batch_window_left() > 0 or not self.waiting:
             return
         skipped: Counter[str] = Counter()  # by owner
-        blocked: list[Sequence] = []  # each owner's first sequence that has no room
-        for sequence in (order := self._order.of(self.waiting, self.running.values())):
+        out_of_rows: set[str] = set()
+        blocked: dict[str, Sequence] = {}  # each owner's first sequence that has no room
+        for sequence in (order := self._order.arrange(self.waiting, self.running.values())):
             owner = sequence.request.owner
-            if skipped[owner] > MAX_SKIPPED or sequence.awaits_token:
+            if skipped[owner] > MAX_SKIPPED or owner in out_of_rows or sequence.awaits_token:
                 continue
             self._prefetcher.start_next(order)
             if not self._fits_token_budget(sequence, 1):
-                skipped[owner] = MAX_SKIPPED + 1
+                out_of_rows.add(owner)
                 continue
-            ahead = fairness.first_to_respect(sequence, blocked, self.running.values())
+            ahead = fairness.first_blocking(sequence, blocked.values(), self.running.values())
             prefix = self._prepare_prefix(sequence, ahead)
             if prefix is None:
                 skipped[owner] += 1
@@ -188,22 +189,28 @@ class Scheduler:
                 # Their caller may supply no token until this very sequence has run.
                 self._preempt(next(reversed(self.running.values())))
                 return
-            elif self._preempt_for(sequence):
+            elif self._preempt_for(sequence, prefix):
                 return
             else:
-                blocked += [sequence] * all(x.request.owner != owner for x in blocked)
+                blocked.setdefault(owner, sequence)
                 skipped[owner] += 1
 
-    def _preempt_for(self, sequence: Sequence) -> bool:
-        """Preempt sequences of owners that exceed their share, until `sequence` fits."""
-        before, running = len(self.running), self.running.values()
-        while victim := fairness.victim_for(sequence, running, self.cache.num_slots):
-            self._preempt(victim)
-            prefix = self._prepare_prefix(sequence, None)
-            if prefix is not None and self._fits(sequence, prefix):
-                self._start(sequence, prefix)
+    def _preempt_for(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Start a sequence in place of some of an owner that is over its share, if that helps."""
+        victims = []
+        for victim in fairness.victims_for(sequence, self.running.values(), self.cache.num_slots):
+            victims.append(victim)
+            if self._room.fits(sequence, prefix.slots, without=victims):
                 break
-        return len(self.running) < before or sequence.request.id in self.running
+        else:
+            return False
+        for victim in victims:
+            self._preempt(victim)
+        if (found := self._prepare_prefix(sequence, None)) is not None and self._fits(
+            sequence, found
+        ):
+            self._start(sequence, found)
+        return True
 
     def _prepare_prefix(self, sequence: Sequence, blocked: Sequence | None) -> Prefix | None:
         """Load any fetched KV, and return the cached prefix, or None if the sequence must wait."""
@@ -232,7 +239,7 @@ class Scheduler:
         repair, count = self._plan_repair(sequence, prefix), len(sequence.tokens) - len(prefix)
         is_dry_run = request.task is Task.DRY_RUN
         if not is_dry_run and not request.background:
-            cache.record_hit(prefix, repair.plan.chunk_ranges if repair else ())
+            cache.record_hit(prefix, repair.plan.chunk_ranges if repair else (), sequence.lookup)
         output.used_quantized_kv |= bool(cache.quant_state[prefix.slots].any())
         quant_state = QuantState.INHERITED if output.used_quantized_kv else QuantState.NONE
         table = cache.open_table(

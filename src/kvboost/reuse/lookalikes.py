@@ -20,7 +20,7 @@ PHRASE_TOKENS, MIN_PHRASE_WORDS = 3, 2  # separators alone, such as ".\n\n", mar
 FIELD_TOKENS = 1  # after a phrase, where records differ. Attention to them counts for the phrase
 MIN_OCCURRENCES = 3
 REPAIR_RADIUS = 9  # tokens that are repaired on each side of a phrase
-MAX_RANK_SHARE = 0.2  # of the moved tokens, among whose best scored a phrase must typically be
+MAX_RANK_SHARE = 0.2  # a phrase's median rank must be in this top share of the moved tokens
 
 
 def near_lookalikes(

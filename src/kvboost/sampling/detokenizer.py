@@ -73,7 +73,7 @@ class Detokenizer:
         if len(pending := self._pending) < MAX_PENDING // 2:
             return ""
         context, last = self._context, len(pending) - MAX_CHARACTER_BYTES + 1
-        for cut in range(last, last - MAX_CHARACTER_BYTES, -1):  # one lies between characters
+        for cut in range(last, last - MAX_CHARACTER_BYTES, -1):  # look for a character's start
             self._context, self._pending = context, pending[:cut]
             head = self._decode_pending()
             self._context, self._pending = pending[:cut] if head else context, pending[cut:]

@@ -1,5 +1,6 @@
 """Authentication: identifies the caller by API key, and protects keyless servers from browsers."""
 
+from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from hmac import compare_digest
@@ -24,7 +25,7 @@ class Caller:
     name: str = ""  # of the key, for the log
     entered: float = field(default_factory=perf_counter)  # arrival time, from which TTFT runs
     cleanup: ExitStack = field(default_factory=ExitStack)  # cleanup when the request ends
-    has_left: Event = field(default_factory=Event)  # set when the request ends
+    has_ended: Event = field(default_factory=Event)
 
     @property
     def owner(self) -> str:
@@ -33,7 +34,7 @@ class Caller:
 
     def stop_if_left(self) -> None:
         """Raise if nobody waits for the answer. Long work in a thread calls this now and then."""
-        if self.has_left.is_set():
+        if self.has_ended.is_set():
             raise APIError("the client has disconnected", CLIENT_LEFT)
 
     def salt(self, cache_salt: str | None) -> str | None:
@@ -43,6 +44,20 @@ class Caller:
     def require_admin(self, what: str) -> None:
         if not self.is_admin:
             raise APIError(f"{what} needs an admin key, which `--admin-key` sets", 403)
+
+
+class Allowance:
+    """A limit on something that the open requests of one key hold together."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, Counter[str]()
+
+    def take(self, caller: Caller, amount: int) -> None:
+        """Hold `amount` until the caller's request ends, or raise a 429."""
+        if self._held[caller.owner] + amount > self._limit:
+            raise APIError("this key has too many large requests open", 429, "queue_full")
+        self._held[caller.owner] += amount
+        caller.cleanup.callback(self._held.subtract, {caller.owner: amount})
 
 
 def identify(headers: Headers, settings: Settings, *, needs_key: bool) -> Caller:

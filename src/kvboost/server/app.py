@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from kvboost.server.embedder import Embedder
 
 PROTOCOLS = chat, completions, responses, anthropic, openai, embeddings, tgi, tokenize
-EXIT_SECONDS = 5  # that a stalled engine gets to close
+CLOSE_POLL_SECONDS = 5  # between checks that the engine has not stalled while closing
 SWITCH_SECONDS = 0.0005
 
 
@@ -48,7 +48,7 @@ def create_app(engine: KVBoost, settings: Settings) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         closing = asyncio.ensure_future(asyncio.to_thread(engine.close))
-        while not (await asyncio.wait([closing], timeout=EXIT_SECONDS))[0]:
+        while not (await asyncio.wait([closing], timeout=CLOSE_POLL_SECONDS))[0]:
             if service.problem:  # the step that it waits for will never end
                 log.error("exiting without closing the engine: %s", service.problem)
                 os._exit(1)
@@ -88,6 +88,9 @@ def serve(
     # A step takes the GIL back many times. By default, each time could cost 5 ms while a thread
     # parses a request.
     sys.setswitchinterval(SWITCH_SECONDS)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a socket with unread data could never be closed
+        milliseconds = min(2**31 - 1, round(2000 * settings.client_timeout))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     config = uvicorn.Config(
         app,
         log_level="critical" if settings.log_level == "critical" else "error",

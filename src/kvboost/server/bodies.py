@@ -11,10 +11,14 @@ from pydantic import BaseModel, ValidationError
 
 from kvboost.chat.protocols.fields import first_problem
 from kvboost.checks import MAX_JSON_DEPTH, nests_too_deeply
-from kvboost.server.settings import MAX_JSON_MARKS, MAX_JSON_VALUES
+from kvboost.server.settings import MAX_JSON_DELIMITERS, MAX_JSON_VALUES
 from kvboost.server.wire import APIError
 
-TOKEN_FIELDS = "prompt", "tokens"  # which may hold more numbers than `MAX_JSON_VALUES`
+TOKEN_FIELDS = (
+    "prompt",
+    "tokens",
+    "logit_bias",
+)  # which may hold more numbers than `MAX_JSON_VALUES`
 
 
 def new_router() -> APIRouter:
@@ -36,18 +40,22 @@ class _ParsingRoute(APIRoute):
 
         async def parse_first(original: Request) -> Response:
             request = _ParsedRequest(original.scope, original.receive)
-            workers, caller = request.app.state.service.workers, request.state.caller
-            request.parsed = await workers.run(caller, partial(parse, await request.body(), model))
+            service, caller = request.app.state.service, request.state.caller
+            value, count = await service.workers.run(caller, partial(parse, await request.body()))
+            service.body_values.take(caller, count)  # a validated value takes hundreds of bytes
+            request.parsed = await service.workers.run(caller, partial(_validated, value, model))
             return await handler(request)
 
         return parse_first if model else handler
 
 
-def parse(data: bytes, model: Any) -> BaseModel:
-    """Return the body as a `model`, or raise the error for its client."""
+def parse(data: bytes) -> tuple[Any, int]:
+    """Return a body's JSON value and the number of values in it, or raise the client's error."""
     # The JSON parser and the validator hold the GIL, so what they are given must be bounded first.
-    if json_marks(data) > MAX_JSON_MARKS:
-        raise APIError(f"the body has more than {MAX_JSON_MARKS:,} commas, brackets and quotes")
+    if count_delimiters(data) > MAX_JSON_DELIMITERS:
+        raise APIError(
+            f"the body has more than {MAX_JSON_DELIMITERS:,} commas, brackets and quotes"
+        )
     if b"\0" in data:  # UTF-16 has NUL bytes, and would evade the nesting check
         raise APIError("the body must be JSON in UTF-8")
     if nests_too_deeply(data):
@@ -58,7 +66,10 @@ def parse(data: bytes, model: Any) -> BaseModel:
         raise APIError(
             f"the body is not JSON: {getattr(error, 'msg', 'it is not UTF-8')}"
         ) from None
-    _check_size(value)
+    return value, _count_values(value)
+
+
+def _validated(value: Any, model: Any) -> BaseModel:
     try:
         parsed: BaseModel = model.model_validate(value)
     except ValidationError as error:
@@ -66,12 +77,12 @@ def parse(data: bytes, model: Any) -> BaseModel:
     return parsed
 
 
-def json_marks(data: bytes) -> int:
+def count_delimiters(data: bytes) -> int:
     """Return a quick upper bound on the number of values in a JSON text."""
     return sum(map(data.count, b',[{"'))
 
 
-def _check_size(body: Any) -> None:
+def _count_values(body: Any) -> int:
     if isinstance(body, dict):
         body = [x for name, x in body.items() if name not in TOKEN_FIELDS or not _is_ids(x)]
     count, pending = 0, [body]
@@ -80,10 +91,13 @@ def _check_size(body: Any) -> None:
             if (count := count + len(value)) > MAX_JSON_VALUES:
                 raise APIError(f"the body has more than {MAX_JSON_VALUES:,} values")
             pending += value.values() if isinstance(value, dict) else value
+    return count
 
 
 def _is_ids(value: Any) -> bool:
-    """Return whether a value is a list of integers, or a short list of such lists."""
+    """Return whether a value is a list of integers, a short list of such lists, or biases."""
+    if isinstance(value, dict):
+        return set(map(type, value.values())) <= {int, float}
     if not isinstance(value, list):
         return False
     lists = value if value and type(value[0]) is list and len(value) < 1000 else [value]

@@ -14,7 +14,7 @@ from kvboost.chat.prompts import MAX_CHARACTERS_PER_TOKEN
 from kvboost.errors import ContextLengthError, PromptError, explained
 from kvboost.options import Options
 
-BATCH_TOKENS = 256  # with padding, in one pass, for which generation waits. A text is never split
+BATCH_TOKENS = 256  # in one pass, with padding. Generation waits for it, so it is small
 
 
 class Input(NamedTuple):
@@ -37,7 +37,7 @@ class Embedder:
             self.dimensions: int = self.embed([Input(0, "a", 1)]).shape[1]
             self.max_tokens = int(self._model.max_seq_length or 0)
             if not self.max_tokens:
-                raise ValueError("it states no longest input")
+                raise ValueError("it has no max_seq_length")
         # The model's own tokenizer is in use by the engine thread.
         self._tokenizer, self._lock = copy.deepcopy(self._model.tokenizer), threading.Lock()
         self._prompt: str = self._model.prompts.get(self._model.default_prompt_name or "") or ""

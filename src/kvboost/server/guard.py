@@ -1,24 +1,23 @@
 """Middleware for every request: authentication, body limits, timeouts, and aborts."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvboost.server.access import Caller, identify
+from kvboost.server.access import Allowance, Caller, identify
 from kvboost.server.request_log import RequestLog, current_request
 from kvboost.server.routes.dashboard import PAGES
-from kvboost.server.settings import MAX_BODIES_HELD, Settings
+from kvboost.server.settings import MAX_OPEN_BYTES, Settings
 from kvboost.server.wire import APIError, failure_event
 
 PUBLIC_PATHS = (*PAGES, "/health", "/openapi.json")  # GET needs no key
 
 
 def guarded(
-    app: ASGIApp, settings: Settings, count: Callable[[str, int], object] = lambda *_: None
+    app: ASGIApp, settings: Settings, count: Callable[[str, int], object] | None = None
 ) -> ASGIApp:
     """Wrap an application in `Guard`, in CORS middleware if it is configured, and in the log."""
     app = Guard(app, settings)
@@ -63,7 +62,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
-        self._held_bytes: Counter[str | None] = Counter()  # of open requests' bodies, by tenant
+        self._body_bytes = Allowance(max(MAX_OPEN_BYTES, 2 * settings.max_body_bytes))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -87,7 +86,7 @@ class Guard:
         # `curl -d` sends a form type.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         with caller.cleanup:
-            caller.cleanup.callback(caller.has_left.set)
+            caller.cleanup.callback(caller.has_ended.set)
             if (body := await self._read_body(headers, receive, caller)) is None:
                 return
             inbox: asyncio.Queue[Message] = asyncio.Queue()
@@ -107,7 +106,6 @@ class Guard:
         """Read the body, and count it against its key. Return None if the client disconnected."""
         body, limit = bytearray(), self._settings.max_body_bytes
         declared, more, held = int(headers.get("content-length", 0)), True, 0
-        caller.cleanup.callback(lambda: self._held_bytes.subtract({caller.tenant: held}))
         while more and max(declared, len(body)) <= limit:
             try:
                 async with asyncio.timeout(self._settings.client_timeout):
@@ -118,9 +116,10 @@ class Guard:
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            self._held_bytes[caller.tenant] += len(body) - held
-            if (held := len(body)) and self._held_bytes[caller.tenant] > MAX_BODIES_HELD * limit:
-                raise APIError("this key has too many large requests open", 429, "queue_full")
+            if len(body) > held:  # taken in growing steps, so that tiny pieces cost little
+                more_bytes = (2 if more else 1) * len(body) - held
+                self._body_bytes.take(caller, more_bytes)
+                held += more_bytes
         if max(declared, len(body)) > limit:
             raise APIError(f"the body is larger than the limit of {limit:,} bytes", 413)
         return bytes(body)

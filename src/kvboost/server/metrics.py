@@ -53,7 +53,10 @@ class Metrics:
             "requests", "HTTP requests by route and status", ["route", "status"], **common
         )
         self._misses = Counter(
-            "misses", "Finished requests that were no exact hit, by reason", ["reason"], **common
+            "misses",
+            "Finished requests that were not an exact hit, by reason",
+            ["reason"],
+            **common,
         )
         self._generated = Counter(
             "generated_tokens", "Output tokens of finished requests", **common

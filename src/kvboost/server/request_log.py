@@ -67,12 +67,19 @@ def current_request() -> RequestRecord:
 def configure_logging(level: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(level.upper())
+    # A stream that is cut has its own line already.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda line: "without completing response" not in str(line.msg)
+    )
 
 
 class RequestLog:
-    """`count` is called with each request's route and status."""
+    """`count` is called with each request's route and status.
 
-    def __init__(self, app: ASGIApp, count: Callable[[str, int], object]) -> None:
+    A gateway gives none. It logs only its own errors, since a replica logs what it forwards.
+    """
+
+    def __init__(self, app: ASGIApp, count: Callable[[str, int], object] | None) -> None:
         self._app, self._count = app, count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,7 +109,10 @@ class RequestLog:
 
     def _finish(self, scope: Scope, record: RequestRecord, seconds: float) -> None:
         route = _route_of(scope)
-        self._count(route, record.status)
+        if self._count:
+            self._count(route, record.status)
+        elif not record.error:
+            return
         level = logging.DEBUG if route in POLLED_ROUTES else logging.INFO
         level = logging.ERROR if record.status >= 500 else level
         method = scope["method"] if scope["method"] in METHODS else "other"

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,13 @@ from kvboost.errors import ModelError, OptionError, PromptError
 from kvboost.options import Generation
 from kvboost.reports import Explanation
 from kvboost.results import GenerationResult
-from kvboost.server.access import Caller
+from kvboost.server.access import Allowance, Caller
 from kvboost.server.job import Job
 from kvboost.server.metrics import Metrics
 from kvboost.server.request_log import current_request
 from kvboost.server.response_store import ResponseStore
 from kvboost.server.run import Choice, Run
-from kvboost.server.settings import Settings
+from kvboost.server.settings import MAX_OPEN_VALUES, Settings
 from kvboost.server.wire import APIError, Json
 from kvboost.server.workers import Workers
 
@@ -32,15 +32,16 @@ if TYPE_CHECKING:
 
 
 class Service:
-    """The state that all routes share. A job comes as the function that builds it, in a thread."""
+    """The state that all routes share. Routes pass a `build` function, which runs in a thread."""
 
     def __init__(
         self, engine: KVBoost, settings: Settings, embedder: "Embedder | None" = None
     ) -> None:
         self.engine, self.settings, self.embedder = engine, settings, embedder
         self.metrics, self.workers, self.responses = Metrics(), Workers(), ResponseStore()
-        self._serving, self._queued = ServingEngine(engine), Counter[str]()  # places, by owner
-        self._embedding_turns = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by owner
+        self._serving, self._queued = ServingEngine(engine), Counter[str]()  # sequences, by owner
+        self._embedding_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by owner
+        self.body_values = Allowance(MAX_OPEN_VALUES)
         self.unloaded: set[str] = set()  # adapter names, which must not fall back to the base model
         self.special = frozenset(engine.tokenizer.all_special_ids)
         with suppress(ModelError):
@@ -71,27 +72,28 @@ class Service:
         return Run(choices, job.n, self._record, model)
 
     def _enqueue(self, count: int, caller: Caller) -> None:
-        """Hold `count` places in the queue until the caller's request ends.
+        """Count `count` sequences against the queue's limit until the caller's request ends.
 
-        A key that is within its equal share gets them even if other keys have filled the queue.
+        A key that is within its equal share is admitted even if other keys have filled the queue.
         """
         if count > (most := self.settings.max_queue):
             raise APIError(f"the request asks for {count} completions, but the queue holds {most}")
         queued, owner = self._queued, caller.owner
-        share = max(1, most // len({owner, *+queued}))
+        share = max(1, most // len({owner, *(other for other in queued if queued[other])}))
         if queued.total() + count > most and queued[owner] + count > share:
             raise APIError(f"the queue of {most} completions is full; try again", 429, "queue_full")
         queued[owner] += count
         caller.cleanup.callback(queued.subtract, {owner: count})
 
     async def warm(self, build: Callable[[], Job], options: WarmOptions, caller: Caller) -> int:
-        def prepare() -> Any:
+        def prepare() -> Callable[[], Awaitable[int]]:
             (prompt,) = self._encoded(job := build(), caller, for_generation=False)
             generation = Generation.named(self._keywords(job, caller))
             return self._serving.warming(prompt.tokens, generation, options, caller.owner)
 
         self._enqueue(1, caller)
-        return int(await (await self.workers.run(caller, prepare))())
+        warm = await self.workers.run(caller, prepare)
+        return await warm()
 
     async def explain(self, build: Callable[[], Job], caller: Caller) -> Explanation:
         def prepare() -> tuple[EncodedPrompt, Generation]:
@@ -101,7 +103,8 @@ class Service:
 
         self._enqueue(1, caller)
         request = await self.workers.run(caller, prepare)
-        return await self.workers.run(caller, await self._serving.dry_run(*request, caller.owner))
+        explain = await self._serving.dry_run(*request, caller.owner)
+        return await self.workers.run(caller, explain, is_timed=False)
 
     async def embed(
         self, texts: Sequence[str], truncate_to: int | None, caller: Caller
@@ -120,7 +123,7 @@ class Service:
         inputs = await self.workers.run(caller, lambda: [checked(*x) for x in enumerate(texts)])
         vectors: dict[int, Any] = {}
         for batch in batches(inputs):
-            async with self._embedding_turns[caller.owner]:
+            async with self._embedding_locks[caller.owner]:
                 found = await self._serving.between_steps(partial(embedder.embed, batch))
             vectors |= dict(zip((each.number for each in batch), found, strict=True))
         return [vectors[each.number] for each in inputs], sum(each.tokens for each in inputs)

@@ -17,8 +17,8 @@ MAX_CHOICES = 128  # prompts times `n`, in one request
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 MAX_TOOLS, MAX_SCHEMA_LENGTH = 256, 1 << 18  # the lengths are in characters
 MAX_JSON_VALUES = 1 << 17  # in a body, besides token ids
-MAX_JSON_MARKS = 1_500_000  # commas, brackets and quotes in a body, even inside its strings
-MAX_BODIES_HELD = 32  # bodies of the largest size, for the open requests of one key
+MAX_JSON_DELIMITERS = 1_500_000  # commas, brackets and quotes in a body, even inside its strings
+MAX_OPEN_BYTES, MAX_OPEN_VALUES = 256 << 20, 1 << 20  # in the bodies of one key's open requests
 MAX_EMBEDDING_INPUTS, MAX_TOKENIZED_CHARACTERS = 2048, 1 << 20
 LOG_LEVELS = "debug", "info", "warning", "error", "critical"
 

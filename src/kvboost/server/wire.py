@@ -65,7 +65,8 @@ class APIError(Exception):
         if isinstance(error, UnsupportedError):
             return cls(str(error), code="unsupported_parameter")
         if isinstance(error, KVBoostError):
-            return cls(str(error), {ClosedError: 503, ModelError: 500}.get(type(error), 400))
+            failures = {ClosedError: (503, "engine_stopped"), ModelError: (500, "model_error")}
+            return cls(str(error), *failures.get(type(error), (400, None)))
         # Only the type and traceback are logged, because the message may quote a prompt.
         where = "".join(traceback.format_tb(error.__traceback__))
         log.error("%s failed with %s, at\n%s", current_request().id, type(error).__name__, where)

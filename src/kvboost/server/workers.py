@@ -1,4 +1,4 @@
-"""Runs the work that a request causes in threads, within its API key's share of the processor."""
+"""Runs the work that requests cause in threads, within each key's concurrency and rate limit."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from typing import TypeVar
 from kvboost.server.access import Caller
 
 MAX_THREADS = 32
-KEYLESS_CALLS = 4  # at a time. A key gets one
+KEYLESS_CONCURRENCY = 4  # of a server without keys. That of a key is 1
 # While another key is active, a key's calls may take this share of the time, after a first burst.
 TIME_SHARE, BURST_SECONDS, RECENT_SECONDS = 0.1, 0.5, 60
 
@@ -20,10 +20,10 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class _Account:
-    calls: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
+class _KeyLimits:
+    concurrency: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
     last_active: float = 0
-    paid_until: float = 0  # the time at which its share will have covered its work so far
+    bucket_empty_at: float = 0  # of a leaky bucket, which each call fills by its duration
 
 
 class Workers:
@@ -31,36 +31,40 @@ class Workers:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MAX_THREADS, "kvboost-request")
-        self._accounts = defaultdict[str | None, _Account](_Account)
-        self._accounts[None] = _Account(asyncio.Semaphore(KEYLESS_CALLS))
+        self._limits = defaultdict[str | None, _KeyLimits](_KeyLimits)
+        self._limits[None] = _KeyLimits(asyncio.Semaphore(KEYLESS_CONCURRENCY))
 
-    async def run(self, caller: Caller, work: Callable[[], Result]) -> Result:
-        """Call `work` in the caller's turn. If the caller leaves before then, it is not called."""
-        account = self._accounts[caller.tenant]
-        account.last_active = time.monotonic()
-        await account.calls.acquire()
+    async def run(
+        self, caller: Caller, work: Callable[[], Result], *, is_timed: bool = True
+    ) -> Result:
+        """Call `work` once the key's limits allow, unless the caller is cancelled before then.
+
+        Work that mostly waits for the engine should not be `is_timed` against the rate limit.
+        """
+        limits = self._limits[caller.tenant]
+        limits.last_active = time.monotonic()
+        await limits.concurrency.acquire()
         try:
-            wait = account.paid_until - time.monotonic() - BURST_SECONDS / TIME_SHARE
-            await asyncio.sleep(wait if self._has_others(account) else 0)
+            wait = limits.bucket_empty_at - time.monotonic() - BURST_SECONDS / TIME_SHARE
+            await asyncio.sleep(wait if self._has_others(limits) else 0)
             start, loop = time.monotonic(), asyncio.get_running_loop()
             running = loop.run_in_executor(self._threads, copy_context().run, work)
         except BaseException:
-            account.calls.release()
+            limits.concurrency.release()
             raise
 
-        def charge(done: asyncio.Future[Result]) -> None:
-            if self._has_others(account):
+        def finish(done: asyncio.Future[Result]) -> None:
+            if is_timed and self._has_others(limits):
                 seconds = time.monotonic() - start
-                account.paid_until = max(account.paid_until, start) + seconds / TIME_SHARE
-            account.calls.release()
+                limits.bucket_empty_at = max(limits.bucket_empty_at, start) + seconds / TIME_SHARE
+            limits.concurrency.release()
             if not done.cancelled():
-                done.exception()  # which its caller may no longer be there to take
+                done.exception()  # or asyncio would log the error of a cancelled caller's work
 
-        running.add_done_callback(charge)  # so a caller that leaves still pays, and holds its turn
+        # A thread cannot be interrupted, so its work counts until it ends, even if cancelled.
+        running.add_done_callback(finish)
         return await asyncio.shield(running)
 
-    def _has_others(self, account: _Account) -> bool:
-        since = time.monotonic() - RECENT_SECONDS
-        return any(
-            x is not account and x.last_active > max(0, since) for x in self._accounts.values()
-        )
+    def _has_others(self, limits: _KeyLimits) -> bool:
+        since = max(0, time.monotonic() - RECENT_SECONDS)
+        return any(x is not limits and x.last_active > since for x in self._limits.values())

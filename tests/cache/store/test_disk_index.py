@@ -89,3 +89,15 @@ def test_a_reset_deletes_chunks_that_were_never_looked_up_and_their_tokens(serve
     assert not [*filled.rglob("*.kv")]
     tokens = b"".join(token.to_bytes(4, "little") for token in DOCUMENT[:8])
     assert not any(tokens in path.read_bytes() for path in filled.rglob("*") if path.is_file())
+
+
+def test_a_file_that_arrives_while_the_folder_is_listed_is_indexed_later(
+    serve, filled, tmp_path, monkeypatch
+):
+    late, names = next(filled.rglob("*.kv")), CacheFolder.names
+    aside = [late.rename(tmp_path / "aside")]
+    monkeypatch.setattr(
+        CacheFolder, "names", lambda x: (names(x), aside and aside.pop().rename(late))[0]
+    )
+    serve(disk_cache_dir=filled)
+    assert serve(disk_cache_dir=filled).cache_stats()["tiers"]["disk"]["tokens"] == 2400

@@ -13,6 +13,7 @@ import torch
 from kvboost import OptionError
 from kvboost.cache.store import costs, fetch, writer
 from kvboost.cache.store.disk import DiskTier
+from kvboost.options import Generation
 from tests.models import assert_as_stock, text, tiny_model
 from tests.servers import finish_fetching
 
@@ -263,3 +264,20 @@ def test_pages_that_are_given_back_were_copied_for_their_writes(serve, model, tm
     result = serve(disk_cache_dir=tmp_path).generate(text(0, 601), 1)
     assert result.cached_tokens == 600
     assert_as_stock(model, text(0, 601), result)
+
+
+def test_requests_that_go_first_do_not_wait_for_one_that_holds_the_fetch(serve, tmp_path, gate):
+    engine = serve(disk_cache_dir=tmp_path)
+    client, opened = engine._client, gate("find")
+    first = client.inputs.for_generation(text(0, 20), Generation(1))
+    client.submit([first])
+    client.step()
+    urgent = [
+        client.inputs.for_generation(text(n, 20), Generation(1, priority=-1)) for n in range(1, 70)
+    ]
+    client.submit(urgent)
+    opened.set()
+    for _ in range(1000):
+        client.step()
+        finish_fetching()
+    assert all(x.is_done for x in [first, *urgent])

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import Timeout
+
 from kvboost.cache.store.breaker import log
 from kvboost.cache.store.disk_index import INDEX_NAME, DiskIndex, StoredFile
 from kvboost.cache.store.folder import CacheFolder
@@ -87,8 +89,8 @@ class DiskTier(PersistentTier):
 
     def trim(self) -> None:
         """Bring the index up to date, and delete files until the folder is within its quota."""
-        with suppress(sqlite3.DatabaseError), self._reading():  # a damaged index fails once
-            pass
+        with suppress(sqlite3.DatabaseError):
+            self.fingerprints()  # which fails on a damaged index, and deletes it
         with self._reading() as index:
             used = index.used_bytes()
         if used and used > self._quota_beside(used):
@@ -128,22 +130,23 @@ class DiskTier(PersistentTier):
     @contextmanager
     def _reading(self) -> Iterator[DiskIndex]:
         with self._opened() as index:
-            if (stamp := self._folder.stamp()) != index.stamp():
-                if self._index_inode:
-                    with self._writing():
-                        pass
-                else:
+            if self._folder.stamp() != index.stamp():
+                if not self._index_inode:
                     self._reconcile(index)
-                    index.set_stamp(stamp)
+                else:
+                    # If the lock is busy, a writer made the change, or else it will find it.
+                    with suppress(Timeout), self._folder.locked(timeout=0):
+                        self._reconcile(index)
             yield index
 
     @contextmanager
     def _writing(self) -> Iterator[DiskIndex]:
         with self._folder.locked(), self._opened() as index:
-            if self._folder.stamp() != index.stamp():
-                self._reconcile(index)
+            self._reconcile(index)
+            is_current = self._folder.stamp() == index.stamp()
             yield index
-            index.set_stamp(self._folder.new_stamp())
+            if is_current:  # or files are still being copied in, and the next call looks again
+                index.set_stamp(self._folder.new_stamp())
 
     @contextmanager
     def _opened(self) -> Iterator[DiskIndex]:
@@ -166,6 +169,10 @@ class DiskTier(PersistentTier):
             raise
 
     def _reconcile(self, index: DiskIndex) -> None:
+        """Make the index agree with the files, if anything else has changed the folder."""
+        if (stamp := self._folder.stamp()) == index.stamp():
+            return
+        stamp = self._folder.new_stamp() if self._index_inode else stamp
         present, indexed = self._folder.names(), set(index.names())
         index.remove(indexed - present)
         if len(new := sorted(present - indexed)) > BATCH_FILES:
@@ -180,6 +187,7 @@ class DiskTier(PersistentTier):
                 )
                 for name, stat in self._folder.stats(new[start : start + BATCH_FILES]).items()
             )
+        index.set_stamp(stamp)
 
 
 def _header_of(name: str, data: Bytes) -> RecordHeader | None:

@@ -5,6 +5,7 @@ and it is rebuilt from them if it is missing or damaged.
 """
 
 import json
+import os
 import sqlite3
 import threading
 import weakref
@@ -23,7 +24,7 @@ from kvboost.cache.store.tier import READ_AHEAD_RECORDS, Query, Totals
 
 # Change this name whenever the schema or the anchors' hashes change.
 INDEX_NAME = "index-1.sqlite"
-BUSY_SECONDS = 5
+BUSY_SECONDS, MAX_PARAMETERS = 5, 256
 
 # A rollback journal, unlike WAL, works on a network file system.
 _SETTINGS = "journal_mode = TRUNCATE", "synchronous = OFF", "secure_delete = ON"
@@ -45,6 +46,16 @@ CREATE TABLE IF NOT EXISTS folder (id INTEGER PRIMARY KEY, stamp INTEGER);
 COMMIT;
 """
 
+# One lock for all indexes, which a fork waits for. A child that began in the middle of a
+# transaction would take the database to be locked for ever.
+_IN_SQLITE = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_IN_SQLITE.acquire,
+        after_in_parent=_IN_SQLITE.release,
+        after_in_child=_IN_SQLITE.release,
+    )
+
 
 class StoredFile(NamedTuple):
     name: str
@@ -59,11 +70,11 @@ class DiskIndex:
     def __init__(self, path: str) -> None:
         self._db = sqlite3.connect(path, BUSY_SECONDS, check_same_thread=False)
         weakref.finalize(self, self._db.close).atexit = False  # writes may follow at exit
-        self._lock = threading.Lock()
         for setting in _SETTINGS:
-            self._db.execute(f"PRAGMA {setting}")
+            self._rows(f"PRAGMA {setting}")
         if not self._rows("SELECT 1 FROM sqlite_master WHERE name = 'folder'"):
-            self._db.executescript(_SCHEMA)
+            with _IN_SQLITE:
+                self._db.executescript(_SCHEMA)
 
     # Changes. The caller holds the folder's lock, except for `touch`.
 
@@ -73,17 +84,20 @@ class DiskIndex:
                 self._remove(name)
                 fingerprint = bytes.fromhex(name[:32])
                 # A damaged file counts toward the quota, and is deleted like an expired one.
-                text: tuple[Any, ...] = 0, b"", b"", b"", False, b""
+                expires, keys, is_snapshot, tokens = 0.0, (b"", b"", b""), False, b""
                 if header:
-                    keys = header.namespace_hash, header.parent, header.key
-                    text = header.expires, *keys, header.is_snapshot, _blob(header.tokens)
-                    end = header.position + header.is_snapshot
+                    expires, keys = (
+                        header.expires,
+                        (header.namespace_hash, header.parent, header.key),
+                    )
+                    is_snapshot, tokens = header.is_snapshot, _blob(header.tokens)
+                    end = header.position + is_snapshot
                     db.execute("INSERT OR IGNORE INTO parent_ends VALUES (?)", [end])
                 row = db.execute(
                     "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    (name, fingerprint, size, used, *text),
+                    (name, fingerprint, size, used, expires, *keys, is_snapshot, tokens),
                 )
-                self._account(1, row.lastrowid, fingerprint, size, text[1], *text[-2:])
+                self._account(1, row.lastrowid, fingerprint, size, keys[0], is_snapshot, tokens)
 
     def remove(self, names: Iterable[str]) -> None:
         with self._transaction():
@@ -150,9 +164,8 @@ class DiskIndex:
         ends = self._column(f"{sql} WHERE position BETWEEN ?1 AND ?2", offset, offset + len(tokens))
         parents = {hasher.key_at(end) if end else root: end for end in ends}
         siblings = "FROM records WHERE fingerprint = ? AND parent = ?"
-        for parent, end in parents.items():
-            if not self._rows(f"SELECT 1 {siblings} LIMIT 1", fingerprint, parent):
-                continue
+        for parent in self._with_children(fingerprint, [*parents]):
+            end = parents[parent]
             yield from self._column(
                 f"SELECT name {siblings} AND is_snapshot = 1", fingerprint, parent
             )
@@ -170,6 +183,14 @@ class DiskIndex:
                 return
             name, last_key = rows[0]
             yield name
+
+    def _with_children(self, fingerprint: bytes, keys: list[bytes]) -> Iterator[bytes]:
+        """Yield, in order, those of the keys that are the parent of some record."""
+        for start in range(0, len(keys), MAX_PARAMETERS):
+            batch = keys[start : start + MAX_PARAMETERS]
+            sql = f"""SELECT column1 FROM (VALUES {", ".join(["(?)"] * len(batch))}) WHERE EXISTS (
+                SELECT 1 FROM records WHERE fingerprint = ? AND parent = column1)"""
+            yield from filter(set(self._column(sql, *batch, fingerprint)).__contains__, batch)
 
     def _around_anchors(self, fingerprint: bytes, hashes: list[int]) -> Iterator[str]:
         """Yield the newest records with each anchor, and those into which a match may extend."""
@@ -219,12 +240,12 @@ class DiskIndex:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._db:
+        with _IN_SQLITE, self._db:
             yield self._db
 
     def _rows(self, sql: str, *values: object) -> list[Any]:
         parameters: Sequence[Any] = values
-        with self._lock:
+        with _IN_SQLITE:
             return self._db.execute(sql, parameters).fetchall()
 
     def _column(self, sql: str, *values: object) -> list[Any]:

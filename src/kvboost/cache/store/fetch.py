@@ -62,9 +62,9 @@ class Fetch:
         self._loaded: dict[bytes, LoadedRecord] = {}
         self._last_loaded: dict[TierClient, Entry] = {}
         self._progress, self._is_shared = progress or _Progress(), progress is not None
-        # The shared namespace is searched last, for what lies past the `own_length` found here.
+        # The shared namespace is searched last, and only past the prefix that was found here.
         self.shared = request.shared and Fetch(request.shared, prefill_cost, self._progress)
-        self.own_length = 0
+        self.length_to_beat = 0
 
     @property
     def is_finished(self) -> bool:
@@ -132,12 +132,12 @@ class Fetch:
 
     def _found_length(self) -> int:
         """Return the length of the longest exact prefix at hand, in either namespace."""
-        return max(self._prefix_length, self.own_length)
+        return max(self._prefix_length, self.length_to_beat)
 
     def _shared_if_needed(self) -> "Fetch | None":
         if not self.shared or not (missing := self._num_missing()):
             return None
-        self.shared.own_length = len(self._request.tokens) - missing
+        self.shared.length_to_beat = len(self._request.tokens) - missing
         return self.shared
 
     def _num_missing(self) -> int:

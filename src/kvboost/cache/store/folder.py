@@ -102,11 +102,11 @@ class CacheFolder:
             (self.path / name).unlink(missing_ok=True)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
         """Create the folder and hold its write lock, so that the quota holds across processes."""
         for folder in self.path.parent, self.path, self._own:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        with FileLock(self._own / LOCK_NAME, LOCK_TIMEOUT, mode=0o600):
+        with FileLock(self._own / LOCK_NAME, timeout, mode=0o600):
             (self._own / TEMP_NAME).unlink(missing_ok=True)  # left by a writer that was killed
             yield
 

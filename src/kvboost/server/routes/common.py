@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import Depends, Request
 from pydantic import Field, StrictInt, model_validator
 
+from kvboost.chat.hints import log_ignored
 from kvboost.chat.protocols.fields import Body, unsupported
 from kvboost.checks import shown
 from kvboost.options import GenerationMode
@@ -35,11 +36,14 @@ class CacheBody(Body):
     model: str | None = None  # an adapter's name; any other name selects the base model
     cache_salt: str | None = None
     cache_mode: GenerationMode | None = None
-    priority: int = 0  # among this key's requests; lower values go first
+    priority: Any = 0  # among this key's requests. Any value but an integer is a hint
 
     def caching(self) -> Json:
-        names = "cache_salt", "model", "priority"
-        return {name: getattr(self, name) for name in names} | {"mode": self.cache_mode}
+        if type(priority := self.priority) is not int:
+            log_ignored("a priority that is not an integer")
+            priority = 0
+        selected = {"cache_salt": self.cache_salt, "mode": self.cache_mode, "model": self.model}
+        return selected | {"priority": priority}
 
 
 class Schema(Body):

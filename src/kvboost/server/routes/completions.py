@@ -1,6 +1,7 @@
 """The OpenAI Completions API."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import Response
@@ -74,7 +75,8 @@ async def complete(body: CompletionRequest, caller: CallerDep, service: ServiceD
         ChoiceWriter(body, service),
     )
     if body.stream:
-        return events(openai.chunks(run, head, body.stream_options, writer.deltas), PATH)
+        in_thread = partial(service.workers.run, caller) if body.echo else None
+        return events(openai.chunks(run, head, body.stream_options, writer.deltas, in_thread), PATH)
     await run.finish()
     choices = ({"index": choice.index} | writer.full(choice) for choice in run.choices)
     return await openai.whole_response(head, choices, run, caller, service)

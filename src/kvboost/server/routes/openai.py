@@ -1,7 +1,8 @@
 """The models routes, and the request models and response parts shared by the OpenAI routes."""
 
+import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -109,13 +110,29 @@ def token_logprob(service: Service, scored: Logprob) -> Json:
 
 
 async def chunks(
-    run: Run, head: Json, options: StreamOptions, choices_of: Callable[[Step], list[Json]]
+    run: Run,
+    head: Json,
+    options: StreamOptions,
+    choices_of: Callable[[Step], list[Json]],
+    in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None = None,
 ) -> AsyncIterator[Json | str]:
-    """Yield the chunks of a streamed response, then its usage if requested, then "[DONE]"."""
+    """Yield the chunks of a streamed response, then its usage if requested, then "[DONE]".
+
+    `in_thread` builds each choice's first chunk, if that may be large.
+    """
+
+    def encoded(step: Step) -> list[str]:
+        usage = usage_json(run) if options.continuous_usage_stats else None
+        choices = ({"index": step.choice.index} | choice for choice in choices_of(step))
+        return [json.dumps(head | {"choices": [choice], "usage": usage}) for choice in choices]
+
     async for step in run:
-        for choice in choices_of(step):
-            usage: Any = usage_json(run) if options.continuous_usage_stats else None
-            yield head | {"choices": [{"index": step.choice.index} | choice], "usage": usage}
+        if in_thread and len(step.choice.pieces) <= 1:
+            ready = await in_thread(partial(encoded, step))
+        else:
+            ready = encoded(step)
+        for chunk in ready:
+            yield chunk
     if options.include_usage:
         yield head | {"choices": [], "usage": usage_json(run)}
     yield "[DONE]"

@@ -37,7 +37,7 @@ class Warm(Text):
 @router.get("/health")
 async def health(service: ServiceDep) -> Response:
     if problem := service.problem:
-        raise APIError(problem, 503)
+        raise APIError(problem, 503, "engine_stopped")
     return json_response({"status": "ok"})
 
 

@@ -97,10 +97,11 @@ async def respond(body: ResponsesRequest, caller: CallerDep, service: ServiceDep
 
 @router.get(PATH + "/{response_id}")
 async def retrieve(response_id: str, caller: CallerDep, service: ServiceDep) -> Response:
-    return json_response(service.responses.response(caller.tenant, response_id)["response"])
+    find = partial(service.responses.response, caller.tenant, response_id)
+    return await service.workers.run(caller, lambda: json_response(find()["response"]))
 
 
 @router.delete(PATH + "/{response_id}")
 async def delete(response_id: str, caller: CallerDep, service: ServiceDep) -> Response:
-    service.responses.delete(caller.tenant, response_id)
+    await service.workers.run(caller, partial(service.responses.delete, caller.tenant, response_id))
     return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Response
 from pydantic import Field, StrictInt
 
+from kvboost.chat.prompts import SLICE_CHARACTERS
 from kvboost.chat.protocols.fields import Body
 from kvboost.chat.protocols.openai import Message, OpenAIChat
 from kvboost.server.bodies import new_router
@@ -39,9 +40,8 @@ async def tokenize(body: TokenizeRequest, caller: CallerDep, service: ServiceDep
             text = encoder.render(chat, body.add_generation_prompt, caller.salt(body.cache_salt))
         if len(text) > MAX_TOKENIZED_CHARACTERS:
             raise APIError(f"give at most {MAX_TOKENIZED_CHARACTERS:,} characters to tokenize")
-        tokens = encoder.tokenize(
-            text, body.add_special_tokens and body.prompt is not None
-        ).tolist()
+        adds_tokens = body.add_special_tokens and body.prompt is not None
+        tokens = encoder.tokenize(text, adds_tokens, SLICE_CHARACTERS).tolist()
         return json_response(
             {
                 "count": len(tokens),
