@@ -98,7 +98,7 @@ def test_a_server_from_a_config_file_speaks_tls(folder, tmp_path, monkeypatch):
         ("api-key: hunter2: [", [], "line 1, is not valid YAML"),
         ("- port", [], "must map flags"),
         ("port: [1, 2]", [], "port takes one value"),
-        ("port: many", [], "'many' is not a valid"),
+        ("port: many", [], "Invalid value for '--port'"),
         ("", ["--log-level=loud"], "--log-level must be one of"),
         ("", ["--ssl-keyfile=k"], "need --ssl-certfile"),
         ("", ["--ssl-certfile=none"], "cannot be used"),

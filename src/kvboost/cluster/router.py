@@ -21,8 +21,8 @@ class TextRouter(RequestRouter):
         super().__init__(*arguments, **keywords)
         self._affinity = Affinity()
         self._running: dict[str, ReplicaID] = {}  # by request id
-        # Completions of requests that are not running: broadcasts, such as a scrape of /metrics, and
-        # answers that came before Ray reported their routing.
+        # Completions of requests that are not running: broadcasts, such as a scrape of /metrics,
+        # and answers that came before Ray reported their routing.
         self._unmatched: TTLCache[tuple[str, ReplicaID], None] = TTLCache(4096, DISPATCH_TIMEOUT)
         self._chosen: dict[str, tuple[ReplicaID, float]] = {}  # assigned but not yet sent, and when
 

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
+from importlib.metadata import version
 from typing import ClassVar
 
 from fastapi import Response
 from pydantic import Field
 
-import kvboost
 from kvboost.chat.protocols.fields import Body, unsupported
 from kvboost.checks import shown
 from kvboost.results import Logprob
@@ -114,7 +114,7 @@ async def info(service: ServiceDep) -> Response:
             "max_input_tokens": context,
             "max_total_tokens": context,
             "router": "kvboost",
-            "version": kvboost.__version__,
+            "version": version("kvboost-engine"),
         }
     )
 
