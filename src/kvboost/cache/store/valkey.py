@@ -71,7 +71,8 @@ class ValkeyTier(PersistentTier):
         return [x for x, exists in zip(addresses, found, strict=True) if not (exists and has_feed)]
 
     def get(self, addresses: Sequence[Address]) -> list[Bytes | None]:
-        return list(self._client.mget([self._prefix + address for address in addresses]))
+        # One MGET of several records is slower, since both ends buffer the whole reply.
+        return [self._client.get(self._prefix + address) for address in addresses]
 
     def put(self, header: RecordHeader, record: Bytes) -> PutResult:
         address, seconds = header.key.hex(), min(self._lifetime, header.expires - time.time())
