@@ -78,7 +78,8 @@ def test_training_sees_what_the_engine_serves_and_gets_gradients(
 ):
     trainer, engine = calibrated(family)
     generation, plain = Generation(6, ignore_eos=True), client_of(serve(model_of(family)))
-    files = collect_examples(plain, [PROMPT], [PASSAGE], generation, tmp_path, lambda *_: None)
+    inputs = [PROMPT], [PASSAGE], generation, engine.options
+    files = collect_examples(plain, *inputs, tmp_path, lambda *_: None)
     example = Example.load(files[0])
     reply = engine.generate(PROMPT, 6, "baseline", ignore_eos=True).token_ids
     mode = GenerationMode.CHUNK_KV_REUSE

@@ -121,7 +121,7 @@ def test_shared_text_reaches_every_replica_and_a_keys_own_text_reaches_no_other_
     url = cluster[1]
     warmed = post(url, "/v1/warm", "root", prompt=text(5, 200), shared=True)
     assert len(warmed.json()["replicas"]) == 2
-    assert warmed.headers["x-request-id"].startswith("req_")
+    assert warmed.headers["x-request-id"] == warmed.headers["request-id"]
     post(url, key="root", prompt=text(5, 200) + text(6, 100), max_tokens=1)
     until(lambda: not stats(url)["pending_writes"])
     for salt in map(str, range(4)):

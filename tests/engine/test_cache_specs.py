@@ -127,12 +127,14 @@ def test_the_cache_holds_latents_and_shared_kv_once(serve):
 def test_repair_brings_moved_text_closer_to_a_full_prefill(serve, family, strategy):
     passages, errors = [text(number, 40) for number in range(4)], []
     prompt = [token for passage in passages[::-1] for token in passage] + text(9, 20)
-    for ratio in (0, 0.7):
+    weight = 200 if strategy == "auto" else 120  # it counts the two that move far twice
+    for repaired in (0, 84):
+        ratio = repaired / weight
         engine = serve(model_of(family), recompute_strategy=strategy, recompute_ratio=ratio)
         for passage in passages[:3]:
             engine.warm(passage)
         moved, full = engine.generate(prompt, 1), engine.generate(prompt, 1, "baseline")
-        assert (moved.exact, moved.moved_tokens) == (False, round(120 * (1 - ratio)))
+        assert (moved.exact, moved.moved_tokens) == (False, 120 - repaired)
         errors.append((moved.first_token_logits - full.first_token_logits).norm())
     assert errors[1] < errors[0]
 

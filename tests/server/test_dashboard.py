@@ -1,4 +1,6 @@
 import shutil
+from random import Random
+from string import ascii_letters
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -12,7 +14,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def test_the_dashboard_shows_reuse_and_escapes_text(host, script):
     needs("chromium", chromium := shutil.which("chromium"))
     _, url = host(admin_keys=("admin",))
-    document = " ".join(f"Rule {n} is {n * n}." for n in range(30))
+    document = "".join(Random(0).choices(ascii_letters, k=450))  # which has no look-alike records
     post(url, key="admin", prompt=document, max_tokens=1)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page()

@@ -7,9 +7,10 @@ from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 from xxhash import xxh3_64_intdigest
 
 from kvboost.cluster.merging import first_found, merged
@@ -17,7 +18,7 @@ from kvboost.cluster.replica import Forwarded
 from kvboost.routing import marks_of
 from kvboost.server.bodies import count_delimiters
 from kvboost.server.guard import guarded
-from kvboost.server.request_log import configure_logging
+from kvboost.server.request_log import ID_HEADER, configure_logging
 from kvboost.server.settings import MAX_JSON_DELIMITERS, Settings
 from kvboost.server.wire import APIError, Json
 from kvboost.server.workers import Workers
@@ -81,7 +82,12 @@ class _AppResponse(Response):
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        async def send_without_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                del MutableHeaders(scope=message)[ID_HEADER]  # Ray's proxy appends it
+            await send(message)
+
+        await self._app(scope, receive, send_without_id)
 
 
 def _parsed(body: bytes) -> Json:

@@ -103,7 +103,8 @@ class StepSharer:
         groups = _by_owner(x for x in sequences if wants[x]).values()
         # The owner that has waited longest goes first, in case there are more owners than rows.
         owners = sorted(groups, key=lambda group: max(x.last_step for x in group))
-        break_even = max(MIN_FAIR_ROWS, round(cost[0] / cost[1])) if cost else budget
+        fixed, per_row = cost or (0, 0)
+        break_even = max(MIN_FAIR_ROWS, round(fixed / per_row)) if per_row else budget
         if self._is_contended(sequences):
             budget = min(budget, max(MIN_SHORT_STEP_ROWS, SHORT_STEP_PASSES * break_even))
         demands = [sum(wants[x] for x in group) for group in owners]
