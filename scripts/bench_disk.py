@@ -45,7 +45,9 @@ def fill(folder: Path, size: int) -> Path:
         sample.with_name(f"{header.name}.kv").write_bytes(record)
     start = time.perf_counter()
     engine_on(folder).close()
-    print(f"{size:>7,} chunks: indexed once in {time.perf_counter() - start:.1f} s")
+    seconds = time.perf_counter() - start
+    each = sum(path.stat().st_size for path in folder.rglob("*.sqlite*")) // size
+    print(f"{size:>7,} chunks: indexed once in {seconds:.1f} s, at {each:,} bytes each")
     return sample
 
 

@@ -17,6 +17,14 @@ QUESTIONS = [MultiHopQuestion(("a", "b"), f"Q{n}?", ("x", "y z")) for n in range
 DATA = TaskData(PASSAGES, QUESTIONS, [f"prompt {n}" for n in range(20)])
 
 
+def test_multi_hop_passages_has_the_same_prompts_over_a_corpus_of_its_own(tokenizer):
+    names = "multi-hop", "multi-hop-passages"
+    (alone,), (led_in,) = (cases_of(name, "test", 1, DATA, tokenizer) for name in names)
+    assert (led_in.prompt, led_in.seen) == (alone.prompt, alone.seen)
+    assert (alone.are_passages, led_in.are_passages) == (False, True)
+    assert led_in.corpus != alone.corpus
+
+
 def test_a_multi_hop_case_caches_each_passage_alone_and_takes_any_answer(tokenizer):
     (case,) = cases_of("multi-hop", "test", 1, DATA, tokenizer)
     assert (case.seen, "Q10?" in case.prompt) == (("a", "b"), True)

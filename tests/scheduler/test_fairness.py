@@ -13,7 +13,7 @@ from tests.scheduler.harness import Harness, expected_output, text
 
 def cheap_rows(harness, rows):
     """Make that many rows cost as much as a pass itself."""
-    harness.scheduler.speculator.step_cost.line = lambda: (rows, 1)
+    harness.scheduler._steps.break_even = lambda: rows
     return harness
 
 
@@ -34,6 +34,14 @@ def test_a_short_request_starts_at_once_and_shares_small_steps_with_a_crowd():
     steps = [rows_by_owner(harness, harness.step(), [*crowd, short]) for _ in range(5)]
     assert short.output.token_ids == expected_output(text(999, 20), 5)
     assert steps == [{"a": 20, "b": 20}] + [{"a": 6, "b": 1}] * 4
+
+
+def test_slow_passes_of_a_crowd_do_not_earn_it_more_rows():
+    sharer = fairness.StepSharer()
+    assert sharer.break_even() is None
+    for rows, seconds in (512, 1.28), (1, 0.03), *[(64, 0.3), (80, 0.3)] * 20:
+        sharer.record_pass(rows, seconds)
+    assert sharer.break_even() == 12
 
 
 def test_an_owner_with_few_rows_gives_them_to_its_sequences_in_turn():

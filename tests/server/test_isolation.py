@@ -208,10 +208,9 @@ def test_only_an_admin_shares_text_and_then_every_key_has_it(process):
 
 
 def test_the_load_benchmark_sends_each_careless_request(kvboost, process, monkeypatch):
-    monkeypatch.setattr(isolation, "LEAD_SECONDS", 0.3)
     every = isolation.loads(4096)
     monkeypatch.setattr(isolation, "loads", lambda _: [every[1], every[3]])
-    flags = "--api-key=b", "--careless-key=a", "--requests=2", "--json"
+    flags = "--api-key=b", "--careless-key=a", "--requests=40", "--json"
     code, out, _ = kvboost("bench", "load", f"{process}/v1", *flags)
     outcomes = json.loads(out)
     assert (code, [x["statuses"] for x in outcomes]) in [

@@ -17,7 +17,7 @@ from kvboost.bench.load import Client
 from kvboost.errors import OptionError
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-SHORT_TOKENS, LEAD_SECONDS, POLL_SECONDS = 16, 2.0, 0.05
+SHORT_TOKENS, POLL_SECONDS = 16, 0.05
 TIMEOUT = 60  # seconds, which a failed poll counts as
 LARGE_BODY = 8_000_000  # bytes, which is just under the default limit
 
@@ -37,7 +37,7 @@ class Load:
 @dataclass(frozen=True)
 class Outcome:
     load: str
-    statuses: list[str]  # that the load got, or "none" if it left before any
+    statuses: list[str]  # that the load got, or "none" if it left or was still running at the end
     alone_ms: float  # a short request's median time with no load
     median_ratio: float  # its time beside the load, over that
     worst_ratio: float
@@ -80,8 +80,10 @@ def isolation(
     requests: int,
     report: Callable[[str, float], None],
 ) -> list[Outcome]:
-    """Time `requests` short requests alone, and then beside each of the loads."""
-    client = Client(url, key, {"model": model, "max_tokens": SHORT_TOKENS, "ignore_eos": True})
+    """For each of the loads, time `requests` short requests alone, and then beside it."""
+    # Greedy replies would repeat each other, and speculative decoding would speed the later ones.
+    body = {"model": model, "max_tokens": SHORT_TOKENS, "ignore_eos": True, "temperature": 1}
+    client, careless = Client(url, key, body), Client(url, careless_key, body)
 
     def short_times() -> list[float]:
         times = []
@@ -92,15 +94,12 @@ def isolation(
         return times
 
     client("Hello")  # which also checks the URL and the key
-    alone, outcomes, server = (
-        median(short_times()),
-        [],
-        _Server(url.removesuffix("/v1"), careless_key),
-    )
+    outcomes, server = [], _Server(url.removesuffix("/v1"), careless_key)
     for number, load in enumerate(every := loads(server.context_length())):
         report(load.name, number / len(every))
+        careless("Hello")  # which waits until the key's rate limit has passed, so the load runs
+        alone = median(short_times())
         with server.under(load) as (statuses, health_ms):
-            time.sleep(LEAD_SECONDS)
             times = short_times()
         ratios = median(times) / alone, max(times) / alone
         outcomes.append(

@@ -4,6 +4,7 @@ Owners get equal shares. `priority` orders only the requests of one owner, so no
 starve another.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -12,7 +13,6 @@ from itertools import compress, count
 import numpy as np
 
 from kvboost.engine import policy
-from kvboost.engine.moving import PassCost
 from kvboost.engine.sequence import Sequence, Status
 
 MIN_FAIR_ROWS = 4  # that an owner gets in a step, however little the others need
@@ -89,10 +89,20 @@ class StepSharer:
     def __init__(self) -> None:
         self._last_active: dict[str, float] = {}  # when each owner last had a sequence running
         self._steps = 0
+        self._least_pass_seconds = self._least_row_seconds = math.inf
 
-    def share(
-        self, sequences: list[Sequence], wanted: list[int], budget: int, cost: PassCost | None
-    ) -> list[int]:
+    def record_pass(self, rows: int, seconds: float) -> None:
+        """Keep the best times. Means would follow the load, and so give a crowd ever more rows."""
+        self._least_pass_seconds = min(self._least_pass_seconds, seconds)
+        self._least_row_seconds = min(self._least_row_seconds, seconds / max(1, rows))
+
+    def break_even(self) -> int | None:
+        """Return how many rows cost as much as the shortest pass, once a pass has been timed."""
+        if not 0 < self._least_row_seconds < math.inf:
+            return None
+        return max(MIN_FAIR_ROWS, round(self._least_pass_seconds / self._least_row_seconds))
+
+    def share(self, sequences: list[Sequence], wanted: list[int], budget: int) -> list[int]:
         """Return each sequence's rows.
 
         An owner's rows are capped at those of the owner that wants the fewest. The cap is never
@@ -103,8 +113,7 @@ class StepSharer:
         groups = _by_owner(x for x in sequences if wants[x]).values()
         # The owner that has waited longest goes first, in case there are more owners than rows.
         owners = sorted(groups, key=lambda group: max(x.last_step for x in group))
-        fixed, per_row = cost or (0, 0)
-        break_even = max(MIN_FAIR_ROWS, round(fixed / per_row)) if per_row else budget
+        break_even = self.break_even() or budget
         if self._is_contended(sequences):
             budget = min(budget, max(MIN_SHORT_STEP_ROWS, SHORT_STEP_PASSES * break_even))
         demands = [sum(wants[x] for x in group) for group in owners]

@@ -286,7 +286,7 @@ class Scheduler:
             min(x.num_ready_rows, in_background if x.request.background else budget)
             for x in sequences
         ]
-        shares = self._steps.share(sequences, wanted, budget, self.speculator.step_cost.line())
+        shares = self._steps.share(sequences, wanted, budget)
         shares = [*map(self._room.take_for_rows, sequences, shares)]
         rows = {sequence: count for sequence, count in zip(sequences, shares, strict=True) if count}
         self._drafts = self.speculator.propose(rows, self.config.options.max_step_tokens)
@@ -450,6 +450,7 @@ class Scheduler:
         if not any(rows.early_exit for rows in parts):
             count = sum(len(rows.tokens) for rows in parts)
             self.speculator.step_cost.add(count, seconds, len(parts))
+            self._steps.record_pass(count, seconds)
             if count >= MIN_TIMED_PREFILL_ROWS:
                 self.cache.tiers.prefill_cost.add(seconds, count)
         if self._only_decodes():

@@ -1,6 +1,7 @@
 """Builds the FastAPI application from the routes and the guard, and runs it with uvicorn."""
 
 import asyncio
+import gc
 import os
 import socket
 import sys
@@ -101,7 +102,11 @@ def serve(
         ws="none",
         **tls,
     )
-    uvicorn.Server(config).run([listener])
+    gc.freeze()  # a full collection over the libraries' objects would stop every thread for 0.3 s
+    try:
+        uvicorn.Server(config).run([listener])
+    finally:
+        gc.unfreeze()
 
 
 def _load_embedder(engine: KVBoost, settings: Settings) -> "Embedder | None":

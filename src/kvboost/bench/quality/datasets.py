@@ -11,13 +11,14 @@ TRACE_OUTPUT_TOKENS = 24
 
 
 def multi_hop(
-    questions: Sequence[MultiHopQuestion], format_prompt: PromptFormatter
+    questions: Sequence[MultiHopQuestion], format_prompt: PromptFormatter, are_passages: bool
 ) -> Iterator[Case]:
-    """Yield cases that combine facts from several passages, each of which was cached alone."""
+    """Yield cases that combine facts from several passages, each of which was warmed alone."""
     for number, item in enumerate(questions):
         prompt = format_prompt(HEADER, [*item.passages, f"Question: {item.question}"], OPENING)
         score = _best_f1(item.answers)
-        yield Case(f"hop {number}", item.passages, prompt, score, stop=STOP)
+        corpus = f"hop {number} {are_passages}"
+        yield Case(corpus, item.passages, prompt, score, stop=STOP, are_passages=are_passages)
 
 
 def trace(prompts: Sequence[Prompt]) -> Iterator[Case]:

@@ -28,8 +28,8 @@ GENERATED = {
     "completion": code.completion,
     "bug": code.planted_bug,
 }
-MULTI_HOP, TRACE = "multi-hop", "trace"
-TASKS = (*ON_PASSAGES, *GENERATED, MULTI_HOP, TRACE)
+MULTI_HOP, MULTI_HOP_PASSAGES, TRACE = "multi-hop", "multi-hop-passages", "trace"
+TASKS = (*ON_PASSAGES, *GENERATED, MULTI_HOP, MULTI_HOP_PASSAGES, TRACE)
 SPLITS = ("tune", "test")
 
 Item = TypeVar("Item")
@@ -61,8 +61,8 @@ def cases_of(task: str, split: str, count: int, data: TaskData, tokenizer: Any) 
         cases = GENERATED[task](format_prompt, rng)
     elif task in ON_PASSAGES:
         cases = ON_PASSAGES[task](passage_qa.PassageSet(half(data.passages), format_prompt, rng))
-    elif task == MULTI_HOP:
-        cases = datasets.multi_hop(half(data.multi_hop), format_prompt)
+    elif task in (MULTI_HOP, MULTI_HOP_PASSAGES):
+        cases = datasets.multi_hop(half(data.multi_hop), format_prompt, task != MULTI_HOP)
     else:
         cases = datasets.trace(half(data.trace))
     return list(islice(cases, count))

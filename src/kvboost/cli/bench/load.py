@@ -88,12 +88,12 @@ def _show_isolation(
     if as_json:
         print_json(outcomes)
         return
-    columns = ["the other key sends", "its statuses", "short request", "worst", "worst /health"]
+    columns = ["the other key sends", "its statuses", "alone", "median", "worst", "worst /health"]
     rows = [
         [
-            *(x.load, " ".join(x.statuses)),
+            *(x.load, " ".join(x.statuses), duration(x.alone_ms)),
             *(f"{x.median_ratio:.1f}x", f"{x.worst_ratio:.1f}x", duration(x.worst_health_ms)),
         ]
         for x in outcomes
     ]
-    print_table(f"A short request takes {duration(outcomes[0].alone_ms)} alone", columns, rows)
+    print_table("A short request's time, alone and beside another key's load", columns, rows)

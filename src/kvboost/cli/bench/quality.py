@@ -12,6 +12,7 @@ from kvboost.bench.quality.result_cache import ResultCache
 from kvboost.bench.quality.tasks import (
     GENERATED,
     MULTI_HOP,
+    MULTI_HOP_PASSAGES,
     ON_PASSAGES,
     SPLITS,
     TASKS,
@@ -83,7 +84,7 @@ def quality(
     as_json: Json = False,
     multi_hop: Annotated[
         Path | None,
-        typer.Option(help="File of questions with several passages each, for the task multi-hop."),
+        typer.Option(help="File of questions with several passages each, for the multi-hop tasks."),
     ] = None,
     trace: Annotated[
         Path | None,
@@ -99,6 +100,7 @@ def quality(
     strategy and ratio.
     """
     files = dict.fromkeys(ON_PASSAGES, file) | {MULTI_HOP: multi_hop, TRACE: trace}
+    files[MULTI_HOP_PASSAGES] = multi_hop
     with_own_file = [name for name in (MULTI_HOP, TRACE) if files[name]]
     tasks = task or with_own_file or [*(ON_PASSAGES if file else ()), *GENERATED]
     tasks = [checks.checked("--task", name, checks.one_of(TASKS)) for name in tasks]
@@ -115,7 +117,9 @@ def quality(
         if name in ON_PASSAGES and len(data.passages) < 2:
             raise PromptError(f"the task {name} needs a file of at least two passages")
         if name in files and not files[name]:
-            raise PromptError(f"the task {name} needs a file; give --{name}")
+            raise PromptError(
+                f"the task {name} needs a file; give --{name.removesuffix('-passages')}"
+            )
     if plot:
         check_plot(plot)
         if tasks == [TRACE]:
