@@ -71,7 +71,7 @@ def test_bench_quality_runs_every_task_and_resumes(kvboost, folder, tmp_path, st
     rows = json.loads(kvboost(*flags, "--json", "--timed", 1, "--plot", tmp_path / "p.png")[1])[
         "rows"
     ]
-    assert [row["task"] for row in rows[::2]] == list(TASKS[:-2])
+    assert [row["task"] for row in rows[::2]] == list(TASKS[:-3])
     for whole, none in zip(rows[::2], rows[1::2], strict=True):
         figures = whole["same"]["mean"], whole["divergence"]["high"], whole["recomputed"]
         if none["task"] == "same-passages":  # nothing moves
