@@ -90,16 +90,12 @@ BENCH_FLAGS ?=
 
 IS_INSTALLED = $(shell $(GPU_PYTHON) -c 'import kvboost' 2> /dev/null && echo yes)
 GPU_ENV = HF_HUB_OFFLINE=1 $(if $(IS_INSTALLED),,PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}")
-ifeq ($(DEVICE),cpu)
-GPU_ENV += CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 KVBOOST_KERNELS=triton
-endif
 GPU_RUN = $(GPU_ENV) $(GPU_PYTHON) -m
 
-# doctor fails if the device is missing, where the tests alone would pass on Triton's interpreter.
+# doctor fails if the device is missing, before 6 GB are written for nothing.
 test-gpu:
-	$(GPU_RUN) kvboost doctor --device $(DEVICE)
-	$(GPU_RUN) pytest -q -ra tests/gpu tests/model/test_parallel.py
 ifeq ($(MODEL),$(RANDOM_MODEL))
+	$(GPU_RUN) kvboost doctor --device $(DEVICE)
 	[ -e $(MODEL)/tokenizer.json ] || $(GPU_RUN) scripts.random_3b $(MODEL)
 endif
-	$(GPU_RUN) kvboost bench --device $(DEVICE) --model $(MODEL) --peer transformers --part race $(BENCH_FLAGS)
+	$(GPU_RUN) scripts.gpu_report --device $(DEVICE) --model $(MODEL) $(BENCH_FLAGS)

@@ -10,6 +10,10 @@ from kvboost.checks import Check, checked
 from kvboost.errors import OptionError
 
 
+class DefaultInt(int):
+    """A default that the engine may replace, unlike the same number when a user gives it."""
+
+
 def option(default: Any, kind: type, check: Check, help: str, *, secret: bool = False) -> Any:
     """Declare an option as a dataclass field.
 
@@ -32,7 +36,8 @@ class ValidatedOptions:
     def __post_init__(self) -> None:
         for name, declared in self.__dataclass_fields__.items():
             value = getattr(self, name)
-            value = declared.default if value is None else _validate(name, value, declared)
+            is_default = value is None or isinstance(value, DefaultInt)
+            value = declared.default if is_default else _validate(name, value, declared)
             object.__setattr__(self, name, value)
 
     @classmethod

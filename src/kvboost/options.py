@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from kvboost import checks, option_checks
 from kvboost.errors import OptionError
-from kvboost.option_fields import ValidatedOptions, option
+from kvboost.option_fields import DefaultInt, ValidatedOptions, option
 
 DEFAULT_MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
 CONSTRAINTS = "json_schema", "regex", "choice", "grammar"  # the options for structured output
@@ -75,7 +75,8 @@ class Options(ValidatedOptions):
         None,
         str,
         option_checks.device,
-        "Device to run on: cpu, mps, cuda or cuda:N. Default: the best available.",
+        "Device to run on: cpu, mps, cuda or cuda:N. Default: CUDA if it is present, or else the "
+        "CPU. A Mac without the C kernels uses MPS.",
     )
     dtype: str | None = option(
         None,
@@ -190,11 +191,11 @@ class Options(ValidatedOptions):
         "Number of devices to shard the model across with tensor parallelism.",
     )
     max_step_tokens: int = option(
-        512,
+        DefaultInt(512),
         int,
         checks.integer(1),
         "Maximum number of tokens in one forward pass. Longer prompts are prefilled over several "
-        "steps.",
+        "steps. With CUDA, the default is raised to suit the speed that is measured at load.",
     )
     batch_window_ms: float = option(
         0.0,
@@ -309,6 +310,12 @@ class Options(ValidatedOptions):
         int,
         checks.integer(1),
         "Maximum number of tokens in a prompt and its output. Default: the model's context length.",
+    )
+    cuda_graphs: bool = option(
+        True,
+        bool,
+        checks.flag,
+        "With CUDA, run decoding and short prefills as CUDA graphs, which are captured at load.",
     )
 
     def __post_init__(self) -> None:

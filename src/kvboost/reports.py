@@ -1,5 +1,6 @@
 """The reports returned by `KVBoost.explain`, `KVBoost.audit` and `KVBoost.support`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -159,3 +160,5 @@ class Support:
     context_length: int
     bytes_per_token: int  # KV cache size of one token, excluding snapshots
     bytes_per_state: int = 0  # size of a running sequence's recurrent state, or of one snapshot
+    # On a GPU, what runs each kind of operation, such as {"attention": "Triton"}.
+    operations: Mapping[str, str] = field(default_factory=dict, hash=False)

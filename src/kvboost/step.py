@@ -166,7 +166,7 @@ class StepOutput:
     """What the runner returns for a `StepPlan`."""
 
     batch: tuple["RowsOutput", ...] = ()  # for the last `Rows` of each scheduled sequence
-    seconds: float = 0  # the duration of the forward pass
+    seconds: float = 0  # of the forward pass and of sampling; the core fills it in
     kv_sums: "list[Tensor] | None" = None  # the result of a `SumKV`, for each group of layers
 
 
@@ -174,11 +174,30 @@ class StepOutput:
 class RowsOutput:
     """What the model computed for one `Rows`, besides the KV that it wrote."""
 
-    logits: "Tensor | None"  # [logit rows, vocab], on the CPU
-    # For scored queries, their squared attention summed over layers: [rows, kv heads, table].
+    logits: "Tensor | None"  # [logit rows, vocab], on a CUDA device or else on the CPU
+    # For scored queries, their squared attention summed over layers: [rows, kv heads, table]. A GPU
+    # sums the rows and the heads too.
     # For rows that exit early, the squared change in their values at that layer: [rows].
     scores: "Tensor | None" = None  # on the CPU
     state: "RunnerState | None" = None
+
+
+@dataclass(frozen=True)
+class DeviceCosts:
+    """What a forward pass takes on a GPU, as measured at load."""
+
+    pass_seconds: float  # however few rows it has
+    row_seconds: float
+    step_tokens: int  # the rows from which the cost of the pass itself hardly matters
+
+    @property
+    def rows_per_pass(self) -> int:
+        """The rows that cost as much as one more pass."""
+        return round(self.pass_seconds / self.row_seconds)
+
+    def describe(self) -> str:
+        times = f"{1e3 * self.pass_seconds:.2f} ms, and {1e6 * self.row_seconds:.1f} µs a row"
+        return f"{times}, so max_step_tokens defaults to {self.step_tokens}"
 
 
 @dataclass(frozen=True)

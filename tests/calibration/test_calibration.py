@@ -105,7 +105,7 @@ def test_fused_layers_give_the_bits_of_the_modules(serve, calibrated, family, mo
         fused,
         logprobs(weight_budget=budget)[1],
     )
-    monkeypatch.setattr("kvboost.model.layers.fused.fuse_layers", lambda *_: 0)
+    monkeypatch.setattr("kvboost.model.runner.batched.fuse_layers", lambda *_: 0)
     assert logprobs() == (0, expected)
 
 

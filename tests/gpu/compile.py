@@ -1,35 +1,198 @@
-"""Compiles each kernel ahead of time, with the arguments that its launcher really gives it."""
+"""Drives Triton's real compiler with no card, through a stub driver. Run it with no interpreter.
+
+`python -m tests.gpu.compile late` prints the kernels that would compile after a warm-up.
+`python -m tests.gpu.compile resources` prints what each kernel needs on each architecture.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
+from triton.runtime import driver
 
-from kvboost.kernels import AttentionParams, Layout, Segment, gpu
+from kvboost import KVBoost
+from kvboost.kernels import AttentionParams, Layout, MatrixGroups, RecurrenceParams, Segment
+from kvboost.kernels.gpu import TritonKernels, launch, move, rowwise
+from kvboost.kernels.gpu.dequantize import dequantize_kv
+from kvboost.kernels.layer_parts import Norm
+from kvboost.kernels.reference import Activation
+from kvboost.step import StateRows
+from tests.awq_files import write_awq
+from tests.gpu.models import MODELS
+from tests.gpu.simulated import SimulatedDevice
 from tests.kernels.weights import random_quantized
+from tests.models import byte_tokenizer, text
 
-SHARED_MEMORY = 99 << 10  # the smallest among sm_80 and sm_90 GPUs and their relatives
+ARCHITECTURES = 80, 86, 89, 90
 
 
-def compile_instead(kernel, grid, *arguments):
-    pairs = list(zip(kernel.params, arguments, strict=True))
-    kinds = {p.name: "constexpr" if p.is_constexpr else mangle_type(x) for p, x in pairs}
-    source = ASTSource(kernel, kinds, {p.name: x for p, x in pairs if p.is_constexpr})
-    for capability in (80, 90):
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), gpu.LAUNCH_OPTIONS)
-        assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_MEMORY
-        print(f"{kernel.__name__}:sm_{capability}")
+class StubDriver:
+    """Triton keeps its compiled kernels by device, so each architecture poses as one."""
+
+    architecture = 90
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+@contextmanager
+def variants_launched(variants):
+    """Run a simulated device, and note the key under which the JIT would look for each launch."""
+
+    def note(kernel, grid, arguments, options):
+        *_, bind = kernel.device_caches[stub.architecture]
+        variants.add(f"{kernel.__name__} {bind(*arguments, **options)[1:]}")
+
+    device = SimulatedDevice(runs_kernels=False)
+    device.on_triton_launch = note
+    with pytest.MonkeyPatch.context() as patch, device.installed(patch):
+        patch.setattr("kvboost.model.layers.fused._agree", lambda *_: True)  # no kernel has run
+        yield
+
+
+def late_variants(load, lengths, batches):
+    warm, used = set(), set()
+    with variants_launched(warm):
+        engine = load(device="cuda", max_cache_bytes="50MB", hybrid_moved_text=True)
+    with variants_launched(used):
+        for length in lengths:
+            engine.generate(text(length, length), 3)
+            moved = engine.generate([1, 2, *text(length, length), 3], 2)
+        assert moved.moved_tokens
+        engine.generate(text(0, 300), 1, prompt_logprobs=1)
+        for size in batches:
+            engine.generate_batch([text(size + n, 10 + 7 * n) for n in range(size)], 4)
+    return {"warm": len(warm), "used": len(used), "late": sorted(used - warm)}
+
+
+def report_late_variants():
+    tokenizer, report = byte_tokenizer(), {}
+    lengths, batches = (10, 16, 17, 100, 257, 600, 1024, 5000), (1, 2, 3, 16, 17, 33, 64)
+    for name, graphs in (
+        ("qwen2", True),
+        ("qwen2", False),
+        ("qwen3_moe", True),
+        ("qwen3_5_text", True),
+    ):
+        model = MODELS[name](max_position_embeddings=16_384)
+        report[f"{name}, graphs {graphs}"] = late_variants(
+            lambda model=model, graphs=graphs, **x: KVBoost(
+                model, tokenizer, cuda_graphs=graphs, **x
+            ),
+            (*lengths, 16_000) if name == "qwen2" else lengths,
+            batches,
+        )
+    with TemporaryDirectory() as folder:
+        write_awq(MODELS["qwen2"](max_position_embeddings=8192).float(), tokenizer, Path(folder))
+        report["AWQ"] = late_variants(
+            lambda **x: KVBoost.from_pretrained(folder, **x), lengths, batches
+        )
+    print(json.dumps(report))
+
+
+def compile_instead(kernel, grid, arguments, options):
+    for stub.architecture in ARCHITECTURES:
+        compiled = kernel.warmup(*arguments, grid=grid, **options)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            needs = {"kernel": kernel.__name__, "case": case, "sm": stub.architecture}
+            print(json.dumps(needs | resources_of(compiled)), flush=True)
+
+
+def resources_of(compiled):
+    """Return the registers of a thread, the shared memory, and the bytes that are spilled.
+
+    Those are what the stack holds besides declared arrays, such as that of the slow path of `cos`.
+    """
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = (int(re.search(rf"{x}:(\d+)", usage)[1]) for x in ("REG", "STACK"))
+    arrays = sum(map(int, re.findall(r"__local_depot\d*\[(\d+)\]", compiled.asm["ptx"])))
+    spilled = max(0, stack - arrays - -arrays % 16)
+    return {"registers": registers, "spilled": spilled, "shared": compiled.metadata.shared}
+
+
+def launch_attention(head_dim, planes, rows, params, scored_queries=0):
+    index, kv_heads = np.arange(rows), planes
+    pool = torch.zeros(planes, kv_heads, rows, head_dim, dtype=torch.bfloat16)
+    layout = Layout([Segment(index, index, scored_queries)], kv_heads, pool.device)
+    q = torch.zeros(1, 16, rows, head_dim)
+    kernels.attend(q, q[:, :kv_heads], q[:, :kv_heads], pool, layout, params)
+    return pool, layout
+
+
+def launch_everything():
+    """Launch each kernel at real sizes, and yield the name of each case before it."""
+    plain, full = AttentionParams(0.1), AttentionParams(0.1, 40, 50.0, torch.zeros(16))
+    for head_dim, planes, params in (64, 2, full), (128, 2, plain), (256, 2, full), (576, 1, plain):
+        yield f"head_dim {head_dim}"
+        launch_attention(head_dim, planes, 1, params)
+        pool, layout = launch_attention(head_dim, planes, 40, params, 3)
+        if head_dim in (64, 256):
+            heads, norm = torch.zeros(40, 16, head_dim).bfloat16(), Norm(torch.ones(head_dim), 1e-6)
+            kv, rotation = heads[:, :2], torch.zeros(2, 40, head_dim).unbind()
+            rowwise.rotate_and_write(heads, kv, kv, pool, layout, rotation, [norm] * 3)
+            tokens, frequencies = np.arange(3), torch.ones(1, head_dim // 2)
+            move.move(pool[None], frequencies, *[tokens] * 4)
+            sums = move.sum_groups(pool[None], frequencies, *[tokens] * 3, 3)
+            move.shift_groups(pool[None], frequencies, *[tokens] * 3, sums)
+
+    yield "rows"
+    x, norm = torch.zeros(2, 8192), Norm(torch.ones(8192), 1e-6)
+    rowwise.add_and_norm(x, x.bfloat16(), norm, 0.5, norm, torch.bfloat16)
+    rowwise.gate(x.bfloat16(), x.bfloat16(), Activation.GELU_TANH, torch.bfloat16)
+    encoded, pool = torch.zeros(2, 16, dtype=torch.uint8), torch.zeros(1, 2, 2, 9, 256).bfloat16()
+    dequantize_kv(encoded, 4, 32, np.ones((1, 9, 64), "f4"), pool)
+
+    yield "recurrent"
+    index, heads, gates = np.arange(2), torch.zeros(2, 16, 128), torch.zeros(2, 16)
+    layout = Layout([Segment(index, index, state=StateRows(0, index - 1))], 1, x.device)
+    kernels.convolve(x, torch.zeros(4, 8192), x[0], True, torch.zeros(1, 3, 8192), layout)
+    params, states = RecurrenceParams(0.1, True, True), torch.zeros(1, 16, 128, 128)
+    kernels.recur(heads, heads, heads, gates, gates, params, states, layout)
+
+    # Between them, these formats take every branch.
+    for name, rows in (
+        ("Q2_K", 1),
+        ("Q5_K", 1),
+        ("Q4_K", 70),
+        ("MXFP4", 300),
+        ("8 bits with zeros", 1),
+    ):
+        yield f"{name}, {rows} rows"
+        kernels.linear(torch.ones(rows, 256), kernels.pack(random_quantized(name, 64, 256), None))
+    for name, weight, rows in (
+        ("Q4_K", random_quantized("Q4_K", 64, 256), 1),
+        ("bfloat16", x.view(64, 256).bfloat16(), 300),
+    ):
+        yield f"experts in {name}"
+        groups = MatrixGroups([kernels.pack(weight, torch.ones(64))] * 2)
+        kernels.batched_linear(torch.ones(2, rows, 256), groups)
 
 
 if __name__ == "__main__":
-    gpu._launch, kernels, rows = compile_instead, gpu.TritonKernels(), np.arange(3)
-    pool, q = torch.zeros(1, 2, 2, 9, 256, dtype=torch.bfloat16), torch.zeros(1, 16, 3, 256)
-    layout, params = Layout([Segment(rows, rows, 1)], 2, q.device), AttentionParams(0.1, 40, 50.0)
-    kernels.attend(q, q[:, :2], q[:, :2], pool[0], layout, params)
-    kernels.move(pool.to("meta"), rows, rows + 3, *torch.ones(2, 3, 64))
-    kernels.dequantize(torch.zeros(2, 8, dtype=torch.uint8), 4, 32, np.ones((1, 9, 64), "f4"), pool)
-    for name in ("Q2_K", "Q5_K", "MXFP4", "8 bits with zeros"):  # between them, every branch
-        kernels.linear(torch.ones(70, 256), kernels.pack(random_quantized(name, 64, 256), None))
+    stub, kernels, seen = StubDriver(), TritonKernels(), set()
+    driver.set_active(stub)
+    if sys.argv[1] == "late":
+        report_late_variants()
+    else:
+        launch.run_kernel = compile_instead
+        for case in launch_everything():  # noqa: B007
+            pass

@@ -1,14 +1,26 @@
+"""The engine on a CUDA device, real or simulated, against the stock model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from kvboost import KVBoost
-from kvboost.model import ModelRunner
+from kvboost.kernels.layout import PassShape
+from kvboost.model.layers.calibration import as_adapter
+from kvboost.model.layers.rope import current_positions
+from kvboost.model.runner.dummy_batch import dummy_batch
+from kvboost.model.runner.graphs import CudaGraphs
 from tests.awq_files import write_awq
 from tests.bounds import assert_logits_within_rounding
 from tests.families import least_budget, stock
-from tests.models import text, tiny_model
+from tests.gpu.models import MODELS
+from tests.models import text
+from tests.tools import needs_transformers
 
-SMALL = {"num_hidden_layers": 2, "num_key_value_heads": 1, "intermediate_size": 96}
+pytestmark = pytest.mark.usefixtures("cuda", "always_moves")
+ON_DEVICE = {"dtype": None, "device": "cuda", "max_cache_bytes": "2MB", "speculation": "off"}
 
 
 def assert_near(model, prompt, result):
@@ -18,75 +30,141 @@ def assert_near(model, prompt, result):
         assert (result.first_token_logits - stock(model, prompt)[-1]).abs().max() < 0.25
 
 
-def test_a_tiny_model_runs_through_every_kernel(tmp_path, tokenizer, device, monkeypatch):
-    from kvboost.kernels import gpu
+@pytest.fixture
+def replays(monkeypatch):
+    """The shape of each graph that is replayed."""
+    shapes, replay = [], CudaGraphs._replay
+    monkeypatch.setattr(CudaGraphs, "_replay", lambda *x: shapes.append(x[1]) or replay(*x))
+    return shapes
 
-    monkeypatch.setattr(
-        "kvboost.cache.store.fetch.STALL_TIMEOUT", 600
-    )  # for the interpreter, or a compiler
-    launched, launch = set(), gpu._launch
-    monkeypatch.setattr(gpu, "_launch", lambda *x: launched.add(x[0].__name__) or launch(*x))
-    model = write_awq(tiny_model("qwen2", **SMALL), tokenizer, tmp_path)
-    options = {"device": device.type, "disk_cache_dir": tmp_path / "kv", "kv_cache_bits": 8}
-    options |= {"max_cache_bytes": "1MB", "recompute_ratio": 0.9}
+
+FUSED_LAYERS = {
+    "qwen2": 2,
+    "granite": 0,  # it scales its residuals, which a fused layer would not
+    "qwen3_moe": 2,
+    "qwen3_5_text": 1,
+    "gemma4_text": 4,
+    "deepseek_v3": 0,
+    "gpt_oss": 0,
+    "bamba": 0,
+    "llama4_text": 0,
+    "gpt2": 0,
+}
+
+
+@pytest.mark.filterwarnings("error:decoding runs without")
+@pytest.mark.parametrize(("family", "fused_layers"), FUSED_LAYERS.items())
+def test_each_kind_of_layer_decodes_in_a_padded_graph(serve, cuda, replays, family, fused_layers):
+    if family not in ("qwen2", "granite", "qwen3_moe", "gpt2"):
+        needs_transformers("5.27", "these models on the kernels")
+    cuda(decode=(4,))
+    engine, prompts = serve(MODELS[family](), **ON_DEVICE), [text(n, 2 + n) for n in range(3)]
+    results = engine.generate_batch(prompts, 3, ignore_eos=True, logprobs=0)
+    model, errors = MODELS[family]().float(), []
+    for prompt, result in zip(prompts, results, strict=True):
+        logits = stock(model, prompt + result.token_ids[:-1])[len(prompt) - 1 :]
+        expected = logits.log_softmax(-1)[range(3), result.token_ids]
+        errors += (torch.tensor([x.logprob for x in result.logprobs]) - expected).abs().tolist()
+    # Rounding may send a row to another expert. A wrong position, mask or state costs about 1.
+    assert np.quantile(errors, 0.75) < 0.05, errors
+    assert [shape.rows for shape in replays[-2:]] == [4, 4]
+    assert engine.support.fused_layers == fused_layers
+
+
+def test_moved_text_in_graphs_gives_what_it_does_on_a_cpu(serve, cuda, replays):
+    def moved(**options):
+        engine = serve(MODELS["llama"](), recompute_ratio=0.3, **options)
+        engine.warm(text(0, 70))
+        return engine.generate([*text(1, 4), *text(0, 70)], 2)
+
+    cuda(decode=(1,), prefill=(24,))
+    actual, expected, unrepaired = moved(**ON_DEVICE), moved(), moved(recompute_strategy="none")
+    assert any(shape.scored_queries for shape in replays)
+    assert actual.spans == expected.spans
+    error, gain = (x.first_token_logits - expected.first_token_logits for x in (actual, unrepaired))
+    assert error.abs().max() < 0.2 * gain.abs().max()
+
+
+@pytest.mark.parametrize("fault", ["records a value of the host", "waits for the device"])
+def test_a_model_that_cannot_be_captured_runs_eagerly_after_a_warning(serve, cuda, replays, fault):
+    def hook(module, inputs, out):
+        if out.is_cuda and fault.startswith("waits"):
+            out.sum().item()
+        elif out.is_cuda and (positions := current_positions.get().positions)[0] > 20:
+            return out * (1 + int(positions[0]) / 100)
+        return out
+
+    cuda(decode=(1,))
+    (model := MODELS["llama"]()).model.norm.register_forward_hook(hook)
+    reason = "differs from the eager pass" if fault.startswith("records") else ""
+    with pytest.warns(UserWarning, match=f"without CUDA graphs.*{reason}"):
+        engine = serve(model, **ON_DEVICE)
+    assert_near(MODELS["llama"]().float(), text(0, 5), engine.generate(text(0, 5), 2))
+    assert engine.support.operations["cuda_graphs"].startswith("none: ")
+    assert not replays
+
+
+def test_packed_weights_and_quantized_kv_from_disk(tmp_path, tokenizer):
+    model = write_awq(MODELS["qwen2"]().float(), tokenizer, tmp_path)
+    options = ON_DEVICE | {"disk_cache_dir": tmp_path / "kv", "kv_cache_bits": 8}
     with KVBoost.from_pretrained(tmp_path, **options) as engine:
-        assert_near(model, text(0, 70), engine.generate(text(0, 70), 2))
-        assert_near(model, prompt := [1, *text(0, 70)], result := engine.generate(prompt, 1))
-        assert (engine.kernels, result.moved_tokens > 0) == ("triton", True)
-    result = KVBoost.from_pretrained(tmp_path, **options).generate(text(0, 70), 1)
-    assert_near(model, text(0, 70), result)
-    assert result.cached_tokens == 69
-    assert launched == {"attend", "add_scores", "move", "dequantize", "linear"}
+        assert_near(model, text(0, 30), engine.generate(text(0, 30), 2))
+        assert (engine.kernels, engine.support.fused_layers) == ("triton", 2)
+    result = KVBoost.from_pretrained(tmp_path, **options).generate(text(0, 30), 1)
+    assert_near(model, text(0, 30), result)
+    assert result.cached_tokens == 29
 
 
-def test_layers_stream_to_the_device(serve, device):
-    model, options = (
-        tiny_model(**SMALL | {"num_hidden_layers": 3}),
-        {"dtype": None, "device": device.type},
+def test_evicted_kv_returns_from_pinned_memory(serve):
+    model = MODELS["llama"](num_hidden_layers=1)
+    engine = serve(model, **ON_DEVICE | {"max_cache_bytes": 50 * 64, "max_host_bytes": "1MB"})
+    first = engine.generate(text(0, 40), 1)
+    engine.generate(text(1, 45), 1)
+    again = engine.generate(text(0, 40), 1)
+    assert (again.cached_tokens, again.exact) == (39, True)
+    torch.testing.assert_close(
+        again.first_token_logits, first.first_token_logits, atol=0.03, rtol=0
     )
-    engine = serve(model, weight_budget=least_budget(serve, model, **options), **options)
-    assert_near(model, text(0, 30), engine.generate(text(0, 30), 2))
-    assert engine.support.streamed_layers == 3
 
 
-def test_kv_spills_from_the_device(serve, device):
-    model = tiny_model(**SMALL)
-    engine = serve(model, dtype=None, device=device.type, max_cache_bytes="1MB", kv_budget=50_000)
-    assert_near(model, text(0, 300), engine.generate(text(0, 300), 2))
+def test_a_calibration_corrects_fused_layers_as_it_does_unfused_ones(serve, monkeypatch):
+    def logits(calibrated_rows):
+        core = serve(MODELS["llama"](), **ON_DEVICE)._client.core
+        runner, generator = core.runner, torch.Generator().manual_seed(0)
+        deltas = {
+            name: tuple(0.3 * torch.randn(x, generator=generator) for x in ((4, m), (n, 4)))
+            for name, (n, m) in runner.query_layers.items()
+        }
+        runner.calibration = as_adapter(deltas, runner.query_layers, runner.kernels, runner.device)
+        (rows,) = dummy_batch(PassShape(6, 1), core.pool, 256, 100)
+        return runner.run([replace(rows, calibrated_rows=calibrated_rows)], core.pool)[
+            0
+        ].logits.cpu()
+
+    plain, fused = logits(0), logits(2)
+    monkeypatch.setattr("kvboost.model.runner.batched.fuse_layers", lambda *_: 0)
+    assert (fused - logits(2)).abs().max() < 0.1 * (fused - plain).abs().max()
 
 
-class HostWaits(TorchFunctionMode):
-    """Records each call that would make the host wait for a GPU."""
-
-    WAITS = "cpu item tolist numpy nonzero unique argwhere __int__ __float__ __bool__ __index__"
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in self.WAITS.split():
-            self.seen.append(function.__name__)
-        return function(*args, **kwargs or {})
+def test_the_scoring_pass_of_cacheblend_exits_early(serve):
+    model, prompt = MODELS["llama"](), [1, 2, *text(0, 70)]
+    engine = serve(model, recompute_strategy="cacheblend", recompute_ratio=0.5, **ON_DEVICE)
+    engine.warm(prompt[2:])
+    result = engine.generate(prompt, 1)
+    assert result.moved_tokens
+    assert_near(model.float(), prompt, result)
 
 
-def test_a_step_waits_for_the_device_only_to_read_its_logits(serve, device, monkeypatch):
-    engine, run, waits = (
-        serve(tiny_model(**SMALL), dtype=None, device=device.type, speculation="off"),
-        ModelRunner.run,
-        HostWaits(),
+def test_layers_stream_to_the_device(serve):
+    model = MODELS["llama"](num_hidden_layers=3)
+    engine = serve(model, weight_budget=least_budget(serve, model, **ON_DEVICE), **ON_DEVICE)
+    assert_near(
+        MODELS["llama"](num_hidden_layers=3).float(), text(0, 9), engine.generate(text(0, 9), 2)
     )
-    engine.warm([1])
+    assert (engine.support.streamed_layers, engine.support.fused_layers) == (3, 3)
 
-    def recorded_run(*arguments):
-        with waits:
-            return run(*arguments)
 
-    def unrecorded_launch(kernel, grid, *arguments):
-        with torch._C.DisableTorchFunction():  # the interpreter's own copies
-            kernel[grid](*arguments)
-
-    monkeypatch.setattr(ModelRunner, "run", recorded_run)
-    monkeypatch.setattr("kvboost.kernels.gpu._launch", unrecorded_launch)
-    engine.generate_batch([text(0, 9), text(1, 5)], 3, ignore_eos=True)
-    assert waits.seen == ["cpu"] * 3
+def test_kv_spills_from_the_device(serve):
+    engine = serve(MODELS["llama"](), **ON_DEVICE, kv_budget=50_000)
+    assert_near(MODELS["llama"]().float(), text(0, 200), engine.generate(text(0, 200), 2))
+    assert engine.support.operations["attention"] == "reference"

@@ -16,15 +16,8 @@ from kvboost.kernels import (
     Segment,
     place_contiguously,
 )
-from kvboost.kernels.layer import (
-    MLP,
-    AttentionMixer,
-    DeltaMixer,
-    FusedLayer,
-    LayerCall,
-    Norm,
-    run_layers,
-)
+from kvboost.kernels.layer import NativeLayer
+from kvboost.kernels.layer_parts import MLP, AttentionMixer, DeltaMixer, LayerCall, Norm
 from kvboost.step import StateRows
 from tests.bounds import assert_within_rounding, bfloat16_products
 
@@ -84,11 +77,11 @@ def test_a_llama_layer(native, hidden, inner, head_dim):
     kv, angles = torch.zeros(4, 2, 2, ROWS, head_dim, dtype=torch.bfloat16), rotation(head_dim)
     mixer = AttentionMixer(*packed[:4], 2, head_dim, PARAMS)
     with pytest.raises(ValueError, match="of one dtype"):
-        FusedLayer(replace(mixer, q=native.pack(q.T, None)), first)
-    fused = FusedLayer(mixer, first, mlp=MLP(*packed[4:], Activation.SILU, second))
+        NativeLayer(replace(mixer, q=native.pack(q.T, None)), first)
+    fused = NativeLayer(mixer, first, mlp=MLP(*packed[4:], Activation.SILU, second))
 
     def run(x, layers, **options):
-        return run_layers(
+        return NativeLayer.run(
             native, [LayerCall(fused, [kv], layout) for kv in layers], x, *angles, **options
         )
 
@@ -127,8 +120,8 @@ def test_a_layer_with_a_gate_norms_on_every_side_and_an_input_of_its_own(native)
     mixer = AttentionMixer(*packed[:4], 2, 20, PARAMS, *head_norms)
 
     def run(mixer, own=own):
-        layer = FusedLayer(mixer, before, after, *mlps, scale=0.5)
-        return run_layers(native, [LayerCall(layer, [kv[1]], layout)], x, *angles, own)
+        layer = NativeLayer(mixer, before, after, *mlps, scale=0.5)
+        return NativeLayer.run(native, [LayerCall(layer, [kv[1]], layout)], x, *angles, own)
 
     queries, gates = (normed(x, before) @ q).unflatten(-1, (4, 2, 20)).unbind(3)
 
@@ -159,8 +152,8 @@ def test_a_gated_deltanet_layer(native, is_tiled):
     taps, rate, bias = torch.randn(4, 82), -torch.rand(6), torch.randn(6)
     states = [torch.randn(2, 3, 82), torch.randn(2, 6, 10, 7)]
     expected_states = [each.clone() for each in states]
-    layer = FusedLayer(DeltaMixer(*packed, taps, rate, bias, norm, 2, 10, is_tiled), before)
-    actual = run_layers(native, [LayerCall(layer, states, layout)], x, *rotation(4))
+    layer = NativeLayer(DeltaMixer(*packed, taps, rate, bias, norm, 2, 10, is_tiled), before)
+    actual = NativeLayer.run(native, [LayerCall(layer, states, layout)], x, *rotation(4))
 
     inputs = normed(x[0], before)
     convolved = reference.convolve(inputs @ qkv, taps, None, True, expected_states[0], layout)

@@ -33,7 +33,7 @@ def test_buffers_keep_their_addresses_across_steps_of_different_sizes(model, mon
         batches.append(inputs := fill(*arguments))
         layout = inputs.layout
         tensors = inputs.token_ids, inputs.positions, inputs.logit_indices, layout.written
-        tensors += tuple(layout.for_triton(16))
+        tensors += (layout.packed.row_starts,)
         addresses.append([x.data_ptr() for x in tensors] + layout.addresses)
         return inputs
 

@@ -54,6 +54,7 @@ class EngineKeywords(TypedDict, total=False):
     hybrid_moved_text: bool | None
     calibration: str | os.PathLike[str] | None
     max_model_len: int | None
+    cuda_graphs: bool | None
 
 
 class LoaderKeywords(EngineKeywords, total=False):

@@ -16,8 +16,10 @@ from kvboost.cache.spec import HostKV, KVCacheSpec
 from kvboost.cache.windows import SlotMap, WindowedSlots
 from kvboost.errors import OptionError
 from kvboost.kernels import free_pages
-from kvboost.kernels.devices import indices, transfer_stream
+from kvboost.kernels.devices import download, exclusive, indices, transfer_stream, upload
 from kvboost.kernels.spill import SpillFile
+
+MAX_MPS_ELEMENTS = 2**31 - 1  # MPS cannot index a view of a larger tensor (pytorch#188756)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class KVPool:
         self.num_states = spec.states_in(total_bytes) if num_states is None else num_states
         kv_bytes = total_bytes - self.num_states * spec.bytes_per_state
         self.num_slots = min(kv_bytes // spec.bytes_per_token, 2**31 - 1)
+        if device.type == "mps" and not device_bytes:
+            widest = max(prod(group.shape(1)) for group in spec.groups)
+            self.num_slots = min(self.num_slots, MAX_MPS_ELEMENTS // widest)
         if self.num_slots < 1:
             state = f", and a sequence's state {spec.bytes_per_state:,}" if spec.states else ""
             raise OptionError(
@@ -115,38 +120,51 @@ class KVPool:
             return self.spec.join(parts)
         with transfer_stream(self.device, after_work=True):
             wanted = indices(slots, self.device)
-            return self.spec.join([self._as_numpy(kv[:, :, :, wanted].cpu()) for kv in self.groups])
+            copies = download([kv.index_select(3, wanted) for kv in self.groups])
+        return self.spec.join([*map(self._as_numpy, copies)])
 
     def write(self, slots: Ints, kv: HostKV | Tensor) -> None:
         parts: Sequence[Any] = [kv] if isinstance(kv, Tensor) else self.spec.split(kv)
+        if self.device.type != "cpu":
+            with exclusive(self.device):
+                wanted = indices(slots, self.device)
+                for part, group in zip(parts, self.groups, strict=True):
+                    group[:, :, :, wanted] = upload(part, self.device).view(group.dtype)
+            return
         for at, first, count in runs(slots):
             for source, group in zip(parts, self.groups, strict=True):
                 part, target = source[..., at : at + count, :], group[..., first : first + count, :]
                 if isinstance(part, Tensor):
                     target.copy_(part)
-                elif target.is_cpu and not part.flags.writeable:  # PyTorch would copy it twice
+                elif not part.flags.writeable:  # PyTorch would copy it twice
                     self._as_numpy(target)[...] = part
                 else:
                     target.copy_(torch.from_numpy(np.require(part, None, "W")).view(target.dtype))
         self._page_out()
 
     def read_state(self, state: int) -> bytes:
-        return self._states[state].cpu().numpy().tobytes()
+        with exclusive(self.device):
+            return self._states[state].cpu().numpy().tobytes()
 
     def write_state(self, state: int, data: memoryview) -> None:
-        self._states[state] = torch.from_numpy(np.frombuffer(data, np.float32).copy())
+        with exclusive(self.device):
+            self._states[state] = upload(np.frombuffer(data, np.float32), self._states.device)
 
     def read_bytes(self, slots: Ints, size: int) -> Tensor:
-        return self.kv[:, :, :, slots].flatten().view(torch.uint8)[:size]
+        with exclusive(self.device):
+            return self.kv[:, :, :, slots].flatten().view(torch.uint8)[:size]
 
     def write_bytes(self, slots: Ints, data: Tensor) -> None:
-        padded = data.new_zeros(len(slots) * self.spec.bytes_per_token)
-        padded[: len(data)] = data
-        self.kv[:, :, :, slots] = padded.view(self.kv.dtype).view(self.spec.host_shape(len(slots)))
+        with exclusive(self.device):
+            padded = data.new_zeros(len(slots) * self.spec.bytes_per_token)
+            padded[: len(data)] = data
+            shape = self.spec.host_shape(len(slots))
+            self.kv[:, :, :, slots] = padded.view(self.kv.dtype).view(shape)
 
     def key_norm(self, slots: Ints) -> float:
-        keys = self.groups[0][:, 0, :, torch.tensor(slots, dtype=torch.long)]
-        return float(keys.float().norm(dim=-1).nan_to_num(0).mean())
+        with exclusive(self.device):
+            keys = self.groups[0][:, 0, :, indices(slots, self.device)]
+            return float(keys.float().norm(dim=-1).nan_to_num(0).mean())
 
     def invalidate(self, slots: Ints) -> None:
         if self.pager:

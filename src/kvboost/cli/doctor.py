@@ -55,12 +55,16 @@ def doctor(
     report |= {name: _version(name) for name in PACKAGES}
     report["torch"] = str(torch.__version__)  # which names the build, as in 2.11.0+cu130
     report |= {"device": str(device), "kernels": kernels.name, "threads": kernels.threads}
+    if device.type == "cuda":
+        capability = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        report["gpu"] = f"{torch.cuda.get_device_name(device)}, {capability}"
     if model:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "text cannot be moved")
             engine = load_engine(model, options | {"strict": False})
         with engine:
             report |= {"model": model} | vars(engine.support)
+            report |= report.pop("operations")
             report["correct"] = engine.verify_correctness()
     if as_json:
         print_json(report)

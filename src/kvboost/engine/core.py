@@ -1,10 +1,13 @@
 """The engine core. Its step is the only loop: schedule, execute, sample, update."""
 
+import time
+from dataclasses import replace
+
 from kvboost.cache.pool import KVPool
 from kvboost.engine.scheduler import Scheduler
 from kvboost.kernels.devices import compute_stream
 from kvboost.model import ModelRunner, is_out_of_memory
-from kvboost.sampling.sampler import sample_batch
+from kvboost.sampling.batch import sample_batch
 
 
 class EngineCore:
@@ -29,13 +32,15 @@ class EngineCore:
         if plan.is_empty:
             self.scheduler.wait_for_work()
             return
+        start = time.perf_counter()
         try:
             output = self.runner.execute(plan, self.pool)
         except (Exception, KeyboardInterrupt) as error:
             self.scheduler.fail(plan, error, is_out_of_memory(error))
             return
         sampled = sample_batch(plan, output)
-        self.scheduler.update(plan, output, sampled)
+        # On a GPU the pass is still running when the sampler starts, so the two are timed as one.
+        self.scheduler.update(plan, replace(output, seconds=time.perf_counter() - start), sampled)
 
     def close(self) -> None:
         self.cache.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -11,7 +11,6 @@ from kvboost.cache.index import Chunker
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.pool import KVPool
 from kvboost.cache.store.codec import Codec
-from kvboost.cache.store.device_codec import DeviceCodec
 from kvboost.cache.store.factory import Identity, check_tiers, open_tiers
 from kvboost.engine.budgets import KVBudget, split_kv_budget
 from kvboost.engine.client import EngineClient
@@ -31,11 +30,9 @@ from kvboost.kernels.devices import best_device
 from kvboost.model import ModelIdentity, ModelRunner, check_model, make_runner
 from kvboost.model.layers.calibration import as_adapter, read_calibration
 from kvboost.model.parallel import ShardedRunner
+from kvboost.option_fields import DefaultInt
 from kvboost.options import Options, Speculation
 from kvboost.text.sentences import ends_sentence, token_text
-
-if TYPE_CHECKING:
-    from kvboost.kernels.gpu import TritonKernels
 
 
 def build_client(model: Any, tokenizer: Any, options: Options, consume: bool) -> EngineClient:
@@ -94,8 +91,10 @@ def _identity(
     """Name the model and its arithmetic. Stored KV is keyed by these bytes, so they must stay."""
     kernels, spec = runner.kernels, runner.cache_spec
 
-    def name(weights: bytes, arithmetic: str, kv_dtype: object) -> bytes:
-        return weights + f"{arithmetic} {runner.device.type} {options.dtype} {kv_dtype}".encode()
+    def name(
+        weights: bytes, arithmetic: str, kv_dtype: object, device: str = runner.device.type
+    ) -> bytes:
+        return weights + f"{arithmetic} {device} {options.dtype} {kv_dtype}".encode()
 
     # The KV of a model whose layout has changed gets a name that no release has used.
     old_kv = runner.released_kv
@@ -113,6 +112,10 @@ def _identity(
             # On these kernels, weights that were expanded to float16 had KV in float16.
             dtypes |= {torch.float16, torch.bfloat16}
         names = {name(old, old_kernels.legacy_arithmetic, x): x for x in dtypes if old}
+        if old and kernels.is_native and torch.backends.mps.is_available():
+            # That release ran on MPS by default, with KV in the dtype of the weights.
+            kv_dtypes = torch.float16, torch.bfloat16
+            names |= {name(old, ReferenceKernels.name, x, "mps"): x for x in kv_dtypes}
         return {key: dtype for key, dtype in names.items() if key != own}
 
     return Identity(own, released, old_kv.layout if old_kv else None)
@@ -134,6 +137,7 @@ def _build_core(
     draft_model: DraftModel | None = None,
 ) -> tuple[InputProcessor, EngineCore]:
     pool = runner.open_pool(budget.total, budget.on_device, options.spill_dir)
+    runner.warm_up(pool, options.cuda_graphs)
     codec = _codec(runner, pool, options.kv_cache_bits)
     manager = KVCacheManager(
         pool,
@@ -142,12 +146,15 @@ def _build_core(
         runner.needs_snapshots,
         partial(open_tiers, options, pool.device, codec, identity or Identity()),
     )
-    one_step = runner.prefills_in_one_step
+    one_step, costs = runner.prefills_in_one_step, runner.device_costs
+    is_measured = costs and isinstance(options.max_step_tokens, DefaultInt)
+    step_tokens = costs.step_tokens if costs and is_measured else options.max_step_tokens
     inputs = InputProcessor(runner, tokenizer, end_tokens, pool, options)
     config = SchedulerConfig(
         options,
-        token_budget=max(options.max_step_tokens, runner.context_length if one_step else 0),
+        token_budget=max(step_tokens, runner.context_length if one_step else 0),
         corrects_drift=not one_step,
+        rows_per_pass=costs.rows_per_pass if costs else 0,
         token_text=cache(partial(token_text, tokenizer)),
         eos_token_ids=end_tokens,
         new_heal=inputs.for_request if options.heal else None,
@@ -159,8 +166,9 @@ def _build_core(
 
 
 def _codec(runner: ModelRunner, pool: KVPool, bits: int) -> Codec:
-    is_on_device = runner.kernels.name == "triton" and pool.device.type == runner.device.type
+    is_on_device = runner.kernels.is_triton and pool.device.type == runner.device.type
     if is_on_device and runner.cache_spec.is_uniform:
-        kernels = cast("TritonKernels", runner.kernels)
-        return DeviceCodec(runner.cache_spec, bits, runner.frequencies(), kernels, runner.device)
+        from kvboost.cache.store.device_codec import DeviceCodec  # which imports Triton
+
+        return DeviceCodec(runner.cache_spec, bits, runner.frequencies(), runner.device)
     return Codec(runner.cache_spec, bits, runner.frequencies())

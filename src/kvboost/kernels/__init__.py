@@ -70,7 +70,8 @@ def _supports_triton(device: torch.device) -> bool:
 def _triton_kernels(device: torch.device) -> ReferenceKernels:
     if not find_spec("triton"):
         raise OptionError("KVBOOST_KERNELS is 'triton', which needs `pip install triton`")
-    from kvboost.kernels.gpu import INTERPRETED, TritonKernels
+    from kvboost.kernels.gpu import TritonKernels
+    from kvboost.kernels.gpu.launch import INTERPRETED
 
     if device.type != "cuda" and not INTERPRETED:
         raise OptionError("KVBOOST_KERNELS is 'triton', which needs CUDA or TRITON_INTERPRET=1")

@@ -1,18 +1,24 @@
-"""A fused decoder layer, run as one native call. Its reference is the model's own layer.
+"""A fused decoder layer on a CPU, as one native call. Its reference is the model's own layer.
 
-The classes here mirror the structs of `csrc/kernels.h`. Each checks its sizes, since C does not,
-and raises `ValueError` if they are inconsistent.
+The fields here mirror the structs of `csrc/kernels.h`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvboost.kernels import _native
+from kvboost.kernels.layer_parts import (
+    MLP,
+    AttentionMixer,
+    DeltaMixer,
+    FusedLayer,
+    LayerCall,
+    Norm,
+    QueryCorrection,
+    require,
+)
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.native import (
     NO_MATRIX,
@@ -29,7 +35,7 @@ from kvboost.kernels.native import (
     state_fields,
 )
 from kvboost.kernels.recurrent import RecurrenceParams
-from kvboost.kernels.reference import Activation, AttentionParams, Matrix
+from kvboost.kernels.reference import Matrix, ReferenceKernels
 
 Fields = tuple[float, ...]
 
@@ -38,275 +44,151 @@ ATTENTION_WEIGHTS, DELTA_WEIGHTS, MLP_WEIGHTS = 31, 35, 23
 ATTENTION, CONVOLUTION, RECURRENCE = 33, 13, 25
 # How many fields at the start of those last three the kernel fills in itself.
 ATTENTION_INPUTS, CONVOLUTION_INPUTS, RECURRENCE_INPUTS = 10, 3, 13
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm."""
-
-    weight: Tensor | None
-    epsilon: float
-
-
-@dataclass(frozen=True)
-class AttentionMixer:
-    """RoPE attention. Without `k` and `v`, it reads the KV that another layer wrote."""
-
-    q: Matrix
-    k: Matrix | None
-    v: Matrix | None
-    o: Matrix
-    kv_heads: int
-    head_dim: int
-    params: AttentionParams
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-    v_norm: Norm | None = None
-
-    @property
-    def is_gated(self) -> bool:
-        """Whether each query head is followed by a gate for its output, as in Qwen3.5."""
-        return self.q.outputs == 2 * self.o.inputs
-
-    def scratch(self) -> tuple[int, int]:
-        return self.o.inputs, max(_columns(self.q, self.k, self.v), self.o.columns)
-
-    def weight_fields(self, hidden: int) -> Fields:
-        heads, kv_width = self.o.inputs // self.head_dim, self.kv_heads * self.head_dim
-        _require(heads % self.kv_heads == 0 and (self.k is None) == (self.v is None))
-        widths = heads * self.head_dim * (1 + self.is_gated), kv_width, kv_width
-        return (
-            *_matrices(hidden, widths, self.q, self.k, self.v),
-            *_matrices(heads * self.head_dim, [hidden], self.o),
-            *(x for n in (self.q_norm, self.k_norm, self.v_norm) for x in _norm(n, self.head_dim)),
-            self.is_gated,
-            *(0,) * DELTA_WEIGHTS,
-        )
-
-    def pass_fields(self, memory: Sequence[Tensor], layout: Layout, shared: Fields) -> Fields:
-        """`memory` is this layer's KV, and `shared` the layout's fields."""
-        (kv,) = memory
-        _require(kv.shape[1::2] == (self.kv_heads, self.head_dim) and len(kv) == 2)
-        before, sizes, after = self._constant_fields
-        return *before, *pool_fields(kv, layout), *shared, *sizes, kv.shape[2], *after
-
-    @cached_property
-    def _constant_fields(self) -> tuple[Fields, Fields, Fields]:
-        heads, rest = self.o.inputs // self.head_dim, (0,) * (CONVOLUTION + RECURRENCE)
-        return (
-            (0,) * ATTENTION_INPUTS,
-            (heads, self.kv_heads, self.head_dim),
-            (*attention_fields(self.params, heads), *UNPARTITIONED, *rest),
-        )
-
-
-@dataclass(frozen=True)
-class DeltaMixer:
-    """Gated DeltaNet: a short convolution, the delta rule, and a norm that `z` gates."""
-
-    qkv: Matrix
-    z: Matrix
-    beta: Matrix
-    alpha: Matrix
-    out: Matrix
-    taps: Tensor  # [taps, channels]
-    decay_rate: Tensor  # [heads]: a row's log decay is `decay_rate * softplus(alpha + decay_bias)`
-    decay_bias: Tensor
-    norm: Norm
-    key_heads: int
-    key_dim: int
-    is_tiled: bool = False  # `out` takes the first head of each key head, then the second
-
-    def scratch(self) -> tuple[int, int]:
-        inputs = _columns(self.qkv, self.z, self.beta, self.alpha)
-        return self.out.inputs, max(inputs + self.qkv.outputs, self.out.columns)
-
-    def weight_fields(self, hidden: int) -> Fields:
-        (heads, _, value_dim), channels = self._state_shape, self.taps.shape[1]
-        values = heads * value_dim
-        _require(channels == 2 * self.key_heads * self.key_dim + values)
-        _require(all(dense_rows(x, heads) is x for x in (self.decay_rate, self.decay_bias)))
-        return (
-            *(0,) * ATTENTION_WEIGHTS,
-            *_matrices(hidden, [channels, values], self.qkv, self.z),
-            *_matrices(hidden, [heads, heads], self.beta, self.alpha),
-            *_matrices(values, [hidden], self.out),
-            *(self.decay_rate.data_ptr(), self.decay_bias.data_ptr(), *_norm(self.norm, value_dim)),
-            self.is_tiled,
-        )
-
-    def pass_fields(self, memory: Sequence[Tensor], layout: Layout, shared: Fields) -> Fields:
-        """`memory` is the states of this layer's convolution and of its delta rule."""
-        (taps, channels), (before, between) = self.taps.shape, self._constant_fields
-        return (
-            *(*before, *state_fields(memory[0], (taps - 1, channels), layout)),
-            *(*between, *state_fields(memory[1], self._state_shape, layout)),
-        )
-
-    @cached_property
-    def _state_shape(self) -> tuple[int, int, int]:
-        return self.beta.outputs, self.key_dim, self.out.inputs // self.beta.outputs
-
-    @cached_property
-    def _constant_fields(self) -> tuple[Fields, Fields]:
-        heads, key_dim, value_dim = self._state_shape
-        params = RecurrenceParams(key_dim**-0.5, delta_rule=True, normalizes=True)
-        recurrence = recurrence_fields(heads, self.key_heads, key_dim, value_dim, params)
-        return (
-            (*(0,) * (ATTENTION + CONVOLUTION_INPUTS), *convolution_fields(self.taps, None, True)),
-            (*(0,) * RECURRENCE_INPUTS, *recurrence),
-        )
-
-
-@dataclass(frozen=True)
-class MLP:
-    """A gated MLP between two optional norms. Without `up`, it gates the layer's own embedding."""
-
-    gate: Matrix
-    up: Matrix | None
-    down: Matrix
-    activation: Activation
-    before: Norm | None = None
-    after: Norm | None = None
-
-    def scratch(self) -> tuple[int, int]:
-        return self.down.columns, _columns(self.gate, self.up)
-
-    def weight_fields(self, hidden: int) -> Fields:
-        return (
-            *(*_norm(self.before, hidden), *_norm(self.after, hidden)),
-            *_matrices(hidden, [self.down.inputs] * 2, self.gate, self.up),
-            *(*_matrices(self.down.inputs, [hidden], self.down), self.activation),
-        )
-
-
-class FusedLayer:
-    """A token mixer and up to two MLPs, each of which adds its result to the hidden states.
-
-    `layer_input_mlp` takes the embedding that Gemma 4 gives each layer, and `scale` multiplies the
-    layer's output.
-    """
-
-    def __init__(
-        self,
-        mixer: AttentionMixer | DeltaMixer,
-        before: Norm | None,
-        after: Norm | None = None,
-        mlp: MLP | None = None,
-        layer_input_mlp: MLP | None = None,
-        scale: float = 1.0,
-    ) -> None:
-        self.mixer, self.layer_input_mlp, mlps = mixer, layer_input_mlp, (mlp, layer_input_mlp)
-        self._parts = before, after, mlp  # these references keep alive what C has the addresses of
-        self.hidden = hidden = (
-            mixer.q.inputs if isinstance(mixer, AttentionMixer) else mixer.z.inputs
-        )
-        _require(not mlp or mlp.up is not None)
-        self.weight_fields: Fields = (
-            *(float(scale), *_norm(before, hidden), *_norm(after, hidden)),
-            *mixer.weight_fields(hidden),
-            *(x for m in mlps for x in (m.weight_fields(hidden) if m else (0,) * MLP_WEIGHTS)),
-        )
-        # The floats that a row needs in each of the two scratch buffers.
-        sizes = [(hidden, 0), *(part.scratch() for part in (mixer, *mlps) if part)]
-        self.narrow, self.wide = map(max, zip(*sizes, strict=True))
-
-
-class QueryCorrection(NamedTuple):
-    """A low-rank update to the query projection, for some rows."""
-
-    first: Matrix
-    second: Matrix
-    rows: Tensor  # int64
-
-    def fields(self, layer: FusedLayer, num_rows: int) -> Fields:
-        rows, rank = self.rows, self.first.outputs
-        _require(
-            isinstance(mixer := layer.mixer, AttentionMixer)
-            and self.second.outputs == mixer.q.outputs
-        )
-        _require((self.first.inputs, self.second.inputs) == (layer.hidden, rank))
-        _require(rows.dtype == torch.int64 and rows.is_contiguous())
-        _require(all(0 <= row < num_rows for row in rows.tolist()))
-        return *matrix_fields(self.first), *matrix_fields(self.second), rows.data_ptr(), len(rows)
-
-
 NO_CORRECTION = (*NO_MATRIX, *NO_MATRIX, 0, 0)
 
 
-class LayerCall(NamedTuple):
-    layer: FusedLayer
-    memory: Sequence[Tensor]  # its KV or its states, in the pool
-    layout: Layout
-    correction: QueryCorrection | None = None
+class _AttentionFields:
+    def __init__(self, mixer: AttentionMixer) -> None:
+        q, k, v, o = mixer.q, mixer.k, mixer.v, mixer.o
+        self.scratch = o.inputs, max(_columns(q, k, v), o.columns)
+        self.weights: Fields = (
+            *(*_matrices(q, k, v), *_matrices(o)),
+            *(x for norm in (mixer.q_norm, mixer.k_norm, mixer.v_norm) for x in _norm(norm)),
+            *(mixer.is_gated, *(0,) * DELTA_WEIGHTS),
+        )
+        heads, rest = o.inputs // mixer.head_dim, (0,) * (CONVOLUTION + RECURRENCE)
+        self._before, self._sizes = (0,) * ATTENTION_INPUTS, (heads, mixer.kv_heads, mixer.head_dim)
+        self._after = *attention_fields(mixer.params, heads), *UNPARTITIONED, *rest
+
+    def of_pass(self, memory: Sequence[Tensor], layout: Layout, shared: Fields) -> Fields:
+        """`memory` is this layer's KV, and `shared` the layout's fields."""
+        (kv,), sizes = memory, self._sizes
+        require(kv.shape[1::2] == sizes[1:] and len(kv) == 2)
+        return *self._before, *pool_fields(kv, layout), *shared, *sizes, kv.shape[2], *self._after
 
 
-def run_layers(
-    native: NativeKernels,
-    layers: Sequence[LayerCall],
-    x: Tensor,  # [1, rows, hidden]
-    cos: Tensor,  # [1, rows, rotary_dim]
-    sin: Tensor,
-    layer_input: Tensor | None = None,  # [1, rows, width]
-    *,
-    only_kv: bool = False,
-) -> Tensor:
-    """Run consecutive layers on the same rows, and return the hidden states.
+class _DeltaFields:
+    def __init__(self, mixer: DeltaMixer) -> None:
+        out, heads, key_dim = mixer.out, mixer.beta.outputs, mixer.key_dim
+        inputs = _columns(mixer.qkv, mixer.z, mixer.beta, mixer.alpha)
+        self.scratch = out.inputs, max(inputs + mixer.qkv.outputs, out.columns)
+        require(all(dense_rows(x, heads) is x for x in (mixer.decay_rate, mixer.decay_bias)))
+        self.weights: Fields = (
+            *(0,) * ATTENTION_WEIGHTS,
+            *(*_matrices(mixer.qkv, mixer.z), *_matrices(mixer.beta, mixer.alpha), *_matrices(out)),
+            *(mixer.decay_rate.data_ptr(), mixer.decay_bias.data_ptr(), *_norm(mixer.norm)),
+            mixer.is_tiled,
+        )
+        (taps, channels), value_dim = mixer.taps.shape, out.inputs // heads
+        self._shapes = (taps - 1, channels), (heads, key_dim, value_dim)
+        params = RecurrenceParams(key_dim**-0.5, delta_rule=True, normalizes=True)
+        recurrence = recurrence_fields(heads, mixer.key_heads, key_dim, value_dim, params)
+        convolution = convolution_fields(mixer.taps, None, True)
+        self._before = *(0,) * (ATTENTION + CONVOLUTION_INPUTS), *convolution
+        self._between = *(0,) * RECURRENCE_INPUTS, *recurrence
 
-    With `only_kv` the last layer stops once its KV is written, and its input is returned.
-
-    All arguments are checked before the first layer runs: each layer's weights flush the CPU
-    caches, which makes Python between layers slow.
-    """
-    rows, hidden, rotary_dim = layers[0].layout.rows, layers[0].layer.hidden, cos.shape[-1]
-    x = dense_rows(x, hidden).clone()
-    cos, sin = dense_rows(cos, rotary_dim), dense_rows(sin, rotary_dim)
-    if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
-        raise ValueError(f"{x.shape} and {cos.shape} do not match the layout's {rows} rows")
-    if layer_input is not None:
-        layer_input = dense_rows(layer_input, layer_input.shape[-1])
-    narrow, wide = max(x.layer.narrow for x in layers), max(x.layer.wide for x in layers)
-    scratch = native.scratch(rows * (narrow + wide))
-    shared = {layout: layout_fields(layout) for layout in {x.layout for x in layers}}
-    leading_fields = (
-        *(native.variant, native.threads, x.data_ptr(), cos.data_ptr(), sin.data_ptr()),
-        *(address(layer_input), scratch, scratch + 4 * rows * narrow, rows, hidden, rotary_dim),
-    )
-    calls = []
-    for number, (layer, memory, layout, correction) in enumerate(layers, 1):
-        _require((layer.hidden, layout.rows) == (hidden, rows))
-        _require(rotary_dim <= getattr(layer.mixer, "head_dim", rotary_dim))
-        if mlp := layer.layer_input_mlp:
-            _require(layer_input is not None and layer_input.shape == (1, rows, mlp.down.inputs))
-        stops_at_kv = only_kv and number == len(layers)
-        pass_fields = layer.mixer.pass_fields(memory, layout, shared[layout])
-        corrected = correction.fields(layer, rows) if correction else NO_CORRECTION
-        calls.append((*leading_fields, stops_at_kv, *corrected, *layer.weight_fields, *pass_fields))
-    for fields in calls:
-        _native.layer(*fields)  # type: ignore[arg-type]
-    return x
+    def of_pass(self, memory: Sequence[Tensor], layout: Layout, shared: Fields) -> Fields:
+        """`memory` is the states of this layer's convolution and of its delta rule."""
+        return (
+            *(*self._before, *state_fields(memory[0], self._shapes[0], layout)),
+            *(*self._between, *state_fields(memory[1], self._shapes[1], layout)),
+        )
 
 
-def _matrices(inputs: int, outputs: Sequence[int], *matrices: Matrix | None) -> Fields:
-    """Return the fields of matrices that share an input, after checking their shapes."""
-    pairs = zip(matrices, outputs, strict=True)
-    _require(all((m.inputs, m.outputs) == (inputs, size) for m, size in pairs if m))
+class NativeLayer(FusedLayer):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        mixer, mlps = self.mixer, (self.mlp, self.layer_input_mlp)
+        self.mixer_fields = (
+            _AttentionFields(mixer) if isinstance(mixer, AttentionMixer) else _DeltaFields(mixer)
+        )
+        self.weight_fields: Fields = (
+            *(float(self.scale), *_norm(self.before), *_norm(self.after)),
+            *self.mixer_fields.weights,
+            *(x for mlp in mlps for x in _mlp(mlp)),
+        )
+        # The floats that a row needs in each of the two scratch buffers.
+        sizes = [(self.hidden, 0), self.mixer_fields.scratch]
+        sizes += [(mlp.down.columns, _columns(mlp.gate, mlp.up)) for mlp in mlps if mlp]
+        self.narrow, self.wide = map(max, zip(*sizes, strict=True))
+
+    @staticmethod
+    def run(
+        kernels: ReferenceKernels,
+        calls: Sequence[LayerCall],
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        layer_input: Tensor | None = None,
+        *,
+        only_kv: bool = False,
+    ) -> Tensor:
+        """All arguments are checked before the first layer runs.
+
+        Each layer's weights flush the CPU caches, which makes Python between layers slow.
+        """
+        assert isinstance(kernels, NativeKernels)
+        layers = [call.layer for call in calls if isinstance(call.layer, NativeLayer)]
+        rows, hidden, rotary_dim = calls[0].layout.rows, layers[0].hidden, cos.shape[-1]
+        x = dense_rows(x, hidden).clone()
+        cos, sin = dense_rows(cos, rotary_dim), dense_rows(sin, rotary_dim)
+        if not x.shape[:-1] == cos.shape[:-1] == sin.shape[:-1] == (1, rows):
+            raise ValueError(f"{x.shape} and {cos.shape} do not match the layout's {rows} rows")
+        if layer_input is not None:
+            layer_input = dense_rows(layer_input, layer_input.shape[-1])
+        narrow, wide = max(each.narrow for each in layers), max(each.wide for each in layers)
+        scratch = kernels.scratch(rows * (narrow + wide))
+        shared = {layout: layout_fields(layout) for layout in {call.layout for call in calls}}
+        leading_fields = (
+            *(kernels.variant, kernels.threads, x.data_ptr(), cos.data_ptr(), sin.data_ptr()),
+            *(address(layer_input), scratch, scratch + 4 * rows * narrow, rows, hidden, rotary_dim),
+        )
+        jobs: list[Fields] = []
+        for layer, (_, memory, layout, correction) in zip(layers, calls, strict=True):
+            require((layer.hidden, layout.rows) == (hidden, rows))
+            require(rotary_dim <= getattr(layer.mixer, "head_dim", rotary_dim))
+            if mlp := layer.layer_input_mlp:
+                require(layer_input is not None and layer_input.shape == (1, rows, mlp.down.inputs))
+            stops_at_kv = only_kv and len(jobs) == len(layers) - 1
+            pass_fields = layer.mixer_fields.of_pass(memory, layout, shared[layout])
+            corrected = _correction(correction, layer, rows) if correction else NO_CORRECTION
+            jobs.append(
+                (*leading_fields, stops_at_kv, *corrected, *layer.weight_fields, *pass_fields)
+            )
+        for fields in jobs:
+            _native.layer(*fields)  # type: ignore[arg-type]
+        return x
+
+
+def _correction(correction: QueryCorrection, layer: FusedLayer, num_rows: int) -> Fields:
+    first, second, rows = correction
+    require(isinstance(mixer := layer.mixer, AttentionMixer) and second.outputs == mixer.q.outputs)
+    require((first.inputs, second.inputs) == (layer.hidden, first.outputs))
+    require(rows.dtype == torch.int64 and rows.is_contiguous())
+    require(all(0 <= row < num_rows for row in rows.tolist()))
+    return *matrix_fields(first), *matrix_fields(second), rows.data_ptr(), len(rows)
+
+
+def _mlp(mlp: MLP | None) -> Fields:
+    if not mlp:
+        return (0,) * MLP_WEIGHTS
+    norms = *_norm(mlp.before), *_norm(mlp.after)
+    return *norms, *_matrices(mlp.gate, mlp.up), *_matrices(mlp.down), mlp.activation
+
+
+def _matrices(*matrices: Matrix | None) -> Fields:
+    """Return the fields of matrices that share an input."""
     if len({matrix.weight.dtype for matrix in matrices if matrix}) > 1:
         raise ValueError("matrices that share an input must all be quantized, or of one dtype")
     return tuple(x for m in matrices for x in (matrix_fields(m) if m else NO_MATRIX))
 
 
-def _norm(norm: Norm | None, width: int) -> Fields:
+def _norm(norm: Norm | None) -> Fields:
     if not norm:
         return 0, 0
-    _require(norm.weight is None or dense_rows(norm.weight, width) is norm.weight)
+    require(norm.weight is None or dense_rows(norm.weight, len(norm.weight)) is norm.weight)
     return address(norm.weight), float(norm.epsilon)
 
 
 def _columns(*matrices: Matrix | None) -> int:
     return sum(matrix.columns for matrix in matrices if matrix)
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError("the layer's weights, memory and inputs have inconsistent shapes")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,31 @@ from torch import Tensor
 from kvboost.arrays import Ints
 from kvboost.kernels.devices import InputBuffers, indices, upload
 from kvboost.step import Segment, StateRows
+
+
+class PassShape(NamedTuple):
+    """The sizes that decide which GPU kernels a forward pass launches, and on what grids."""
+
+    rows: int
+    sequences: int
+    scored_queries: int = 0
+
+
+class PackedLayout(NamedTuple):
+    """A `Layout` for the Triton kernels, as int32 views of one upload, padded to a `PassShape`.
+
+    Each view's offset depends only on that shape. A sequence of padding has no rows.
+    """
+
+    row_starts: Tensor  # [sequences + 1]
+    score_starts: Tensor  # [sequences + 1]: among the scored queries
+    score_width: Tensor  # [1]: the last size of `attention_scores`
+    table_starts: Tensor  # [sequences]
+    state_sources: Tensor  # [sequences]
+    state_targets: Tensor  # [rows]
+    entries: Tensor  # [rows]: `Layout.index`
+    written: Tensor  # [rows]: the slot that gets each row's KV, or -1 for a row of padding
+    table: Tensor
 
 
 class Layout:
@@ -30,6 +56,8 @@ class Layout:
     With `buffers`, the arrays that the C and Triton kernels read are copied into those when a
     kernel first asks, so the layout is valid only until another one uses the same buffers.
     `attention_scores` is an output that callers keep, so it is never in a buffer.
+
+    A CUDA graph gives the `shape` that it was captured for, and the memory for the scores.
     """
 
     def __init__(
@@ -38,10 +66,11 @@ class Layout:
         kv_heads: int,
         device: torch.device,
         buffers: InputBuffers | None = None,
+        shape: PassShape | None = None,
+        score_memory: Tensor | None = None,
     ) -> None:
         self.segments = segments
         self.device, self._buffers = device, buffers
-        self._uploaded: dict[int, list[Tensor]] = {}
         sizes = [len(segment.index) for segment in segments]
         self.rows = sum(sizes)
         self.row_ends = list(accumulate(sizes))
@@ -49,8 +78,12 @@ class Layout:
         longest = max(
             (len(segment.table) for segment in segments if segment.scored_queries), default=0
         )
-        self.attention_scores = torch.zeros(
-            self.score_ends[-1], kv_heads, longest, dtype=torch.float32, device=device
+        self.shape = shape or PassShape(self.rows, len(segments), self.score_ends[-1])
+        size = self.score_ends[-1], kv_heads, longest
+        self.attention_scores = (
+            torch.zeros(size, dtype=torch.float32, device=device)
+            if score_memory is None
+            else score_memory[: prod(size)].view(size).zero_()
         )
 
         self.table = np.concatenate([segment.table for segment in segments], dtype=np.int32)
@@ -137,33 +170,53 @@ class Layout:
     def on_device(self) -> list[tuple[Tensor, Tensor]]:
         """Each segment's index and the visible part of its table, for the reference kernels."""
         device = self.device
-        return [(indices(x.index, device), indices(x.visible, device)) for x in self.segments]
+        pad = _padded_table if device.type == "mps" else np.asarray
+        return [(indices(x.index, device), indices(pad(x.visible), device)) for x in self.segments]
 
     @cached_property
     def written(self) -> Tensor:
         """The slot to which each row writes its KV: [rows]."""
         return self._upload("written", self.table[self.base + self.index], np.int64)
 
-    def for_triton(self, tile: int) -> list[Tensor]:
-        """Return `table`, `base`, `index`, the scored rows, and each tile's first row and size."""
-        if tile not in self._uploaded:
-            spans = zip([0, *self.row_ends], self.row_ends, strict=False)
-            tiles = [
-                (at, min(tile, end - at)) for start, end in spans for at in range(start, end, tile)
-            ]
-            self._uploaded[tile] = [
-                self._upload("table", self.table),
-                self._upload("base", self.base),
-                self._upload("index", self.index),
-                self._upload("scored_rows", np.flatnonzero(self.score_index >= 0)),
-                self._upload(f"tiles_of_{tile}", tiles),  # layers may differ in their tile size
-            ]
-        return self._uploaded[tile]
+    @cached_property
+    def packed(self) -> PackedLayout:
+        (rows, sequences, _), segments = self.shape, self.segments
+        has_states = all(segment.state for segment in segments)
+        sources, targets = (
+            (self.state_rows[0][:, 2], self.state_rows[1]) if has_states else ([], [])
+        )
+        fields: list[tuple[Any, int, int]] = [  # the values, their padded size, and the padding
+            ([0, *self.row_ends], sequences + 1, self.rows),
+            ([0, *self.score_ends], sequences + 1, self.score_ends[-1]),
+            (self.attention_scores.shape[2:], 1, 0),
+            (self.base[[0, *self.row_ends[:-1]]], sequences, 0),
+            (sources, sequences, -1),
+            (targets, rows, -1),
+            (self.index, rows, 0),
+            (self.table[self.base + self.index], rows, -1),
+            (self.table, len(self.table), 0),
+        ]
+        sizes = [
+            size + -size % 4 for _, size, _ in fields
+        ]  # Triton specializes on 16-byte alignment
+        array = np.array([padding for _, _, padding in fields], np.int32).repeat(sizes)
+        for (values, _, _), start in zip(fields, accumulate(sizes, initial=0), strict=False):
+            array[start : start + len(values)] = values
+        return PackedLayout(*self._upload("packed", array).split(sizes))
 
     def _upload(self, name: str, values: ArrayLike, dtype: Any = np.int32) -> Tensor:
         if self._buffers is None:
             return upload(values, self.device, dtype)
         return self._buffers.fill(name, values, dtype)
+
+
+def _padded_table(table: Ints) -> Ints:
+    """Repeat the last slot, up to one of four lengths in each power of two. The mask hides it.
+
+    MPS compiles and keeps a graph for each shape that it sees (pytorch#181213).
+    """
+    step = max(128, 1 << max(0, len(table).bit_length() - 3))
+    return np.pad(table, (0, -len(table) % step), "edge")
 
 
 def _cut_state(state: StateRows, start: int, stop: int) -> StateRows:

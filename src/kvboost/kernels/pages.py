@@ -33,7 +33,13 @@ def place_contiguously(
 
     Without `copy`, `memory` must already hold the weights by the time they are read.
     """
-    memory, placed = weight_bytes(aligned_size(matrices)) if memory is None else memory, []
+    if memory is None:
+        size, device = aligned_size(matrices), matrices[0].weight.device if matrices else None
+        is_host = not device or device.type == "cpu"
+        memory = (
+            weight_bytes(size) if is_host else torch.empty(size, dtype=torch.uint8, device=device)
+        )
+    placed = []
     for matrix in matrices:
         weight = matrix.weight
         view = memory[: weight.nbytes].view(weight.dtype).view(weight.shape)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -87,7 +88,7 @@ class ReferenceKernels:
     Activations enter and leave every kernel in float32.
     """
 
-    name, is_native = "pytorch", False
+    name, is_native, is_triton = "pytorch", False, False
 
     @property
     def arithmetic(self) -> str:
@@ -103,13 +104,14 @@ class ReferenceKernels:
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def keeps_packed(self, quant_format: QuantFormat) -> bool:
+    def keeps_packed(self, quant_format: QuantFormat, device: torch.device) -> bool:
         """Return whether weights of a format should stay quantized, rather than be expanded.
 
         The reference decodes a matrix at each use, which is too slow for all but plain integers.
+        On MPS that takes hundreds of launches for any matrix.
         """
         is_plain = not (quant_format.high or quant_format.codebook or quant_format.offset == "min")
-        return is_plain or self.name != ReferenceKernels.name
+        return (is_plain and device.type != "mps") or self.name != ReferenceKernels.name
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None, memory: Tensor | None = None
@@ -135,6 +137,13 @@ class ReferenceKernels:
         """Multiply the first `counts[0]` rows of `x` by the first matrix, the next by the next."""
         pairs = zip(x.split(counts.tolist()), groups.matrices, strict=True)
         return torch.cat([self.linear(rows, matrix) for rows, matrix in pairs if len(rows)])
+
+    def batched_linear(self, x: Tensor, groups: MatrixGroups) -> Tensor:  # [matrices, rows, inputs]
+        """Multiply `x[n]` by matrix `n`, for every `n`."""
+        count, rows, _ = x.shape
+        return self.grouped_linear(x.flatten(0, 1), np.full(count, rows), groups).view(
+            count, rows, -1
+        )
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:  # [...] to [..., inputs]
         if not matrix.quant_format:
@@ -230,7 +239,7 @@ class ReferenceKernels:
                     queries[0, :, -scored_queries:], keys[0], mask[-scored_queries:], params
                 )
                 attention_scores = layout.scores_of(number)[:, : layer.shape[1], : len(table)]
-                attention_scores += weights.square().sum(1).transpose(0, 1)
+                attention_scores += _squared(weights, attention_scores)
         return torch.cat(outputs, 2).transpose(1, 2).float().contiguous()
 
     def attend_parts(
@@ -259,7 +268,7 @@ class ReferenceKernels:
             if scored_queries := layout.segments[number].scored_queries:
                 weights = (scores - lse[:, :, rows])[:, :, -scored_queries:].exp()
                 attention_scores = layout.scores_of(number)[:, :, first : first + scores.shape[-1]]
-                attention_scores += weights.square().sum(1).transpose(0, 1)
+                attention_scores += _squared(weights, attention_scores)
         return out.flatten(0, 1).transpose(0, 1)[None].contiguous()
 
     def move(
@@ -286,8 +295,10 @@ class ReferenceKernels:
     ) -> None:
         """Add each slot's KV to its group's sum, undoing the RoPE rotation of each key."""
         slot, group = _indices(pool, slots, groups)
+        # A product, because `index_add_` on a GPU sums in a different order in each run.
+        members = (torch.arange(sums.shape[3], device=pool.device)[:, None] == group).float()
         for layer, layer_sums in zip(pool, sums, strict=True):
-            layer_sums.index_add_(2, group, _rotate_keys(layer[:, :, slot], cos, -sin))
+            layer_sums += members @ _rotate_keys(layer[:, :, slot], cos, -sin)
 
     def shift_groups(
         self, pool: Tensor, slots: Ints, groups: Ints, cos: Tensor, sin: Tensor, shifts: Tensor
@@ -348,6 +359,11 @@ def _attention_weights(
     if params.sinks is not None:
         lse = lse.logaddexp(params.sinks.view(len(keys), -1, 1, 1))
     return (scores - lse).exp()
+
+
+def _squared(weights: Tensor, like: Tensor) -> Tensor:  # to [rows, kv heads, entries]
+    """Sum the squared attention weights of each KV head's queries, without the table's padding."""
+    return weights.square().sum(1).transpose(0, 1)[..., : like.shape[2]]
 
 
 def _indices(pool: Tensor, *arrays: Ints) -> list[Tensor]:

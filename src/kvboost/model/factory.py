@@ -95,14 +95,19 @@ def _batched_runner(
     kv_dtype = weight_dtype if kv_follows_weights else torch.bfloat16
     # Tensor-parallel ranks never stream layers, because all must tile a step identically.
     layers = [layer.name for layer in spec.layers if options.tensor_parallel == 1]
+    runner_type = BatchedRunner
+    if kernels.is_triton:
+        from kvboost.model.runner.gpu import GPURunner  # which imports Triton
+
+        runner_type = GPURunner
     if not (placement := plan_placement(model, layers, packer, options.weight_budget)):
-        return BatchedRunner(model, spec, packer, kv_dtype)
+        return runner_type(model, spec, packer, kv_dtype)
     try:
         probe(model, tiled=spec)
     except Unsupported:
         raise OptionError("this model does not fit, and its layers cannot be streamed") from None
     streamer = Streamer(transport_for(device, placement.buffer, options.spill_dir))
-    return BatchedRunner(
+    return runner_type(
         model, spec, packer, kv_dtype, streamer, placement.resident, options.max_step_tokens
     )
 

@@ -34,12 +34,12 @@ class DriftCorrection:
     end: int  # the correction runs after all rows before this position, and before any later row
 
 
-def plan_corrections(plan: MovePlan, repaired: Ints) -> list[DriftCorrection]:
+def plan_corrections(plan: MovePlan, repaired: Ints, max_gap: int) -> list[DriftCorrection]:
     """Return the corrections for the positions `repaired`, in the order in which they must run."""
     targets, corrections = plan.targets, []
     is_repaired = np.isin(targets, repaired)
     is_sample = is_repaired & (plan.after_seam >= SKIPPED_AFTER_SEAM)
-    breaks = np.flatnonzero(np.diff(targets) > MAX_GAP_TOKENS) + 1
+    breaks = np.flatnonzero(np.diff(targets) > max_gap) + 1
     for part in np.split(np.arange(len(targets)), breaks):
         groups = np.cumsum(plan.after_seam[part] % MAX_GROUP_TOKENS == 0) - 1
         samples, positions = is_sample[part], targets[part]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvboost.arrays import Ints
-from kvboost.reuse.drift import DriftCorrection, plan_corrections
+from kvboost.reuse.drift import MAX_GAP_TOKENS, DriftCorrection, plan_corrections
 from kvboost.reuse.scorers import ScoringPass
 from kvboost.reuse.selection import Selection
 from kvboost.step import CorrectDrift, MoveKV, SlotGroups, SumKV
@@ -38,7 +38,11 @@ class Repair:
     reports back through `finish_operation` or `finish_rows`.
     """
 
-    def __init__(self, selection: Selection, prompt_length: int, corrects_drift: bool) -> None:
+    def __init__(
+        self, selection: Selection, prompt_length: int, corrects_drift: bool, rows_per_pass: int = 0
+    ) -> None:
+        """`rows_per_pass` is the cost of one more forward pass, in rows, if that was measured."""
+        self._rows_per_pass, self._max_gap = rows_per_pass, max(MAX_GAP_TOKENS, rows_per_pass)
         self.plan, self.stage = selection.plan, Stage.MOVE
         self.repaired = selection.certain()  # positions; the scorer's choices join after SCORE
         self._selection, self._prompt_length = selection, prompt_length
@@ -46,6 +50,14 @@ class Repair:
         self._pending = self.plan.leading  # the positions still to compute in this stage, ascending
         self._corrections: list[DriftCorrection] = []
         self._baseline: Any = None
+
+    @property
+    def saves_time(self) -> bool:
+        """Whether the rows that are not computed pay for the passes that the repair adds."""
+        selection, gaps = self._selection, np.diff(self.plan.targets) > self._max_gap
+        passes = bool(selection.scorer) + self._corrects_drift * (1 + np.count_nonzero(gaps))
+        rows_saved = self.plan.rows_saved - selection.budget
+        return not self._rows_per_pass or bool(rows_saved > passes * self._rows_per_pass)
 
     @property
     def scoring_pass(self) -> ScoringPass | None:
@@ -119,8 +131,11 @@ class Repair:
         self.repaired = self._selection.chosen()
         rest = np.arange(self.plan.targets[0], self._prompt_length)
         self._pending = np.append(self._pending, np.setdiff1d(rest, self.unrepaired, True))
-        corrections = plan_corrections(self.plan, self.repaired) if self._corrects_drift else []
-        self._recompute_with(corrections)
+        self._recompute_with(
+            plan_corrections(self.plan, self.repaired, self._max_gap)
+            if self._corrects_drift
+            else []
+        )
 
     def _recompute_with(self, corrections: list[DriftCorrection]) -> None:
         self._corrections = corrections

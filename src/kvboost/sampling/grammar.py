@@ -137,13 +137,16 @@ class GrammarMatcher:
     def is_complete(self) -> bool:
         return bool(self._matcher.is_stopped())
 
-    def mask(self, logits: Tensor) -> Tensor:  # [vocab]
-        """Return the logits with minus infinity for each token that may not come next."""
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._name, self._end_tokens)
+
+    def allowed(self, vocab_size: int) -> Tensor:  # [vocab], bool
+        """Return which tokens may come next."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         self._check()
         if self._matcher.is_accepting():
             allowed[[token for token in self._end_tokens if 0 <= token < len(allowed)]] = 1
-        return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
+        return allowed[:vocab_size] != 0
 
     def add(self, token: int) -> None:
         if token not in self._end_tokens or not self._matcher.is_accepting():

@@ -1,7 +1,8 @@
-"""The sampler, which turns a step's logits into tokens and verifies draft tokens."""
+"""One request's sampler, which turns logits on the host into tokens and verifies draft tokens."""
 
+import copy
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,22 +15,23 @@ from kvboost.errors import ModelError
 from kvboost.options import Generation
 from kvboost.results import Logprob
 from kvboost.sampling.grammar import Grammar
-from kvboost.step import SampledToken, SamplerOutput, SamplingTask, StepOutput, StepPlan
+from kvboost.step import SampledToken, SamplerOutput, SamplingTask
 
 Doubles = NDArray[np.float64]
 
-
-def sample_batch(plan: StepPlan, output: StepOutput) -> list[SamplerOutput]:
-    """Return a `SamplerOutput` for each sequence of the plan. A failure affects only its own."""
-    return [
-        _sample(scheduled.sampling, computed.logits)
-        if scheduled.sampling and computed.logits is not None
-        else SamplerOutput()
-        for scheduled, computed in zip(plan.batch, output.batch, strict=True)
-    ]
+NOT_FINITE = "the model's logits are not finite; if it runs in float16, try bfloat16"
+NO_CANDIDATE = "no token can be sampled; check `logit_bias` and the penalties"
 
 
-def _sample(task: SamplingTask, logits: Tensor) -> SamplerOutput:  # [logit rows, vocab]
+class Draw(NamedTuple):
+    """What a request's state adds to its options, when a device samples one of its tokens."""
+
+    biases: dict[int, float]
+    allowed: Tensor | None  # [vocab], bool
+    uniform: float  # a random number in [0, 1)
+
+
+def sample_on_host(task: SamplingTask, logits: Tensor) -> SamplerOutput:  # [logit rows, vocab]
     """Sample from each of the last rows in turn, for as long as the draft token was the same.
 
     Every token is drawn from the model's own logits. A draft token only decides whether the next
@@ -78,6 +80,7 @@ class Sampler:
         self._matcher = grammar.start() if grammar else None
         self._biases = dict(generation.logit_bias)  # by token, less the penalties so far
         self._chosen: set[int] = set()
+        self._num_chosen = 0
         self._temperature = generation.temperature if generation.samples else 0.0
         self._penalty: Any = None
         if generation.repetition_penalty != 1:
@@ -92,17 +95,48 @@ class Sampler:
     def choose(self, logits: Tensor, history: Ints) -> int:  # [vocab], on the CPU
         """Pick the next token, and update the penalties and the grammar with it."""
         if not math.isfinite(logits.numpy().max()):
-            raise ModelError(
-                "the model's logits are not finite; if it runs in float16, try bfloat16"
-            )
+            raise ModelError(NOT_FINITE)
         token = self._draw(self._adjust(logits, history))
+        self.accept(token)
+        return token
+
+    def draws(self, draft_tokens: tuple[int, ...], vocab_size: int) -> list[Draw]:
+        """Describe the next draw, and the one after each draft token that could be accepted."""
+        draws, ahead = [self._next_draw(vocab_size)], self._fork() if draft_tokens else self
+        for token in draft_tokens:
+            if (allowed := draws[-1].allowed) is not None and not allowed[token]:
+                break
+            ahead.accept(token)
+            if ahead.grammar_is_complete:
+                break
+            draws.append(ahead._next_draw(vocab_size))  # noqa: SLF001
+        return draws
+
+    def accept(self, token: int) -> None:
+        """Update the penalties and the grammar with a token that was chosen."""
+        self._num_chosen += 1
         presence, frequency = self._generation.presence_penalty, self._generation.frequency_penalty
         if penalty := frequency + presence * (token not in self._chosen):
             self._biases[token] = self._biases.get(token, 0) - penalty
         self._chosen.add(token)
         if self._matcher:
             self._matcher.add(token)
-        return token
+
+    def _next_draw(self, vocab_size: int) -> Draw:
+        """A seeded number depends on the token's place alone, so a rejected draft uses up none."""
+        uniform, seed = 0.0, self._generation.seed
+        if self._temperature and seed is None:
+            uniform = float(torch.rand((), dtype=torch.float64))
+        elif self._temperature and seed is not None:
+            uniform = np.random.default_rng([seed, self._num_chosen]).random()
+        allowed = self._matcher.allowed(vocab_size) if self._matcher else None
+        return Draw(dict(self._biases), allowed, uniform)
+
+    def _fork(self) -> "Sampler":
+        fork = copy.copy(self)
+        state = {"_biases": dict(self._biases), "_chosen": set(self._chosen)}
+        vars(fork).update(state, _matcher=self._matcher and self._matcher.copy())
+        return fork
 
     def _adjust(self, logits: Tensor, history: Ints) -> Tensor:
         if self._penalty:
@@ -110,7 +144,9 @@ class Sampler:
         if self._biases:
             amounts = logits.new_tensor(list(self._biases.values()))
             logits = logits.index_add(0, torch.tensor(list(self._biases)), amounts)
-        return self._matcher.mask(logits) if self._matcher else logits
+        if self._matcher:
+            logits = logits.masked_fill(~self._matcher.allowed(len(logits)), -torch.inf)
+        return logits
 
     def _draw(self, logits: Tensor) -> int:  # [vocab]
         scores = logits.numpy()
@@ -145,7 +181,7 @@ def _candidates(
     """
     top = float(scores.max())
     if not math.isfinite(top):
-        raise ModelError("no token can be sampled; check `logit_bias` and the penalties")
+        raise ModelError(NO_CANDIDATE)
     cutoff = -math.inf
     if 0 < generation.top_k < len(scores):
         cutoff = np.partition(scores, -generation.top_k)[-generation.top_k]

@@ -17,7 +17,7 @@ from kvboost.cache.store.breaker import log
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.disk import DiskTier
 from kvboost.cache.store.host import HostTier, PoolMemory
-from kvboost.cache.store.host_memory import HostMemory
+from kvboost.cache.store.host_memory import HostMemory, PinnedMemory
 from kvboost.cache.store.inherited import (
     Inherited,
     InheritingTier,
@@ -140,7 +140,7 @@ def _open_host(
     """Return the host tier, in memory of its own or in the pool's, or None if there is no need."""
     if options.max_host_bytes or device.type == "cuda":
         budget = options.max_host_bytes or default_budget(torch.device("cpu"))
-        return HostTier(HostMemory(budget, device))
+        return HostTier(PinnedMemory(budget) if device.type == "cuda" else HostMemory(budget))
     return HostTier(PoolMemory(manager)) if codec.lossy else None
 
 

@@ -91,7 +91,9 @@ class Writer:
             for write in list(self._pending.values()):
                 if write.slots is not None and overwritten[write.slots].any():
                     self._remove(write.header.key)
-                    write.kv, write.slots = self._storage.read(write.slots), None
+                    # What a GPU's pool returns is pinned, and that memory is not for keeping.
+                    write.kv = np.require(self._storage.read(write.slots), requirements="O")
+                    write.slots = None
                     self._enqueue(write)
 
     def flush(self) -> None:

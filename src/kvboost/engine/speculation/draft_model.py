@@ -24,6 +24,7 @@ INHERITED_OPTIONS = (
     "trust_remote_code",
     "chunk_size",
     "max_step_tokens",
+    "cuda_graphs",
     "spill_dir",
 )
 

@@ -1,99 +1,247 @@
-"""Attention from the pool over scattered rows, in the manner of FlashAttention-2."""
+"""Paged attention from the pool, in the manner of FlashAttention-2 and Flash-Decoding.
 
+One kernel serves prefill, scattered repair rows and decoding. PyTorch's own fused attention can
+read neither a slot table nor rows at scattered positions.
+"""
+
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from kvboost.kernels.gpu.launch import PROGRAMS, cdiv, find_tile, launch, num_tiles, padded
+from kvboost.kernels.layout import Layout
+from kvboost.kernels.reference import AttentionParams
+
+MAX_SPLITS = 64
+MIN_SPLIT_KEYS = 256  # the fewest keys that are worth a program of their own
+MAX_DIMS = 256  # of a program's output. Wider heads take several programs
+NO_WINDOW = 1 << 30
+SCORED_ROWS, SCORED_KEYS = 32, 64  # in a tile of `_add_scores`
 
 
-@triton.jit
-def _scores(q, keys, index, entries, scale, cap, window, CAPS: tl.constexpr, DOT: tl.constexpr):
-    scores = tl.dot(q.to(DOT), tl.trans(keys.to(DOT)), input_precision="ieee") * scale
-    if CAPS:
-        scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
-    distance = index[:, None] - entries[None, :]
-    return tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+class Tile(NamedTuple):
+    queries: int  # the heads of a row that share a KV head lie next to each other
+    keys: int
+    warps: int
 
 
-@triton.jit
-def _gather(plane, table, entries, end, head_dim, HEAD_DIM: tl.constexpr):
-    slots = tl.load(table + entries, entries < end, 0).to(tl.int64)
-    d = tl.arange(0, HEAD_DIM)[None, :]
-    return tl.load(
-        plane + slots[:, None] * head_dim + d, (entries < end)[:, None] & (d < head_dim), 0.0
-    )
-
-
-@triton.jit
 def attend(
-    q, layer, table, base, index, tiles, out, lse,
-    rows, heads, group, head_dim, slots, window, scale, cap,
-    QUERIES: tl.constexpr, BLOCK: tl.constexpr, HEAD_DIM: tl.constexpr,
-    CAPS: tl.constexpr, DOT: tl.constexpr,
-):  # fmt: skip
-    """Compute attention for one tile of a sequence's rows, one KV head and one context split.
+    q: Tensor,  # [rows, heads, head_dim], contiguous and in the dtype of the pool
+    layer: Tensor,  # [planes, kv heads, slots, head_dim], with the rows' own KV already written
+    layout: Layout,
+    params: AttentionParams,
+) -> Tensor:  # [rows, heads, head_dim]
+    (rows, heads, head_dim), (planes, kv_heads, slots, _) = q.shape, layer.shape
+    shape, packed, dims = layout.shape, layout.packed, min(padded(head_dim), MAX_DIMS)
+    tile = _tile(head_dim, layer.itemsize, mostly_decodes=rows < 4 * shape.sequences)
+    queries, columns = rows * heads // kv_heads, kv_heads * cdiv(head_dim, dims)
+    # The splits depend on the batch's shape and not on its context, so a CUDA graph can keep them.
+    busy = max(cdiv(queries, tile.queries), shape.sequences if tile.queries == 16 else 1)
+    splits = max(1, min(PROGRAMS // (busy * columns), MAX_SPLITS))
 
-    The split's result goes to `out`, [splits, rows, heads, head_dim], and its log-sum-exp to `lse`,
-    [splits, rows, heads].
-    """
-    kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
-    first, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
-    query, d = tl.arange(0, QUERIES), tl.arange(0, HEAD_DIM)[None, :]
-    row, is_valid = first + tl.minimum(query // group, count - 1), query < count * group
-    at = row.to(tl.int64) * heads + kv_head * group + query % group
-    queries = tl.load(q + at[:, None] * head_dim + d, d < head_dim, 0.0)
-    query_entry, table = tl.load(index + row), table + tl.load(base + first)
-    keys = layer + kv_head * slots * head_dim
-    values = layer + (kv_head + heads // group) * slots * head_dim
-
-    window_start = tl.maximum(tl.load(index + first) - window + 1, 0)
-    end = tl.load(index + first + count - 1) + 1
-    split_size = tl.cdiv(tl.cdiv(end - window_start, tl.num_programs(2)), BLOCK) * BLOCK
-    start = window_start + split * split_size
-    end = tl.minimum(end, start + split_size)
-    # Finite, so that a fully masked block gives no NaN.
-    running_max = tl.full([QUERIES], -1e30, tl.float32)
-    total, result = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, HEAD_DIM], tl.float32)
-    for block in range(start, end, BLOCK):
-        entries = block + tl.arange(0, BLOCK)
-        gathered = _gather(keys, table, entries, end, head_dim, HEAD_DIM)
-        scores = _scores(queries, gathered, query_entry, entries, scale, cap, window, CAPS, DOT)
-        new_max = tl.maximum(running_max, tl.max(scores, 1))
-        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(running_max - new_max)
-        gathered = _gather(values, table, entries, end, head_dim, HEAD_DIM)
-        result = tl.dot(
-            weights.to(DOT), gathered.to(DOT), result * rescale[:, None], input_precision="ieee"
-        )
-        running_max, total = new_max, total * rescale + tl.sum(weights, 1)
-    at, total = at + split * rows * heads, tl.maximum(total, 1e-30)
-    tl.store(
-        out + at[:, None] * head_dim + d,
-        result / total[:, None],
-        is_valid[:, None] & (d < head_dim),
+    out = torch.empty_like(q)
+    # The log-sum-exp of each query: over the whole context, and then over each split.
+    lse = q.new_empty((1 + splits, rows, heads), dtype=torch.float32)
+    parts = q.new_empty((splits, *q.shape), dtype=torch.float32) if splits > 1 else lse
+    inputs = q, layer, packed.row_starts, packed.table_starts, packed.table, packed.entries, lse
+    sizes = shape.sequences, slots, params.window or NO_WINDOW, params.scale, params.cap or None
+    constants = heads, kv_heads, head_dim, params.is_chunked and bool(params.window)
+    launch(
+        _attend,
+        (num_tiles(queries, shape.sequences, tile.queries), columns, splits),
+        *(*inputs, *sizes, params.sinks, out, parts, rows),
+        *(*constants, planes, tile.queries, tile.keys, dims, MIN_SPLIT_KEYS),
+        warps=tile.warps,
     )
-    tl.store(lse + at, running_max + tl.log(total), is_valid)
+    if splits > 1:
+        arguments = parts, lse, params.sinks, out, splits, heads, head_dim, padded(head_dim)
+        launch(_merge_splits, (rows * heads,), *arguments, MAX_SPLITS)
+    if shape.scored_queries:
+        tiles = num_tiles(shape.scored_queries, shape.sequences, SCORED_ROWS)
+        scores = layout.attention_scores
+        launch(
+            _add_scores,
+            (tiles, kv_heads, MAX_SPLITS),
+            *(*inputs, *sizes, packed.score_starts, packed.score_width, scores),
+            *(*constants, scores.shape[1], SCORED_ROWS, SCORED_KEYS),
+            warps=8,
+        )
+    return out
+
+
+def _tile(head_dim: int, itemsize: int, mostly_decodes: bool) -> Tile:
+    """Return the largest tile that fits the registers, and the 99 KB of shared memory of sm_86."""
+    if itemsize > 2 or head_dim > MAX_DIMS:
+        return Tile(16, 32, 8)
+    if head_dim > 128:
+        return Tile(16, 32, 4) if mostly_decodes else Tile(64, 32, 8)
+    return Tile(16, 64, 4) if mostly_decodes else Tile(128, 64, 8)
 
 
 @triton.jit
-def add_scores(
-    q, layer, table, base, index, scored_rows, lse, attention_scores,
-    heads, group, head_dim, slots, window, scale, cap, scores_stride,
-    QUERIES: tl.constexpr, BLOCK: tl.constexpr, HEAD_DIM: tl.constexpr,
-    CAPS: tl.constexpr, DOT: tl.constexpr,
+def _first_visible(entry, window, CHUNKED: tl.constexpr):
+    return entry - entry % window if CHUNKED else tl.maximum(entry - window + 1, 0)
+
+
+@triton.jit
+def _load_heads(rows, is_valid, first, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
+    """Load the channels from `first` on of the heads that `rows` point to: [rows, DIMS]."""
+    d = first + tl.arange(0, DIMS)[None, :]
+    return tl.load(rows[:, None] + d, is_valid[:, None] & (d < HEAD_DIM), 0.0)
+
+
+@triton.jit
+def _products_in_steps(queries, is_query, keys, is_key, HEAD_DIM: tl.constexpr):
+    """Multiply queries by keys 64 channels at a time, so that a head may have any width."""
+    products = tl.zeros([queries.shape[0], keys.shape[0]], tl.float32)
+    for first in range(0, HEAD_DIM, 64):
+        q = _load_heads(queries, is_query, first, HEAD_DIM, 64)
+        k = _load_heads(keys, is_key, first, HEAD_DIM, 64)
+        products = tl.dot(q, tl.trans(k), products, input_precision="ieee")
+    return products
+
+
+@triton.jit
+def _logits(products, entries, lowest, highest, scale, cap):
+    logits = products * scale
+    if cap is not None:
+        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
+    is_visible = (entries[None, :] >= lowest[:, None]) & (entries[None, :] <= highest[:, None])
+    return tl.where(is_visible, logits, -float("inf"))
+
+
+@triton.jit
+def _with_sink(lse, sink):
+    top = tl.maximum(lse, sink)
+    return top + tl.log(tl.exp(lse - top) + tl.exp(sink - top))
+
+
+@triton.jit(do_not_specialize=["sequences", "slots", "window", "rows"])
+def _attend(
+    q, layer, row_starts, table_starts, table, index, lse,
+    sequences, slots, window, scale, cap, sinks, out, parts, rows,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CHUNKED: tl.constexpr,
+    PLANES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    MIN_SPLIT_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Add the squared attention weights of one scored query, KV head and block of keys."""
-    score_index, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    row = tl.load(scored_rows + score_index)
-    query = tl.arange(0, QUERIES)
-    d = tl.arange(0, HEAD_DIM)[None, :]
-    at = row.to(tl.int64) * heads + kv_head * group + query % group
-    queries = tl.load(q + at[:, None] * head_dim + d, d < head_dim, 0.0)
-    entries, end = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK), tl.load(index + row) + 1
-    keys = layer + kv_head * slots * head_dim
-    gathered = _gather(keys, table + tl.load(base + row), entries, end, head_dim, HEAD_DIM)
-    scores = _scores(queries, gathered, end - 1 + 0 * query, entries, scale, cap, window, CAPS, DOT)
-    weights = tl.where((query < group)[:, None], tl.exp(scores - tl.load(lse + at)[:, None]), 0.0)
-    attention_scores += (score_index * (heads // group) + kv_head) * scores_stride + entries
-    tl.store(
-        attention_scores,
-        tl.load(attention_scores, entries < end) + tl.sum(weights * weights, 0),
-        entries < end,
+    """Attend for one tile of a sequence's queries, one KV head and one split of the context."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    sequence, first, count = find_tile(row_starts, sequences, GROUP, QUERIES)
+    if count <= 0:
+        return
+    kv_head, split, splits = tl.program_id(1) % KV_HEADS, tl.program_id(2), tl.num_programs(2)
+    first_dim = tl.program_id(1) // KV_HEADS * DIMS
+    query, is_query = (
+        first + tl.minimum(tl.arange(0, QUERIES), count - 1),
+        tl.arange(0, QUERIES) < count,
     )
+    head = kv_head * GROUP + query % GROUP
+    at = (query // GROUP).to(tl.int64) * HEADS + head
+    highest = tl.load(index + query // GROUP)
+    lowest = _first_visible(highest, window, CHUNKED)
+    table += tl.load(table_starts + sequence)
+    keys = layer + kv_head.to(tl.int64) * slots * HEAD_DIM
+    values = keys + slots.to(tl.int64) * ((PLANES - 1) * KV_HEADS * HEAD_DIM)
+
+    start, end = tl.min(lowest), tl.max(highest) + 1
+    split_keys = tl.maximum(tl.cdiv(end - start, splits * KEYS) * KEYS, MIN_SPLIT_KEYS)
+    start += split * split_keys
+    end = tl.minimum(end, start + split_keys)
+    if HEAD_DIM <= DIMS:
+        queries = _load_heads(q + at * HEAD_DIM, is_query, 0, HEAD_DIM, DIMS)
+    top = tl.full([QUERIES], -1e30, tl.float32)  # finite, so that a masked block gives no NaN
+    total, result = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIMS], tl.float32)
+    for block in range(start, end, KEYS):
+        entries = block + tl.arange(0, KEYS)
+        is_key = entries < end
+        offsets = tl.load(table + entries, is_key, 0).to(tl.int64) * HEAD_DIM
+        if HEAD_DIM <= DIMS:
+            k = _load_heads(keys + offsets, is_key, 0, HEAD_DIM, DIMS)
+            products = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        else:
+            products = _products_in_steps(
+                q + at * HEAD_DIM, is_query, keys + offsets, is_key, HEAD_DIM
+            )
+        logits = _logits(products, entries, lowest, highest, scale, cap)
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        weights, rescale = tl.exp(logits - new_top[:, None]), tl.exp(top - new_top)
+        v = _load_heads(values + offsets, is_key, first_dim, HEAD_DIM, DIMS)
+        result = tl.dot(weights.to(v.dtype), v, result * rescale[:, None], input_precision="ieee")
+        top, total = new_top, total * rescale + tl.sum(weights, 1)
+
+    own_lse = top + tl.log(tl.maximum(total, 1e-30))
+    if sinks is not None:
+        own_lse = tl.where(splits == 1, _with_sink(own_lse, tl.load(sinks + head)), own_lse)
+    result *= tl.exp(top - own_lse)[:, None]
+    d = first_dim + tl.arange(0, DIMS)[None, :]
+    is_output = is_query[:, None] & (d < HEAD_DIM)
+    if splits == 1:
+        tl.store(out + at[:, None] * HEAD_DIM + d, result, is_output)
+        tl.store(lse + at, own_lse, is_query)
+    else:
+        tl.store(parts + (at + split * rows * HEADS)[:, None] * HEAD_DIM + d, result, is_output)
+        tl.store(lse + at + (1 + split) * rows * HEADS, own_lse, is_query)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    parts, lse, sinks, out, splits,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, MAX_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """Merge the splits of one head of one row, by their log-sum-exp."""
+    at, queries = tl.program_id(0), tl.num_programs(0)
+    every = tl.arange(0, MAX_SPLITS)
+    each_lse = tl.load(lse + (1 + every) * queries + at, every < splits, -float("inf"))
+    top = tl.max(each_lse)
+    whole_lse = top + tl.log(tl.sum(tl.exp(each_lse - top)))
+    if sinks is not None:
+        whole_lse = _with_sink(whole_lse, tl.load(sinks + at % HEADS))
+    result = tl.zeros([8, DIMS], tl.float32)
+    for first in range(0, splits, 8):
+        split = first + tl.arange(0, 8)
+        shares = tl.load(lse + (1 + split) * queries + at, split < splits, -float("inf"))
+        rows = parts + (split * queries + at) * HEAD_DIM
+        outputs = _load_heads(rows, split < splits, 0, HEAD_DIM, DIMS)
+        result += outputs * tl.exp(shares - whole_lse)[:, None]
+    d = tl.arange(0, DIMS)
+    tl.store(out + at * HEAD_DIM + d, tl.sum(result, 0), d < HEAD_DIM)
+    tl.store(lse + at, whole_lse)
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "slots", "window"], do_not_specialize_on_alignment=["scores"]
+)
+def _add_scores(
+    q, layer, row_starts, table_starts, table, index, lse,
+    sequences, slots, window, scale, cap, score_starts, score_width, scores,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CHUNKED: tl.constexpr,
+    SCORE_HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Add the squared attention weights of a tile of scored queries, for one KV head."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    sequence, first, count = find_tile(score_starts, sequences, 1, ROWS)
+    if count <= 0:
+        return
+    kv_head = tl.program_id(1).to(tl.int64)
+    scored, is_query = first + tl.minimum(tl.arange(0, ROWS), count - 1), tl.arange(0, ROWS) < count
+    # The scored queries are the last rows of their sequence.
+    row = scored - tl.load(score_starts + sequence + 1) + tl.load(row_starts + sequence + 1)
+    highest = tl.load(index + row)
+    lowest, end = _first_visible(highest, window, CHUNKED), tl.max(highest) + 1
+    table += tl.load(table_starts + sequence)
+    scores += ((scored * SCORE_HEADS + kv_head) * tl.load(score_width))[:, None]
+    for block in range(tl.program_id(2) * KEYS, end, tl.num_programs(2) * KEYS):
+        entries = block + tl.arange(0, KEYS)
+        is_key = entries < end
+        keys = layer + (kv_head * slots + tl.load(table + entries, is_key, 0)) * HEAD_DIM
+        is_score = is_query[:, None] & is_key[None, :]
+        total = tl.load(scores + entries[None, :], is_score, 0.0)
+        for head in range(GROUP):
+            at = row.to(tl.int64) * HEADS + kv_head * GROUP + head
+            products = _products_in_steps(q + at * HEAD_DIM, is_query, keys, is_key, HEAD_DIM)
+            logits = _logits(products, entries, lowest, highest, scale, cap)
+            total += tl.exp(2 * (logits - tl.load(lse + at)[:, None]))
+        tl.store(scores + entries[None, :], total, is_score)

@@ -15,6 +15,7 @@ from kvboost.kernels.devices import indices
 from kvboost.model.layers.weights import QuantizedModule
 
 MAX_EXPERT_ROWS = 1024  # in one product, which bounds the memory of its inputs and outputs
+MAX_DEVICE_EXPERT_ROWS = 16_384  # the same on a GPU, where each product reads all the experts
 
 # Takes 0 for the up or 1 for the down projection, inputs that are sorted by expert, and how many of
 # them each expert has.
@@ -93,6 +94,30 @@ def run_experts(
         y = project(1, gate(project(0, x.index_select(0, rows), counts)), counts)
         out.index_add_(0, rows, (y * weights.take(at)[:, None]).to(out.dtype))
     return out
+
+
+def run_experts_on_device(
+    module: Any,
+    count: int,
+    project: Callable[[int, Tensor, Tensor], Tensor],
+    x: Tensor,
+    *routing: Tensor,
+) -> Tensor:
+    """Do what `run_experts` does, without reading the routing back to the host.
+
+    `project` gets the row at which each expert starts, and the end of the last one. A choice of the
+    expert `count` is skipped, and leaves its row undefined.
+    """
+    gate, top_k = module._apply_gate if module.has_gate else module.act_fn, routing[0].shape[1]
+    experts, outputs = torch.arange(count + 1, device=x.device), []
+    parts = (each.split(MAX_DEVICE_EXPERT_ROWS // top_k) for each in (x, *routing))
+    for rows, expert_ids, weights in zip(*parts, strict=True):
+        sorted_ids, order = expert_ids.flatten().long().sort(stable=True)
+        starts = torch.searchsorted(sorted_ids, experts, out_int32=True)
+        y = project(1, gate(project(0, rows[order // top_k], starts)), starts)
+        y = torch.empty_like(y).index_copy_(0, order, y).view(len(rows), top_k, -1)
+        outputs.append((y * weights[..., None]).sum(1))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def each_expert(project: Callable[[int, Tensor], Tensor], x: Tensor, counts: Ints) -> Tensor:

@@ -1,6 +1,6 @@
 """Reads a patched decoder layer as the parts of a fused one, by the usual names of its modules.
 
-This is only a guess. `fused.py` keeps it if it gives the same bits as the layer itself.
+This is only a guess. `fused.py` keeps it if it gives the same result as the layer itself.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvboost.cache.spec import AttentionSpec
 from kvboost.kernels import Matrix
-from kvboost.kernels.layer import MLP, AttentionMixer, DeltaMixer, FusedLayer, Norm
+from kvboost.kernels.layer_parts import MLP, AttentionMixer, DeltaMixer, FusedLayer, Norm
 from kvboost.model.layers.attention import AttentionLayerSpec
 from kvboost.model.layers.recurrent import taps_of
 
@@ -47,12 +47,14 @@ def delta_mixer(layer: Any) -> DeltaMixer:
     )
 
 
-def fused_layer(layer: Any, mixer: AttentionMixer | DeltaMixer) -> tuple[FusedLayer, Rest | None]:
+def fused_layer(
+    layer: Any, mixer: AttentionMixer | DeltaMixer, layer_type: type[FusedLayer]
+) -> tuple[FusedLayer, Rest | None]:
     """Return the fused layer, and the rest of it if its MLP is a mixture of experts."""
     before, second = _norm(layer, "input_layernorm"), _norm(layer, "post_attention_layernorm")
     if not hasattr(layer.mlp, "gate_proj"):
         mlp, norm = layer.mlp, layer.post_attention_layernorm
-        return FusedLayer(mixer, before), lambda x: x + mlp(norm(x))
+        return layer_type(mixer, before), lambda x: x + mlp(norm(x))
     # Where the MLP's output is normalized, as in Gemma and OLMo 2, so is the mixer's.
     if after_mlp := _norm(layer, "post_feedforward_layernorm"):
         after, before_mlp = second, _norm(layer, "pre_feedforward_layernorm")
@@ -61,7 +63,7 @@ def fused_layer(layer: Any, mixer: AttentionMixer | DeltaMixer) -> tuple[FusedLa
     gate, up, down = (_matrix(getattr(layer.mlp, f"{x}_proj")) for x in ("gate", "up", "down"))
     mlp = MLP(gate, up, down, layer.mlp.act_fn.forward.kind, before_mlp, after_mlp)
     scale = float(getattr(layer, "layer_scalar", 1))
-    return FusedLayer(mixer, before, after, mlp, _layer_input_mlp(layer), scale), None
+    return layer_type(mixer, before, after, mlp, _layer_input_mlp(layer), scale), None
 
 
 def _layer_input_mlp(layer: Any) -> MLP | None:

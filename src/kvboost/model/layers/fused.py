@@ -1,4 +1,4 @@
-"""Replaces decoder layers with fused native calls, where a check shows identical results."""
+"""Replaces decoder layers with fused ones, where a check shows that they give the same results."""
 
 import copy
 import inspect
@@ -16,16 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
-from kvboost.kernels import Activation, Layout, Segment
-from kvboost.kernels.layer import (
+from kvboost.kernels import Activation, Layout, ReferenceKernels, Segment
+from kvboost.kernels.devices import indices
+from kvboost.kernels.layer_parts import (
     AttentionMixer,
     DeltaMixer,
     FusedLayer,
     LayerCall,
     QueryCorrection,
-    run_layers,
 )
-from kvboost.kernels.native import NativeKernels
 from kvboost.model.layers import fusable
 from kvboost.model.layers.attention import EarlyExit, ForwardContext, current_forward, set_context
 from kvboost.model.layers.lora import AdapterRows, current_adapters
@@ -33,7 +32,7 @@ from kvboost.model.spec import DecoderLayerSpec, ModelSpec
 from kvboost.step import StateRows
 
 PROBE_ROWS = 3
-CPU = torch.device("cpu")
+GPU_TOLERANCE = 0.01  # of a row's norm. cuBLAS may sum a joined product in another order
 
 
 @dataclass(frozen=True)
@@ -63,23 +62,24 @@ class _Fused:
 def fuse_layers(
     patched: Any,
     spec: ModelSpec,
-    variant: str,
+    kernels: ReferenceKernels,
+    device: torch.device,
     cache_spec: KVCacheSpec,
     load_layer: Callable[[int], None],
 ) -> int:
-    """Fuse every layer that gives bit-identical output when fused, and return their number.
+    """Fuse every layer that gives the same output when fused, and return their number.
 
     `load_layer` makes a layer's weights readable, in case they are streamed.
     """
-    native, modules = NativeKernels(variant), [patched.get_submodule(x.name) for x in spec.layers]
-    check, fused = _Check(spec, cache_spec, native), {}
+    modules, layer_type = [patched.get_submodule(x.name) for x in spec.layers], _layer_type(kernels)
+    check, fused = _Check(spec, cache_spec, kernels, device), {}
     for number, module in enumerate(modules):
         hooked = any(x._forward_hooks or x._forward_pre_hooks for x in module.modules())
         if hooked or spec.layers[number].chain_start is None:
             continue
         load_layer(number)
         try:
-            if check.passes(module, candidate := _guess(module, number, spec)):
+            if check.passes(module, candidate := _guess(module, number, spec, layer_type)):
                 fused[number] = candidate
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             pass  # the layer is built in another way
@@ -96,38 +96,62 @@ def fuse_layers(
         chain = list(numbers)
         for number in chain if key else ():
             layers = [fused[n] for n in chain] if number == chain[0] else []
-            modules[number].forward = _FusedForward(modules[number], native, layers)
+            modules[number].forward = _FusedForward(modules[number], kernels, layers)
     return len(fused)
 
 
-def _guess(module: Any, number: int, spec: ModelSpec) -> _Fused:
+def _layer_type(kernels: ReferenceKernels) -> type[FusedLayer]:
+    """Import late, since either the C extension or Triton may be missing."""
+    if kernels.is_triton:
+        from kvboost.kernels.gpu.layer import TritonLayer
+
+        return TritonLayer
+    from kvboost.kernels.layer import NativeLayer
+
+    return NativeLayer
+
+
+def _guess(module: Any, number: int, spec: ModelSpec, layer_type: type[FusedLayer]) -> _Fused:
     layer_spec = spec.layers[number]
     if layer_spec.states:
         mixer: AttentionMixer | DeltaMixer = fusable.delta_mixer(module)
-        return _Fused(*fusable.fused_layer(module, mixer), layer_spec, None, False, False)
+        return _Fused(
+            *fusable.fused_layer(module, mixer, layer_type), layer_spec, None, False, False
+        )
     (call,) = layer_spec.attention
     attention = spec.attention_layers[call]
     mixer = fusable.attention_mixer(module, attention, spec.cache.layers[attention.kv_layer])
     later_writes = any(x.owns_kv for x in spec.attention_layers[call + 1 :])
     may_skip_rows = not later_writes and layer_spec.states.stop == len(spec.cache.states)
-    layer, rest = fusable.fused_layer(module, mixer)
+    layer, rest = fusable.fused_layer(module, mixer, layer_type)
     query_name, owns_kv = module.self_attn.q_proj.forward.name, attention.owns_kv
     return _Fused(layer, rest, layer_spec, attention.kv_layer, owns_kv, may_skip_rows, query_name)
 
 
 class _Check:
-    """Compares a fused layer with the layer's own modules, on a few random rows."""
+    """Compares a fused layer with the layer's own modules, on a few random rows.
 
-    def __init__(self, spec: ModelSpec, cache_spec: KVCacheSpec, native: NativeKernels) -> None:
-        self._spec, self._native, self._generator = spec, native, torch.Generator().manual_seed(0)
+    On a CPU the bits must be equal. On a GPU, what the layer adds to its input and the KV that it
+    writes must each agree to rounding.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        cache_spec: KVCacheSpec,
+        kernels: ReferenceKernels,
+        device: torch.device,
+    ) -> None:
+        self._spec, self._kernels, self._device = spec, kernels, device
+        self._generator = torch.Generator().manual_seed(0)
         num_states, rows = int(bool(cache_spec.states)), np.arange(PROBE_ROWS)
         budget = PROBE_ROWS * cache_spec.bytes_per_token + cache_spec.bytes_per_state
-        self._pool = KVPool(cache_spec, budget, CPU, num_states=num_states)
+        self._pool = KVPool(cache_spec, budget, device, num_states=num_states)
         for kv in self._pool.groups:
             kv.copy_(self._random(*kv.shape))
         segment = Segment(rows, rows, state=StateRows(-1, np.full(PROBE_ROWS, -1)))
-        self._layout = Layout([segment], cache_spec.kv_heads, CPU)
-        self._positions = torch.tensor(rows + spec.context_length - PROBE_ROWS)[None]
+        self._layout = Layout([segment], cache_spec.kv_heads, device)
+        self._positions = indices(rows + spec.context_length - PROBE_ROWS, device)[None]
 
     def passes(self, module: Any, fused: _Fused) -> bool:
         x = self._random(1, PROBE_ROWS, fused.layer.hidden)
@@ -138,32 +162,41 @@ class _Check:
         if "shared_kv_states" in inspect.signature(module.forward).parameters:
             inputs["per_layer_input"] = layer_input
             inputs["shared_kv_states"] = defaultdict(lambda: (None, None))
-        pool, attention_layers = self._pool, self._spec.attention_layers
-        context = ForwardContext(
-            self._native, pool.layers, pool.states, self._layout, attention_layers
-        )
+        pool, kernels, layers = self._pool, self._kernels, self._spec.attention_layers
+        context = ForwardContext(kernels, pool.layers, pool.states, self._layout, layers)
         context.layer, context.state = fused.spec.attention.start, fused.spec.states.start
-        with set_context(current_forward, context), _NativeGates(self._native):
-            expected = module(x.clone(), **inputs)
-            actual = _run(self._native, [fused], context, x, *rotation, self._layout, layer_input)
-        return torch.equal(actual, expected)
+        kv = pool.layers[fused.kv_layer or 0]
+        with set_context(current_forward, context), _KernelGates(kernels):
+            expected, expected_kv = module(x.clone(), **inputs), kv.clone()
+            actual = _run(kernels, [fused], context, x, *rotation, self._layout, layer_input)
+        if kernels.is_native:
+            return torch.equal(actual, expected)
+        kept = fused.layer.scale * x
+        return _agree(actual - kept, expected - kept) and all(map(_agree, kv, expected_kv))
 
     def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        values = torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        return values.to(self._device)
 
 
-class _NativeGates(TorchFunctionMode):
+def _agree(actual: Tensor, expected: Tensor) -> bool:  # [..., rows, channels]
+    """Compare the median row, since rounding may route one row to another expert."""
+    error, size = (x.float().square().sum((0, 2)) for x in (actual - expected, expected))
+    return bool((error <= GPU_TOLERANCE**2 * size).sum() > PROBE_ROWS // 2)
+
+
+class _KernelGates(TorchFunctionMode):
     """Gives the kernels' rounding to the functions that modules call directly, during the check."""
 
-    def __init__(self, native: NativeKernels) -> None:
+    def __init__(self, kernels: ReferenceKernels) -> None:
         super().__init__()
-        self._native = native
+        self._kernels = kernels
         self._kinds = dict.fromkeys([torch.sigmoid, Tensor.sigmoid], Activation.SIGMOID)
         self._kinds[functional.softplus] = Activation.SOFTPLUS
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._kinds and len(args) == 1 and not kwargs:
-            return self._native.activate(args[0], self._kinds[func])
+            return self._kernels.activate(args[0], self._kinds[func])
         return func(*args, **kwargs or {})
 
 
@@ -173,8 +206,8 @@ class _FusedForward:
     A pass with offloaded KV or with a LoRA adapter runs the unfused modules, on the same weights.
     """
 
-    def __init__(self, module: Any, native: NativeKernels, chain: list[_Fused]) -> None:
-        self._unfused, self._native, self._chain = copy.copy(module).forward, native, chain
+    def __init__(self, module: Any, kernels: ReferenceKernels, chain: list[_Fused]) -> None:
+        self._unfused, self._kernels, self._chain = copy.copy(module).forward, kernels, chain
         self._num_whole = sum(not fused.may_skip_rows for fused in chain)
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -190,7 +223,7 @@ class _FusedForward:
 
         def run_all_rows(layers: list[_Fused], only_kv: bool) -> Tensor:
             return _run(
-                self._native, layers, context, x, cos, sin, context.layout, layer_input, only_kv
+                self._kernels, layers, context, x, cos, sin, context.layout, layer_input, only_kv
             )
 
         if context.exit_layer is not None and context.exit_layer < context.layer:
@@ -206,7 +239,7 @@ class _FusedForward:
             inputs = x[:, rows], cos[:, rows], sin[:, rows]
             layer_input = None if layer_input is None else layer_input[:, rows]
             with set_context(current_adapters, _within(adapters, rows)):
-                x[:, rows] = _run(self._native, last, context, *inputs, layout, layer_input)
+                x[:, rows] = _run(self._kernels, last, context, *inputs, layout, layer_input)
         return x
 
 
@@ -219,7 +252,7 @@ def _within(adapters: Sequence[AdapterRows], rows: list[int]) -> list[AdapterRow
 
 
 def _run(
-    native: NativeKernels,
+    kernels: ReferenceKernels,
     chain: list[_Fused],
     context: ForwardContext,
     x: Tensor,
@@ -230,5 +263,5 @@ def _run(
     only_kv: bool = False,
 ) -> Tensor:
     layers, rest = [fused.on(context, layout) for fused in chain], chain[-1].rest
-    x = run_layers(native, layers, x, cos, sin, layer_input, only_kv=only_kv)
+    x = chain[0].layer.run(kernels, layers, x, cos, sin, layer_input, only_kv=only_kv)
     return rest(x) if rest and not only_kv else x

@@ -7,7 +7,6 @@ heads then attend to one row for each token, which is the key's RoPE part and th
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,9 +57,7 @@ class LatentHeads:
     def _project(
         self, x: Tensor, matrices: MatrixGroups, half: int
     ) -> Tensor:  # [heads, rows, ...]
-        heads, rows, _ = x.shape
-        out = self._kernels.grouped_linear(x.flatten(0, 1), np.full(heads, rows), matrices)
-        out = out.view(heads, rows, -1)
+        out = self._kernels.batched_linear(x, matrices)
         # An adapter of this projection never shares a pass, so it applies to every row.
         if any(self._name in adapter.deltas for adapter, _ in current_adapters.get()):
             identity = torch.eye(self._rank, dtype=x.dtype, device=x.device)[None]

@@ -4,7 +4,7 @@ import copy
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from kvboost.kernels.devices import indices
@@ -31,8 +31,11 @@ class AttentionAtPositions:
         return self._forward(hidden_states, *args, **kwargs | {CACHE_NAME: self})
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
-        positions = current_positions.get().positions
-        return indices(positions - np.arange(len(positions)), self._device)
+        host = current_positions.get()
+        positions = (
+            indices(host.positions, self._device) if host.on_device is None else host.on_device
+        )
+        return positions - torch.arange(len(positions), device=self._device)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values

@@ -20,6 +20,7 @@ from kvboost.model.layers.experts import (
     plain_gate,
     projection_names,
     run_experts,
+    run_experts_on_device,
 )
 from kvboost.model.layers.latent import LatentHeads, is_latent_attention
 from kvboost.model.layers.lora import apply_adapters
@@ -30,6 +31,7 @@ from kvboost.model.layers.weights import Packer, WeightSource, is_embedding, pla
 from kvboost.model.progress import byte_progress
 
 if TYPE_CHECKING:
+    from kvboost.kernels.gpu import TritonKernels
     from kvboost.kernels.native import NativeKernels
 
 
@@ -103,8 +105,20 @@ class Experts:
     def __call__(self, x: Tensor, *routing: Tensor, **kwargs: Tensor) -> Tensor:  # [rows, hidden]
         if self._native_call:
             return self._native_call(x, *routing, *kwargs.values())
-        count = len(self.projections[0])
-        return run_experts(self._module, count, self._project, x, *routing, *kwargs.values())
+        count, routing = len(self.projections[0]), (*routing, *kwargs.values())
+        if self.routes_on_device:
+            return run_experts_on_device(self._module, count, self._project_on_device, x, *routing)
+        return run_experts(self._module, count, self._project, x, *routing)
+
+    @cached_property
+    def routes_on_device(self) -> bool:
+        """Whether the experts run as grouped Triton products, which need them all in one format."""
+        kernels = cast("TritonKernels", self._kernels)
+        return kernels.is_triton and all(x and all(map(kernels.can_route, x)) for x in self._groups)
+
+    def _project_on_device(self, projection: int, x: Tensor, starts: Tensor) -> Tensor:
+        linear = cast("TritonKernels", self._kernels).routed_linear
+        return joined(self._module, [linear(x, starts, part) for part in self._groups[projection]])
 
     def _project(self, projection: int, x: Tensor, counts: Ints) -> Tensor:
         module, experts = self._module, self.projections[projection]
@@ -146,6 +160,11 @@ class DenseExperts(Experts):
     """The `forward` of Llama 4's experts, which skips the rows of zeros."""
 
     def __call__(self, x: Tensor, *_: Tensor, **__: Tensor) -> Tensor:  # [experts * rows, hidden]
+        if self.routes_on_device:
+            count, is_routed = len(self.projections[0]), x.any(1, keepdim=True)
+            own_ids = torch.arange(len(x), device=x.device)[:, None] // (len(x) // count)
+            out = super().__call__(x, own_ids.where(is_routed, count), x.new_ones(len(x), 1))
+            return out.where(is_routed, 0)
         routed = x.any(1).nonzero()[:, 0]
         expert_ids = routed[:, None] // (len(x) // len(self.projections[0]))
         out = super().__call__(x[routed], expert_ids, x.new_ones(len(routed), 1))

@@ -25,6 +25,7 @@ class HostPositions:
 
     positions: Ints
     lengths: Ints | None = None  # each row's RoPE scaling length, or 0; None means all zeros
+    on_device: Tensor | None = None  # the same positions, with any padding of a CUDA graph
 
 
 current_positions: ContextVar[HostPositions] = ContextVar("current_positions")
@@ -81,6 +82,11 @@ class BatchedRotary:
             return buffers
         first, second = (x.flatten() for x in at_one)
         return dict(zip(ANGLES, (first.atan2(second), second.atan2(first)), strict=True))
+
+    @property
+    def tables(self) -> list[Tensor]:
+        """The cos and sin tables. A table that grows is replaced by a new tensor."""
+        return [part for table in self._tables.values() for part in table]
 
     def clear_tables(self) -> None:
         self._tables.clear()

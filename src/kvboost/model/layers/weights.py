@@ -181,7 +181,8 @@ class Packer:
 
     def expands(self, source: WeightSource) -> bool:
         """Return whether a quantized matrix is converted to floats for these kernels."""
-        return isinstance(source.kind, QuantFormat) and not self.kernels.keeps_packed(source.kind)
+        kind = source.kind
+        return isinstance(kind, QuantFormat) and not self.kernels.keeps_packed(kind, self.device)
 
     def _expanded(self, source: WeightSource) -> WeightSource:
         if not self.expands(source):

@@ -84,11 +84,13 @@ class Worker:
     def open_pool(self, slots: int) -> None:
         spec = self._runner.cache_spec  # in a plain pool, since the main process maps no slots
         self._pool = KVPool(spec, slots * spec.bytes_per_token, self._runner.device)
+        # All ranks must run the same passes, so none of them may decide anything by its own clock.
+        self._runner.warm_up(self._pool, uses_graphs=False, measures=False)
 
     def run(self, batch: Sequence[Rows]) -> list[RowsOutput]:
         """Run a forward pass. All ranks have the same logits, so only rank 0 returns them."""
         outputs = self._runner.run(batch, self._pool)
-        return [RowsOutput(None if self._rank else x.logits, x.scores) for x in outputs]
+        return [RowsOutput(None if self._rank else _own(x.logits), _own(x.scores)) for x in outputs]
 
     def frequencies(self, rope_length: int) -> Any:
         return self._runner.frequencies(rope_length)
@@ -103,6 +105,11 @@ class Worker:
         on_device = (x.to(device) if isinstance(x, torch.Tensor) else x for x in arguments)
         result = getattr(self._runner.movers(self._pool, rope_length)[0], method)(*on_device)
         return result if result is None else result.cpu()
+
+
+def _own(view: torch.Tensor | None) -> torch.Tensor | None:
+    """Copy a view to the host. Pickling the view itself would send the whole batch's tensor."""
+    return None if view is None else view.to("cpu", copy=True)
 
 
 def main(descriptor: int, rank: int) -> None:

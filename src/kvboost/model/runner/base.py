@@ -4,7 +4,6 @@ The model does only one thing: compute a set of rows, write their KV into the po
 row attend to the positions up to its own.
 """
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -18,13 +17,24 @@ from torch import Tensor
 from kvboost.cache.pool import KVPool
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.kernels import ReferenceKernels
+from kvboost.kernels.devices import exclusive, upload
 from kvboost.model.layers.lora import Adapter
 from kvboost.model.released_kv import ReleasedKV
 from kvboost.model.runner.kv_mover import KVMover
 from kvboost.model.support import WeightWatch
 from kvboost.reports import Support
 from kvboost.rope import RopeScaling
-from kvboost.step import CorrectDrift, KVEdit, MoveKV, Rows, RowsOutput, StepOutput, StepPlan, SumKV
+from kvboost.step import (
+    CorrectDrift,
+    DeviceCosts,
+    KVEdit,
+    MoveKV,
+    Rows,
+    RowsOutput,
+    StepOutput,
+    StepPlan,
+    SumKV,
+)
 
 
 class ModelRunner(ABC):
@@ -43,6 +53,7 @@ class ModelRunner(ABC):
     batches_sequences = True
     prefills_in_one_step = False  # weights are offloaded, so every extra pass is costly
     fused_layers = streamed_layers = 0
+    device_costs: DeviceCosts | None = None  # measured by `warm_up` on a GPU
     weights: WeightWatch | None = None
     query_layers: Mapping[str, tuple[int, int]] = {}  # the `linears` that a calibration corrects
     calibration: Adapter | None = None
@@ -50,14 +61,12 @@ class ModelRunner(ABC):
 
     def execute(self, plan: StepPlan, pool: KVPool) -> StepOutput:
         """Run the plan's forward pass or its KV edit."""
-        if plan.kv_edit:
-            return StepOutput(kv_sums=self._edit(plan.kv_edit, pool))
-        start = time.perf_counter()
-        outputs = self.run(
-            [rows for scheduled in plan.batch for rows in scheduled.row_groups], pool
-        )
+        with exclusive(self.device):
+            if plan.kv_edit:
+                return StepOutput(kv_sums=self._edit(plan.kv_edit, pool))
+            outputs = self.run([rows for each in plan.batch for rows in each.row_groups], pool)
         ends = accumulate(len(scheduled.row_groups) for scheduled in plan.batch)
-        return StepOutput(tuple(outputs[end - 1] for end in ends), time.perf_counter() - start)
+        return StepOutput(tuple(outputs[end - 1] for end in ends))
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
@@ -81,6 +90,9 @@ class ModelRunner(ABC):
         self, budget: int, on_device: int | None = None, spill_dir: str | None = None
     ) -> KVPool:
         return KVPool(self.cache_spec, budget, self.device, on_device, spill_dir)
+
+    def warm_up(self, pool: KVPool, uses_graphs: bool, measures: bool = True) -> None:  # noqa: B027
+        """Get a GPU ready for requests. It overwrites the pool, which must still be empty."""
 
     def movers(self, pool: KVPool, rope_length: int) -> list[KVMover]:
         """Return a mover for each tensor of the pool."""
@@ -108,7 +120,12 @@ class ModelRunner(ABC):
             context_length=self.context_length,
             bytes_per_token=self.cache_spec.bytes_per_token,
             bytes_per_state=self.cache_spec.bytes_per_state,
+            operations=self.operations(),
         )
+
+    def operations(self) -> dict[str, str]:
+        """Say what runs each kind of operation on a GPU."""
+        return {}
 
     def _edit(self, edit: KVEdit, pool: KVPool) -> list[Tensor] | None:
         movers = self.movers(pool, edit.rope_length)
@@ -121,11 +138,12 @@ class ModelRunner(ABC):
             case CorrectDrift(samples, baselines, weights, receivers):
                 for mover, baseline in zip(movers, baselines, strict=True):
                     change = mover.sum_groups(*samples, len(weights)) - baseline
-                    mover.shift_groups(*receivers, change * change.new_tensor(weights)[:, None])
+                    mover.shift_groups(*receivers, change * upload(weights[:, None], change.device))
         return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain `RuntimeError`.
-    from_cpu = isinstance(error, RuntimeError) and "allocate memory" in str(error)
-    return from_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    # PyTorch's allocators for CPUs and for MPS raise a plain `RuntimeError`.
+    messages = "allocate memory", "MPS backend out of memory"
+    says_so = isinstance(error, RuntimeError) and any(x in str(error) for x in messages)
+    return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from kvboost.cache.pool import KVPool
 from kvboost.cache.windowed_pool import WindowedPool
 from kvboost.kernels import Layout, Segment, place_contiguously
-from kvboost.kernels.devices import InputBuffers, indices
+from kvboost.kernels.devices import InputBuffers, download, indices, wait_for
 from kvboost.model.layers.attention import (
     ATTENTION,
     AttentionLayerSpec,
@@ -27,6 +27,7 @@ from kvboost.model.layers.attention import (
     set_context,
 )
 from kvboost.model.layers.calibration import QUERY_LAYER
+from kvboost.model.layers.fused import fuse_layers
 from kvboost.model.layers.lora import Adapter, adapter_rows_of, current_adapters
 from kvboost.model.layers.replacements import linears_of, patched_copy
 from kvboost.model.layers.rope import HostPositions, current_positions
@@ -77,8 +78,13 @@ class BatchedRunner(ModelRunner):
         streamed = names[resident:] if streamer else []
         self.streamed_layers, self.prefills_in_one_step = len(streamed), bool(tile)
 
+        # A CPU reads weights faster if they lie end to end, and a GPU joins them into one product.
+        # Those that a GPU shares with the caller's model stay where they are.
+        is_shared = not packer.consume and model.device.type == self.device.type != "cpu"
+        is_placed = self.kernels.is_native or (self.kernels.is_triton and not is_shared)
+
         def place_weights(name: str, layer: nn.Module) -> None:
-            if name in streamed or (self.kernels.is_native and name in names):
+            if name in streamed or (is_placed and name in names):
                 linears = list(linears_of(layer))
                 place = streamer.add if streamer and name in streamed else place_contiguously
                 for linear, matrix in zip(linears, place([x.matrix for x in linears]), strict=True):
@@ -96,17 +102,16 @@ class BatchedRunner(ModelRunner):
             for name, shape in self.linears.items()
             if QUERY_LAYER.fullmatch(name) and name in spec.all_row_linears
         }
-        if self.kernels.is_native:
-            from kvboost.model.layers.fused import fuse_layers
-
+        if self.kernels.is_native or self.kernels.is_triton:
             # Tiled layers are not chained, because each needs its own call to be loaded and tiled.
             unchained = [
                 layer if layer.chain_start is None else replace(layer, chain_start=number)
                 for number, layer in enumerate(spec.layers)
             ]
-            fusion_spec = replace(spec, layers=unchained) if tile else spec
+            fusion_spec = replace(spec, attention_layers=self._attention_layers)
+            fusion_spec = replace(fusion_spec, layers=unchained) if tile else fusion_spec
             self.fused_layers = fuse_layers(
-                self._model, fusion_spec, self.kernels.name, self.cache_spec, load_layer
+                self._model, fusion_spec, self.kernels, self.device, self.cache_spec, load_layer
             )
         for number, name in enumerate(names if tile else ()):
             layer = self._model.get_submodule(name)
@@ -140,18 +145,28 @@ class BatchedRunner(ModelRunner):
 
     def _run_all_layers(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         """Run a full forward pass, and return each sequence's logits and attention scores."""
+        logits, layout = self._launch(batch, pool)
+        scores = {n: layout.scores_of(n) for n, x in enumerate(batch) if x.segment.scored_queries}
+        if not logits.is_cuda:
+            logits, scores = logits.cpu(), {n: x.cpu() for n, x in scores.items()}
+        elif scores:
+            summed = download([x.sum((0, 1), keepdim=True) for x in scores.values()])
+            scores = dict(zip(scores, summed, strict=True))
+        if not len(logits) and not scores:  # nothing else will wait, and the step is being timed
+            wait_for(self.device)
+        parts = logits.split([rows.logit_rows for rows in batch])
+        return [RowsOutput(x if len(x) else None, scores.get(n)) for n, x in enumerate(parts)]
+
+    def _launch(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout]:
+        """Launch a full forward pass, and return its logits and its layout."""
         inputs = ForwardBatch.fill(self._buffers, batch, self.cache_spec.kv_heads)
+        return self._forward(batch, inputs, pool), inputs.layout
+
+    def _forward(self, batch: Sequence[Rows], inputs: ForwardBatch, pool: KVPool) -> Tensor:
+        """Launch a full forward pass on inputs that are filled in already."""
         context = self._context(inputs.layout, pool)
         context.logit_rows = None if context.tiles else self._logit_rows(batch, inputs)
-        counts = [rows.logit_rows for rows in batch]
-        logits = self._forward(batch, inputs, context).cpu().split(counts)
-        return [
-            RowsOutput(
-                logits[number] if rows.logit_rows else None,
-                inputs.layout.scores_of(number).cpu() if rows.segment.scored_queries else None,
-            )
-            for number, rows in enumerate(batch)
-        ]
+        return self._call_model(batch, inputs, context)
 
     def _run_early_exit(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         """Run up to the exit layer, and return the squared change in each row's values there."""
@@ -163,7 +178,7 @@ class BatchedRunner(ModelRunner):
         slots = layout.table[layout.base + layout.index]
         before = values[:, slots].float()
         with suppress(EarlyExit):
-            self._forward(batch, inputs, context)
+            self._call_model(batch, inputs, context)
         change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
         squared = torch.from_numpy(np.square(change).sum(1))  # NumPy's sum is batch-invariant
         return [RowsOutput(None, part) for part in squared.split([len(r.tokens) for r in batch])]
@@ -183,11 +198,11 @@ class BatchedRunner(ModelRunner):
     def _logit_rows(self, batch: Sequence[Rows], inputs: ForwardBatch) -> LogitRows | None:
         """Return the only rows that the last layers must finish, or None if they should run all.
 
-        Only a fused layer can skip rows, and it pays only if they are most of the batch.
+        Only a CPU's fused layers skip rows, and it pays only if they are most of the batch.
         """
         layout, logit_indices = inputs.layout, inputs.host_logit_indices
         if (
-            not self.fused_layers
+            not (self.fused_layers and self.kernels.is_native)
             or layout.score_ends[-1]
             or layout.rows < 4 * max(len(batch), len(logit_indices))
         ):
@@ -202,7 +217,7 @@ class BatchedRunner(ModelRunner):
             logit_indices, Layout(segments, kv_heads, self.device) if segments else None
         )
 
-    def _forward(
+    def _call_model(
         self, batch: Sequence[Rows], inputs: ForwardBatch, context: ForwardContext
     ) -> Tensor:
         """Call the patched model, and return the logits: [logit rows, vocabulary]."""
@@ -221,7 +236,7 @@ class BatchedRunner(ModelRunner):
         kept = inputs.logit_indices
         with (
             set_context(current_forward, context),
-            set_context(current_positions, HostPositions(positions, lengths)),
+            set_context(current_positions, HostPositions(positions, lengths, inputs.positions)),
             set_context(current_adapters, adapters),
         ):
             logits: Tensor = self._model(

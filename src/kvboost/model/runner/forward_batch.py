@@ -2,15 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvboost.arrays import Ints
 from kvboost.kernels import Layout
 from kvboost.kernels.devices import InputBuffers
+from kvboost.kernels.layout import PassShape
 from kvboost.step import Rows
+
+
+class Padding(NamedTuple):
+    """The sizes to which a CUDA graph has a batch padded, and its memory for attention scores."""
+
+    shape: PassShape
+    logit_rows: int
+    score_memory: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -31,22 +41,34 @@ class ForwardBatch:
     host_logit_indices: list[int]
 
     @classmethod
-    def fill(cls, buffers: InputBuffers, batch: Sequence[Rows], kv_heads: int) -> Self:
+    def fill(
+        cls,
+        buffers: InputBuffers,
+        batch: Sequence[Rows],
+        kv_heads: int,
+        padding: Padding | None = None,
+    ) -> Self:
         """Write the inputs of `batch` into `buffers`, over those of the previous pass."""
-        layout = Layout([rows.segment for rows in batch], kv_heads, buffers.device, buffers)
-        token_ids = np.concatenate([rows.tokens for rows in batch])
-        positions = np.concatenate([rows.positions for rows in batch])
+        shape, logit_rows, score_memory = padding or (None, 0, None)
+        segments, rows = [each.segment for each in batch], shape.rows if shape else 0
+        layout = Layout(segments, kv_heads, buffers.device, buffers, shape, score_memory)
+        token_ids = np.concatenate([each.tokens for each in batch])
+        positions = np.concatenate([each.positions for each in batch])
         logit_indices = [
             row
-            for rows, end in zip(batch, layout.row_ends, strict=True)
-            if not rows.early_exit
-            for row in range(end - rows.logit_rows, end)
+            for each, end in zip(batch, layout.row_ends, strict=True)
+            if not each.early_exit
+            for row in range(end - each.logit_rows, end)
         ]
         return cls(
-            buffers.fill("token_ids", token_ids, np.int64),
-            buffers.fill("positions", positions, np.int64),
-            buffers.fill("logit_indices", logit_indices, np.int64),
+            buffers.fill("token_ids", _padded(token_ids, rows), np.int64),
+            buffers.fill("positions", _padded(positions, rows), np.int64),
+            buffers.fill("logit_indices", _padded(logit_indices, logit_rows), np.int64),
             layout,
             positions,
             logit_indices,
         )
+
+
+def _padded(values: Ints | list[int], size: int) -> ArrayLike:
+    return values if len(values) >= size else np.append(values, np.zeros(size - len(values), int))

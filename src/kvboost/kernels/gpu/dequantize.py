@@ -1,34 +1,29 @@
-"""Kernels that move and dequantize KV. Each program takes one token of one head of one layer."""
+"""The kernel that decodes quantized KV. Its reference is `cache.store.codec.Codec.decode`."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvboost.kernels.devices import upload
+from kvboost.kernels.gpu.launch import launch, padded
+from kvboost.kernels.gpu.rowwise import partner_of
 
 
-@triton.jit
-def _partner(d, half):
-    """Return the channel that RoPE pairs with `d`, the index of the pair, and its sine's sign."""
-    return (
-        tl.where(d < half, d + half, d - half),
-        d % tl.maximum(half, 1),
-        tl.where(d < half, -1, 1),
-    )
-
-
-@triton.jit
-def move(pool, source, target, cos, sin, kv_heads, slots, head_dim, half, HEAD_DIM: tl.constexpr):
-    token, plane, d = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
-    old = pool + (plane * slots + tl.load(source + token)) * head_dim
-    other, pair, sign = _partner(d, half)
-    rotates = d < 2 * half * (1 - plane // kv_heads % 2)  # values are not rotated
-    x = tl.load(old + d, d < head_dim, 0.0).to(tl.float32) * tl.load(
-        cos + token * half + pair, rotates, 1.0
-    )
-    y = tl.load(old + other, rotates, 0.0).to(tl.float32) * tl.load(
-        sin + token * half + pair, rotates, 0.0
-    )
-    tl.store(
-        pool + (plane * slots + tl.load(target + token)) * head_dim + d, x + sign * y, d < head_dim
-    )
+def dequantize_kv(
+    encoded: Sequence[Tensor],  # the bytes of the keys, and those of the values
+    bits: int,
+    group: int,
+    angles: NDArray[np.float32],  # [layers, tokens, pairs]
+    out: Tensor,  # [layers, 2, kv heads, tokens, head_dim]
+) -> None:
+    layers, _, kv_heads, tokens, head_dim = out.shape
+    rotation = (upload(function(angles), out.device) for function in (np.cos, np.sin))
+    sizes = kv_heads, tokens, head_dim, angles.shape[2], bits, group, padded(head_dim)
+    launch(_dequantize_kv, (tokens, layers * kv_heads), *encoded, *rotation, out, *sizes)
 
 
 @triton.jit
@@ -48,15 +43,15 @@ def _dequantized(data, groups, group, at, mask, BITS: tl.constexpr):
     )
 
 
-@triton.jit
-def dequantize(
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["values"])
+def _dequantize_kv(
     keys, values, cos, sin, out, kv_heads, tokens, head_dim, half,
     BITS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
-    """Decode the format of `cache/store/codec.py`. `cos` and `sin` are [layers, tokens, half]."""
+    """Decode one token of one head of one layer."""
     token, plane, d = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     planes, layer, at = tl.num_programs(1), plane // kv_heads, (plane * tokens + token) * head_dim
-    other, pair, sign = _partner(d, half)
+    (other, sign), pair = partner_of(d, half), d % tl.maximum(half, 1)
     rotates, angle = d < 2 * half, (layer * tokens + token) * half + pair
 
     runs = tl.cdiv(tokens, GROUP)

@@ -1,0 +1,40 @@
+"""The script behind `make test-gpu`, on a CPU."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+from scripts import gpu_report
+
+
+@pytest.fixture
+def report(folder, tmp_path, monkeypatch):
+    def run(*arguments):
+        output = tmp_path / "report.md"
+        given = "", "--model", folder, "--output", output, *arguments
+        monkeypatch.setattr(sys, "argv", [*map(str, given)])
+        return gpu_report.main(), output.read_text()
+
+    return run
+
+
+def test_a_failed_part_is_reported_beside_those_that_passed(report, tmp_path):
+    (tests := tmp_path / "test_it.py").write_text("def test_a_kernel():\n    assert 1 == 2\n")
+    failed, text = report("--device", "cpu", "--tests", tests, "--quick", "--passages", 2)
+    assert failed
+    assert re.findall(r"^## .*: (passed|FAILED)", text, re.M) == [
+        "passed",
+        "FAILED",
+        *["passed"] * 4,
+    ]
+    assert "test_a_kernel" in text
+    assert re.search(r"rag, \d+ tokens: [\d.]+ times as fast as transformers with no cache", text)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_nothing_runs_without_the_device(report):
+    failed, text = report()
+    assert (failed, text.count("## ")) == (True, 1)
+    assert "device cuda is not present" in text
