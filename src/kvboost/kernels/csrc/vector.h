@@ -6,7 +6,12 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#ifndef UNROLL /* the tests build faster without it */
+#if defined(UNROLL) /* the tests build faster without it */
+#elif defined(__clang__)
+/* Given a count, clang 14 unrolls by it before inlining makes the bounds constant, and the sums
+ * stay in memory. */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 24")
 #endif
 /* Stops the compiler from moving loads and stores across this point. */
