@@ -31,11 +31,24 @@ def start_thread(
     return None
 
 
+def openmp_runtime() -> ctypes.CDLL | None:
+    """Return a handle to the OpenMP runtime that torch calls, if it is imported and has one.
+
+    No library is loaded: a lookup in torch's extension also searches what that depends on.
+    """
+    extension = getattr(sys.modules.get("torch._C"), "__file__", None)
+    if not extension or sys.platform == "win32":
+        return None
+    # Linux binds torch to the global scope first, which holds any runtime in LD_PRELOAD. macOS
+    # binds it to the library that it was linked with, whichever others are loaded.
+    scopes = [extension] if sys.platform == "darwin" else [None, extension]
+    return next((x for x in map(ctypes.CDLL, scopes) if hasattr(x, "omp_get_num_threads")), None)
+
+
 def _end_openmp_threads() -> None:
     """End this thread's OpenMP team, for which a forked child would wait for ever."""
-    if extension := getattr(sys.modules.get("torch._C"), "__file__", None):
-        with suppress(AttributeError):  # torch was built without OpenMP
-            ctypes.CDLL(extension).omp_pause_resource_all(1)  # omp_pause_soft
+    if pause := getattr(openmp_runtime(), "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft
 
 
 if hasattr(os, "register_at_fork"):

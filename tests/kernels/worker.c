@@ -1,4 +1,5 @@
 /* Runs the kernels for another process. See worker.py, which writes the jobs that this reads. */
+#include <omp.h>
 #include <stdio.h>
 
 #if defined(ONLY_LINEAR) /* which builds faster */
@@ -8,6 +9,10 @@
 #else
 #include "variant.c"
 #endif
+
+/* This process has no torch, so it links the compiler's runtime. */
+void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned), GOMP_barrier(void);
+struct openmp openmp = {GOMP_parallel, GOMP_barrier, omp_get_thread_num, omp_get_num_threads};
 
 #define MEMBER(name, type) struct type name;
 #define RUN(name, type) if (kernel == next++) status = name(&job.name, threads);

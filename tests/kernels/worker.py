@@ -38,7 +38,7 @@ class Worker:
             target += [f"-I{Path(__file__).parent / 'emulated'}", "-Wno-psabi"]
         if emulated and variant != "neon":
             target = [*target, "-DONLY_LINEAR"]
-        flags = [*FLAGS, *extra_flags, *target, "-DUNROLL=", f"-DVARIANT={variant}"]
+        flags = [*FLAGS, "-fopenmp", *extra_flags, *target, "-DUNROLL=", f"-DVARIANT={variant}"]
         files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
         subprocess.run([compiler, *flags, *files], check=True)
         self.variants = lambda: [variant]

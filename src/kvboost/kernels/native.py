@@ -1,6 +1,8 @@
 """Bindings to the C kernels. Shapes, strides and slots are checked here, because C does not."""
 
+import ctypes
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
 from math import prod
@@ -28,12 +30,33 @@ from kvboost.kernels.reference import (
     Part,
     ReferenceKernels,
 )
+from kvboost.process import openmp_runtime
 
 # As in csrc/kernels.h.
 PANEL, STATE, MOST_TAPS = 16, 32, 8
 UNPARTITIONED = 0, 0, 0, 0  # the `Part` fields of attention over the whole context at once
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.uint8: 3}
 NO_MATRIX, NO_HEADS, NO_GROUPS = (0,) * 6, (0,) * 3, (0,) * 3
+OPENMP_FUNCTIONS = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"
+
+
+def _share_torch_threads() -> bool:
+    """Point the kernels at torch's OpenMP runtime, and return whether there is one."""
+    runtime = openmp_runtime()
+    if runtime and all(hasattr(runtime, name) for name in OPENMP_FUNCTIONS):
+        functions = (ctypes.cast(runtime[name], ctypes.c_void_p) for name in OPENMP_FUNCTIONS)
+        _native.use_openmp(*(function.value or 0 for function in functions))
+        return True
+    warnings.warn(
+        "this build of torch has no OpenMP runtime that KVBoost's C kernels can share, so they run "
+        "on one thread. Install a torch that was built with OpenMP, as the official wheels are.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return False
+
+
+HAS_THREADS = _share_torch_threads()
 
 
 def variants() -> list[str]:
@@ -53,7 +76,7 @@ class NativeKernels(ReferenceKernels):
         self.name = variant
         self.variant = variants().index(variant)
         self._scratch = torch.empty(0, dtype=torch.float32)
-        self._max_threads = min(cores_allowed(), default=sys.maxsize)
+        self._max_threads = min(cores_allowed(), default=sys.maxsize) if HAS_THREADS else 1
         self._tables: WeakKeyDictionary[MatrixGroups, Tensor | None] = WeakKeyDictionary()
 
     @property

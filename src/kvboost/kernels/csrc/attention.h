@@ -8,6 +8,7 @@
 #pragma once
 #include <math.h>
 
+#include "parallel.h"
 #include "product.h"
 
 enum { BLOCK = 128, TASK_QUERIES = 192 };
@@ -301,47 +302,61 @@ static count heads_per_task(const struct attention *job, int threads) {
     return group;
 }
 
-static int attend(const struct attention *job, int threads) {
-    const count group = heads_per_task(job, threads), groups = job->heads / group, padded = ROUND_UP(job->head_dim, GROUP);
-    const count least_runs = (threads + job->kv_heads - 1) / job->kv_heads; /* so no thread is idle */
-    const count task_rows = MAX(1, MIN((job->rows + least_runs - 1) / least_runs, TASK_QUERIES / group));
-    const count queries = task_rows * group;
-    const count block_bytes = BLOCK * padded * sizeof(bf16);
+/* What the threads of one call share. */
+struct attention_team {
+    const struct attention *job;
+    const count *starts; /* [runs + 1]: the first row of each run of rows */
+    count group, most_queries;
+    _Alignas(64) _Atomic count tasks_left;
+    _Atomic int failed;
+};
+
+static void attention_thread(void *context, struct thread thread) {
+    struct attention_team *team = context;
+    const struct attention *job = team->job;
+    const count *starts = team->starts;
+    const count group = team->group, groups = job->heads / group, queries = team->most_queries;
+    const count padded = ROUND_UP(job->head_dim, GROUP), block_bytes = BLOCK * padded * sizeof(bf16);
     const count scratch_bytes =
         ROUND_UP(6 * block_bytes + queries * (2 * sizeof(floats) + padded * (sizeof(float) + sizeof(operand))), 64);
+    struct task t = {.job = job, .group = group, .padded = padded, .gathered = allocate(scratch_bytes)};
+    if (job->k.data) {
+        EACH_OWN(row, job->rows, thread) write_row(job, row);
+        barrier(thread);
+    }
+    if (!t.gathered) {
+        team->failed = 1;
+        return;
+    }
+    t.wide = (float *)(t.gathered + 2 * block_bytes);
+    t.out = t.wide + 2 * BLOCK * padded;
+    t.q = (operand *)(t.out + queries * padded);
+    t.top = (floats *)(t.q + queries * padded);
+    t.sum = t.top + queries;
+    /* Later rows see more keys: starting with them evens out the threads. */
+    for (count i; (i = --team->tasks_left) >= 0;) {
+        const count run = i / groups;
+        t.first_head = i % groups * group;
+        t.kv_head = t.first_head / (job->heads / job->kv_heads);
+        t.row = starts[run];
+        t.queries = (starts[run + 1] - t.row) * group;
+        run_task(&t);
+    }
+    free(t.gathered);
+}
+
+static int attend(const struct attention *job, int threads) {
+    const count group = heads_per_task(job, threads);
+    const count least_runs = (threads + job->kv_heads - 1) / job->kv_heads; /* so no thread is idle */
+    const count task_rows = MAX(1, MIN((job->rows + least_runs - 1) / least_runs, TASK_QUERIES / group));
     count *starts = malloc((job->rows + 1) * sizeof(count)), runs = 0;
-    int failed = 0;
     if (!starts) return -1;
     for (count row = 0; row < job->rows; row++)
         if (!row || !follows(job, row, 0) || row - starts[runs - 1] == task_rows) starts[runs++] = row;
     starts[runs] = job->rows;
 
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        struct task t = {.job = job, .group = group, .padded = padded, .gathered = allocate(scratch_bytes)};
-        if (t.gathered) {
-            t.wide = (float *)(t.gathered + 2 * block_bytes);
-            t.out = t.wide + 2 * BLOCK * padded;
-            t.q = (operand *)(t.out + queries * padded);
-            t.top = (floats *)(t.q + queries * padded);
-            t.sum = t.top + queries;
-        } else {
-            failed = 1;
-        }
-#pragma omp for schedule(static)
-        for (count row = 0; row < (job->k.data ? job->rows : 0); row++) write_row(job, row);
-        /* Later rows see more keys: starting with them evens out the threads. */
-#pragma omp for schedule(dynamic) nowait
-        for (count i = runs * groups - 1; i >= 0; i--) {
-            const count run = i / groups;
-            t.first_head = i % groups * group;
-            t.kv_head = t.first_head / (job->heads / job->kv_heads);
-            t.row = starts[run];
-            t.queries = (starts[run + 1] - t.row) * group;
-            if (!failed) run_task(&t);
-        }
-        free(t.gathered);
-    }
+    struct attention_team team = {job, starts, group, task_rows * group, runs * (job->heads / group), 0};
+    parallel(attention_thread, &team, threads);
     free(starts);
-    return -failed;
+    return -team.failed;
 }

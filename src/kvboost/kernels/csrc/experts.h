@@ -12,6 +12,17 @@ static int project_choices(const struct experts *job, count projection, const co
     return linear(&(struct linear){x, out, rows, x_stride, {*w}, w, rows_of_expert, job->expert_count}, threads);
 }
 
+struct gating {
+    float *gates; /* replaced by the result */
+    const float *ups;
+    count stride, width, activation;
+};
+
+static void gate_choice(const void *context, count i) {
+    const struct gating *g = context;
+    gate_row(g->gates + i * g->stride, g->activation, g->ups + i * g->stride, g->gates + i * g->stride, g->width);
+}
+
 /* Adds `n` choices, sorted by expert, to the output. So each row sums its experts in their order. */
 static int add_choices(const struct experts *job, const count *choices, count n, float *scratch, int threads) {
     const count last = job->matrix_count / job->expert_count - 1;
@@ -27,8 +38,7 @@ static int add_choices(const struct experts *job, const count *choices, count n,
     }
     for (count projection = 0; projection < last; projection++)
         if (project_choices(job, projection, rows_of_expert, scratch, hidden, projection ? ups : gates, n, threads)) return -1;
-#pragma omp parallel for num_threads(threads) if (n * stride > WORTH_THREADS)
-    for (count i = 0; i < n; i++) gate_row(gates + i * stride, job->activation, ups + i * stride, gates + i * stride, inner);
+    parallel_for(gate_choice, &(struct gating){gates, ups, stride, inner, job->activation}, n, threads_for(n * stride, threads));
     if (project_choices(job, last, rows_of_expert, gates, stride, scratch, n, threads)) return -1;
     for (count i = 0; i < n; i++) {
         float *restrict out = job->out + choices[i] / job->top_k * hidden;

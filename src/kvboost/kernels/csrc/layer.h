@@ -18,17 +18,26 @@ static const float *normalized(const struct layer *job, struct norm norm, int th
     return job->narrow;
 }
 
+struct residual {
+    const struct layer *job;
+    float *updates;
+    count stride;
+    struct norm norm;
+};
+
+static void add_residual_row(const void *context, count row) {
+    const struct residual *r = context;
+    const count hidden = r->job->hidden;
+    float *x = r->job->x + row * hidden, *update = r->updates + row * r->stride;
+    if (is_present(r->norm)) normalize_row(update, r->norm, update, hidden);
+    for (count d = 0; d < hidden; d++) x[d] += update[d];
+}
+
 /* Projects `x` into `scratch`, and adds that to the layer's hidden states. */
 static int add_projection(const struct layer *job, const float *x, count x_stride, struct matrix w, struct norm after,
                           float *scratch, int threads) {
     if (linear(&(struct linear){x, scratch, job->rows, x_stride, {w}}, threads)) return -1;
-    const count hidden = job->hidden;
-#pragma omp parallel for num_threads(threads) if (job->rows * hidden > WORTH_THREADS)
-    for (count row = 0; row < job->rows; row++) {
-        float *update = scratch + row * w.columns;
-        if (is_present(after)) normalize_row(update, after, update, hidden);
-        for (count d = 0; d < hidden; d++) job->x[row * hidden + d] += update[d];
-    }
+    parallel_for(add_residual_row, &(struct residual){job, scratch, w.columns, after}, job->rows, threads_for(job->rows * job->hidden, threads));
     return 0;
 }
 
@@ -65,6 +74,31 @@ static int correct_queries(const struct layer *job, const float *input, float *q
     return -failed;
 }
 
+/* A layer's attention, with its inputs and outputs filled in. */
+struct projected {
+    const struct layer *job;
+    const struct attention *attention;
+};
+
+static void prepare_row(const void *context, count row) {
+    const struct layer *job = ((const struct projected *)context)->job;
+    const struct attention *a = ((const struct projected *)context)->attention;
+    const struct attention_weights *w = &job->attention_weights;
+    float *q = job->wide + row * a->q.row_stride, *k = q + w->q.columns, *v = k + w->k.columns;
+    prepare_heads(job, row, q, a->heads, a->q.head_stride, w->q_norm, job->rotary_dim);
+    if (!a->k.data) return;
+    prepare_heads(job, row, k, a->kv_heads, a->head_dim, w->k_norm, job->rotary_dim);
+    prepare_heads(job, row, v, a->kv_heads, a->head_dim, w->v_norm, 0);
+}
+
+static void gate_attention_row(const void *context, count row) {
+    const struct attention *a = context;
+    for (count head = 0; head < a->heads; head++) {
+        float *out = a->out + (row * a->heads + head) * a->head_dim;
+        gate_row(head_at(a->q, row, head) + a->head_dim, SIGMOID, out, out, a->head_dim);
+    }
+}
+
 static int mix_by_attention(const struct layer *job, int threads) {
     const struct attention_weights *w = &job->attention_weights;
     struct attention attention = job->attention;
@@ -75,30 +109,32 @@ static int mix_by_attention(const struct layer *job, int threads) {
     const float *input = normalized(job, job->before_mixer, threads);
     if (linear(&(struct linear){input, job->wide, rows, job->hidden, {w->q, w->k, w->v}}, threads)) return -1;
     if (correct_queries(job, input, q, stride, threads)) return -1;
-#pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
-    for (count row = 0; row < rows; row++) {
-        prepare_heads(job, row, q + row * stride, attention.heads, query_dim, w->q_norm, job->rotary_dim);
-        prepare_heads(job, row, k + row * stride, kv_heads, head_dim, w->k_norm, job->rotary_dim);
-        prepare_heads(job, row, v + row * stride, kv_heads, head_dim, w->v_norm, 0);
-    }
     attention.q = (struct heads){q, stride, query_dim};
     attention.k = (struct heads){kv_heads ? k : NULL, stride, head_dim};
     attention.v = (struct heads){v, stride, head_dim};
     attention.out = job->narrow;
+    parallel_for(prepare_row, &(struct projected){job, &attention}, rows, threads_for(rows * stride, threads));
     if (job->only_kv) {
         for (count row = 0; kv_heads && row < rows; row++) write_row(&attention, row);
         return 0;
     }
     if (attend(&attention, threads)) return -1;
-    if (w->is_gated) {
-#pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
-        for (count row = 0; row < rows; row++)
-            for (count head = 0; head < attention.heads; head++) {
-                float *out = job->narrow + (row * attention.heads + head) * head_dim;
-                gate_row(head_at(attention.q, row, head) + head_dim, SIGMOID, out, out, head_dim);
-            }
-    }
+    if (w->is_gated) parallel_for(gate_attention_row, &attention, rows, threads_for(rows * stride, threads));
     return add_projection(job, job->narrow, w->o.depth, w->o, job->after_mixer, job->wide, threads);
+}
+
+/* Normalizes each head of the recurrence's output, and gates it by `z`. */
+static void gate_delta_row(const void *context, count row) {
+    const struct layer *job = context;
+    const struct delta_weights *w = &job->delta_weights;
+    const count heads = job->recurrence.heads, key_heads = job->recurrence.key_heads, value_dim = job->recurrence.value_dim;
+    float *out = job->narrow + row * heads * value_dim;
+    float *normed = job->wide + row * (w->qkv.columns + w->z.columns); /* qkv is free by now */
+    for (count at = 0; at < heads * value_dim; at += value_dim) normalize_row(out + at, w->norm, normed + at, value_dim);
+    for (count head = 0, group = heads / key_heads; head < heads; head++) {
+        const count at = head * value_dim, place = w->is_tiled ? head % group * key_heads + head / group : head;
+        gate_row(normed + w->qkv.columns + at, SILU, normed + at, out + place * value_dim, value_dim);
+    }
 }
 
 static int mix_by_delta_rule(const struct layer *job, int threads) {
@@ -126,28 +162,29 @@ static int mix_by_delta_rule(const struct layer *job, int threads) {
     recurrence.v = (struct heads){convolved + 2 * keys, channels, value_dim};
     recurrence.log_decay = decays, recurrence.beta = betas, recurrence.gate_stride = gate_stride, recurrence.out = job->narrow;
     if (recur(&recurrence, threads)) return -1;
-#pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
-    for (count row = 0; row < rows; row++) {
-        float *out = job->narrow + row * heads * value_dim, *normed = job->wide + row * stride; /* qkv is free by now */
-        for (count at = 0; at < heads * value_dim; at += value_dim) normalize_row(out + at, w->norm, normed + at, value_dim);
-        for (count head = 0, group = heads / recurrence.key_heads; head < heads; head++) {
-            const count at = head * value_dim, place = w->is_tiled ? head % group * recurrence.key_heads + head / group : head;
-            gate_row(normed + w->qkv.columns + at, SILU, normed + at, out + place * value_dim, value_dim);
-        }
-    }
+    parallel_for(gate_delta_row, job, rows, threads_for(rows * stride, threads));
     return add_projection(job, job->narrow, w->out.depth, w->out, job->after_mixer, job->wide, threads);
+}
+
+struct mlp {
+    const struct layer *job;
+    const struct mlp_weights *w;
+};
+
+static void gate_mlp_row(const void *context, count row) {
+    const struct layer *job = ((const struct mlp *)context)->job;
+    const struct mlp_weights *w = ((const struct mlp *)context)->w;
+    const count inner = w->down.depth;
+    float *gate = job->wide + row * (w->gate.columns + w->up.columns);
+    gate_row(gate, w->activation, w->up.columns ? gate + w->gate.columns : job->layer_input + row * inner, gate, inner);
 }
 
 static int feed_forward(const struct layer *job, const struct mlp_weights *w, int threads) {
     if (!w->gate.columns) return 0;
-    const count rows = job->rows, inner = w->down.depth, stride = w->gate.columns + w->up.columns;
+    const count rows = job->rows, stride = w->gate.columns + w->up.columns;
     const float *input = normalized(job, w->before, threads);
     if (linear(&(struct linear){input, job->wide, rows, job->hidden, {w->gate, w->up}}, threads)) return -1;
-#pragma omp parallel for num_threads(threads) if (rows * stride > WORTH_THREADS)
-    for (count row = 0; row < rows; row++) {
-        float *gate = job->wide + row * stride;
-        gate_row(gate, w->activation, w->up.columns ? gate + w->gate.columns : job->layer_input + row * inner, gate, inner);
-    }
+    parallel_for(gate_mlp_row, &(struct mlp){job, w}, rows, threads_for(rows * stride, threads));
     return add_projection(job, job->wide, stride, w->down, w->after, job->narrow, threads);
 }
 

@@ -1,7 +1,6 @@
 /* A linear layer over packed weights, for any number of rows. */
 #pragma once
-#include <omp.h>
-
+#include "parallel.h"
 #include "product.h"
 #include "quantized.h"
 #if defined(__AMX_TILE__)
@@ -157,6 +156,39 @@ static count cut_into_bands(const struct linear *job, struct band *bands) {
     return made;
 }
 
+/* What the threads of one product share. */
+struct linear_team {
+    const struct linear *job;
+    const struct band *bands;
+    struct share *shares;
+    void *converted; /* the input, or NULL if the weights multiply it as it is */
+    count share_count, padded, x_stride, columns;
+};
+
+static void linear_thread(void *context, struct thread thread) {
+    const struct linear_team team = *(const struct linear_team *)context;
+    const struct linear *job = team.job;
+    const count groups = team.columns / GROUP;
+    if (team.converted) {
+        EACH_OWN(row, team.padded, thread) convert_row(job, row, team.converted, team.x_stride);
+        barrier(thread);
+    }
+    /* Cores are seldom equally fast, so a thread that finishes its share takes tasks from the others. */
+    for (int i = 0; i < team.share_count; i++) {
+        struct share *share = &team.shares[(thread.index + i) % team.share_count];
+        for (count task; share->next < share->end && (task = share->next++) < share->end;) {
+            const struct band band = team.bands[task / groups];
+            struct linear_task t = {band.w, team.converted ? team.converted : job->x, .x_stride = team.x_stride, .out_stride = team.columns};
+            t.first = band.first, t.rows = band.rows;
+            t.column = task % groups * GROUP;
+            t.out = job->out + t.first * team.columns + t.column;
+            while (t.column >= t.w->columns) t.column -= t.w++->columns;
+            if (sums_in_buffer(job->parts->format)) buffered_task(&t);
+            else float_task(&t);
+        }
+    }
+}
+
 static int linear(const struct linear *job, int threads) {
     const enum format format = job->parts->format;
     const count depth = job->parts->depth, rows = job->rows;
@@ -184,27 +216,7 @@ static int linear(const struct linear *job, int threads) {
         if (!(converted = allocate(padded * x_stride * sizeof(operand)))) return -1;
     }
 
-#pragma omp parallel num_threads(threads)
-    {
-        if (converted) {
-#pragma omp for schedule(static)
-            for (count row = 0; row < padded; row++) convert_row(job, row, converted, x_stride);
-        }
-        /* Cores are seldom equally fast, so a thread that finishes its share takes tasks from the others. */
-        for (int i = 0; i < threads; i++) {
-            struct share *share = &shares[(omp_get_thread_num() + i) % threads];
-            for (count task; share->next < share->end && (task = share->next++) < share->end;) {
-                const struct band band = bands[task / groups];
-                struct linear_task t = {band.w, converted ? converted : job->x, .x_stride = x_stride, .out_stride = columns};
-                t.first = band.first, t.rows = band.rows;
-                t.column = task % groups * GROUP;
-                t.out = job->out + t.first * columns + t.column;
-                while (t.column >= t.w->columns) t.column -= t.w++->columns;
-                if (sums_in_buffer(format)) buffered_task(&t);
-                else float_task(&t);
-            }
-        }
-    }
+    parallel(linear_thread, &(struct linear_team){job, bands, shares, converted, threads, padded, x_stride, columns}, threads);
     free(converted);
     return 0;
 }

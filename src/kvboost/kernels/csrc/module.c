@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "kernels.h"
+#include "parallel.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -14,7 +15,9 @@
 #include <unistd.h>
 #endif
 
-/* The build defines HAS_<name> for those of the newer variants that the compiler could make. */
+struct openmp openmp;
+
+/* The build defines BUILT_<name> for every variant: as its address, or as NULL if it was left out. */
 extern const struct kernels amx, avx512_bf16, avx512_vnni, avx512, avx2_vnni, avx2, neon_dot, neon, portable;
 
 /* The variants that this processor can run, fastest first. */
@@ -45,8 +48,12 @@ static int may_use_amx(void) {
 }
 #endif
 
+static void offer(const char *name, const struct kernels *kernels) {
+    if (kernels) usable[usable_count].name = name, usable[usable_count++].kernels = kernels;
+}
+
 static void find_usable(void) {
-#define OFFER(variant) (usable[usable_count].name = #variant, usable[usable_count++].kernels = &variant)
+#define OFFER(variant) offer(#variant, BUILT_##variant)
     usable_count = 0;
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
@@ -56,23 +63,19 @@ static void find_usable(void) {
     /* Intel's BF16 dot product has half the peak of its float32 multiply-add. Timing the two here
      * would make the choice, and so the logits and the keys of stored KV, depend on the load. */
     const int bf16_is_faster = !__builtin_cpu_is("intel");
-#if defined(HAS_amx)
     if (has_vnni && may_use_amx()) OFFER(amx);
-#endif
     if (has_bf16 && bf16_is_faster) OFFER(avx512_bf16);
     if (has_vnni) OFFER(avx512_vnni);
     if (has_avx512) OFFER(avx512);
     if (has_bf16 && !bf16_is_faster) OFFER(avx512_bf16);
-#if defined(HAS_avx2_vnni)
     enum { AVX_VNNI = 4 };
     if (has_avx2 && has_feature(1, EAX, AVX_VNNI)) OFFER(avx2_vnni);
-#endif
     if (has_avx2) OFFER(avx2);
 #endif
 #if defined(__aarch64__)
-#if defined(HAS_neon_dot) && defined(__linux__)
+#if defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) OFFER(neon_dot);
-#elif defined(HAS_neon_dot) && defined(__APPLE__)
+#elif defined(__APPLE__)
     OFFER(neon_dot);
 #endif
     OFFER(neon);
@@ -89,6 +92,13 @@ static PyObject *variants(PyObject *self, PyObject *unused) {
         Py_XDECREF(name);
     }
     return names;
+}
+
+static PyObject *use_openmp(PyObject *self, PyObject *args) {
+    unsigned long long at[4];
+    if (!PyArg_ParseTuple(args, "KKKK", at, at + 1, at + 2, at + 3)) return NULL;
+    openmp = (struct openmp){(void *)at[0], (void *)at[1], (void *)at[2], (void *)at[3]};
+    Py_RETURN_NONE;
 }
 
 _Static_assert(sizeof(count) == 8, "a job's fields take eight bytes each");
@@ -126,6 +136,7 @@ EACH_KERNEL(FUNCTION)
 #define METHOD(name, type) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL},
 static PyMethodDef methods[] = {
     {"variants", variants, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
+    {"use_openmp", use_openmp, METH_VARARGS, "Take the addresses of the functions in `struct openmp`."},
     EACH_KERNEL(METHOD){NULL, NULL, 0, NULL},
 };
 

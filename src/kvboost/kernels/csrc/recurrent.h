@@ -33,11 +33,15 @@ static void convolve_channels(const struct convolution *job, struct sequence seq
     }
 }
 
+static void convolution_task(const void *context, count task) {
+    const struct convolution *job = context;
+    const count sequences = job->state.sequence_count;
+    convolve_channels(job, job->state.sequences[task % sequences], task / sequences * CONVOLVED_CHANNELS);
+}
+
 static int convolve(const struct convolution *job, int threads) {
-    const count blocks = (job->channels + CONVOLVED_CHANNELS - 1) / CONVOLVED_CHANNELS, sequences = job->state.sequence_count;
-#pragma omp parallel for num_threads(threads)
-    for (count task = 0; task < blocks * sequences; task++)
-        convolve_channels(job, job->state.sequences[task % sequences], task / sequences * CONVOLVED_CHANNELS);
+    const count blocks = (job->channels + CONVOLVED_CHANNELS - 1) / CONVOLVED_CHANNELS;
+    parallel_for(convolution_task, job, blocks * job->state.sequence_count, threads);
     return 0;
 }
 
@@ -127,17 +131,25 @@ static void recur_head(const struct recurrence *job, struct sequence sequence, c
     }
 }
 
-static int recur(const struct recurrence *job, int threads) {
+struct recurrence_team {
+    const struct recurrence *job;
+    _Atomic count next_task;
+    _Atomic int failed;
+};
+
+static void recurrence_thread(void *context, struct thread thread) {
+    struct recurrence_team *team = context;
+    const struct recurrence *job = team->job;
     const size_t bytes = job->key_dim * ROUND_UP(job->value_dim, STRIP) * sizeof(float);
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        strip_row *strips = allocate(bytes);
-        failed = !strips;
-#pragma omp for schedule(dynamic) nowait
-        for (count task = 0; task < job->state.sequence_count * job->heads; task++)
-            if (strips) recur_head(job, job->state.sequences[task / job->heads], task % job->heads, strips, bytes);
-        free(strips);
-    }
-    return -failed;
+    strip_row *strips = allocate(bytes);
+    if (!strips) team->failed = 1;
+    for (count task; strips && (task = team->next_task++) < job->state.sequence_count * job->heads;)
+        recur_head(job, job->state.sequences[task / job->heads], task % job->heads, strips, bytes);
+    free(strips);
+}
+
+static int recur(const struct recurrence *job, int threads) {
+    struct recurrence_team team = {job, 0, 0};
+    parallel(recurrence_thread, &team, threads);
+    return -team.failed;
 }

@@ -2,9 +2,11 @@
 #pragma once
 #include <math.h>
 
+#include "parallel.h"
 #include "vector.h"
 
-enum { WORTH_THREADS = 1 << 15 }; /* elements */
+/* Waking the other threads takes longer than a pass over a few elements. */
+INLINE int threads_for(count elements, int threads) { return elements > 1 << 15 ? threads : 1; }
 
 INLINE float sum_of_squares(const float *x, count width) {
     floats squares = splat(0);
@@ -23,10 +25,13 @@ static void normalize_row(const float *x, struct norm norm, float *out, count wi
     }
 }
 
+static void rms_norm_row(const void *context, count row) {
+    const struct normalization *job = context;
+    normalize_row(job->x + row * job->width, job->norm, job->out + row * job->width, job->width);
+}
+
 static int rms_norm(const struct normalization *job, int threads) {
-    const count width = job->width;
-#pragma omp parallel for num_threads(threads) if (job->rows * width > WORTH_THREADS)
-    for (count row = 0; row < job->rows; row++) normalize_row(job->x + row * width, job->norm, job->out + row * width, width);
+    parallel_for(rms_norm_row, job, job->rows, threads_for(job->rows * job->width, threads));
     return 0;
 }
 
@@ -52,10 +57,15 @@ static void gate_row(const float *gate, enum activation_kind kind, const float *
         store_some(out + d, activated(load_some(gate + d, width - d), kind) * load_some(x + d, width - d), width - d);
 }
 
+static void activate_share(void *context, struct thread thread) {
+    const struct activation job = *(const struct activation *)context;
+    EACH_OWN(vector, (job.size + LANES - 1) / LANES, thread) {
+        const count i = vector * LANES;
+        store_some(job.out + i, activated(load_some(job.x + i, job.size - i), job.kind), job.size - i);
+    }
+}
+
 static int activate(const struct activation *job, int threads) {
-    const count size = job->size;
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (count i = 0; i < size; i += LANES)
-        store_some(job->out + i, activated(load_some(job->x + i, size - i), job->kind), size - i);
+    parallel(activate_share, (void *)job, threads_for(job->size, threads));
     return 0;
 }
