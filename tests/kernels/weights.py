@@ -26,7 +26,7 @@ def random_blocks(name, outputs, inputs):
     parts = {part: random_bytes(*shape, size) for part, size in layout.items()}
     largest = max(quant_format.codebook, default=2**quant_format.bits)
     largest *= 64 if quant_format.sub_scale_bits else 1
-    for part in parts.keys() & {"scale", "min"}:
+    for part in sorted(parts.keys() & {"scale", "min"}):  # so that a seed fixes the weights
         parts[part] = (torch.randn(*shape, 1) / largest).half().view(torch.uint8)
     if name == "MXFP4":
         parts["scale"] = 122 + random_bytes(*shape, 1, below=4)
