@@ -2,13 +2,14 @@
 
 import os
 import re
-import resource
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import psutil
 from transformers.utils import logging
 
 
@@ -23,12 +24,16 @@ def peak_memory() -> int:
     status = Path("/proc/self/status")  # Linux's `getrusage` would count the parent's peak
     if match := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
         return 1024 * int(match[1])
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def drop_from_page_cache(descriptor: int) -> None:
     """Drop a file from the OS page cache, so that the next read comes from the disk."""
-    if hasattr(os, "posix_fadvise"):
+    if sys.platform == "linux":
         os.fsync(descriptor)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 

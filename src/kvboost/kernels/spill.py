@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from pathlib import Path
@@ -63,7 +64,9 @@ class SpillFile:
                 raise OSError(errno.ENOSPC, f"it has no room for {count:,} more bytes")
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self.file.fileno(), start, count)
-            self.file.truncate(start + count)
+            # Windows cannot resize a file that is mapped, but extends it for a new mapping.
+            if sys.platform != "win32":
+                self.file.truncate(start + count)
             memory = mmap.mmap(self.file.fileno(), count, offset=start)
         except OSError as error:
             raise self._option_error(error) from None
@@ -78,10 +81,13 @@ class SpillFile:
 
 def page_in(spilled: Tensor) -> None:
     """Read a mapped tensor into RAM ahead of its use."""
-    if not advise(spilled.data_ptr(), spilled.nbytes, POPULATE_READ):
+    if sys.platform == "linux" and advise(spilled.data_ptr(), spilled.nbytes, POPULATE_READ):
+        return
+    if sys.platform != "win32":  # which has no `madvise`, and pages the file as it sees fit
         advise(spilled.data_ptr(), spilled.nbytes, mmap.MADV_WILLNEED)
 
 
 def page_out(spilled: Tensor) -> None:
     """Drop a tensor's pages from RAM. It must be file-backed, or it loses its content."""
-    advise(spilled.data_ptr(), spilled.nbytes, mmap.MADV_DONTNEED)
+    if sys.platform != "win32":
+        advise(spilled.data_ptr(), spilled.nbytes, mmap.MADV_DONTNEED)

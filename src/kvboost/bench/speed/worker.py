@@ -4,13 +4,16 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, Literal
+
+import psutil
 
 from kvboost.bench.speed.engines import PeerError, Run
 from kvboost.bench.speed.workloads import Workload
@@ -80,13 +83,13 @@ class WorkerPeer:
         except BaseException:
             self.close()
             raise
-        self._signal(signal.SIGSTOP)
+        self._signal("suspend")
 
     def supports(self, workload: Workload) -> bool:
         return True
 
     def prepare(self, workload: Workload) -> None:
-        self._signal(signal.SIGCONT)
+        self._signal("resume")
         self._cached, seen = workload.tokens_to_cache(self._tokenizer)
         if seen:
             self._generate([seen], 1)
@@ -100,22 +103,22 @@ class WorkerPeer:
     def run(self, workload: Workload) -> Run:
         prompts = self._prompts(workload)
         reply = self._generate(prompts, workload.new_tokens)
-        self._signal(signal.SIGSTOP)
+        self._signal("suspend")
         self._tokenizer.decode(reply["tokens"][-1:])
         first_at = time.perf_counter() - reply["decoding_seconds"]
         return Run(first_at, None, self._cached / len(prompts[0]))
 
     def complete(self, prompt: list[int], count: int) -> list[int]:
         """Return the `count` tokens that the engine decodes greedily after `prompt`."""
-        self._signal(signal.SIGCONT)
+        self._signal("resume")
         tokens: list[int] = self._generate([prompt], count)["tokens"]
-        self._signal(signal.SIGSTOP)
+        self._signal("suspend")
         return tokens
 
     def close(self) -> None:
         if not self._log.closed:
-            self._signal(signal.SIGKILL)
-            with suppress(BrokenPipeError), self._process, self._log:
+            self._signal("kill")
+            with suppress(OSError), self._process, self._log:
                 pass
 
     def _prompts(self, workload: Workload) -> list[list[int]]:
@@ -136,7 +139,7 @@ class WorkerPeer:
         """Send a request and return the reply. A worker that fails is closed."""
         assert self._process.stdin
         assert self._process.stdout
-        with suppress(BrokenPipeError):
+        with suppress(OSError):  # a broken pipe, which Windows reports as an invalid argument
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
         try:
@@ -153,6 +156,17 @@ class WorkerPeer:
             raise PeerError(reply["error"])
         return reply
 
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a zombie
-            os.killpg(self._process.pid, number)
+    def _signal(self, action: Literal["suspend", "resume", "kill"]) -> None:
+        """Act on the worker and on the processes that it has started."""
+        if sys.platform == "win32":
+            if self._process.poll() is None:
+                with suppress(psutil.NoSuchProcess):
+                    worker = psutil.Process(self._process.pid)
+                    for process in worker, *worker.children(recursive=True):
+                        with suppress(psutil.NoSuchProcess):
+                            getattr(process, action)()
+        else:
+            numbers = {"suspend": signal.SIGSTOP, "resume": signal.SIGCONT, "kill": signal.SIGKILL}
+            # macOS gives a PermissionError for a zombie.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, numbers[action])

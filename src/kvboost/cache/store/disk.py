@@ -165,7 +165,10 @@ class DiskTier(PersistentTier):
         except sqlite3.DatabaseError as error:
             self._index = None
             if path and not isinstance(error, sqlite3.OperationalError):
-                path.unlink(missing_ok=True)
+                try:
+                    path.unlink(missing_ok=True)
+                except PermissionError:  # Windows deletes no open file, but lets it be emptied
+                    path.write_bytes(b"")
             raise
 
     def _reconcile(self, index: DiskIndex) -> None:

@@ -2,9 +2,11 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from kvboost.errors import StorageError
 RECORD_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.kv")
 TEMP_NAME, LOCK_NAME, LOCK_TIMEOUT = "unfinished.tmp", "lock", 5
 STAMP_AGE_NS = 10**10
+IN_USE_RETRIES, IN_USE_SECONDS = 50, 0.02
 
 
 class CacheFolder:
@@ -99,7 +102,7 @@ class CacheFolder:
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
-            (self.path / name).unlink(missing_ok=True)
+            _when_not_in_use(partial((self.path / name).unlink, missing_ok=True))
 
     @contextmanager
     def locked(self, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
@@ -124,9 +127,19 @@ class CacheFolder:
             descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with os.fdopen(descriptor, "wb") as file:
                 file.write(record)
-            unfinished.replace(self.path / name)
+            _when_not_in_use(partial(unfinished.replace, self.path / name))
         finally:
             unfinished.unlink(missing_ok=True)
+
+
+def _when_not_in_use(change: Callable[[], object]) -> None:
+    """Delete or replace a file. Windows refuses while a reader has it open, so wait for that."""
+    for _ in range(IN_USE_RETRIES if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(IN_USE_SECONDS)
+    change()
 
 
 def _read_or_miss(read: Callable[[Path], Bytes], path: Path) -> Bytes | None:

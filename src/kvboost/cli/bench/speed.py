@@ -181,7 +181,7 @@ def _interpreters(given: dict[str, Path | None], peers: tuple[str, ...]) -> dict
         if python is None and name in peers:
             raise OptionError(f"--peer {name} needs --{name}-python, a Python that has it")
         if python is not None:
-            if not (program := shutil.which(python)):
+            if not (program := shutil.which(str(python))):
                 raise OptionError(f"--{name}-python must be a Python interpreter, not {python}")
             found[name] = Path(program).absolute()  # following a link would leave its environment
     return found

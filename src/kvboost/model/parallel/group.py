@@ -12,7 +12,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from kvboost.errors import ClosedError
+from kvboost.errors import ClosedError, OptionError
+
+CAN_PASS_SOCKETS = sys.platform != "win32"  # to a child process, by their descriptors
 
 
 class Channel:
@@ -40,6 +42,8 @@ class WorkerGroup:
     """The worker processes, one for each rank. They are killed on `close` or when collected."""
 
     def __init__(self, world_size: int) -> None:
+        if not CAN_PASS_SOCKETS:
+            raise OptionError("tensor_parallel does not run on Windows; leave it out, or use WSL")
         self._channels: list[Channel] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lock, self._failure = threading.Lock(), ""
