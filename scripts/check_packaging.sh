@@ -19,6 +19,7 @@ check() {  # takes a name, what to install, and a pattern for the kernels that i
     fi
     "$1/bin/kvboost" demo --model HuggingFaceTB/SmolLM2-135M-Instruct > "$1.out" 2> "$1.err"
     grep -E "with ($3) kernels" "$1.out"
+    [ "$1" != wheel ] || "$1/bin/python" "$root/scripts/check_wheel.py"
     "$1/bin/kvboost" serve 2> "$1.serve" || grep -F "pip install '.[server]'" "$1.serve"
     rm -rf "$1"
     echo "$1: passed"
@@ -30,3 +31,4 @@ check sdist dist/*.tar.gz "$native"
 check git "git+file://$root" "$native"
 CC=false PIP_NO_CACHE_DIR=1 check no-compiler dist/*.tar.gz pytorch
 grep -F "C kernels are not built" no-compiler.err
+grep -F "the compiler failed" no-compiler.err
