@@ -18,11 +18,11 @@ from scripts import bench_compilers
 from tests.tools import needs
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and ELF files")
 
 # Prints a hash of many kernels' results, and the size of the team that runs them.
 COMPUTE = """
-import hashlib, json, sys, warnings
+import hashlib, json, os, sys, warnings
 import torch
 torch.set_num_threads(3)
 if sys.argv[1:] == ["no runtime"]:
@@ -36,6 +36,8 @@ import numpy as np
 from kvboost.kernels import Activation, AttentionParams, Layout, Segment
 from tests.kernels.weights import FORMATS, random_quantized
 
+torch.ones(1 << 20).exp()  # which starts torch's own threads
+threads = len(os.listdir("/proc/self/task"))
 torch.manual_seed(0)
 kernels, x = cpu_kernels(), torch.randn(130, 512)
 weights = [random_quantized(name, 130, 512) for name in FORMATS]
@@ -48,12 +50,14 @@ layout = Layout([Segment(np.arange(300), np.arange(300))], 2, torch.device("cpu"
 outputs += [kernels.attend(q, k, v, pool, layout, AttentionParams(0.1, None)), pool.float()]
 
 operations = kernels.probe(x[0], 1)
+more_threads = len(os.listdir("/proc/self/task")) - threads
 torch.set_num_threads(1)
 print(json.dumps({
     "file": _native.__file__,
     "kernels": kernels.name,
     "bits": hashlib.sha256(b"".join(y.numpy().tobytes() for y in outputs)).hexdigest(),
     "team": operations / kernels.probe(x[0], 1),
+    "more threads": more_threads,
     "warnings": [str(x.message) for x in caught],
 }))
 """
@@ -87,14 +91,13 @@ def test_a_clang_build_links_no_openmp_and_gives_the_same_bits_on_torchs_threads
     assert "libm.so" in linked
     assert not re.findall(r"lib[gi]?omp|GOMP_|omp_|__kmp", linked)
     assert (result["kernels"], result["team"], result["warnings"]) == (variants()[0], 3, [])
-    assert result["bits"] == installed["bits"]
+    assert (result["more threads"], result["bits"]) == (0, installed["bits"])
 
 
 def test_the_kernels_follow_torch_to_llvms_runtime_which_macs_have(installed):
     needs("libomp", library := find_library("omp"))
-    # Only LLVM's runtime reads this limit, so the size of the team shows which one runs it.
-    result = compute(LD_PRELOAD=library, KMP_DEVICE_THREAD_LIMIT="2")
-    assert (result["team"], result["bits"]) == (2, installed["bits"])
+    result = compute(LD_PRELOAD=library)
+    assert (result["team"], result["more threads"], result["bits"]) == (3, 0, installed["bits"])
 
 
 def test_without_a_runtime_the_kernels_run_on_one_thread_after_a_warning(installed):
