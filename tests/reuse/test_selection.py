@@ -61,7 +61,7 @@ def chosen(attended, phrase=(7, 8, 6), places=PHRASES, spans=FOUR_SPANS, **optio
         tokens[start : start + len(phrase)] = phrase
     selection = Selection(plan(spans, 420), tokens, Options(**options), token_text)
     selection.scorer.scores[:] = np.isin(selection.plan.targets, attended) - np.linspace(
-        0, 0.1, 400
+        0, 0.1, len(selection.plan.targets)
     )
     return set(selection.chosen().tolist())
 
@@ -87,6 +87,10 @@ def test_all_records_are_repaired_if_the_question_attends_to_most_of_them(offset
 )
 def test_other_repeated_text_gets_no_more_than_the_ratio(case):
     assert len(chosen(**case)) == 60
+
+
+def test_a_phrase_that_recurs_mostly_in_new_text_marks_no_records():
+    assert len(chosen(PHRASES, spans=[(0, 140), (260, 400)])) == 42
 
 
 @pytest.mark.parametrize(

@@ -40,14 +40,17 @@ def near_lookalikes(
     phrase_ranks = sliding_window_view(ranks, PHRASE_TOKENS + FIELD_TOKENS).min(1)
     is_seam = np.zeros(len(tokens), np.bool_)
     is_seam[targets[plan.after_seam == 0]] = is_seam[np.setdiff1d(targets + 1, targets)] = True
-    segment = np.cumsum(is_seam)
+    segment, prefix_length = np.cumsum(is_seam), targets[0] - len(plan.leading)
 
     max_rank, record_tokens = MAX_RANK_SHARE * len(targets), PHRASE_TOKENS + 2 * REPAIR_RADIUS
     for starts in _recurring_phrases(text, phrase_ranks < max_rank):
-        moved = starts[np.isfinite(phrase_ranks[starts])]
+        is_moved = np.isfinite(phrase_ranks[starts])
+        # An occurrence in new text is computed in its context, so it cannot be confused.
+        moved, cached = starts[is_moved], starts[is_moved | (starts < prefix_length)]
         phrase = text[starts[0] : starts[0] + PHRASE_TOKENS].tolist()
         if (
-            segment[starts[0]] != segment[starts[-1]]
+            len(cached) >= MIN_OCCURRENCES
+            and segment[cached[0]] != segment[cached[-1]]
             and np.median(phrase_ranks[moved]) < min(max_rank, len(starts) * record_tokens)
             and sum(_is_word(token_text(token)) for token in phrase) >= MIN_PHRASE_WORDS
         ):

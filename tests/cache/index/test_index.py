@@ -169,7 +169,7 @@ def test_approximate_kv_serves_only_as_its_origin_allows():
     assert continued([*tokens, 1, 2]) == 200
     assert continued([*tokens[:150], 1]) == 150
     assert continued([*tokens[:149], 1]) == 20  # another question
-    assert [(m.start, m.end) for m in moved(index, tokens)] == [(120, 200)]
+    assert [(m.start, m.end) for m in moved(index, tokens)] == [(0, 20), (120, 200)]
 
 
 def test_a_longer_text_supersedes_a_partial_chunk():

@@ -15,7 +15,7 @@ from kvboost.cache.index.chunks import COPY, Chunk, Namespace
 from kvboost.cache.index.trie import Trie
 
 WINDOW, STRIDE = 12, 8
-MIN_MATCH_TOKENS = 24  # a shorter match saves less than its seam costs
+MIN_MATCH_TOKENS = 16  # a shorter match saves less than its seam costs
 # An anchor is tried in this many of the oldest chunks that have it, and as many of the newest.
 # The bound keeps matching linear on repetitive text.
 MAX_CANDIDATES = 2
