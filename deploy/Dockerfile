@@ -7,7 +7,7 @@ RUN python -m venv /opt/kvboost && /opt/kvboost/bin/pip install --no-cache-dir \
 
 FROM python:3.11-slim
 # Triton needs a C compiler at run time.
-RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 \
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* && useradd --create-home --home-dir /data kvboost
 COPY --from=build /opt/kvboost /opt/kvboost
 ENV PATH=/opt/kvboost/bin:$PATH

@@ -79,7 +79,7 @@ def test_moved_text_in_graphs_gives_what_it_does_on_a_cpu(serve, cuda, replays):
 
     cuda(decode=(1,), prefill=(24,))
     actual, expected, unrepaired = moved(**ON_DEVICE), moved(), moved(recompute_strategy="none")
-    assert any(shape.scored_queries for shape in replays)
+    assert [shape.scored_queries > 0 for shape in replays] == [True, False, False, False]
     assert actual.spans == expected.spans
     error, gain = (x.first_token_logits - expected.first_token_logits for x in (actual, unrepaired))
     assert error.abs().max() < 0.2 * gain.abs().max()

@@ -79,6 +79,7 @@ def test_a_moved_prompt_takes_the_launches_of_few_passes(serve, steps, counted, 
     launches = [name for names, _, _ in steps[1:] for name in names]
     assert (result.prompt_tokens, result.moved_tokens > 1500) == (2000, True)
     assert [launches.count(x) for x in ("_move", "_sum_groups", "_shift_groups")] == [1, 2, 1]
+    assert launches.count("graph") == 3 * graphs
     assert len(launches) <= passes * len(full_pass)
 
 

@@ -53,6 +53,7 @@ def test_without_the_extension_the_reference_kernels_serve_after_one_warning(
     serve, model, monkeypatch
 ):
     monkeypatch.setitem(sys.modules, "kvboost.kernels.native", None)
+    monkeypatch.setitem(sys.modules, "kvboost.kernels._native", None)
     kernels._warn_of_no_extension.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost.kernels import Segment
+from kvboost.kernels import Layout, Segment
 from kvboost.kernels.devices import MIN_BUFFER_SIZE, InputBuffers
+from kvboost.kernels.layout import PassShape
 from kvboost.model import make_runner
 from kvboost.model.runner.forward_batch import ForwardBatch
 from kvboost.options import Options
@@ -33,7 +34,6 @@ def test_buffers_keep_their_addresses_across_steps_of_different_sizes(model, mon
         batches.append(inputs := fill(*arguments))
         layout = inputs.layout
         tensors = inputs.token_ids, inputs.positions, inputs.logit_indices, layout.written
-        tensors += (layout.packed.row_starts,)
         addresses.append([x.data_ptr() for x in tensors] + layout.addresses)
         return inputs
 
@@ -42,6 +42,15 @@ def test_buffers_keep_their_addresses_across_steps_of_different_sizes(model, mon
     run(runner, prefill(1, 200, logit_rows=5), prefill(2, 90, 200, scored_queries=3))
     run(runner, prefill(3, 1, scored_queries=1))
     assert addresses == [addresses[0]] * 3
+
+
+def test_the_packed_layout_of_one_shape_keeps_its_addresses():
+    buffers, shape = InputBuffers(CPU), PassShape(32, 4)
+    batches = [prefill(0, 20)], [prefill(1, 3), prefill(2, 9, 200)]
+    layouts = [Layout([x.segment for x in batch], 1, CPU, buffers, shape) for batch in batches]
+    first, second = ([x.data_ptr() for x in layout.packed] for layout in layouts)
+    assert first == second
+    assert not any(address % 16 for address in first)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), (None, 0.1)])

@@ -1,3 +1,4 @@
+import pickle
 from importlib.util import find_spec
 
 import pytest
@@ -6,7 +7,12 @@ from torch import nn
 
 from kvboost import ClosedError, KVBoost, OptionError
 from kvboost.extras import has_extra
+from kvboost.kernels.layout import PassShape
+from kvboost.model import make_runner
 from kvboost.model.parallel.shard import shard
+from kvboost.model.parallel.worker import Worker
+from kvboost.model.runner.dummy_batch import dummy_batch
+from kvboost.options import Options
 from scripts.small_models import small_model
 from tests.models import assert_as_stock, assert_no_leak, text, tiny_model
 from tests.tools import needs
@@ -99,3 +105,11 @@ def test_what_cannot_be_split_is_refused(folder, serve):
         serve(tensor_parallel=2)
     with pytest.raises(OptionError, match="cannot be used with weight_budget"):
         KVBoost.from_pretrained(folder, tensor_parallel=2, weight_budget="1GB")
+
+
+def test_a_worker_sends_each_sequences_logits_once(model):
+    worker, runner = Worker(0), make_runner(model, torch.device("cpu"), Options())
+    worker._runner = runner
+    worker.open_pool(100)
+    outputs = worker.run(dummy_batch(PassShape(32, 32), worker._pool, runner.vocab_size, 1))
+    assert len(pickle.dumps(outputs)) < 2 * sum(x.logits.nbytes for x in outputs)

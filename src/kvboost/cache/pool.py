@@ -129,7 +129,8 @@ class KVPool:
             with exclusive(self.device):
                 wanted = indices(slots, self.device)
                 for part, group in zip(parts, self.groups, strict=True):
-                    group[:, :, :, wanted] = upload(part, self.device).view(group.dtype)
+                    source = part if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
+                    group[:, :, :, wanted] = upload(source.view(group.dtype), self.device)
             return
         for at, first, count in runs(slots):
             for source, group in zip(parts, self.groups, strict=True):

@@ -47,6 +47,7 @@ def doctor(
     import torch
 
     from kvboost.kernels import kernels_for
+    from kvboost.kernels.build import native_status
     from kvboost.kernels.devices import best_device
 
     device = best_device(resolved.device)
@@ -55,6 +56,7 @@ def doctor(
     report |= {name: _version(name) for name in PACKAGES}
     report["torch"] = str(torch.__version__)  # which names the build, as in 2.11.0+cu130
     report |= {"device": str(device), "kernels": kernels.name, "threads": kernels.threads}
+    report["c_kernels"] = native_status()
     if device.type == "cuda":
         capability = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         report["gpu"] = f"{torch.cuda.get_device_name(device)}, {capability}"

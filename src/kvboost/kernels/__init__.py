@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from kvboost.errors import OptionError
+from kvboost.kernels.build import native_status
 from kvboost.kernels.formats import QuantFormat
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.pages import aligned_size, discard, free_pages, free_weight, place_contiguously
@@ -107,8 +108,7 @@ def cpu_kernels() -> ReferenceKernels:
 @cache
 def _warn_of_no_extension() -> None:
     warnings.warn(
-        "KVBoost's C kernels are not built, so it runs on slower PyTorch ones. "
-        "Install a C compiler with OpenMP (gcc has it) and reinstall KVBoost.",
+        f"KVBoost runs on slower PyTorch kernels, since its C kernels are {native_status()}.",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -80,7 +80,7 @@ class BatchedRunner(ModelRunner):
 
         # A CPU reads weights faster if they lie end to end, and a GPU joins them into one product.
         # Those that a GPU shares with the caller's model stay where they are.
-        is_shared = not packer.consume and model.device.type == self.device.type != "cpu"
+        is_shared = model.device.type == self.device.type != "cpu"
         is_placed = self.kernels.is_native or (self.kernels.is_triton and not is_shared)
 
         def place_weights(name: str, layer: nn.Module) -> None:

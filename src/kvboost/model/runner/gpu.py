@@ -1,7 +1,7 @@
 """The batched runner on the Triton kernels, with CUDA graphs and a warm-up at load."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -109,7 +109,9 @@ class GPURunner(BatchedRunner):
         return {name: str(value) for name, value in operations.items() if value}
 
     def _launch(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout]:
-        return (self._graphs and self._graphs.replay(batch, pool)) or super()._launch(batch, pool)
+        is_calibrated = self.calibration and any(rows.calibrated_rows for rows in batch)
+        replayed = self._graphs.replay(batch, pool) if self._graphs and not is_calibrated else None
+        return replayed or super()._launch(batch, pool)
 
     def _experts(self) -> list[Experts]:
         forwards = (vars(module).get("forward") for module in self._model.modules())
@@ -146,29 +148,27 @@ class GPURunner(BatchedRunner):
     def _measure(self, pool: KVPool) -> DeviceCosts | None:
         """Fit a line through two passes, and find a step budget that memory has room for."""
 
-        def seconds(rows: int) -> float:
+        eagerly = super()._launch
+
+        def seconds(rows: int, launch: Callable[..., object] = eagerly) -> float:
             batch = self._dummy_batch(PassShape(rows, -(-rows // MANY_ROWS)), pool)
-            return min(
-                seconds_of(partial(self._launch, batch, pool), self.device) for _ in range(2)
-            )
+            return min(seconds_of(partial(launch, batch, pool), self.device) for _ in range(2))
 
         try:
-            few, many = seconds(FEW_ROWS), seconds(MANY_ROWS)
+            few, many = seconds(FEW_ROWS, self._launch), seconds(MANY_ROWS)
         except torch.OutOfMemoryError:
             return None
         if many <= few:  # the device is busy with other work
             return None
-        row_seconds = (many - few) / (MANY_ROWS - FEW_ROWS)
-        pass_seconds, step_tokens = max(0.0, few - FEW_ROWS * row_seconds), MIN_STEP_TOKENS
+        row_seconds, step_tokens = (many - few) / (MANY_ROWS - FEW_ROWS), MIN_STEP_TOKENS
+        # A full step is too large for a graph, so it pays for its launches.
+        wanted = min(seconds(FEW_ROWS) / (PASS_SHARE * row_seconds), MAX_STEP_TOKENS)
         with suppress(torch.OutOfMemoryError):
-            while (
-                step_tokens < MAX_STEP_TOKENS
-                and pass_seconds > PASS_SHARE * step_tokens * row_seconds
-            ):
+            while step_tokens < wanted:
                 if step_tokens >= MANY_ROWS:
                     seconds(2 * step_tokens)
                 step_tokens *= 2
-        return DeviceCosts(pass_seconds, row_seconds, step_tokens)
+        return DeviceCosts(max(0.0, few - FEW_ROWS * row_seconds), row_seconds, step_tokens)
 
     def _dummy_batch(self, shape: PassShape, pool: KVPool) -> list[Rows]:
         return dummy_batch(shape, pool, self.vocab_size, 1)

@@ -89,7 +89,7 @@ class CudaGraphs:
         scored = sum(segment.scored_queries for segment in segments)
         longest = max(len(x.table) if x.scored_queries else 0 for x in segments)
         if (
-            any(x.adapter or x.calibrated_rows or x.rope_length for x in batch)
+            any(x.adapter or x.rope_length for x in batch)
             or max(x.positions.max() for x in batch) >= self._positions
             or sum(x.logit_rows for x in batch) > MAX_LOGIT_ROWS
             or sum(len(x.table) for x in segments) > MAX_TABLE_ENTRIES - LAYOUT_FIELDS
@@ -132,7 +132,8 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream):
             run(batch, inputs)  # compiles, and makes whatever is made at first use
             self._stream.synchronize()
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # it makes tensors that the whole process shares
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:
                 run(batch, inputs)
             finally:
