@@ -6,6 +6,7 @@ Arguments that are not listed are passed to `kvboost bench`.
 
 import argparse
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 
 LONG_PROMPT_TOKENS = 16_000
 BANDWIDTH_BYTES = 1 << 30
+TIMEOUT = 3600  # seconds, for each part
 MAX_LINES = 150  # of a command's output
 
 
@@ -28,22 +30,29 @@ class Report:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(f"\n## {title}\n\n````\n{text.strip()}\n````\n")
 
-    def run(self, title: str, *command: str, shows_output: bool = True) -> str | None:
-        """Run a Python module, and return its output if it succeeds."""
+    def run(self, title: str, *command: str, expected: str = "") -> str | None:
+        """Run a Python module, and return its output if it succeeds and matches `expected`."""
         print(f"{title} ...", flush=True)
         start = time.perf_counter()
-        result = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
-        outcome = f"FAILED with status {result.returncode}" if result.returncode else "passed"
-        shown = result.stdout * (shows_output or bool(result.returncode)) + result.stderr
-        lines = [f"python -m {shlex.join(command)}", *shown.splitlines()[-MAX_LINES:]]
-        self.add(f"{title}: {outcome} in {time.perf_counter() - start:.0f} s", "\n".join(lines))
-        self.failures += [title] * bool(result.returncode)
-        return None if result.returncode else result.stdout
+        try:
+            result = subprocess.run(
+                [sys.executable, "-m", *command], capture_output=True, text=True, timeout=TIMEOUT
+            )
+        except subprocess.TimeoutExpired:
+            result = subprocess.CompletedProcess(command, 1, "", f"no result after {TIMEOUT} s")
+        passed = not result.returncode and re.search(expected, result.stdout)
+        output = result.stderr if passed and "--json" in command else result.stdout + result.stderr
+        lines = [f"python -m {shlex.join(command)}", *output.splitlines()[-MAX_LINES:]]
+        outcome = f"{'passed' if passed else 'FAILED'} in {time.perf_counter() - start:.0f} s"
+        self.add(f"{title}: {outcome}", "\n".join(lines))
+        if not passed:
+            self.failures.append(title)
+        return result.stdout if passed else None
 
     def race(self, title: str, *flags: str) -> dict[str, Any]:
         """Run the benchmark against `transformers`, and return its outcomes by workload."""
         command = "kvboost", "bench", "--part", "race", "--json", *flags
-        outcomes = json.loads(self.run(title, *command, shows_output=False) or "{}").get("race", [])
+        outcomes = json.loads(self.run(title, *command) or "{}").get("race", [])
         lines = [
             f"{x['workload']:9} {x['prompt_tokens']:6} tokens, {x['reused']:4.0%} reused: "
             + "; ".join(
@@ -66,6 +75,13 @@ def read_bandwidth(device: str) -> float:
 
     data = torch.ones(BANDWIDTH_BYTES // 4, device=device)
     return BANDWIDTH_BYTES / min(seconds_of(data.sum, data.device) for _ in range(10))
+
+
+def weight_bytes(model: str) -> int:
+    from transformers.utils import cached_file
+
+    folder = Path(cached_file(model, "config.json")).parent
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def summary(
@@ -105,17 +121,10 @@ def main() -> int:
     # The tests alone would pass on Triton's interpreter if the device were missing.
     if report.run("Installation", "kvboost", "doctor", "--device", device) is not None:
         engine = "--model", arguments.model, "--device", device
-        report.run(
-            "Kernels, graphs and sampling",
-            "pytest",
-            "-q",
-            "-ra",
-            "--tb=short",
-            *arguments.tests.split(),
-        )
-        report.run(
-            "The model, with each graph checked against an eager pass", "kvboost", "doctor", *engine
-        )
+        # A graph that fails its check is only a warning, so doctor must say that there are some.
+        graphs = "" if device == "cpu" else r"cuda graphs +\d+ shapes"
+        title = "The model, with each graph checked against an eager pass"
+        report.run(title, "kvboost", "doctor", *engine, expected=graphs)
         peer, passages = ("--peer", "transformers"), str(LONG_PROMPT_TOKENS // PASSAGE_TOKENS)
         short = report.race("Race", *engine, *peer, *bench_flags)
         without_graphs = "--peer", "none", "--workload", "decode", "--no-cuda-graphs"
@@ -124,9 +133,12 @@ def main() -> int:
         long = report.race(
             "Long race", *engine, *peer, *workloads, "--passages", passages, *bench_flags
         )
-        size = sum(file.stat().st_size for file in Path(arguments.model).glob("*.safetensors"))
-        least_ms = 1000 * size / read_bandwidth(device) if device != "cpu" and short else None
+        least_ms = None
+        if device != "cpu" and short:
+            least_ms = 1000 * weight_bytes(arguments.model) / read_bandwidth(device)
         report.add("Summary", summary(short, eager, long, least_ms))
+        tests = "pytest", "-q", "-ra", "--tb=short", *arguments.tests.split()
+        report.run("Kernels, graphs and sampling", *tests)
     print(f"Failed: {', '.join(report.failures)}" if report.failures else "Everything passed.")
     print(f"The report is {arguments.output}")
     return bool(report.failures)

@@ -24,11 +24,7 @@ def test_a_failed_part_is_reported_beside_those_that_passed(report, tmp_path):
     (tests := tmp_path / "test_it.py").write_text("def test_a_kernel():\n    assert 1 == 2\n")
     failed, text = report("--device", "cpu", "--tests", tests, "--quick", "--passages", 2)
     assert failed
-    assert re.findall(r"^## .*: (passed|FAILED)", text, re.M) == [
-        "passed",
-        "FAILED",
-        *["passed"] * 4,
-    ]
+    assert re.findall(r"^## .*: (passed|FAILED)", text, re.M) == [*["passed"] * 5, "FAILED"]
     assert "test_a_kernel" in text
     assert re.search(r"rag, \d+ tokens: [\d.]+ times as fast as transformers with no cache", text)
 
@@ -38,3 +34,13 @@ def test_nothing_runs_without_the_device(report):
     failed, text = report()
     assert (failed, text.count("## ")) == (True, 1)
     assert "device cuda is not present" in text
+
+
+def test_a_part_fails_if_its_output_lacks_what_is_expected(tmp_path):
+    report = gpu_report.Report(tmp_path / "report.md")
+    assert report.run("graphs", "platform", expected=r"cuda graphs +\d+ shapes") is None
+    assert report.failures == ["graphs"]
+
+
+def test_the_weights_are_counted(folder):
+    assert gpu_report.weight_bytes(folder) == (folder / "model.safetensors").stat().st_size

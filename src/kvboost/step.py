@@ -174,7 +174,9 @@ class StepOutput:
 class RowsOutput:
     """What the model computed for one `Rows`, besides the KV that it wrote."""
 
-    logits: "Tensor | None"  # [logit rows, vocab], on a CUDA device or else on the CPU
+    # [logit rows, vocab], on the CPU. Those for a CUDA device's sampler stay on the device, and are
+    # valid only during their step.
+    logits: "Tensor | None"
     # For scored queries, their squared attention summed over layers: [rows, kv heads, table]. A GPU
     # sums the rows and the heads too.
     # For rows that exit early, the squared change in their values at that layer: [rows].
@@ -188,10 +190,10 @@ class DeviceCosts:
 
     pass_seconds: float  # however few rows it has
     row_seconds: float
-    step_tokens: int  # the rows from which the cost of the pass itself hardly matters
+    step_tokens: int  # a token budget that is large enough to hide the cost of launching
 
     @property
-    def rows_per_pass(self) -> int:
+    def pass_cost_in_rows(self) -> int:
         """The rows that cost as much as one more pass."""
         return round(self.pass_seconds / self.row_seconds)
 

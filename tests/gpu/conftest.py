@@ -39,33 +39,37 @@ def speed_up_the_interpreter(monkeypatch):
 
 
 @pytest.fixture
-def counted(monkeypatch):
+def simulated(monkeypatch):
     """A simulated CUDA device that only counts the Triton kernels, so that sizes can be real."""
-    with SimulatedDevice(runs_kernels=False).installed(monkeypatch) as simulated:
+    with SimulatedDevice(runs_kernels=False).installed(monkeypatch) as device:
         monkeypatch.setattr("kvboost.kernels.gpu.attention.MAX_SPLITS", 64)
-        yield simulated
+        yield device
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """Provide a CUDA device: the real one, or a simulated one with a short warm-up.
-
-    It yields a function that names the graphs to capture, which only the simulated one heeds.
-    """
+    """Provide a CUDA device: the real one, or a simulated one with a short warm-up."""
     if HAS_CARD:
-        yield lambda **_: None
+        yield
         return
-
-    def capture(decode=(), prefill=()):
-        monkeypatch.setattr("kvboost.model.runner.graphs.DECODE_ROWS", decode)
-        monkeypatch.setattr("kvboost.model.runner.graphs.PREFILL_ROWS", prefill)
-
-    capture()
     monkeypatch.setattr("kvboost.kernels.gpu.attention.MAX_SPLITS", 1)
+    monkeypatch.setattr("kvboost.model.runner.graphs.CHECKED_CONTEXT", 8)
     monkeypatch.setattr("kvboost.model.runner.gpu.WARM_UP_SHAPES", ())
     monkeypatch.setattr("kvboost.cache.store.fetch.STALL_TIMEOUT", 600)
     with SimulatedDevice().installed(monkeypatch):
-        yield capture
+        yield
+
+
+@pytest.fixture
+def only_graphs(monkeypatch):
+    """A function that names the rows of the graphs to capture. By default there are none."""
+
+    def choose(decode=(), prefill=()):
+        monkeypatch.setattr("kvboost.model.runner.graphs.DECODE_ROWS", decode)
+        monkeypatch.setattr("kvboost.model.runner.graphs.PREFILL_ROWS", prefill)
+
+    choose()
+    return choose
 
 
 @pytest.fixture

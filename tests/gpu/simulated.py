@@ -6,6 +6,7 @@ memory, and a download that nobody has waited for, hold NaN. It counts launches 
 operation of PyTorch is one launch, though a few take several kernels on a card.
 """
 
+import gc
 import threading
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -44,7 +45,7 @@ class SimulatedDevice(TorchFunctionMode):
         # The clock of CUDA events. A launch takes the longer of these two costs.
         self.seconds, self.launch_seconds, self.value_seconds = 0.0, 1e-5, 1e-8
         self.on_launch = self.on_triton_launch = lambda *_: None
-        self._local = threading.local()
+        self._local, self._sync_debug_mode = threading.local(), 0
 
     def reset(self):
         self.launches, self.waits, self.downloaded = [], [], 0
@@ -85,6 +86,8 @@ class SimulatedDevice(TorchFunctionMode):
             **dict.fromkeys(["Stream", "current_stream", "default_stream"], stream),
             **dict.fromkeys(["device", "stream"], lambda _: nullcontext()),
             "device_count": lambda: 1,
+            "get_sync_debug_mode": lambda: self._sync_debug_mode,
+            "set_sync_debug_mode": lambda mode: setattr(self, "_sync_debug_mode", mode),
             "get_device_capability": lambda _: (9, 0),
             "get_device_name": lambda _: "Simulated",
             "mem_get_info": lambda _: (MEMORY, MEMORY),
@@ -235,6 +238,8 @@ class SimulatedDevice(TorchFunctionMode):
     def _wait(self, name):
         if self._capturing is not None:
             raise RuntimeError(f"{name} is not permitted when a stream is capturing")
+        if self._sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         self.waits.append(name)
         with torch._C.DisableTorchFunction(), torch.inference_mode():
             while self._downloads:
@@ -256,6 +261,7 @@ class Graph:
         self._device, self.operations, self.kernels, self.seconds = device, [], [], 0.0
 
     def capture_begin(self, pool, capture_error_mode):
+        assert not gc.isenabled(), "collecting an old graph would invalidate this capture"
         self._device._local.graph = self
 
     def capture_end(self):

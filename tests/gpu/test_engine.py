@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost import KVBoost
+from kvboost import GenerationMode, KVBoost
+from kvboost.api.replay import follow_replies, reply_logits
 from kvboost.kernels.layout import PassShape
 from kvboost.model.layers.calibration import as_adapter
 from kvboost.model.layers.rope import current_positions
@@ -19,7 +20,7 @@ from tests.gpu.models import MODELS
 from tests.models import text
 from tests.tools import needs_transformers
 
-pytestmark = pytest.mark.usefixtures("cuda", "always_moves")
+pytestmark = pytest.mark.usefixtures("cuda", "only_graphs", "always_moves")
 ON_DEVICE = {"dtype": None, "device": "cuda", "max_cache_bytes": "2MB", "speculation": "off"}
 
 
@@ -54,10 +55,12 @@ FUSED_LAYERS = {
 
 @pytest.mark.filterwarnings("error:decoding runs without")
 @pytest.mark.parametrize(("family", "fused_layers"), FUSED_LAYERS.items())
-def test_each_kind_of_layer_decodes_in_a_padded_graph(serve, cuda, replays, family, fused_layers):
+def test_each_kind_of_layer_decodes_in_a_padded_graph(
+    serve, only_graphs, replays, family, fused_layers
+):
     if family not in ("qwen2", "granite", "qwen3_moe", "gpt2"):
         needs_transformers("5.27", "these models on the kernels")
-    cuda(decode=(4,))
+    only_graphs(decode=(4,))
     engine, prompts = serve(MODELS[family](), **ON_DEVICE), [text(n, 2 + n) for n in range(3)]
     results = engine.generate_batch(prompts, 3, ignore_eos=True, logprobs=0)
     model, errors = MODELS[family]().float(), []
@@ -71,13 +74,13 @@ def test_each_kind_of_layer_decodes_in_a_padded_graph(serve, cuda, replays, fami
     assert engine.support.fused_layers == fused_layers
 
 
-def test_moved_text_in_graphs_gives_what_it_does_on_a_cpu(serve, cuda, replays):
+def test_moved_text_in_graphs_gives_what_it_does_on_a_cpu(serve, only_graphs, replays):
     def moved(**options):
         engine = serve(MODELS["llama"](), recompute_ratio=0.3, **options)
         engine.warm(text(0, 70))
         return engine.generate([*text(1, 4), *text(0, 70)], 2)
 
-    cuda(decode=(1,), prefill=(24,))
+    only_graphs(decode=(1,), prefill=(24,))
     actual, expected, unrepaired = moved(**ON_DEVICE), moved(), moved(recompute_strategy="none")
     assert [shape.scored_queries > 0 for shape in replays] == [True, False, False, False]
     assert actual.spans == expected.spans
@@ -86,7 +89,9 @@ def test_moved_text_in_graphs_gives_what_it_does_on_a_cpu(serve, cuda, replays):
 
 
 @pytest.mark.parametrize("fault", ["records a value of the host", "waits for the device"])
-def test_a_model_that_cannot_be_captured_runs_eagerly_after_a_warning(serve, cuda, replays, fault):
+def test_a_model_that_cannot_be_captured_runs_eagerly_after_a_warning(
+    serve, only_graphs, replays, fault
+):
     def hook(module, inputs, out):
         if out.is_cuda and fault.startswith("waits"):
             out.sum().item()
@@ -94,14 +99,27 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_after_a_warning(serve, cud
             return out * (1 + int(positions[0]) / 100)
         return out
 
-    cuda(decode=(1,))
+    only_graphs(decode=(1,))
     (model := MODELS["llama"]()).model.norm.register_forward_hook(hook)
-    reason = "differs from the eager pass" if fault.startswith("records") else ""
+    reason = "differs from the eager pass" if fault.startswith("records") else "synchronizing"
     with pytest.warns(UserWarning, match=f"without CUDA graphs.*{reason}"):
         engine = serve(model, **ON_DEVICE)
     assert_near(MODELS["llama"]().float(), text(0, 5), engine.generate(text(0, 5), 2))
     assert engine.support.operations["cuda_graphs"].startswith("none: ")
     assert not replays
+
+
+def test_teacher_forced_logits_outlive_later_replays(serve, only_graphs):
+    only_graphs(decode=(4,))
+    engine = serve(MODELS["llama"](num_hidden_layers=1), **ON_DEVICE)
+    (logits,) = reply_logits(engine._client, [[30, 31]], [[32, 33]], GenerationMode.BASELINE, [b""])
+    before = logits.clone()
+    (output,) = follow_replies(
+        engine._client, [[30, 31]], [[32, 33]], GenerationMode.BASELINE, [b""]
+    )
+    engine.generate([40, 41, 42], 1)
+    assert torch.equal(torch.cat([*output.unsampled_logits]), before)
+    assert before.is_cpu
 
 
 def test_packed_weights_and_quantized_kv_from_disk(tmp_path, tokenizer):
@@ -168,3 +186,10 @@ def test_kv_spills_from_the_device(serve):
     engine = serve(MODELS["llama"](), **ON_DEVICE, kv_budget=50_000)
     assert_near(MODELS["llama"]().float(), text(0, 200), engine.generate(text(0, 200), 2))
     assert engine.support.operations["attention"] == "reference"
+
+
+def test_an_audit_on_the_reference_kernels_equals_a_cpus(serve):
+    prompts = [text(0, 120), [*text(1, 9), *text(0, 120)]]
+    ours, cpus = (serve(device=x).audit(prompts, max_new_tokens=4).audited for x in ("cuda", "cpu"))
+    assert ours.approximate == 1
+    assert ours.reply_divergence == pytest.approx(cpus.reply_divergence, rel=0.05)

@@ -1,5 +1,7 @@
 """What the host does for a GPU, counted on the simulated device: launches, waits and copies."""
 
+import gc
+
 import pytest
 import torch
 
@@ -15,14 +17,14 @@ LAYERS = 16
 
 
 @pytest.fixture
-def steps(counted, monkeypatch):
+def steps(simulated, monkeypatch):
     """The launches, the host waits and the downloaded bytes of each step."""
     seen, step = [], EngineCore.step
 
     def counted_step(core):
-        counted.reset()
+        simulated.reset()
         step(core)
-        seen.append((counted.launches, counted.waits, counted.downloaded))
+        seen.append((simulated.launches, simulated.waits, simulated.downloaded))
 
     monkeypatch.setattr(EngineCore, "step", counted_step)
     # The kernels do not run, so there is nothing for the checks at load to compare.
@@ -67,9 +69,9 @@ def test_a_pass_without_logits_waits_so_that_it_can_be_timed(serve, steps):
 
 
 @pytest.mark.parametrize(("graphs", "passes"), [(True, 2), (False, 3.1)])
-def test_a_moved_prompt_takes_the_launches_of_few_passes(serve, steps, counted, graphs, passes):
+def test_a_moved_prompt_takes_the_launches_of_few_passes(serve, steps, simulated, graphs, passes):
     """Its three passes are for scoring, for the repair, and for the question after the drift."""
-    counted.value_seconds = 1e-9
+    simulated.value_seconds = 1e-9
     model = MODELS["qwen2"](num_hidden_layers=LAYERS, max_position_embeddings=4096)
     engine = serve(model, cuda_graphs=graphs, max_step_tokens=4096, **ON_DEVICE)
     passages = [text(n, 196) for n in range(10)]
@@ -85,9 +87,9 @@ def test_a_moved_prompt_takes_the_launches_of_few_passes(serve, steps, counted, 
 
 @pytest.mark.parametrize(("value_seconds", "moves"), [(1e-7, True), (3e-10, False)])
 def test_text_moves_only_if_the_rows_saved_pay_for_the_passes(
-    serve, steps, counted, value_seconds, moves
+    serve, steps, simulated, value_seconds, moves
 ):
-    counted.value_seconds = value_seconds
+    simulated.value_seconds = value_seconds
     engine = serve(MODELS["llama"](), cuda_graphs=False, **ON_DEVICE)
     engine.warm(text(0, 300))
     result = engine.generate([1, 2, *text(0, 300)], 1)
@@ -100,22 +102,29 @@ def test_text_moves_only_if_the_rows_saved_pay_for_the_passes(
     [(1e-7, None, 512), (3e-10, None, 8192), (3e-10, 512, 512)],
 )
 def test_the_step_budget_follows_the_measured_costs_unless_it_is_given(
-    serve, steps, counted, value_seconds, given, budget
+    serve, steps, simulated, value_seconds, given, budget
 ):
-    counted.value_seconds = value_seconds
+    simulated.value_seconds = value_seconds
     engine = serve(MODELS["llama"](), cuda_graphs=False, max_step_tokens=given, **ON_DEVICE)
     assert engine._client.core.scheduler.config.token_budget == budget
 
 
 def test_a_slow_device_gets_no_graphs_whose_padding_would_cost_more_than_launching(
-    serve, steps, counted
+    serve, steps, simulated
 ):
     def most_rows(value_seconds):
-        counted.value_seconds = value_seconds
+        simulated.value_seconds = value_seconds
         graphs = serve(MODELS["llama"](), **ON_DEVICE)._client.runner._graphs
         return max(shape.rows for shape in graphs._graphs)
 
     assert (most_rows(1e-10), most_rows(1e-6)) == (512, 128)
+
+
+def test_a_graph_that_is_not_used_lives_as_long_as_the_others(serve, steps, simulated):
+    simulated.value_seconds = 1e-6
+    graphs = serve(MODELS["llama"](), **ON_DEVICE)._client.runner._graphs
+    assert len(graphs._recorder._graphs) == len(graphs) + 1
+    assert gc.isenabled()
 
 
 def test_doctor_says_what_runs_each_operation(kvboost, steps, tokenizer, tmp_path):
@@ -138,15 +147,15 @@ def test_weights_that_the_caller_has_on_the_device_are_not_copied(steps, tokeniz
     assert ours.forward.matrix.weight.data_ptr() == theirs.weight.data_ptr()
 
 
-def test_the_simulated_device_refuses_what_cuda_would(counted):
+def test_the_simulated_device_refuses_what_cuda_would(simulated):
     on_device = torch.ones(2, device="cuda")
     with pytest.raises(RuntimeError, match="same device"):
         on_device + torch.ones(2)
     with pytest.raises(TypeError):
         on_device.numpy()
-    counted.reset()
+    simulated.reset()
     on_device.view(1, 2).add_(1).to("cuda")[0, 0].item()
-    assert (counted.launches, counted.waits) == (["add_"], ["item"])
+    assert (simulated.launches, simulated.waits) == (["add_"], ["item"])
     early = on_device.to("cpu", non_blocking=True)
     assert early.isnan().all()
     torch.cuda.current_stream().synchronize()

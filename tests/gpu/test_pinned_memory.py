@@ -4,7 +4,7 @@ from kvboost.cache.store import host_memory
 from kvboost.cache.store.host_memory import PinnedMemory
 
 
-def test_records_stay_whole_and_the_pinned_bytes_within_the_budget(counted, monkeypatch):
+def test_records_stay_whole_and_the_pinned_bytes_within_the_budget(simulated, monkeypatch):
     monkeypatch.setattr(host_memory, "MAX_SLAB_BYTES", 4096)
     memory, chance, held = PinnedMemory(10_500), random.Random(0), []
     for _ in range(2000):
@@ -14,13 +14,13 @@ def test_records_stay_whole_and_the_pinned_bytes_within_the_budget(counted, monk
             memory.free(held.pop(chance.randrange(len(held)))[0])
         held.append((handle, record))
         assert all(memory.read(handle) == record for handle, record in held)
-    assert all(size.bit_count() == 1 for size in counted.pinned_sizes)  # so PyTorch adds nothing
-    assert 10_000 < sum(counted.pinned_sizes) <= 10_500
+    assert all(size.bit_count() == 1 for size in simulated.pinned_sizes)  # so PyTorch adds nothing
+    assert 10_000 < sum(simulated.pinned_sizes) <= 10_500
     held, handle = [], None
     assert memory.store(bytes(4096)) is not None  # the free ranges have joined again
 
 
-def test_a_freed_record_is_not_overwritten_while_it_is_being_read(counted):
+def test_a_freed_record_is_not_overwritten_while_it_is_being_read(simulated):
     memory = PinnedMemory(8)
     view = memory.read(handle := memory.store(b"12345678"))[2:]
     memory.free(handle)

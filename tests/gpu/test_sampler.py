@@ -6,6 +6,7 @@ import torch
 
 from kvboost import ModelError
 from kvboost.options import Generation
+from kvboost.sampling import device_sampler
 from kvboost.sampling.device_sampler import sample_on_device
 from kvboost.sampling.grammar import GrammarCompiler
 from kvboost.sampling.sampler import _candidates, sample_on_host
@@ -104,3 +105,14 @@ def test_logits_that_are_not_finite_fail_only_their_own_sequence(device, do_samp
     bad, good = sample_on_device([(task_of(do_sample=do_sample), x) for x in logits])
     assert (type(bad.error), bad.tokens) == (ModelError, ())
     assert (good.error, good.tokens[0].token) == (None, 1)
+
+
+def test_a_batch_that_runs_out_of_memory_is_sampled_one_sequence_at_a_time(device, monkeypatch):
+    def choose(scores, rows, choose=device_sampler._choose):
+        if len(rows) > 1:
+            raise torch.OutOfMemoryError
+        return choose(scores, rows)
+
+    monkeypatch.setattr(device_sampler, "_choose", choose)
+    outputs = sample_on_device([(task_of(), x) for x in torch.eye(3, device=device).split(1)])
+    assert [x.tokens[0].token for x in outputs] == [0, 1, 2]

@@ -127,7 +127,7 @@ class Trainer:
         outputs = runner.compute(rows, pool)
         self._kernels.written.clear()
         return [
-            example.targets.divergences(output.logits)
+            example.targets.divergences(output.logits.cpu())
             for example, output in zip(batch, outputs, strict=True)
             if output.logits is not None
         ]

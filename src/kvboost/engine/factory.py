@@ -147,14 +147,15 @@ def _build_core(
         partial(open_tiers, options, pool.device, codec, identity or Identity()),
     )
     one_step, costs = runner.prefills_in_one_step, runner.device_costs
-    is_measured = costs and isinstance(options.max_step_tokens, DefaultInt)
-    step_tokens = costs.step_tokens if costs and is_measured else options.max_step_tokens
+    step_tokens = options.max_step_tokens
+    if costs and isinstance(step_tokens, DefaultInt):
+        step_tokens = costs.step_tokens
     inputs = InputProcessor(runner, tokenizer, end_tokens, pool, options)
     config = SchedulerConfig(
         options,
         token_budget=max(step_tokens, runner.context_length if one_step else 0),
         corrects_drift=not one_step,
-        rows_per_pass=costs.rows_per_pass if costs else 0,
+        pass_cost_in_rows=costs.pass_cost_in_rows if costs else 0,
         token_text=cache(partial(token_text, tokenizer)),
         eos_token_ids=end_tokens,
         new_heal=inputs.for_request if options.heal else None,

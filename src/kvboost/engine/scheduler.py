@@ -45,7 +45,7 @@ class SchedulerConfig:
     options: Options
     token_budget: int  # the most rows in one forward pass
     corrects_drift: bool = True  # False if weights are offloaded, since it costs more passes
-    rows_per_pass: int = 0  # on a GPU, the rows that cost as much as one more forward pass
+    pass_cost_in_rows: int = 0  # on a GPU, the rows that cost as much as one more forward pass
     token_text: Callable[[int], str] = str
     eos_token_ids: Collection[int] = ()  # of a chat message
     new_heal: Callable[[Request], Sequence] | None = None  # None turns healing off
@@ -268,7 +268,7 @@ class Scheduler:
         tokens, config, is_hybrid = sequence.lookup.tokens, self.config, self._snapshots.is_in_pool
         options = sequence.request.repair_options or config.options
         selection = Selection(plan, tokens, options, config.token_text, is_hybrid)
-        repair = Repair(selection, len(tokens), config.corrects_drift, config.rows_per_pass)
+        repair = Repair(selection, len(tokens), config.corrects_drift, config.pass_cost_in_rows)
         return repair if repair.saves_time else None
 
     def _plan_kv_edit(self) -> StepPlan | None:

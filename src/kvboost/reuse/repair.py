@@ -39,10 +39,17 @@ class Repair:
     """
 
     def __init__(
-        self, selection: Selection, prompt_length: int, corrects_drift: bool, rows_per_pass: int = 0
+        self,
+        selection: Selection,
+        prompt_length: int,
+        corrects_drift: bool,
+        pass_cost_in_rows: int = 0,
     ) -> None:
-        """`rows_per_pass` is the cost of one more forward pass, in rows, if that was measured."""
-        self._rows_per_pass, self._max_gap = rows_per_pass, max(MAX_GAP_TOKENS, rows_per_pass)
+        """`pass_cost_in_rows` is what one more forward pass costs, or 0 if that is not known."""
+        self._pass_cost_in_rows, self._max_gap = (
+            pass_cost_in_rows,
+            max(MAX_GAP_TOKENS, pass_cost_in_rows),
+        )
         self.plan, self.stage = selection.plan, Stage.MOVE
         self.repaired = selection.certain()  # positions; the scorer's choices join after SCORE
         self._selection, self._prompt_length = selection, prompt_length
@@ -57,7 +64,7 @@ class Repair:
         selection, gaps = self._selection, np.diff(self.plan.targets) > self._max_gap
         passes = bool(selection.scorer) + self._corrects_drift * (1 + np.count_nonzero(gaps))
         rows_saved = self.plan.rows_saved - selection.budget
-        return not self._rows_per_pass or bool(rows_saved > passes * self._rows_per_pass)
+        return not self._pass_cost_in_rows or bool(rows_saved > passes * self._pass_cost_in_rows)
 
     @property
     def scoring_pass(self) -> ScoringPass | None:

@@ -58,9 +58,13 @@ def sample_on_device(work: Sequence[tuple[SamplingTask, Tensor]]) -> list[Sample
     for job in jobs:
         job.first, first = first, first + len(job.rows)
     try:
-        results = _download(_launch(jobs), jobs[0].logits)
+        results: Results | None = _download(_queue_work(jobs), jobs[0].logits)
     except (Exception, KeyboardInterrupt) as error:
-        return [SamplerOutput(error=error) for _ in jobs]
+        if len(jobs) == 1 or not isinstance(error, torch.OutOfMemoryError):
+            return [SamplerOutput(error=error) for _ in jobs]
+        results = None
+    if results is None:  # each may still fit alone, and no sampler's state has changed
+        return [sample_on_device([each])[0] for each in work]
     chosen = [*zip(*(x.tolist() for x in results.get(("chosen", 0), ())), strict=True)]
     return [_finish(job, number, chosen, results) for number, job in enumerate(jobs)]
 
@@ -78,7 +82,7 @@ def _prepare(task: SamplingTask, logits: Tensor) -> _Job:
     return job
 
 
-def _launch(jobs: Sequence[_Job]) -> Results:
+def _queue_work(jobs: Sequence[_Job]) -> Results:
     """Queue all the work on the device, and return the tensors that the host needs."""
     results: Results = {}
     if rows := [row for job in jobs for row in job.rows]:
@@ -123,7 +127,8 @@ def _finish(
                 break
     except (Exception, KeyboardInterrupt) as failure:
         error = failure
-    with torch.inference_mode(False):  # the caller keeps this copy, so it is not pinned
+    # The caller keeps the logits, so it gets an ordinary tensor in memory that is not pinned.
+    with torch.inference_mode(False):
         logits = results["logits", number][0].clone() if job.task.returns_logits else None
     prompt_logprobs = _as_logprobs(results.get(("prompt", number)))
     return SamplerOutput(tuple(tokens), tuple(prompt_logprobs), logits, sampler, error)

@@ -54,7 +54,9 @@ def kvboost_logits(engine: KVBoost, ids: list[int]) -> Tensor:
 
     def record(*arguments: Any) -> Any:
         output = execute(*arguments)
-        rows.extend(each.logits.clone() for each in output.batch if each.logits is not None)
+        rows.extend(
+            each.logits.to("cpu", copy=True) for each in output.batch if each.logits is not None
+        )
         return output
 
     with patch.object(runner, "execute", record):

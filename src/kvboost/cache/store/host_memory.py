@@ -55,7 +55,10 @@ class PinnedMemory:
                 return None
             number = len(self._free) - 1
         slab, start, end = self._free[number]
-        self._free[number : number + 1] = [(slab, start + size, end)] * (start + size < end)
+        if start + size < end:
+            self._free[number] = slab, start + size, end
+        else:
+            del self._free[number]
         array = self._slabs[slab][start : start + size]
         array[:] = np.frombuffer(record, np.uint8)
         weakref.finalize(array, self._released.append, (slab, start, start + size)).atexit = False
@@ -80,7 +83,7 @@ class PinnedMemory:
         """Free a range, and join it with the free ones on each side."""
         free = self._free
         low = high = bisect(free, (slab, start, end))
-        if low and free[low - 1][::2] == (slab, start):
+        if low and (free[low - 1][0], free[low - 1][2]) == (slab, start):
             low, start = low - 1, free[low - 1][1]
         if high < len(free) and free[high][:2] == (slab, end):
             high, end = high + 1, free[high][2]

@@ -37,10 +37,10 @@ def attend(
     (rows, heads, head_dim), (planes, kv_heads, slots, _) = q.shape, layer.shape
     shape, packed, dims = layout.shape, layout.packed, min(padded(head_dim), MAX_DIMS)
     tile = _tile(head_dim, layer.itemsize, mostly_decodes=rows < 4 * shape.sequences)
-    queries, columns = rows * heads // kv_heads, kv_heads * cdiv(head_dim, dims)
+    queries, output_parts = rows * heads // kv_heads, kv_heads * cdiv(head_dim, dims)
     # The splits depend on the batch's shape and not on its context, so a CUDA graph can keep them.
-    busy = max(cdiv(queries, tile.queries), shape.sequences if tile.queries == 16 else 1)
-    splits = max(1, min(PROGRAMS // (busy * columns), MAX_SPLITS))
+    busy_tiles = max(cdiv(queries, tile.queries), shape.sequences if tile.queries == 16 else 1)
+    splits = max(1, min(PROGRAMS // (busy_tiles * output_parts), MAX_SPLITS))
 
     out = torch.empty_like(q)
     # The log-sum-exp of each query: over the whole context, and then over each split.
@@ -51,7 +51,7 @@ def attend(
     constants = heads, kv_heads, head_dim, params.is_chunked and bool(params.window)
     launch(
         _attend,
-        (num_tiles(queries, shape.sequences, tile.queries), columns, splits),
+        (num_tiles(queries, shape.sequences, tile.queries), output_parts, splits),
         *(*inputs, *sizes, params.sinks, out, parts, rows),
         *(*constants, planes, tile.queries, tile.keys, dims, MIN_SPLIT_KEYS),
         warps=tile.warps,
@@ -78,7 +78,7 @@ def _tile(head_dim: int, itemsize: int, mostly_decodes: bool) -> Tile:
         return Tile(16, 32, 8)
     if head_dim > 128:
         return Tile(16, 32, 4) if mostly_decodes else Tile(64, 32, 8)
-    return Tile(16, 64, 4) if mostly_decodes else Tile(128, 64, 8)
+    return Tile(16, 64, 4) if mostly_decodes else Tile(128, 64 if head_dim <= 64 else 32, 8)
 
 
 @triton.jit
@@ -128,8 +128,8 @@ def _attend(
     MIN_SPLIT_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Attend for one tile of a sequence's queries, one KV head and one split of the context."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    sequence, first, count = find_tile(row_starts, sequences, GROUP, QUERIES)
+    GQA: tl.constexpr = HEADS // KV_HEADS  # the query heads of one KV head
+    sequence, first, count = find_tile(row_starts, sequences, GQA, QUERIES)
     if count <= 0:
         return
     kv_head, split, splits = tl.program_id(1) % KV_HEADS, tl.program_id(2), tl.num_programs(2)
@@ -138,9 +138,9 @@ def _attend(
         first + tl.minimum(tl.arange(0, QUERIES), count - 1),
         tl.arange(0, QUERIES) < count,
     )
-    head = kv_head * GROUP + query % GROUP
-    at = (query // GROUP).to(tl.int64) * HEADS + head
-    highest = tl.load(index + query // GROUP)
+    head = kv_head * GQA + query % GQA
+    at = (query // GQA).to(tl.int64) * HEADS + head
+    highest = tl.load(index + query // GQA)
     lowest = _first_visible(highest, window, CHUNKED)
     table += tl.load(table_starts + sequence)
     keys = layer + kv_head.to(tl.int64) * slots * HEAD_DIM
@@ -182,7 +182,8 @@ def _attend(
         tl.store(out + at[:, None] * HEAD_DIM + d, result, is_output)
         tl.store(lse + at, own_lse, is_query)
     else:
-        tl.store(parts + (at + split * rows * HEADS)[:, None] * HEAD_DIM + d, result, is_output)
+        if start < end:  # a short context leaves most splits empty
+            tl.store(parts + (at + split * rows * HEADS)[:, None] * HEAD_DIM + d, result, is_output)
         tl.store(lse + at + (1 + split) * rows * HEADS, own_lse, is_query)
 
 
@@ -204,7 +205,7 @@ def _merge_splits(
         split = first + tl.arange(0, 8)
         shares = tl.load(lse + (1 + split) * queries + at, split < splits, -float("inf"))
         rows = parts + (split * queries + at) * HEAD_DIM
-        outputs = _load_heads(rows, split < splits, 0, HEAD_DIM, DIMS)
+        outputs = _load_heads(rows, shares > -1e29, 0, HEAD_DIM, DIMS)
         result += outputs * tl.exp(shares - whole_lse)[:, None]
     d = tl.arange(0, DIMS)
     tl.store(out + at * HEAD_DIM + d, tl.sum(result, 0), d < HEAD_DIM)
@@ -221,7 +222,7 @@ def _add_scores(
     SCORE_HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Add the squared attention weights of a tile of scored queries, for one KV head."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    GQA: tl.constexpr = HEADS // KV_HEADS
     sequence, first, count = find_tile(score_starts, sequences, 1, ROWS)
     if count <= 0:
         return
@@ -239,8 +240,8 @@ def _add_scores(
         keys = layer + (kv_head * slots + tl.load(table + entries, is_key, 0)) * HEAD_DIM
         is_score = is_query[:, None] & is_key[None, :]
         total = tl.load(scores + entries[None, :], is_score, 0.0)
-        for head in range(GROUP):
-            at = row.to(tl.int64) * HEADS + kv_head * GROUP + head
+        for head in range(GQA):
+            at = row.to(tl.int64) * HEADS + kv_head * GQA + head
             products = _products_in_steps(q + at * HEAD_DIM, is_query, keys, is_key, HEAD_DIM)
             logits = _logits(products, entries, lowest, highest, scale, cap)
             total += tl.exp(2 * (logits - tl.load(lse + at)[:, None]))

@@ -51,7 +51,8 @@ def _dequantize_kv(
     """Decode one token of one head of one layer."""
     token, plane, d = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     planes, layer, at = tl.num_programs(1), plane // kv_heads, (plane * tokens + token) * head_dim
-    (other, sign), pair = partner_of(d, half), d % tl.maximum(half, 1)
+    other, sign = partner_of(d, half)
+    pair = d % tl.maximum(half, 1)
     rotates, angle = d < 2 * half, (layer * tokens + token) * half + pair
 
     runs = tl.cdiv(tokens, GROUP)

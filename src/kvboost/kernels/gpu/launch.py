@@ -33,9 +33,13 @@ if INTERPRETED:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, warps: int = 4) -> None:
     """Run a kernel on the device of its first argument."""
+    options = {
+        "num_warps": warps,
+        "num_stages": 2,  # a third would overflow the shared memory of smaller GPUs
+        "maxnreg": min(255, 2048 // warps),  # unless told that it may use all, ptxas may spill
+    }
     with torch.cuda.device(first.device) if first.is_cuda else _interpreter_lock:
-        # A third stage of prefetching would overflow the shared memory of smaller GPUs.
-        run_kernel(kernel, grid, (first, *others), {"num_warps": warps, "num_stages": 2})
+        run_kernel(kernel, grid, (first, *others), options)
 
 
 def run_kernel(

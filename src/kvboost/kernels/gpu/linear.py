@@ -19,7 +19,7 @@ PACKED_DTYPE = torch.bfloat16  # in which quantized weights are multiplied
 MAX_PACKED_ROWS = 256  # for more, the weights are dequantized once and given to cuBLAS
 DEQUANTIZED_WEIGHTS = 1 << 26  # at a time
 STEP = 64  # inputs that a program multiplies at a time
-MAX_SPLITS = 16
+MAX_INPUT_SPLITS = 16
 ALIGNMENT = 16  # bytes
 
 
@@ -85,7 +85,7 @@ def product(x: Tensor, matrix: Matrix) -> Tensor:  # [rows, inputs] to [rows, ou
     tiles = cdiv(rows, tile)
     # A decode step has too few tiles to fill the GPU, so it divides the inputs too.
     splits = 2 * PROGRAMS // max(1, tiles * len(matrix.weight))
-    splits = max(1, min(splits, MAX_SPLITS, matrix.inputs // (4 * STEP)))
+    splits = max(1, min(splits, MAX_INPUT_SPLITS, matrix.inputs // (4 * STEP)))
     out = x.new_empty((splits, rows, matrix.outputs), dtype=torch.float32)
     if rows:
         _multiply(x, matrix, matrix.bias, None, None, out, tiles, tile)

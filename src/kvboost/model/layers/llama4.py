@@ -32,9 +32,7 @@ class AttentionAtPositions:
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
         host = current_positions.get()
-        positions = (
-            indices(host.positions, self._device) if host.on_device is None else host.on_device
-        )
+        positions = indices(host.positions, self._device) if host.padded is None else host.padded
         return positions - torch.arange(len(positions), device=self._device)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

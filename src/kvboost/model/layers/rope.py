@@ -25,7 +25,7 @@ class HostPositions:
 
     positions: Ints
     lengths: Ints | None = None  # each row's RoPE scaling length, or 0; None means all zeros
-    on_device: Tensor | None = None  # the same positions, with any padding of a CUDA graph
+    padded: Tensor | None = None  # what the model is given: on the device, with a graph's padding
 
 
 current_positions: ContextVar[HostPositions] = ContextVar("current_positions")

@@ -6,6 +6,7 @@ row attend to the positions up to its own.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -66,7 +67,8 @@ class ModelRunner(ABC):
                 return StepOutput(kv_sums=self._edit(plan.kv_edit, pool))
             outputs = self.run([rows for each in plan.batch for rows in each.row_groups], pool)
         ends = accumulate(len(scheduled.row_groups) for scheduled in plan.batch)
-        return StepOutput(tuple(outputs[end - 1] for end in ends))
+        pairs = zip(plan.batch, (outputs[end - 1] for end in ends), strict=True)
+        return StepOutput(tuple(x if each.sampling else _on_host(x) for each, x in pairs))
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
@@ -140,6 +142,11 @@ class ModelRunner(ABC):
                     change = mover.sum_groups(*samples, len(weights)) - baseline
                     mover.shift_groups(*receivers, change * upload(weights[:, None], change.device))
         return None
+
+
+def _on_host(output: RowsOutput) -> RowsOutput:
+    """Download logits that no sampler takes, since their request keeps them past the step."""
+    return output if output.logits is None else replace(output, logits=output.logits.cpu())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

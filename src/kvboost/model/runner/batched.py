@@ -145,7 +145,7 @@ class BatchedRunner(ModelRunner):
 
     def _run_all_layers(self, batch: Sequence[Rows], pool: KVPool) -> list[RowsOutput]:
         """Run a full forward pass, and return each sequence's logits and attention scores."""
-        logits, layout = self._launch(batch, pool)
+        logits, layout = self._start_pass(batch, pool)
         scores = {n: layout.scores_of(n) for n, x in enumerate(batch) if x.segment.scored_queries}
         if not logits.is_cuda:
             logits, scores = logits.cpu(), {n: x.cpu() for n, x in scores.items()}
@@ -157,7 +157,7 @@ class BatchedRunner(ModelRunner):
         parts = logits.split([rows.logit_rows for rows in batch])
         return [RowsOutput(x if len(x) else None, scores.get(n)) for n, x in enumerate(parts)]
 
-    def _launch(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout]:
+    def _start_pass(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout]:
         """Launch a full forward pass, and return its logits and its layout."""
         inputs = ForwardBatch.fill(self._buffers, batch, self.cache_spec.kv_heads)
         return self._forward(batch, inputs, pool), inputs.layout

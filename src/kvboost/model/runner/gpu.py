@@ -44,18 +44,27 @@ class TritonMover(KVMover):
     """Edits all layers in one launch."""
 
     def move(self, source: Ints, target: Ints, old: Ints, new: Ints) -> None:
-        move.move(self.kv, self._on_device, self.physical(source), self.physical(target), old, new)
+        move.move(
+            self.kv,
+            self._device_frequencies,
+            self.physical(source),
+            self.physical(target),
+            old,
+            new,
+        )
 
     def sum_groups(self, slots: Ints, positions: Ints, groups: Ints, count: int) -> Tensor:
         return move.sum_groups(
-            self.kv, self._on_device, self.physical(slots), positions, groups, count
+            self.kv, self._device_frequencies, self.physical(slots), positions, groups, count
         )
 
     def shift_groups(self, slots: Ints, positions: Ints, groups: Ints, shifts: Tensor) -> None:
-        move.shift_groups(self.kv, self._on_device, self.physical(slots), positions, groups, shifts)
+        move.shift_groups(
+            self.kv, self._device_frequencies, self.physical(slots), positions, groups, shifts
+        )
 
     @cached_property
-    def _on_device(self) -> Tensor:
+    def _device_frequencies(self) -> Tensor:
         return upload(self.frequencies, self.kv.device)
 
 
@@ -74,12 +83,14 @@ class GPURunner(BatchedRunner):
             return
         with compute_stream(self.device), torch.autocast("cuda", enabled=False):
             for shape in WARM_UP_SHAPES:
-                self._launch(self._dummy_batch(shape, pool), pool)
+                self._start_pass(self._dummy_batch(shape, pool), pool)
             for mover in () if self.cannot_move_reason else self.movers(pool, 0):
                 zero = np.zeros(1, np.int32)
                 mover.move(zero, zero, zero, zero)
                 mover.shift_groups(zero, zero, zero, mover.sum_groups(zero, zero, zero, 1))
-            self._no_graphs_reason = self._why_no_graphs(uses_graphs) or self._capture(pool)
+            self._no_graphs_reason = self._why_no_graphs(uses_graphs)
+            if not self._no_graphs_reason:
+                self._capture_graphs(pool)
             if measures and not self.streamer:
                 self.device_costs = self._measure(pool)
         torch.cuda.empty_cache()
@@ -108,10 +119,10 @@ class GPURunner(BatchedRunner):
         }
         return {name: str(value) for name, value in operations.items() if value}
 
-    def _launch(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout]:
+    def _start_pass(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout]:
         is_calibrated = self.calibration and any(rows.calibrated_rows for rows in batch)
         replayed = self._graphs.replay(batch, pool) if self._graphs and not is_calibrated else None
-        return replayed or super()._launch(batch, pool)
+        return replayed or super()._start_pass(batch, pool)
 
     def _experts(self) -> list[Experts]:
         forwards = (vars(module).get("forward") for module in self._model.modules())
@@ -126,12 +137,12 @@ class GPURunner(BatchedRunner):
             "" if all(x.routes_on_device for x in self._experts()) else "experts differ in format"
         )
 
-    def _capture(self, pool: KVPool) -> str:
-        """Capture the graphs, or else warn and return the reason."""
+    def _capture_graphs(self, pool: KVPool) -> None:
+        """Capture the graphs, or else warn."""
         positions = min(self.context_length, self.scaling.threshold, MAX_GRAPH_POSITIONS)
         try:
             (row,) = self._dummy_batch(PassShape(1, 1), pool)
-            self._launch([replace(row, positions=np.array([positions - 1]))], pool)
+            self._start_pass([replace(row, positions=np.array([positions - 1]))], pool)
             # The graphs go on reading these tables, even if longer ones replace them.
             self._rope_tables = [
                 x for rotary in self._spec.rotaries.values() for x in rotary.tables
@@ -139,23 +150,22 @@ class GPURunner(BatchedRunner):
             graphs = CudaGraphs(pool, self.vocab_size, positions)
             graphs.capture(self._forward, scores=not self.cannot_move_reason)
         except Exception as error:  # a model's own code may do anything that a capture forbids
-            reason = str(error).partition("\n")[0]
+            self._no_graphs_reason = reason = str(error).partition("\n")[0]
             warnings.warn(f"decoding runs without CUDA graphs, more slowly: {reason}", stacklevel=2)
-            return reason
-        self._graphs = graphs
-        return ""
+        else:
+            self._graphs = graphs
 
     def _measure(self, pool: KVPool) -> DeviceCosts | None:
         """Fit a line through two passes, and find a step budget that memory has room for."""
 
-        eagerly = super()._launch
+        eagerly = super()._start_pass
 
         def seconds(rows: int, launch: Callable[..., object] = eagerly) -> float:
             batch = self._dummy_batch(PassShape(rows, -(-rows // MANY_ROWS)), pool)
             return min(seconds_of(partial(launch, batch, pool), self.device) for _ in range(2))
 
         try:
-            few, many = seconds(FEW_ROWS, self._launch), seconds(MANY_ROWS)
+            few, many = seconds(FEW_ROWS, self._start_pass), seconds(MANY_ROWS)
         except torch.OutOfMemoryError:
             return None
         if many <= few:  # the device is busy with other work
@@ -171,4 +181,4 @@ class GPURunner(BatchedRunner):
         return DeviceCosts(max(0.0, few - FEW_ROWS * row_seconds), row_seconds, step_tokens)
 
     def _dummy_batch(self, shape: PassShape, pool: KVPool) -> list[Rows]:
-        return dummy_batch(shape, pool, self.vocab_size, 1)
+        return dummy_batch(shape, pool, self.vocab_size)

@@ -7,7 +7,7 @@ whose addresses the graph has recorded.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,19 +15,22 @@ from torch import Tensor
 
 from kvboost.cache.pool import KVPool
 from kvboost.kernels import Layout
+from kvboost.kernels.capture import GraphRecorder, collector_paused
 from kvboost.kernels.devices import InputBuffers, seconds_of
 from kvboost.kernels.layout import PassShape
-from kvboost.model.runner.dummy_batch import dummy_batch
+from kvboost.model.runner.dummy_batch import dummy_batch, write_dummy_context
 from kvboost.model.runner.forward_batch import ForwardBatch, Padding
 from kvboost.step import Rows
 
-MAX_SEQUENCES = MAX_LOGIT_ROWS = MAX_SCORED_QUERIES = 64
+MAX_SEQUENCES = MAX_SCORED_QUERIES = 64
+LOGITS_PER_SEQUENCE = 2  # on average, which leaves room for draft tokens
 DECODE_ROWS = 1, 2, 4, 8, 16, 32, 64, 128
 PREFILL_ROWS = 16, 32, 64, 96, 128, 192, 256, 384, 512
 MAX_ROWS = PREFILL_ROWS[-1]
 MEMORY_BOUND_ROWS = 128  # up to which padding costs almost nothing
 MAX_TABLE_ENTRIES, MAX_SCORES = 1 << 21, 1 << 23  # 8 and 32 MiB
 LAYOUT_FIELDS = 1 << 12  # more than a `PackedLayout` has besides its table
+CHECKED_CONTEXT = 600  # tokens, which are enough for attention to split them
 TOLERANCE = 0.01  # of the largest value. The same launches should give the same bits
 
 Forward = Callable[[Sequence[Rows], ForwardBatch, KVPool], Tensor]
@@ -37,11 +40,18 @@ class GraphMismatch(Exception):
     """A replay gave another result than the eager pass."""
 
 
+class _Seconds(NamedTuple):
+    replayed: float
+    eager: float
+
+
 class CudaGraphs:
     """The graphs of one model over one pool, for rows at positions below `positions`."""
 
     def __init__(self, pool: KVPool, vocab_size: int, positions: int) -> None:
         self._pool, self._vocab_size, self._positions = pool, vocab_size, positions
+        self._context = min(CHECKED_CONTEXT, pool.num_slots // 2)
+        self._recorder = GraphRecorder(pool.device)
         self._graphs: dict[PassShape, Any] = {}
         self._buffers = InputBuffers(pool.device)
         self._buffers.reserve("packed", MAX_TABLE_ENTRIES, np.int32)
@@ -49,31 +59,33 @@ class CudaGraphs:
             self._buffers.reserve(name, MAX_ROWS, np.int64)
         # The graphs share one memory pool, so each one's outputs must lie outside it.
         floats = partial(torch.empty, dtype=torch.float32, device=pool.device)
-        self._logits, self._scores = floats(MAX_LOGIT_ROWS, vocab_size), floats(MAX_SCORES)
-        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(pool.device)
+        self._logits = floats(LOGITS_PER_SEQUENCE * MAX_SEQUENCES, vocab_size)
+        self._scores = floats(MAX_SCORES)
 
     def __len__(self) -> int:
         return len(self._graphs)
 
+    @collector_paused()
     def capture(self, forward: Forward, scores: bool) -> None:
         """Capture every shape that pays, and with `scores` those of a scoring pass too.
 
         Raises `GraphMismatch`, or whatever a failed capture raises.
         """
-        for rows in DECODE_ROWS:
-            if rows <= self._pool.num_slots:
-                self._capture(forward, PassShape(rows, min(rows, MAX_SEQUENCES)))
-        eager_seconds = 0.0
-        for rows in (rows for rows in PREFILL_ROWS if rows <= self._pool.num_slots):
+        write_dummy_context(self._pool, self._context)
+        most_rows = self._pool.num_slots - self._context
+        for rows in (rows for rows in DECODE_ROWS if rows <= most_rows):
+            self._add_graph(forward, PassShape(rows, min(rows, MAX_SEQUENCES)))
+        smaller = _Seconds(0, 0)
+        for rows in (rows for rows in PREFILL_ROWS if rows <= most_rows):
             shape = PassShape(rows, max(1, min(rows // 4, MAX_SEQUENCES)))
-            replay_seconds, seconds = self._capture(forward, shape)
-            # The smallest batch that this shape would serve must still be faster with it.
-            if rows > MEMORY_BOUND_ROWS and replay_seconds >= eager_seconds:
+            seconds = self._add_graph(forward, shape)
+            # A batch just over the previous shape must still be faster when it is padded to this.
+            if rows > MEMORY_BOUND_ROWS and seconds.replayed >= smaller.eager:
                 del self._graphs[shape]
                 break
-            eager_seconds = seconds
+            smaller = seconds
             if scores:
-                self._capture(forward, shape._replace(scored_queries=MAX_SCORED_QUERIES))
+                self._add_graph(forward, shape._replace(scored_queries=MAX_SCORED_QUERIES))
         self._graphs = dict(sorted(self._graphs.items()))
 
     def replay(self, batch: Sequence[Rows], pool: KVPool) -> tuple[Tensor, Layout] | None:
@@ -91,8 +103,8 @@ class CudaGraphs:
         if (
             any(x.adapter or x.rope_length for x in batch)
             or max(x.positions.max() for x in batch) >= self._positions
-            or sum(x.logit_rows for x in batch) > MAX_LOGIT_ROWS
             or sum(len(x.table) for x in segments) > MAX_TABLE_ENTRIES - LAYOUT_FIELDS
+            or scored > MAX_SCORED_QUERIES
             or scored * self._pool.spec.kv_heads * longest > MAX_SCORES
         ):
             return None
@@ -100,15 +112,15 @@ class CudaGraphs:
         fitting = (
             shape
             for shape in self._graphs
-            if max(rows, logit_rows) <= shape.rows
+            if rows <= shape.rows
             and len(batch) <= shape.sequences
-            and (0 < scored <= shape.scored_queries or scored == shape.scored_queries)
+            and logit_rows <= _logit_rows(shape)
+            and bool(scored) == bool(shape.scored_queries)
         )
         return next(fitting, None)
 
     def _fill(self, shape: PassShape, batch: Sequence[Rows]) -> ForwardBatch:
-        scores = self._scores if shape.scored_queries else None
-        padding = Padding(shape, min(shape.rows, MAX_LOGIT_ROWS), scores)
+        padding = Padding(shape, _logit_rows(shape), self._scores if shape.scored_queries else None)
         inputs = ForwardBatch.fill(self._buffers, batch, self._pool.spec.kv_heads, padding)
         _ = inputs.layout.packed  # a replay runs no Python that would upload it
         return inputs
@@ -118,47 +130,39 @@ class CudaGraphs:
         self._graphs[shape].replay()
         return self._logits[: len(inputs.host_logit_indices)], inputs.layout
 
-    def _capture(self, forward: Forward, shape: PassShape) -> tuple[float, float]:
-        """Capture and check one graph. Return the seconds of a replay and of an eager pass."""
-        pool, graph, device = self._pool, torch.cuda.CUDAGraph(), self._pool.device
+    def _add_graph(self, forward: Forward, shape: PassShape) -> _Seconds:
+        """Capture one graph, and compare a replay with the eager pass."""
+        dummy = partial(dummy_batch, pool=self._pool, vocab_size=self._vocab_size)
+        dummy = partial(dummy, positions=self._positions, context=self._context)
 
         def run(batch: Sequence[Rows], inputs: ForwardBatch) -> None:
-            logits = forward(batch, inputs, pool)
+            logits = forward(batch, inputs, self._pool)
             self._logits[: len(logits)] = logits
 
-        batch = dummy_batch(shape, pool, self._vocab_size, self._positions)
-        inputs = self._fill(shape, batch)
-        self._stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(self._stream):
-            run(batch, inputs)  # compiles, and makes whatever is made at first use
-            self._stream.synchronize()
-            with torch.inference_mode(False):  # it makes tensors that the whole process shares
-                graph.capture_begin(self._memory, capture_error_mode="thread_local")
-            try:
-                run(batch, inputs)
-            finally:
-                graph.capture_end()
+        batch = dummy(shape)
+        graph = self._recorder.record(partial(run, batch, self._fill(shape, batch)))
         self._graphs[shape] = graph
 
         # Another batch shows whether a value of the first one was recorded in the graph.
-        rows = max(1, shape.rows - 1)
-        smaller = PassShape(rows, min(rows, max(1, shape.sequences - 1)), shape.scored_queries)
-        batch = dummy_batch(smaller, pool, self._vocab_size, self._positions, seed=shape.rows)
+        rows, sequences = max(1, shape.rows - 1), max(1, shape.sequences - 1)
+        batch = dummy(PassShape(rows, sequences, shape.scored_queries), seed=shape.rows)
         outputs, seconds = [], []
         for is_replay in (True, False):
             inputs = self._fill(shape, batch)
-            seconds.append(
-                seconds_of(graph.replay if is_replay else partial(run, batch, inputs), device)
-            )
-            outputs.append(
-                (self._logits[: len(batch)].clone(), inputs.layout.attention_scores.clone())
-            )
+            work = graph.replay if is_replay else partial(run, batch, inputs)
+            seconds.append(seconds_of(work, self._pool.device))
+            results = self._logits[: len(batch)], inputs.layout.attention_scores
+            outputs.append([x.clone() for x in results])
         if not all(map(_agree, *outputs)):
             raise GraphMismatch(f"a replay of {shape.rows} rows differs from the eager pass")
-        return seconds[0], seconds[1]
+        return _Seconds(*seconds)
+
+
+def _logit_rows(shape: PassShape) -> int:
+    return min(shape.rows, LOGITS_PER_SEQUENCE * shape.sequences)
 
 
 def _agree(replayed: Tensor, eager: Tensor) -> bool:
-    return not eager.numel() or bool(
-        (replayed - eager).abs().max() <= TOLERANCE * eager.abs().max()
-    )
+    if not eager.numel():
+        return True
+    return bool((replayed - eager).abs().max() <= TOLERANCE * eager.abs().max())
