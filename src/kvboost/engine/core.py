@@ -8,6 +8,7 @@ from kvboost.engine.scheduler import Scheduler
 from kvboost.kernels.devices import compute_stream
 from kvboost.model import ModelRunner, is_out_of_memory
 from kvboost.sampling.batch import sample_batch
+from kvboost.step import StepPlan
 
 
 class EngineCore:
@@ -17,21 +18,25 @@ class EngineCore:
         self.scheduler, self.runner, self.pool = scheduler, runner, pool
         self.cache = scheduler.cache
 
-    def step(self) -> None:
-        """Run the running sequences, usually in one forward pass, or make one edit of moved KV."""
+    def step(self, waits: bool = True) -> StepPlan:
+        """Run the running sequences, usually in one forward pass, or make one edit of moved KV.
+
+        If nothing can run, it `waits` briefly for a tier or for the batching window.
+        """
         try:
             with compute_stream(self.runner.device):
-                self._step()
+                plan = self.scheduler.schedule()
+                if not plan.is_empty:
+                    self._run(plan)
+                elif waits:
+                    self.scheduler.wait_for_work()
         except BaseException as error:
             # Neither the model nor a request failed, so the reference counts may be half updated.
             self.scheduler.start_over(error)
             raise
+        return plan
 
-    def _step(self) -> None:
-        plan = self.scheduler.schedule()
-        if plan.is_empty:
-            self.scheduler.wait_for_work()
-            return
+    def _run(self, plan: StepPlan) -> None:
         start = time.perf_counter()
         try:
             output = self.runner.execute(plan, self.pool)

@@ -49,14 +49,12 @@ def build_client(model: Any, tokenizer: Any, options: Options, consume: bool) ->
     if options.draft_model:
         draft = load_draft_runner(device, options)
         budget, draft_budget = split_kv_budget([runner, draft], options)
-        draft_engine = _build_core(draft, tokenizer, draft_options(options), draft_budget)
+        draft_engine = build_core(draft, tokenizer, draft_options(options), draft_budget)
         draft_model = DraftModel(*draft_engine, runner.vocab_size)
     else:
         (budget,), draft_model = split_kv_budget([runner], options), None
     end_tokens = _end_tokens(model, tokenizer)
-    inputs, core = _build_core(
-        runner, tokenizer, options, budget, end_tokens, identity, draft_model
-    )
+    inputs, core = build_core(runner, tokenizer, options, budget, end_tokens, identity, draft_model)
     return EngineClient(inputs, core, options)
 
 
@@ -127,7 +125,7 @@ def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(ends if isinstance(ends, list | tuple) else [ends]) - {None}
 
 
-def _build_core(
+def build_core(
     runner: ModelRunner,
     tokenizer: Any,
     options: Options,
@@ -136,6 +134,7 @@ def _build_core(
     identity: Identity | None = None,
     draft_model: DraftModel | None = None,
 ) -> tuple[InputProcessor, EngineCore]:
+    """Build the pool, the cache and the step loop around a runner."""
     pool = runner.open_pool(budget.total, budget.on_device, options.spill_dir)
     runner.warm_up(pool, options.cuda_graphs)
     codec = _codec(runner, pool, options.kv_cache_bits)

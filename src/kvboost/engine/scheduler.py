@@ -29,13 +29,13 @@ from kvboost.engine.stats import RequestStats
 from kvboost.errors import BudgetError
 from kvboost.options import Options
 from kvboost.reuse import Repair, Selection, Stage, find_prefix
-from kvboost.step import KVEdit, SamplerOutput, StepOutput, StepPlan
+from kvboost.step import KVEdit, RowsOutput, SamplerOutput, StepOutput, StepPlan
 
 MAX_SKIPPED = 64  # waiting sequences that admission looks past in one step
 BACKGROUND_ROWS = 64  # in a step, which is how long a real request may have to wait
 MIN_TIMED_PREFILL_ROWS = 32  # in a step, for it to measure the cost of prefill
 BATCH_WINDOW_POLL = 0.002  # seconds
-ENDS_WITH_PREFILL = Task.PREFILL_ONLY, Task.TEACHER_FORCED
+ENDS_WITH_PREFILL = Task.PREFILL_ONLY, Task.TEACHER_FORCED, Task.EXTERNALLY_COMPUTED
 
 Item = TypeVar("Item")
 
@@ -317,11 +317,13 @@ class Scheduler:
     def update(self, plan: StepPlan, output: StepOutput, sampled: list[SamplerOutput]) -> None:
         """Advance the sequences of `plan`, publish their tokens, and finish those that are done."""
         if plan.kv_edit:
-            run_state = self.running[plan.kv_edit.request_id].run_state
+            run_state = (sequence := self.running[plan.kv_edit.request_id]).run_state
             assert run_state.repair
             if run_state.repair.stage is Stage.MOVE:
                 self.cache.release_move_sources(run_state.table)
             run_state.repair.finish_operation(output.kv_sums)
+            if sequence.awaits_kv:
+                sequence.num_computed = run_state.repair.computed_length
             return
         self._record_cost(plan, output.seconds)
         for scheduled, computed, result in zip(plan.batch, output.batch, sampled, strict=True):
@@ -337,6 +339,12 @@ class Scheduler:
                 self._emit(sequence, result)
             elif result.error:
                 self._finish(sequence, result.error)
+
+    def supply_kv(self, sequence: Sequence, count: int) -> None:
+        """Record that the caller has written the next `count` slots of a sequence."""
+        sequence.advance(count, RowsOutput(None))
+        if sequence.num_computed == len(sequence.tokens):
+            self._emit(sequence, SamplerOutput())
 
     def fail(self, plan: StepPlan, error: BaseException, out_of_memory: bool) -> None:
         """End the sequences of a plan that the runner failed on. The cache is left as it was.

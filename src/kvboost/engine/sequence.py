@@ -112,7 +112,10 @@ class Sequence:
     @property
     def num_ready_rows(self) -> int:
         """How many rows this sequence could run in the next forward pass."""
-        if repair := self.active_repair:
+        repair = self.active_repair
+        if self.request.task is Task.EXTERNALLY_COMPUTED and not (repair and repair.scoring_pass):
+            return int(repair.ready_rows.searchsorted(repair.plan.targets[-1] + 1)) if repair else 0
+        if repair:
             return len(repair.ready_rows)
         end, snapshots = len(self.tokens), self.run_state.snapshots
         if snapshots and self.run_state.stops_at_snapshots:
@@ -121,6 +124,17 @@ class Sequence:
         if self.request.forced_tokens:
             return min(count, max(0, len(self.request.prompt) - self.num_computed) + MAX_LOGIT_ROWS)
         return min(count, MAX_LOGIT_ROWS) if self.needs_prompt_logprobs else count
+
+    @property
+    def awaits_kv(self) -> bool:
+        """Whether all the rows that are left are for the caller to compute."""
+        is_external, repair = self.request.task is Task.EXTERNALLY_COMPUTED, self.active_repair
+        is_edited = repair and repair.stage is not Stage.RECOMPUTE
+        return (
+            is_external
+            and self.status is Status.PREFILLING
+            and not (is_edited or self.num_ready_rows)
+        )
 
     @property
     def num_rows_left(self) -> int:

@@ -22,7 +22,7 @@ class StepLock:
         self._queue: deque[int] = deque()  # thread ids; the first holds the lock
         self._stepper: int | None = None
 
-    def step_until(self, ready: Callable[[], object], step: Callable[[], None]) -> None:
+    def step_until(self, ready: Callable[[], object], step: Callable[[], object]) -> None:
         """Run steps, or wait while another thread runs them, until `ready` returns true."""
         while not ready():
             with _signals_deferred():

@@ -24,7 +24,7 @@ def vllm_specs(
         # With a scheduler process of its own, vLLM keeps one of the cores for that.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "OMP_NUM_THREADS": str(threads),
-        "LD_PRELOAD": _preloads(python),
+        "LD_PRELOAD": preloads(python),
         "KMP_BLOCKTIME": "5",
         "KMP_TPAUSE": "0",
     }
@@ -50,7 +50,7 @@ def vllm_specs(
     ]
 
 
-def _preloads(python: Path) -> str:
+def preloads(python: Path) -> str:
     """Return `LD_PRELOAD` with the allocator and OpenMP that vLLM asks for, where it has them."""
     patterns = ("lib/python*/site-packages/vllm/libs/libtcmalloc*.so*", "lib/libiomp5.so")
     found = (min(python.parent.parent.glob(pattern), default="") for pattern in patterns)

@@ -54,9 +54,9 @@ def load_recorded(name: Name, options: Options) -> tuple[Any, Any]:
     options = _with_resolved_revision(name, options)
     if file := gguf_path(name, options):
         name, options = file, replace(options, gguf_file=None)
-    before = Source.of(file or _folder_of(name, options))
+    before = Source.of(file or folder_of(name, options))
     model, tokenizer = load_pretrained(name, options)
-    path = file or _folder_of(name, options)
+    path = file or folder_of(name, options)
     if before and before.stamps and path and before.path == path.absolute():
         _sources[model] = before
     elif after := Source.of(path):  # it may only now have been downloaded
@@ -83,7 +83,7 @@ def _with_resolved_revision(name: Name, options: Options) -> Options:
     return replace(options, revision=resolve(name, options.revision or "main", **arguments))
 
 
-def _folder_of(name: Name, options: Options) -> Path | None:
+def folder_of(name: Name, options: Options) -> Path | None:
     """Return a model's folder, or None if it is not on this machine."""
     with suppress(OSError, ValueError):
         offline = {"local_files_only": True, "force_download": False}
