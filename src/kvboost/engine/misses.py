@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from kvboost.arrays import Ints, common_prefix
-from kvboost.cache.index import MIN_MATCH_TOKENS, Lookup, Match, Namespace, Prefix
+from kvboost.cache.index import Lookup, Match, Namespace, Prefix
 from kvboost.cache.manager import KVCacheManager
 from kvboost.engine.request import Task
 from kvboost.engine.sequence import Sequence
@@ -20,6 +20,7 @@ from kvboost.reuse import find_prefix
 
 MAX_TENANTS, MAX_SETTINGS = 4096, 4  # for which, and how many, recent namespaces are remembered
 MIN_COMMON_TOKENS = 16  # with fewer, two texts that begin alike are taken to be unrelated
+MIN_EXPLAINED_TOKENS = 24  # fewer, such as the end of a chat template, are no reason for a miss
 
 
 class MissExplainer:
@@ -45,7 +46,7 @@ class MissExplainer:
         if prefix.num_exact >= lookup.max_prefix:
             return None
         new = sequence.new_positions()
-        if len(new) >= MIN_MATCH_TOKENS:
+        if len(new) >= MIN_EXPLAINED_TOKENS:
             if reason := _main_reason(self._still_cached(sequence, new), len(new)):
                 return reason
             if cache.tiers.is_failing:
@@ -95,5 +96,5 @@ def _count_in(positions: Ints, prefix_length: int, matches: list[Match]) -> int:
 
 def _main_reason(counts: Counter[MissReason], missed: int) -> MissReason | None:
     """Return the reason for the most tokens, unless they are only a tenth of those missed."""
-    least = max(MIN_MATCH_TOKENS, missed / 10)
+    least = max(MIN_EXPLAINED_TOKENS, missed / 10)
     return next((reason for reason, count in counts.most_common(1) if count >= least), None)
