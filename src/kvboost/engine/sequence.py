@@ -114,6 +114,7 @@ class Sequence:
         """How many rows this sequence could run in the next forward pass."""
         repair = self.active_repair
         if self.request.task is Task.EXTERNALLY_COMPUTED and not (repair and repair.scoring_pass):
+            # The rows after the last moved token are left to the caller.
             return int(repair.ready_rows.searchsorted(repair.plan.targets[-1] + 1)) if repair else 0
         if repair:
             return len(repair.ready_rows)
@@ -129,11 +130,11 @@ class Sequence:
     def awaits_kv(self) -> bool:
         """Whether all the rows that are left are for the caller to compute."""
         is_external, repair = self.request.task is Task.EXTERNALLY_COMPUTED, self.active_repair
-        is_edited = repair and repair.stage is not Stage.RECOMPUTE
+        needs_edit = repair and repair.stage is not Stage.RECOMPUTE
         return (
             is_external
             and self.status is Status.PREFILLING
-            and not (is_edited or self.num_ready_rows)
+            and not (needs_edit or self.num_ready_rows)
         )
 
     @property

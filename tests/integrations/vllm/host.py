@@ -18,12 +18,11 @@ from kvboost.cache.store.factory import Identity
 from kvboost.engine.budgets import split_kv_budget
 from kvboost.engine.factory import build_core
 from kvboost.integrations.vllm.messages import Prompt
-from kvboost.integrations.vllm.runner import HostRunner
+from kvboost.integrations.vllm.runner import RepairRunner
 from kvboost.integrations.vllm.settings import read_settings
 from kvboost.integrations.vllm.tracker import RequestTracker
 from kvboost.integrations.vllm.worker import CacheWorker
 from kvboost.kernels import AttentionParams
-from kvboost.options import GenerationMode
 
 BLOCK_SIZE = 16
 
@@ -38,7 +37,7 @@ AttentionInterface.register("hosted", _attention)
 
 
 class Model:
-    block_size, device = BLOCK_SIZE, torch.device("cpu")
+    block_size, device, cannot_run_reason = BLOCK_SIZE, torch.device("cpu"), None
 
     def __init__(self, model, blocks):
         self.model = copy.deepcopy(model)
@@ -63,8 +62,8 @@ class Model:
         inputs = {"position_ids": positions[None], "use_cache": False, "attend": attend}
         return self.model(token_ids[None], **inputs).logits[0]
 
-    def write_kv(self, layer, key, value, host_slots):
-        self.kv[layer, :, host_slots] = torch.stack([key, value])
+    def write_kv(self, layer, key, value, vllm_slots):
+        self.kv[layer, :, vllm_slots] = torch.stack([key, value])
 
 
 @dataclass(eq=False)
@@ -74,6 +73,7 @@ class Request:
     fields: dict
     blocks: list = field(default_factory=list)
     computed: int = 0
+    is_loading: bool = False
     logits: list = field(default_factory=list)
     report: dict | None = None
 
@@ -86,7 +86,7 @@ class Host:
     def __init__(self, model, tokenizer, blocks=200, budget=100, **extra_config):
         options, self.mode = read_settings({"max_cache_bytes": "5MB"} | extra_config)
         self.model, self.tracker = Model(model, blocks), RequestTracker()
-        self.runner = HostRunner(self.model, self.mode is GenerationMode.CHUNK_KV_REUSE)
+        self.runner = RepairRunner(self.model)
         (kv_budget,) = split_kv_budget([self.runner], options)
         engine = build_core(self.runner, tokenizer, options, kv_budget, (), Identity(b"host"))
         self.worker, self.budget = CacheWorker(*engine, self.model), budget
@@ -124,16 +124,19 @@ class Host:
         commands = pickle.loads(pickle.dumps(self.tracker.take_commands()))
         self.worker.before_forward(commands)
         logits = self._forward(batch) if batch else ()
-        self.worker.after_forward(commands)
-        failed = self.worker.take_failed_blocks()
+        replies = pickle.loads(pickle.dumps(self.worker.after_forward(commands)))
+        for request in [x for x in self.waiting if x.id in replies.loads]:
+            request.is_loading = False
+            if not replies.loads[request.id]:
+                self._free(request)
         for (request, rows), each in zip(batch.items(), logits, strict=True):
-            request.computed = 0 if failed.intersection(request.blocks) else request.computed + rows
+            request.computed += rows
             if request.computed == len(request.tokens):
                 request.logits.append(each[-1].float())
                 request.tokens.append(int(each[-1].argmax()))
                 if len(request.logits) == request.max_tokens:
                     self.finish(request)
-        self.tracker.receive(pickle.loads(pickle.dumps(self.worker.take_replies())))
+        self.tracker.receive(replies)
 
     def _schedule(self):
         batch, budget = {}, self.budget
@@ -145,20 +148,25 @@ class Host:
                 self.preemptions += 1
             if request in self.running and rows:
                 batch[request], budget = rows, budget - rows
-        for request in [*self.waiting]:
-            if not budget:
-                break
-            prompt = Prompt([*request.tokens], **request.fields)
-            if (offered := self.tracker.offered_tokens(request.id, lambda x=prompt: x)) is None:
+        for request in sorted(self.waiting, key=lambda x: not x.computed):
+            if not budget or request.is_loading:
                 continue
-            if not self._allocate(
-                request, offered + (rows := min(len(request.tokens) - offered, budget))
-            ):
+            prompt, offered = Prompt([*request.tokens], **request.fields), 0
+            if not request.computed:
+                offered = self.tracker.offered_tokens(request.id, lambda x=prompt: x)
+                offered = offered if prompt.reads_cache else 0
+            if offered is None:
+                continue
+            if not self._allocate(request, len(request.tokens)):
                 break
-            self.tracker.admit(request.id, offered)
+            self.tracker.admit(request.id, offered, request.blocks)
+            if offered:
+                request.computed, request.is_loading = offered, True
+                continue
             self.waiting.remove(request)
             self.running.append(request)
-            request.computed, batch[request], budget = offered, rows, budget - rows
+            batch[request] = min(len(request.tokens) - request.computed, budget)
+            budget -= batch[request]
         for request, rows in batch.items():
             if self.tracker.is_prefilling(request.id):
                 self.tracker.schedule(request.id, request.computed, rows, request.blocks)

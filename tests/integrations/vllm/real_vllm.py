@@ -17,15 +17,17 @@ from kvboost.bench.speed.workloads import ask
 from tests.adapters import save_adapter
 from tests.integrations.vllm.server import Vllm, with_connector
 from tests.models import REAL, real_model, real_tokenizer, stock_logits
+from tests.server.hosts import until
 
 TOKEN_BYTES, TOP = 23_040, 20
 FLAGS = (
-    *("--enforce-eager", "--dtype", "bfloat16", "--max-model-len", 2048, "--block-size", 32),
+    *("--enforce-eager", "--max-model-len", 2048, "--block-size", 32),
     *("--max-num-batched-tokens", 256),  # so that prefills are chunked
 )
-ROOMY = "--kv-cache-memory-bytes", 8192 * TOKEN_BYTES
-# The mean error of the likeliest tokens' log-probabilities that bfloat16 alone may cause.
-ROUNDING = 0.08
+ROOMY = "--kv-cache-memory-bytes", 16_384 * TOKEN_BYTES
+# Equality is tested in float32, where rounding hides nothing. bfloat16 takes the C kernels.
+FLOAT32, BFLOAT16 = (("--dtype", name) for name in ("float32", "bfloat16"))
+ROUNDING, BFLOAT16_ROUNDING = 0.002, 0.16  # of log-probabilities, against float32
 
 
 @cache
@@ -76,13 +78,15 @@ def adapters(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(adapters):
-    with Vllm(REAL, *FLAGS, *ROOMY, *adapters, "--no-enable-prefix-caching") as server:
+    with Vllm(REAL, *FLAGS, *FLOAT32, *ROOMY, *adapters, "--no-enable-prefix-caching") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def server(adapters):
-    with Vllm(REAL, *FLAGS, *ROOMY, *adapters, *with_connector(max_cache_bytes="1GB")) as server:
+    with Vllm(
+        REAL, *FLAGS, *FLOAT32, *ROOMY, *adapters, *with_connector(max_cache_bytes="1GB")
+    ) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -162,7 +166,14 @@ def reply_divergence(complete, prompt, length=24):
     return fmean(map(divergence, expected, actual))
 
 
-def test_moved_text_loses_no_more_than_in_the_engine(server):
+@pytest.fixture
+def server_in_bfloat16():
+    with Vllm(REAL, *FLAGS, *BFLOAT16, *ROOMY, *with_connector(max_cache_bytes="1GB")) as server:
+        yield server
+
+
+def test_moved_text_loses_no_more_than_in_the_engine(server_in_bfloat16):
+    server = server_in_bfloat16
     engine = KVBoost.from_pretrained(REAL, max_cache_bytes="1GB")
 
     def in_vllm(salt, prompt, length, mode):
@@ -186,11 +197,14 @@ def test_moved_text_loses_no_more_than_in_the_engine(server):
 
 def test_a_restart_hits_from_disk_and_another_instance_from_valkey(plain, valkey, tmp_path):
     def started(**options):
-        return Vllm(REAL, *FLAGS, *ROOMY, *with_connector(max_cache_bytes="200MB", **options))
+        return Vllm(
+            REAL, *FLAGS, *FLOAT32, *ROOMY, *with_connector(max_cache_bytes="200MB", **options)
+        )
 
     prompt, moved, url = prompt_of(0, 1, 2), prompt_of(2, 1, 0), valkey.emptied().url
     with started(disk_cache_dir=str(tmp_path), remote_cache=url) as first:
         first.complete(prompt)
+        until(lambda: valkey.records() == len(list(tmp_path.rglob("*.kv"))) == 5)
     expected = plain.complete(prompt, logprobs=TOP)
     for tier in {"disk_cache_dir": str(tmp_path)}, {"remote_cache": url}:
         with started(recompute_ratio=1, **tier) as other:
@@ -233,7 +247,10 @@ def test_300_mixed_requests_with_aborts_and_preemption():
         return None
 
     connector = with_connector(max_cache_bytes=slots * TOKEN_BYTES)
-    with Vllm(REAL, *FLAGS, *small, *connector) as server, ThreadPoolExecutor(8) as clients:
+    with (
+        Vllm(REAL, *FLAGS, *BFLOAT16, *small, *connector) as server,
+        ThreadPoolExecutor(8) as clients,
+    ):
         answers = [*filter(None, clients.map(send, range(300)))]
         time.sleep(2)  # for the last aborts
         load = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
@@ -259,7 +276,7 @@ def test_300_mixed_requests_with_aborts_and_preemption():
             assert settings["mode"] is None
     print(f"{len(errors)} of {len(answers)} were exact, with errors up to {max(errors):.3f}")
     assert 80 < len(errors) < len(answers) == 240
-    assert max(errors) < 2 * ROUNDING  # against float32
+    assert max(errors) < BFLOAT16_ROUNDING
 
 
 def test_what_cannot_be_served_is_refused_with_what_to_change():

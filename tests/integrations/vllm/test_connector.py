@@ -1,11 +1,13 @@
 """The connector's logic, on the stand-in of `host.py`. `real_vllm.py` tests it in vLLM itself."""
 
 import random
+import time
 
 import pytest
 import torch
 
 from kvboost import GenerationMode, OptionError
+from kvboost.integrations.vllm.messages import Prompt
 from kvboost.integrations.vllm.settings import AdapterHashes, mode_of, read_settings
 from tests.integrations.vllm.host import Host
 from tests.models import stock_logits, text, tiny_model
@@ -28,7 +30,7 @@ def host(model, tokenizer):
     for each in hosts:
         stats = each.worker.core.scheduler.stats()
         assert stats["free_slots"] + stats["cached_slots"] == stats["total_slots"]
-        assert (each.worker._sequences, each.tracker._by_ticket) == ({}, {})
+        assert (each.worker._sequences, each.tracker._prefills) == ({}, {})
         each.worker.core.close()
 
 
@@ -122,8 +124,35 @@ def test_kv_that_the_host_did_not_show_is_not_cached(host):
     assert counts(server.generate(DOCUMENT)) == [0, 0, 0, 250]
 
 
-def test_a_prompt_that_the_pool_cannot_hold_is_served_without_it(host, model):
+def test_a_prompt_that_the_pool_cannot_hold_is_served_without_it(host, model, caplog):
     assert_as_stock(model, host(max_cache_bytes="50KB").generate(DOCUMENT, 2))
+    assert "a prompt is not cached" in caplog.text
+
+
+def test_a_core_that_keeps_failing_stalls_no_request(host, model, monkeypatch):
+    server = host()
+    with monkeypatch.context() as patch:
+        patch.setattr(server.worker.core.scheduler, "schedule", None)
+        assert_as_stock(model, server.generate(DOCUMENT, 2))
+
+
+def test_a_prompt_waits_only_so_long_for_room_in_the_pool(host, model, monkeypatch):
+    server = host(max_cache_bytes="250KB")
+    server.tracker.offered_tokens("never admitted", lambda: Prompt(text(5, 250), EXACT_ONLY))
+    monkeypatch.setattr("kvboost.integrations.vllm.worker.MAX_WAIT_SECONDS", 0.05)
+    assert_as_stock(model, server.generate(DOCUMENT, 2))
+    server.tracker.finish("never admitted")
+    server.step()
+
+
+def test_a_long_queue_is_not_all_sent_to_the_worker(host, monkeypatch):
+    monkeypatch.setattr("kvboost.integrations.vllm.tracker.MAX_WAITING_TOKENS", 400)
+    server = host()
+    requests = [server.add(text(n, 250)) for n in range(6)]
+    server.step()
+    assert len(server.worker._sequences) == 2
+    server.drain()
+    assert all(request.logits for request in requests)
 
 
 def test_decoding_goes_on_while_a_prompt_is_repaired(host):
@@ -140,13 +169,11 @@ def test_decoding_goes_on_while_a_prompt_is_repaired(host):
 def test_a_reset_empties_the_cache_even_of_a_prompt_that_was_offered(host, model):
     server = host()
     server.generate(DOCUMENT)
-    request, server.budget = server.add(DOCUMENT), 100
+    request = server.add(DOCUMENT)
     server.step()
-    server.budget = 0
     server.tracker.reset()
-    server.step()
-    server.budget = 100
     server.drain()
+    assert counts(server.generate(DOCUMENT)) == [249, 0, 0, 1]
     assert counts(request) == [0, 0, 0, 250]
     assert_as_stock(model, request)
 
@@ -237,9 +264,13 @@ def test_an_adapter_is_named_by_its_content_until_its_files_change(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "adapter_config.json").write_text("{}")
         (tmp_path / name / "adapter_model.safetensors").write_text(weights)
+    time.sleep(0.05)
     hashes = AdapterHashes()
-    a, b, c, missing = (hashes.of(n, tmp_path / name) for n, name in enumerate("abcd"))
+    a, b, c, missing = (hashes.of(n, str(tmp_path / name)) for n, name in enumerate("abcd"))
     assert (a == b != c, missing) == (True, None)
-    (tmp_path / "a" / "adapter_model.safetensors").write_text("new")
-    assert hashes.of(0, tmp_path / "a") is None
-    assert hashes.of(9, tmp_path / "a") not in (a, None)
+    time.sleep(0.05)
+    (tmp_path / "a" / "adapter_model.safetensors").write_text("2")
+    path = str(tmp_path / "a")
+    assert [hashes.of(0, path), hashes.of(1, path)] == [None, None]
+    assert hashes.of(2, str(tmp_path / "c"), is_reloaded=True) is None
+    assert hashes.of(9, path) == hashes.of(9, path) not in (a, c, None)

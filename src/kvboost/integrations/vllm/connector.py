@@ -6,6 +6,7 @@ writes KV through `impl.do_kv_cache_update`, which hides the layout of its block
 """
 
 import inspect
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ from typing import Any
 
 import prometheus_client
 import vllm
+import vllm.envs
 from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 
@@ -31,7 +33,7 @@ if not SUPPORTED_VERSIONS.contains(vllm.__version__, prereleases=True):
 # ruff: noqa: E402
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 from vllm.forward_context import set_forward_context
-from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.lora.layers import BaseLayerWithLoRA, FusedMoEWithLoRA
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.layers.attention import Attention
 
@@ -41,7 +43,7 @@ from kvboost.engine.budgets import split_kv_budget
 from kvboost.engine.factory import build_core
 from kvboost.integrations.vllm import settings
 from kvboost.integrations.vllm.messages import Commands, Prompt, Replies
-from kvboost.integrations.vllm.runner import Attend, HostRunner
+from kvboost.integrations.vllm.runner import Attend, RepairRunner
 from kvboost.integrations.vllm.tracker import RequestTracker
 from kvboost.integrations.vllm.worker import CacheWorker
 from kvboost.kernels import AttentionParams
@@ -49,7 +51,7 @@ from kvboost.model import load_tokenizer
 from kvboost.model.loaders.source import folder_of
 from kvboost.options import GenerationMode, Options
 
-# Each Prometheus counter's help, and its `kind` label for each of the tracker's counts.
+# By Prometheus counter: its help text, and a map from the tracker's counts to its `kind` label.
 COUNTERS = {
     "vllm:kvboost_prompt_tokens": (
         "Prompt tokens of finished requests, by where their KV came from.",
@@ -88,12 +90,14 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         self._options, self._mode = settings.read_settings(extra_config)
         check_tiers(self._options)
         _check_config(vllm_config)
-        self._tracker, self._adapters = RequestTracker(), settings.AdapterHashes()
+        self._tracker, self._replies = RequestTracker(), Replies()
+        self._adapters = settings.AdapterHashes(get_adapter_absolute_path)
         self._requests: dict[str, Any] = {}
         self._worker: CacheWorker | None = None
 
     @property
     def requires_kv_delivery(self) -> bool:
+        """No request depends on KV being stored, as it would in disaggregated prefill."""
         return False
 
     # In the scheduler.
@@ -101,13 +105,13 @@ class KVBoostConnector(base.KVConnectorBase_V1):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        """Loads are asynchronous, so that vLLM learns of a failure before it runs any row."""
         self._requests[request.request_id] = request
-        return self._tracker.offered_tokens(
-            request.request_id, partial(self._prompt, request)
-        ), False
+        offered = self._tracker.offered_tokens(request.request_id, partial(self._prompt, request))
+        return offered, bool(offered)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._tracker.admit(request.request_id, num_external_tokens)
+        self._tracker.admit(request.request_id, num_external_tokens, *blocks.get_block_ids())
 
     def build_connector_meta(self, scheduler_output: Any) -> _ToWorker:
         for request_id, num_rows in scheduler_output.num_scheduled_tokens.items():
@@ -123,8 +127,8 @@ class KVBoostConnector(base.KVConnectorBase_V1):
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._requests.pop(request.request_id, None)
-        report = self._tracker.finish(request.request_id)
-        return False, report and {"kvboost": report}
+        report, keeps_blocks = self._tracker.finish(request.request_id), False
+        return keeps_blocks, {"kvboost": report} if report else None
 
     def reset_cache(self) -> bool:
         self._tracker.reset()
@@ -137,8 +141,7 @@ class KVBoostConnector(base.KVConnectorBase_V1):
     def _prompt(self, request: Any) -> Prompt:
         mode, adapter = settings.mode_of(request.kv_transfer_params, self._mode), None
         if lora := request.lora_request:
-            folder = Path(get_adapter_absolute_path(lora.lora_path))
-            adapter = self._adapters.of(lora.lora_int_id, folder)
+            adapter = self._adapters.of(lora.lora_int_id, lora.lora_path, lora.load_inplace)
         # The KV of such a request depends on more than its tokens and a known adapter.
         if request.mm_features or request.prompt_embeds is not None or (lora and not adapter):
             mode = GenerationMode.BASELINE
@@ -150,7 +153,7 @@ class KVBoostConnector(base.KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         config, options = self._vllm_config, self._options
         model = _VllmModel(_model_on_the_stack(), config, self._kv_cache_config)
-        runner = HostRunner(model, moves_text=self._mode is GenerationMode.CHUNK_KV_REUSE)
+        runner = RepairRunner(model)
         if runner.cannot_move_reason and self._mode is GenerationMode.CHUNK_KV_REUSE:
             raise ModelError(
                 f"KVBoost cannot move text in this model: {runner.cannot_move_reason}. Put "
@@ -160,10 +163,8 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         hub = Options(
             revision=source.tokenizer_revision, trust_remote_code=source.trust_remote_code
         )
-        tokenizer, (budget,) = (
-            load_tokenizer(source.tokenizer, hub),
-            split_kv_budget([runner], options),
-        )
+        tokenizer = load_tokenizer(source.tokenizer, hub)
+        (budget,) = split_kv_budget([runner], options)
         is_stored = options.disk_cache_dir or options.remote_cache
         identity = Identity(_fingerprint(config, runner) if is_stored else b"")
         self._worker = CacheWorker(
@@ -172,7 +173,7 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         model.on_kv_write(self._worker.capture)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """vLLM may call this after the forward pass, which is too late to start capturing KV."""
+        """`wait_for_save` does the loads, after vLLM has launched its own pass."""
 
     def bind_connector_metadata(self, connector_metadata: _ToWorker) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -180,20 +181,22 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         self._worker.before_forward(connector_metadata.commands)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Every layer is loaded before the forward pass."""
+        """A request runs only after all its layers are loaded."""
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
         """KV is copied before it enters the blocks, whose layout depends on the back end."""
 
     def wait_for_save(self) -> None:
         assert self._worker
-        self._worker.after_forward(self._get_connector_metadata().commands)
+        self._replies = self._worker.after_forward(self._get_connector_metadata().commands)
 
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_failed_blocks() if self._worker else set()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        loads = self._replies.loads
+        failed = {request_id for request_id, succeeded in loads.items() if not succeeded}
+        return base.KVConnectorTransferResults(finished_recving={*loads}, failed_recving=failed)
 
     def build_connector_worker_meta(self) -> _ToScheduler | None:
-        replies = self._worker.take_replies() if self._worker else Replies()
+        replies, self._replies = self._replies, Replies()
         return None if replies == Replies() else _ToScheduler(replies)
 
     def shutdown(self) -> None:
@@ -244,7 +247,7 @@ class _Metrics(metrics.KVConnectorPromMetrics):
 
 
 class _VllmModel:
-    """vLLM's model and KV cache, as a `HostModel`."""
+    """vLLM's model and KV cache, as a `ServedModel`."""
 
     def __init__(self, model: nn.Module, vllm_config: Any, kv_cache_config: Any) -> None:
         self._model, self._vllm_config = model, vllm_config
@@ -261,6 +264,8 @@ class _VllmModel:
         ]
         self._writes = [layer.impl.do_kv_cache_update for layer in self._layers]
         self._lora_layers = [x for x in model.modules() if isinstance(x, BaseLayerWithLoRA)]
+        has_adapted_experts = any(isinstance(x, FusedMoEWithLoRA) for x in self._lora_layers)
+        self.cannot_run_reason = "LoRA has replaced its experts" if has_adapted_experts else None
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None:
         def attend_in(number: int, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
@@ -276,9 +281,9 @@ class _VllmModel:
             with set_forward_context(None, self._vllm_config, len(token_ids), skip_compiled=True):
                 self._model(input_ids=token_ids, positions=positions)
 
-    def write_kv(self, layer: int, key: Tensor, value: Tensor, host_slots: Tensor) -> None:
+    def write_kv(self, layer: int, key: Tensor, value: Tensor, vllm_slots: Tensor) -> None:
         module = self._layers[layer]
-        self._writes[layer](module, key, value, module.kv_cache, host_slots)
+        self._writes[layer](module, key, value, module.kv_cache, vllm_slots)
 
     def on_kv_write(self, listener: Callable[[int, Tensor, Tensor, Tensor], None]) -> None:
         """Have vLLM's own passes show each layer's new KV and its slots to `listener`."""
@@ -334,10 +339,24 @@ def _check_config(config: Any) -> None:
         problems.append("leave out --skip-tokenizer-init, since repair reads the tokens' text")
     if fusions.fuse_rope_kvcache or fusions.fuse_qk_norm_rope_kvcache:
         problems.append("turn off fuse_rope_kvcache and fuse_qk_norm_rope_kvcache, which hide KV")
+    if _hides_kv_in_graphs(config.compilation_config):
+        problems.append(
+            "use piecewise CUDA graphs for prefill, with neither use_inductor_graph_partition nor "
+            "VLLM_USE_BREAKABLE_CUDAGRAPH, since it must see KV being written"
+        )
+    if config.attention_config.use_non_causal:
+        problems.append("turn off use_non_causal, since only causal KV can be reused")
     if model.runner_type != "generate" or model.is_multimodal_model or model.is_encoder_decoder:
         problems.append("leave it out for this model, which is not a decoder of text alone")
     if problems:
         raise OptionError("to use KVBoostConnector, " + "; and ".join(problems))
+
+
+def _hides_kv_in_graphs(compilation: Any) -> bool:
+    prefill_mode = compilation.cudagraph_mode.mixed_mode().name
+    is_split = compilation.splitting_ops_contain_kv_cache_update()
+    is_hidden = vllm.envs.VLLM_USE_BREAKABLE_CUDAGRAPH or not is_split
+    return bool(prefill_mode == "FULL" or (prefill_mode == "PIECEWISE" and is_hidden))
 
 
 def _attention_layers(model: nn.Module, kv_cache_config: Any) -> list[Any]:
@@ -351,7 +370,6 @@ def _attention_layers(model: nn.Module, kv_cache_config: Any) -> list[Any]:
         "sliding windows": any(x.sliding_window for x in layers),
         "attention sinks": any(x.has_sink for x in layers),
         "ALiBi": any(getattr(x.impl, "alibi_slopes", None) is not None for x in layers),
-        "quantized KV": any(x.kv_cache_torch_dtype != x.dtype for x in layers),
         "heads of several sizes": len({(x.num_kv_heads, x.head_size) for x in layers}) > 1
         or any(x.head_size != x.head_size_v for x in layers),
     }
@@ -359,6 +377,11 @@ def _attention_layers(model: nn.Module, kv_cache_config: Any) -> list[Any]:
         raise ModelError(
             f"KVBoostConnector cannot serve a model with {found[0]}; leave out "
             "--kv-transfer-config, or use `kvboost serve`"
+        )
+    if any(x.kv_cache_torch_dtype != x.dtype for x in layers):
+        dtype = str(layers[0].dtype).removeprefix("torch.")
+        raise OptionError(
+            f"KVBoostConnector cannot hold quantized KV; set --kv-cache-dtype {dtype}"
         )
     if any(x.attn_backend.forward_includes_kv_cache_update for x in layers):
         raise OptionError(
@@ -368,7 +391,7 @@ def _attention_layers(model: nn.Module, kv_cache_config: Any) -> list[Any]:
     return layers
 
 
-def _fingerprint(config: Any, runner: HostRunner) -> bytes:
+def _fingerprint(config: Any, runner: RepairRunner) -> bytes:
     """Name the model and its arithmetic in the keys of stored KV.
 
     It hashes the checkpoint's files, because vLLM may have repacked and freed the weights.
@@ -377,16 +400,18 @@ def _fingerprint(config: Any, runner: HostRunner) -> bytes:
     hub = Options(revision=model.revision, cache_dir=load.download_dir)
     folder = folder_of(model.model, hub) or Path(model.model)
     files = settings.weight_files(folder)
-    if not files or load.load_format not in ("auto", "hf", "safetensors", "pt", "gguf"):
+    is_from_files = load.load_format in ("auto", "hf", "safetensors", "pt", "gguf")
+    if not files or not is_from_files or config.weight_transfer_config:
         raise OptionError(
-            "KVBoostConnector names stored KV by the model's files, and cannot find them; serve "
-            "the model from a folder, or leave out disk_cache_dir and remote_cache"
+            "KVBoostConnector names stored KV by the model's files, but these weights come from "
+            "elsewhere or may change; leave out disk_cache_dir and remote_cache"
         )
     facts = {
         k: x for k, x in runner.config.to_dict().items() if not k.startswith(("_", "transformers"))
     }
     # vLLM chooses LongRoPE's frequencies by `max_model_len`.
     length = model.max_model_len if "longrope" in str(facts.get("rope_parameters")) else 0
-    arithmetic = runner.device.type, model.dtype, model.quantization, length
-    described = repr((sorted(facts.items()), arithmetic, runner.frequencies()[0].tobytes()))
+    lora = config.lora_config and (config.lora_config.target_modules, config.lora_config.lora_dtype)
+    arithmetic = runner.device.type, model.dtype, model.quantization, model.quantization_config
+    described = repr((json.dumps(facts, sort_keys=True, default=str), arithmetic, length, lora))
     return b"vllm " + sha256(settings.hash_files(files) + described.encode()).digest()

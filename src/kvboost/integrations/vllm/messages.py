@@ -33,13 +33,20 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Rows of a prefill that vLLM computes in this step."""
+class Load:
+    """Copies an offer's KV into vLLM's cache. The request runs only once that has succeeded."""
+
+    request_id: str
+    blocks: list[int]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Copies into the pool the KV of the prompt's rows that vLLM computes in this step."""
 
     start: int
     end: int
     blocks: list[int]  # the request's blocks of vLLM's cache
-    is_first: bool  # the offered tokens, up to `start`, must be loaded before it runs
 
 
 @dataclass
@@ -47,14 +54,15 @@ class Commands:
     """From the scheduler to the worker, by ticket."""
 
     prompts: dict[int, Prompt] = field(default_factory=dict)
-    chunks: dict[int, Chunk] = field(default_factory=dict)
+    loads: dict[int, Load] = field(default_factory=dict)
+    captures: dict[int, Capture] = field(default_factory=dict)
     released: list[int] = field(default_factory=list)
-    resets: bool = False
+    empties_cache: bool = False
 
 
 @dataclass
 class Replies:
-    """From the worker to the scheduler, by ticket."""
+    """From the worker to the scheduler."""
 
-    offers: dict[int, Offer] = field(default_factory=dict)
-    failed_loads: list[int] = field(default_factory=list)
+    offers: dict[int, Offer] = field(default_factory=dict)  # by ticket
+    loads: dict[str, bool] = field(default_factory=dict)  # whether each succeeded, by request id

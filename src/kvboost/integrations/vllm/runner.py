@@ -25,8 +25,8 @@ PROBE_TOLERANCE = 0.1  # of the change that the shift makes in the keys. Roundin
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-class HostModel(Protocol):
-    """The model and the paged KV cache of the server that hosts the connector."""
+class ServedModel(Protocol):
+    """The model and the paged KV cache of the server that the connector runs in."""
 
     config: Any  # of `transformers`
     device: torch.device
@@ -34,27 +34,26 @@ class HostModel(Protocol):
     attention: list[AttentionParams]  # of each layer
     block_size: int
     context_length: int
+    cannot_run_reason: str | None  # why `forward` cannot run the base model alone
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None:
         """Run the base model on some rows, with `attend` in place of its attention and cache."""
 
-    def write_kv(self, layer: int, key: Tensor, value: Tensor, host_slots: Tensor) -> None:
+    def write_kv(self, layer: int, key: Tensor, value: Tensor, vllm_slots: Tensor) -> None:
         """Write KV, [tokens, kv heads, head_dim], into the server's blocks."""
 
 
-class HostRunner(ModelRunner):
-    """A runner that writes KV and reports attention scores. The host computes all logits."""
+class RepairRunner(ModelRunner):
+    """A runner that writes KV and reports attention scores. vLLM computes all logits."""
 
-    def __init__(self, model: HostModel, moves_text: bool) -> None:
+    def __init__(self, model: ServedModel) -> None:
         self._model, self.config, self.device = model, model.config, model.device
         self.cache_spec, self.context_length = model.cache_spec, model.context_length
         self.vocab_size, self.linears = model.config.vocab_size, {}
         self.kernels = _kernels_for(self.device, self.cache_spec.dtype)
         self._buffers = InputBuffers(self.device)
         self._frequencies = np.zeros((self.cache_spec.num_layers, 0), np.float32)
-        self.cannot_move_reason = (
-            self._find_rotation() if moves_text else "mode is not chunk_kv_reuse"
-        )
+        self.cannot_move_reason = model.cannot_run_reason or self._find_rotation()
 
     def frequencies(self, rope_length: int = 0) -> list[NDArray[np.float32]]:
         return [self._frequencies]
@@ -88,8 +87,9 @@ class HostRunner(ModelRunner):
     def _find_rotation(self) -> str | None:
         """Find each layer's RoPE frequencies, or return why keys cannot be rotated.
 
-        The config gives the frequencies. A text that is prefilled at two positions then shows
-        whether they turn the keys of the one into those of the other, or whether a layer has none.
+        The config gives the frequencies. To check them, one text is prefilled at two positions, and
+        the first keys are rotated to the second position. A layer whose keys are the same at both
+        has no RoPE.
         """
         if (
             frequencies := _frequencies_of(self.config, self.cache_spec.layers[0].head_dim)
@@ -105,10 +105,10 @@ class HostRunner(ModelRunner):
         for mover in self.movers(pool, 0):
             mover.move(index, index + 2 * PROBE_TOKENS, index, shifted)
         old, new, moved = (x.flatten(1) for x in pool.kv[:, 0].float().cpu().split(PROBE_TOKENS, 2))
-        change, error, turn = (x.norm(dim=1) for x in (old - new, moved - new, moved - old))
-        has_no_rope = change < PROBE_TOLERANCE * turn
+        shift, error, rotation = (x.norm(dim=1) for x in (old - new, moved - new, moved - old))
+        has_no_rope = shift < PROBE_TOLERANCE * rotation
         self._frequencies[has_no_rope.numpy()] = 0
-        if (wrong := ~has_no_rope & ~(error < PROBE_TOLERANCE * change)).any():
+        if (wrong := ~has_no_rope & ~(error < PROBE_TOLERANCE * shift)).any():
             return f"the keys of layer {int(wrong.int().argmax())} do not rotate as its config says"
         return "no layer has RoPE" if has_no_rope.all() else None
 

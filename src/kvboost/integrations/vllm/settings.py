@@ -1,13 +1,16 @@
 """The connector's options, and the hashes of the files that shape its KV."""
 
-from collections.abc import Iterable, Mapping
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvboost import checks
 from kvboost.errors import OptionError
-from kvboost.model.loaders.source import stamp_of
+from kvboost.model.loaders.source import Stamp, stamp_of
 from kvboost.options import GenerationMode, Options, RecomputeStrategy
 
 OPTIONS = (
@@ -15,8 +18,11 @@ OPTIONS = (
     *("max_host_bytes", "disk_cache_dir", "max_disk_bytes", "remote_cache", "remote_ttl"),
     *("recompute_strategy", "recompute_ratio", "recompute_overlap", "max_step_tokens"),
 )
-STRATEGIES = RecomputeStrategy.AUTO, RecomputeStrategy.NONE  # the others exit the model early
+# The others score with the first layer alone, and vLLM's model can only be run whole.
+STRATEGIES = RecomputeStrategy.AUTO, RecomputeStrategy.NONE
 WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".gguf"
+
+log = logging.getLogger("kvboost")
 
 
 def read_settings(extra_config: Mapping[str, Any]) -> tuple[Options, GenerationMode]:
@@ -40,7 +46,7 @@ def read_settings(extra_config: Mapping[str, Any]) -> tuple[Options, GenerationM
 def mode_of(transfer_params: object, default: GenerationMode) -> GenerationMode:
     """Return the mode in a request's `kv_transfer_params`.
 
-    vLLM lets a connector refuse no request. So a value that cannot be read gets exact reuse only,
+    A connector cannot reject a request. So a value that cannot be read gets exact reuse only,
     which may be what it was meant to ask for.
     """
     if not isinstance(transfer_params, dict) or "kvboost" not in transfer_params:
@@ -63,21 +69,46 @@ def hash_files(files: Iterable[Path]) -> bytes:
     return digest.digest()
 
 
+class _KnownAdapter(NamedTuple):
+    path: str  # as the request gives it
+    files: list[Path]
+    stamps: list[Stamp]
+    digest: bytes
+
+
 class AdapterHashes:
-    """Names LoRA adapters by their content, which vLLM itself names by an id."""
+    """Names LoRA adapters by their content, which vLLM itself names by an id.
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[int, Path], tuple[object, bytes]] = {}
+    vLLM reads an adapter's files at times of its own. So the hash of files that were written since
+    start-up holds only in this process, and an adapter that is replaced is no longer cached.
+    """
 
-    def of(self, adapter_id: int, folder: Path) -> bytes | None:
-        """Return the hash, or None if vLLM may have loaded other files than those now there."""
-        try:
-            weights = weight_files(folder)
-            files = [folder / "adapter_config.json", *weights]
-            stamps = [*map(stamp_of, files)]
-            if (key := (adapter_id, folder)) not in self._known:
-                self._known[key] = stamps, hash_files(files)
-        except OSError:
+    def __init__(self, find_folder: Callable[[str], str] = str) -> None:
+        self._find_folder, self._started_ns = find_folder, time.time_ns()
+        self._known: dict[int, _KnownAdapter | None] = {}
+
+    def of(self, adapter_id: int, path: str, is_reloaded: bool = False) -> bytes | None:
+        """Return an adapter's hash, or None if its weights are not known."""
+        is_new = adapter_id not in self._known
+        known = self._known.setdefault(adapter_id, None)
+        if not is_new and not known:
             return None
-        first_stamps, digest = self._known[key]
-        return digest if weights and stamps == first_stamps else None
+        try:
+            known = self._known[adapter_id] = known or self._read(path)
+            if is_reloaded or known.path != path or known.stamps != [*map(stamp_of, known.files)]:
+                raise ValueError("it was replaced")
+        except Exception as error:  # the Hub's client has many kinds
+            log.warning("requests with the adapter %a are not cached: %a", path, error)
+            self._known[adapter_id] = None
+            return None
+        return known.digest
+
+    def _read(self, path: str) -> _KnownAdapter:
+        folder = Path(self._find_folder(path))
+        if not (weights := weight_files(folder)):
+            raise ValueError("it has no weights")
+        files = [folder / "adapter_config.json", *weights]
+        stamps, digest = [*map(stamp_of, files)], hash_files(files)
+        if any(file.stat().st_ctime_ns >= self._started_ns for file in files):
+            digest = os.urandom(len(digest))
+        return _KnownAdapter(path, files, stamps, digest)

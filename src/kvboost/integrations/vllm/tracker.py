@@ -1,7 +1,7 @@
 """The scheduler's side of the connector, which follows each request through its prefills.
 
-The index is in the worker. So a waiting request is first offered to the worker, and vLLM passes it
-over until the worker has said how many of its tokens it can supply.
+The index is in the worker. So a waiting request's prompt is first sent there, and vLLM passes the
+request over until the worker has answered with an offer.
 """
 
 from collections import Counter
@@ -10,8 +10,12 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from kvboost.integrations.vllm.messages import Chunk, Commands, Offer, Prompt, Replies
+from kvboost.integrations.vllm.messages import Capture, Commands, Load, Offer, Prompt, Replies
 from kvboost.options import GenerationMode
+
+# Of prompts that the worker has and vLLM has not admitted. Each holds room in the pool, so a long
+# queue would otherwise evict the whole cache.
+MAX_WAITING_TOKENS = 32_768
 
 
 @dataclass
@@ -20,76 +24,76 @@ class _Prefill:
     length: int
     offer: Offer | None = None
     is_admitted: bool = False
-    is_loaded: bool = False
-    is_done: bool = False  # the worker holds nothing for it
+    is_in_worker: bool = True
+    load_failed: bool = False
 
 
 class RequestTracker:
     def __init__(self) -> None:
         self._tickets = count()
         self._prefills: dict[str, list[_Prefill]] = {}  # by request id; the last is the current one
-        self._by_ticket: dict[int, _Prefill] = {}
+        self._waiting: dict[int, _Prefill] = {}  # by ticket: those that vLLM has not admitted
         self._commands = Commands()
         self._counts: Counter[str] = Counter()
 
     def offered_tokens(self, request_id: str, prompt_of: Callable[[], Prompt]) -> int | None:
         """Return how many tokens of a waiting request the worker holds, or None until it says."""
         prefills = self._prefills.setdefault(request_id, [])
-        if not prefills or prefills[-1].is_admitted:  # it is new, or it was preempted
-            prompt = prompt_of()
-            if prefills:
-                self._release(prefills[-1])
-                if prompt.mode is GenerationMode.CHUNK_KV_REUSE and _is_exact(prefills):
-                    prompt = replace(prompt, mode=GenerationMode.PREFIX_CACHE)  # so it stays exact
-            prefills.append(prefill := _Prefill(next(self._tickets), len(prompt.tokens)))
-            self._by_ticket[prefill.ticket], self._commands.prompts[prefill.ticket] = (
-                prefill,
-                prompt,
-            )
-        offer = prefills[-1].offer
-        return None if offer is None else offer.num_tokens
+        if prefills and prefills[-1].ticket in self._waiting:
+            offer = prefills[-1].offer
+            return None if offer is None else offer.num_tokens
+        if prefills:  # it was preempted, or its load failed
+            self._release(prefills[-1])
+        if sum(each.length for each in self._waiting.values()) < MAX_WAITING_TOKENS:
+            self._send(prompt_of(), prefills)
+        return None
 
-    def admit(self, request_id: str, num_taken: int) -> None:
-        """Record that vLLM has given a request blocks, and counts on `num_taken` offered tokens."""
-        prefill = self._prefills[request_id][-1]
+    def admit(self, request_id: str, num_taken: int, blocks: list[int]) -> None:
+        """Record that vLLM has given a request blocks, for `num_taken` offered tokens.
+
+        It does so again when the load is done, and for each later part of a streamed input.
+        """
+        prefills = self._prefills[request_id]
+        if not prefills or not (prefill := self._waiting.pop(prefills[-1].ticket, None)):
+            return
         prefill.is_admitted = True
-        if not prefill.offer or num_taken != prefill.offer.num_tokens:
-            if num_taken:
-                raise ValueError(f"vLLM took {num_taken} tokens, but {prefill.offer} was offered")
+        if num_taken:
+            self._commands.loads[prefill.ticket] = Load(request_id, blocks)
+        elif not prefill.offer or prefill.offer.num_tokens:  # vLLM computes all of it regardless
             prefill.offer = Offer()
             self._release(prefill)
 
     def is_prefilling(self, request_id: str) -> bool:
-        return request_id in self._prefills and not self._prefills[request_id][-1].is_done
+        return any(x.is_admitted and x.is_in_worker for x in self._prefills.get(request_id, ()))
 
     def schedule(self, request_id: str, start: int, num_rows: int, blocks: list[int]) -> None:
         """Record the rows that vLLM computes in this step, for a request that `is_prefilling`."""
         prefill = self._prefills[request_id][-1]
         end = min(start + num_rows, prefill.length)
-        self._commands.chunks[prefill.ticket] = Chunk(start, end, blocks, not prefill.is_loaded)
-        prefill.is_loaded, prefill.is_done = True, end == prefill.length
+        self._commands.captures[prefill.ticket] = Capture(start, end, blocks)
+        prefill.is_in_worker = end < prefill.length
 
     def finish(self, request_id: str) -> dict[str, Any] | None:
         """Forget a request, and return what its caller is told, unless it was never admitted."""
         prefills = self._prefills.pop(request_id, [])
         for prefill in prefills:
             self._release(prefill)
-            del self._by_ticket[prefill.ticket]
-        if not prefills or not prefills[0].is_admitted or not (offer := prefills[0].offer):
+        if not (used := _used(prefills)):
             return None
+        length, offer = used[0]
         reused = offer.exact_tokens, offer.moved_tokens, offer.repaired_tokens
-        tokens = dict(zip(("exact", "moved", "repaired"), reused, strict=True))
-        tokens["new"], is_exact = prefills[0].length - sum(reused), _is_exact(prefills)
-        counts = {f"{kind}_tokens": number for kind, number in tokens.items()}
+        names = "exact_tokens", "moved_tokens", "repaired_tokens", "new_tokens"
+        counts = dict(zip(names, (*reused, length - sum(reused)), strict=True))
+        is_exact = all(each.is_exact for _, each in used)
         self._counts.update(counts | {"exact_requests" if is_exact else "approximate_requests": 1})
-        return {
-            "exact": is_exact,
-            **counts,
-            "miss_reason": offer.miss_reason and str(offer.miss_reason),
-        }
+        reason = offer.miss_reason and str(offer.miss_reason)
+        return {"exact": is_exact, **counts, "miss_reason": reason}
 
     def reset(self) -> None:
-        self._commands.resets = True
+        """Empty the cache, and withdraw the offers that were made from it."""
+        for prefill in [*self._waiting.values()]:
+            self._release(prefill)
+        self._commands.empties_cache = True
 
     def take_commands(self) -> Commands:
         commands, self._commands = self._commands, Commands()
@@ -97,23 +101,38 @@ class RequestTracker:
 
     def receive(self, replies: Replies) -> None:
         for ticket, offer in replies.offers.items():
-            if prefill := self._by_ticket.get(ticket):
+            if prefill := self._waiting.get(ticket):
                 prefill.offer = offer
-        for ticket in replies.failed_loads:  # vLLM computes those prompts from their start
+        for request_id in (name for name, succeeded in replies.loads.items() if not succeeded):
             self._counts["failed_loads"] += 1
-            if prefill := self._by_ticket.get(ticket):
-                prefill.offer, prefill.is_done = Offer(), True
+            if prefills := self._prefills.get(request_id):
+                prefills[-1].load_failed = True
 
     def take_counts(self) -> dict[str, int]:
         """Return the counts of the requests that have finished since the last call."""
         counts, self._counts = self._counts, Counter()
         return dict(counts)
 
+    def _send(self, prompt: Prompt, prefills: list[_Prefill]) -> None:
+        used = _used(prefills)
+        was_exact = used and all(offer.is_exact for _, offer in used)
+        if any(each.load_failed for each in prefills):
+            prompt = replace(prompt, mode=GenerationMode.BASELINE)
+        elif was_exact and prompt.mode is GenerationMode.CHUNK_KV_REUSE:  # it must stay exact
+            prompt = replace(prompt, mode=GenerationMode.PREFIX_CACHE)
+        prefills.append(prefill := _Prefill(next(self._tickets), len(prompt.tokens)))
+        self._waiting[prefill.ticket] = prefill
+        self._commands.prompts[prefill.ticket] = prompt
+
     def _release(self, prefill: _Prefill) -> None:
-        if not prefill.is_done:
-            prefill.is_done = True
+        self._waiting.pop(prefill.ticket, None)
+        if prefill.is_in_worker and not self._commands.prompts.pop(prefill.ticket, None):
             self._commands.released.append(prefill.ticket)
+        prefill.is_in_worker = False
 
 
-def _is_exact(prefills: list[_Prefill]) -> bool:
-    return all(each.offer.is_exact for each in prefills if each.is_admitted and each.offer)
+def _used(prefills: list[_Prefill]) -> list[tuple[int, Offer]]:
+    """Return the length and the offer of each prefill that vLLM went on from."""
+    return [
+        (x.length, x.offer) for x in prefills if x.is_admitted and x.offer and not x.load_failed
+    ]

@@ -8,6 +8,7 @@ Nothing here may fail a request. After an error, vLLM computes the prompt itself
 """
 
 import logging
+import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -23,17 +24,15 @@ from kvboost.engine.input_processor import InputProcessor, namespace_of
 from kvboost.engine.request import Request, Task
 from kvboost.engine.sequence import Sequence
 from kvboost.errors import BudgetError
-from kvboost.integrations.vllm.messages import Chunk, Commands, Offer, Prompt, Replies
-from kvboost.integrations.vllm.runner import HostModel
+from kvboost.integrations.vllm.messages import Capture, Commands, Offer, Prompt, Replies
+from kvboost.integrations.vllm.runner import ServedModel
 from kvboost.kernels.devices import compute_stream, indices, wait_for
 from kvboost.model import Adapter
 from kvboost.options import Generation, GenerationMode
 from kvboost.results import TokenKind
 
-UNSEEN_KV = (
-    "KVBoost did not see the KV of a prefill, so that prompt is not cached. If prefills run as "
-    "whole CUDA graphs, set vLLM's cudagraph_mode to FULL_AND_PIECEWISE"
-)
+MAX_WAIT_SECONDS = 10  # for room in the pool, for a tier, or for another prompt's shared prefix
+UNSEEN_KV = "KVBoost did not see the KV of a prefill, so that prompt is not cached"
 
 log = logging.getLogger("kvboost")
 
@@ -41,66 +40,64 @@ log = logging.getLogger("kvboost")
 class CacheWorker:
     """A step of vLLM calls `before_forward`, `capture` for each layer, and `after_forward`."""
 
-    def __init__(self, inputs: InputProcessor, core: EngineCore, model: HostModel) -> None:
+    def __init__(self, inputs: InputProcessor, core: EngineCore, model: ServedModel) -> None:
         self._inputs, self.core, self._model = inputs, core, model
         self._sequences: dict[int, Sequence] = {}  # by ticket
         self._unanswered: set[int] = set()
-        self._chunks: dict[int, Chunk] = {}  # that are being captured in this step
-        self._copy_plan: tuple[Tensor, Tensor] | None = None  # their rows of the batch, and slots
-        self._captured: set[int] = set()  # layers
-        self._replies, self._failed_blocks = Replies(), set[int]()
+        self._captures: dict[int, Capture] = {}  # of this step
+        self._copy_plan: tuple[Tensor, Tensor] | None = None  # rows of vLLM's batch; pool slots
+        self._captured_layers: set[int] = set()
 
     def before_forward(self, commands: Commands) -> None:
-        """Load what was offered to the requests that start in this step."""
-        self._chunks, self._copy_plan, self._captured = {}, None, set()
-        for ticket, chunk in commands.chunks.items():
+        if commands.empties_cache:
+            for ticket in [*self._sequences]:
+                self._release(ticket)
+            with _errors_logged("emptying the cache"):
+                self.core.scheduler.process_inputs()
+                self.core.scheduler.reset()
+        self._captures, self._copy_plan, self._captured_layers = {}, None, set()
+        for ticket, capture in commands.captures.items():
             sequence = self._sequences.get(ticket)
-            is_held = sequence and sequence.awaits_kv and sequence.num_computed == chunk.start
-            if sequence and is_held and (not chunk.is_first or self._load(sequence, chunk)):
-                self._chunks[ticket] = chunk
-                continue
-            self._release(ticket)
-            if chunk.is_first and chunk.start:
-                self._replies.failed_loads.append(ticket)
-                self._failed_blocks.update(chunk.blocks)
+            if sequence and sequence.awaits_kv and sequence.num_computed == capture.start:
+                self._captures[ticket] = capture
+            else:
+                self._release(ticket)
 
-    def capture(self, layer: int, key: Tensor, value: Tensor, host_slots: Tensor) -> None:
+    @torch.inference_mode()
+    def capture(self, layer: int, key: Tensor, value: Tensor, vllm_slots: Tensor) -> None:
         """Copy this step's prompt rows into the pool, as vLLM writes a layer's KV to its blocks.
 
-        `key` and `value` are [rows, kv heads, head_dim], and `host_slots` is [rows].
+        `key` and `value` are [rows, kv heads, head_dim], and `vllm_slots` is [rows].
         """
-        if not self._chunks:
+        if not self._captures:
             return
-        with _logged("storing KV"):
-            rows, slots = self._copy_plan = self._copy_plan or self._plan_copy(host_slots)
+        with _errors_logged("storing KV"):
+            rows, slots = self._copy_plan = self._copy_plan or self._plan_copy(vllm_slots)
             for plane, x in zip(self.core.pool.layers[layer], (key, value), strict=True):
                 plane.index_copy_(1, slots, x.index_select(0, rows).transpose(0, 1))
-            self._captured.add(layer)
+            self._captured_layers.add(layer)
 
-    def after_forward(self, commands: Commands) -> None:
-        """Cache what was captured, take in new prompts, and work on those that are not ready."""
-        if self._chunks:
-            wait_for(self._model.device)  # the core and the tiers use other streams than vLLM
-        with _logged("the cache's bookkeeping"), compute_stream(self._model.device):
-            self._supply_captured()
+    @torch.inference_mode()
+    def after_forward(self, commands: Commands) -> Replies:
+        """Load, cache what was captured, take in new prompts, and work on those not yet ready."""
+        if commands == Commands() and not self._unanswered:
+            return Replies()
+        loads = {x.request_id: self._load(ticket, x.blocks) for ticket, x in commands.loads.items()}
+        # The core runs on another stream than vLLM, over the same pool and the model's workspaces.
+        wait_for(self._model.device)
         for ticket in commands.released:
             self._release(ticket)
         for ticket, prompt in commands.prompts.items():
-            if ticket not in commands.released:
-                self._start(ticket, prompt)
-        with _logged("preparing a prompt"):
-            if commands.resets:
-                self._reset()
+            self._start(ticket, prompt)
+        has_stepped = False
+        with _errors_logged("preparing a prompt"), compute_stream(self._model.device):
+            self._supply_captured()
             self._step()
-        self._answer()
-
-    def take_replies(self) -> Replies:
-        replies, self._replies = self._replies, Replies()
-        return replies
-
-    def take_failed_blocks(self) -> set[int]:
-        blocks, self._failed_blocks = self._failed_blocks, set()
-        return blocks
+            wait_for(self._model.device)
+            has_stepped = True
+        for ticket in () if has_stepped else self._unanswered:
+            self._release(ticket, answers=True)
+        return Replies(self._answer(), loads)
 
     def _start(self, ticket: int, prompt: Prompt) -> None:
         runner, mode = self.core.runner, prompt.mode
@@ -117,88 +114,87 @@ class CacheWorker:
             adapter=Adapter(prompt.adapter, None, runner.kernels, {}) if prompt.adapter else None,
         )
         self._unanswered.add(ticket)
-        with _logged("taking in a prompt", BudgetError):
+        with _errors_logged("taking in a prompt"):
             if request.uses_cache:
                 self._sequences[ticket] = sequence = self._inputs.for_request(request)
                 self.core.scheduler.add([sequence])
 
     def _step(self) -> None:
-        """Step the core through at most one forward pass, so that vLLM's decoding goes on too."""
-        scheduler = self.core.scheduler
-        scheduler.process_inputs()
-        has_run = False
-        while self._unanswered and not (plan := self.core.step(waits=False)).is_empty:
-            has_run = True
-            if plan.batch and any(x.num_ready_rows for x in scheduler.running.values()):
-                break
-        if has_run or self._unanswered:
-            with compute_stream(self._model.device):
-                wait_for(self._model.device)
+        """Step the core until it has run one forward pass, so that vLLM's decoding goes on too."""
+        self.core.scheduler.process_inputs()
+        while self._unanswered:
+            plan = self.core.step(waits=False)
+            if plan.batch or plan.is_empty:
+                return
 
-    def _answer(self) -> None:
-        for ticket in sorted(self._unanswered):
+    def _answer(self) -> dict[int, Offer]:
+        offers, deadline = {}, time.perf_counter() - MAX_WAIT_SECONDS
+        for ticket in self._unanswered:
             sequence = self._sequences.get(ticket)
             if sequence and sequence.awaits_kv:
-                self._replies.offers[ticket] = _offer_of(sequence)
+                offers[ticket] = _offer_of(sequence)
             elif not sequence or sequence.is_done:
-                self._replies.offers[ticket] = Offer()
+                offers[ticket] = Offer()
                 if sequence and (error := sequence.output.error):
                     log.warning("vLLM prefills a prompt in full, after this error: %a", error)
-        self._unanswered -= self._replies.offers.keys()
+            elif sequence.is_waiting and sequence.request.arrival_time < deadline:
+                offers[ticket] = Offer()
+                self._release(ticket, answers=True)
+        self._unanswered -= offers.keys()
+        return offers
 
-    def _load(self, sequence: Sequence, chunk: Chunk) -> bool:
-        """Write a sequence's KV into its blocks, and return whether that worked."""
-        if not chunk.start:
-            return True
-        with _logged("loading KV"):
-            device = self._model.device
-            slots = indices(sequence.slots[: chunk.start], device)
-            host_slots = indices(self._host_slots(chunk, 0, chunk.start), device)
+    def _load(self, ticket: int, blocks: list[int]) -> bool:
+        """Write the KV that was offered into vLLM's blocks, and return whether that worked."""
+        if not (sequence := self._sequences.get(ticket)) or not sequence.awaits_kv:
+            return False
+        with _errors_logged("loading KV"):
+            device, end = self._model.device, sequence.num_computed
+            slots = indices(sequence.slots[:end], device)
+            vllm_slots = indices(self._vllm_slots(blocks, 0, end), device)
             for number, layer in enumerate(self.core.pool.layers):
                 key, value = layer.transpose(1, 2).index_select(1, slots)
-                self._model.write_kv(number, key, value, host_slots)
+                self._model.write_kv(number, key, value, vllm_slots)
             return True
         return False
 
-    def _plan_copy(self, host_slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Find the chunks' rows in the batch, by the slots of vLLM's cache that they write."""
-        chunks = self._chunks.items()
-        wanted = np.concatenate([self._host_slots(x, x.start, x.end) for _, x in chunks])
-        slots = np.concatenate([self._sequences[t].slots[x.start : x.end] for t, x in chunks])
-        written = host_slots.cpu().numpy()
+    def _plan_copy(self, vllm_slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Find the rows to capture in the batch, by the slots of vLLM's cache that they write."""
+        captures = self._captures.items()
+        wanted = np.concatenate([self._vllm_slots(x.blocks, x.start, x.end) for _, x in captures])
+        slots = np.concatenate([self._sequences[t].slots[x.start : x.end] for t, x in captures])
+        written = vllm_slots.cpu().numpy()
         order = written.argsort(kind="stable")
         rows = order[written[order].searchsorted(wanted).clip(max=len(written) - 1)]
         if (written[rows] != wanted).any():
             raise ValueError("vLLM wrote a prompt's KV to other slots than its blocks have")
         return indices(rows, self._model.device), indices(slots, self._model.device)
 
-    def _host_slots(self, chunk: Chunk, start: int, end: int) -> Ints:
+    def _vllm_slots(self, blocks: list[int], start: int, end: int) -> Ints:
         block, offset = np.divmod(np.arange(start, end), self._model.block_size)
-        return np.array(chunk.blocks)[block] * self._model.block_size + offset  # type: ignore[no-any-return]
+        slots: Ints = np.array(blocks)[block] * self._model.block_size + offset
+        return slots
 
     def _supply_captured(self) -> None:
-        """A pass that vLLM replays as a whole CUDA graph runs no Python, and so is not captured."""
-        chunks, self._chunks = self._chunks, {}
-        is_captured = len(self._captured) == len(self.core.pool.layers)
-        if not is_captured and any(x.end - x.start > 1 for x in chunks.values()):
+        """Give the core the rows that were captured, or else let go of their prompts.
+
+        A prompt's last row may run in a CUDA graph for decoding, which calls no Python.
+        """
+        captures, self._captures = self._captures, {}
+        is_captured = len(self._captured_layers) == len(self.core.pool.layers)
+        if not is_captured and any(x.end - x.start > 1 for x in captures.values()):
             warnings.warn(UNSEEN_KV, stacklevel=1)
-        for ticket, chunk in chunks.items():
-            if is_captured:
-                self.core.scheduler.supply_kv(self._sequences[ticket], chunk.end - chunk.start)
-            if not is_captured or self._sequences[ticket].is_done:
+        for ticket, capture in captures.items():
+            if (sequence := self._sequences.get(ticket)) and is_captured:
+                self.core.scheduler.supply_kv(sequence, capture.end - capture.start)
+            if not is_captured or (sequence and sequence.is_done):
                 self._release(ticket)
 
-    def _release(self, ticket: int) -> None:
-        self._unanswered.discard(ticket)
+    def _release(self, ticket: int, answers: bool = False) -> None:
+        """End a prompt's sequence. With `answers`, the scheduler still waits for its offer."""
+        if not answers:
+            self._unanswered.discard(ticket)
         if sequence := self._sequences.pop(ticket, None):
             self.core.scheduler.abort(sequence)
-
-    def _reset(self) -> None:
-        """Empty the cache. KV that a waiting prompt holds goes too, as the weights may be new."""
-        for sequence in self._sequences.values():
-            self.core.scheduler.abort(sequence)
-        self.core.scheduler.process_inputs()
-        self.core.scheduler.reset()
 
 
 def _offer_of(sequence: Sequence) -> Offer:
@@ -217,12 +213,11 @@ def _offer_of(sequence: Sequence) -> Offer:
 
 
 @contextmanager
-def _logged(action: str, *expected: type[Exception]) -> Iterator[None]:
-    """Log an error instead of raising it. An `expected` one takes a single line."""
+def _errors_logged(action: str) -> Iterator[None]:
+    """Log an error instead of raising it."""
     try:
-        with torch.inference_mode():
-            yield
-    except expected as error:
-        log.warning("%s failed, so it is not cached: %s", action, error)
+        yield
+    except BudgetError as error:
+        log.warning("a prompt is not cached: %s", error)
     except Exception:
         log.exception("%s failed, so vLLM goes on without the cache", action)
