@@ -73,7 +73,9 @@ def adapters(tmp_path_factory):
             lora_alpha=1,
             target_modules=["q_proj", "v_proj"],
         )
-    return "--enable-lora", "--lora-modules", *(f"a{seed}={root}/a{seed}" for seed in range(2))
+    modules = [f"a{seed}={root}/a{seed}" for seed in range(2)]
+    # In a mixed batch, vLLM's CPU backend gives the base model the last slot, so it stays empty.
+    return "--enable-lora", "--max-loras", "3", "--lora-modules", *modules
 
 
 @pytest.fixture(scope="module")
