@@ -13,6 +13,7 @@ import typer
 from kvboost import KVBoost
 from kvboost.cli import app
 from kvboost.text.prompt_files import records
+from tests.integrations.vllm.server import with_connector
 from tests.models import tiny_model
 from tests.server.hosts import hosted, launched
 
@@ -75,6 +76,8 @@ def test_commands_run(block, kvboost):
             from kvboost.cluster import application
 
             assert application(dict(x.split("=") for x in [*words[3:], "api_keys=a"]))
+        elif words[0] == "vllm":  # these are the flags that `make test-vllm` starts vLLM with
+            assert tuple(words[3:]) == with_connector(max_cache_bytes="2GB")
         elif words[1] in LONG:
             command, rest = typer.main.get_command(app), words[1:]
             while rest and rest[0] in getattr(command, "commands", ()):
