@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields
@@ -80,7 +81,9 @@ def serve_locally(
         "_node_ip_address": "127.0.0.1",
         "log_to_driver": False,
     }
-    ray.init("local", num_cpus=max(cores, replicas), logging_level=logging.ERROR, **local)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    with socket.create_server((settings.host, port), family=family):  # or Ray might take the port
+        ray.init("local", num_cpus=max(cores, replicas), logging_level=logging.ERROR, **local)
     stopped = Event()
     try:
         if resources.get("num_gpus", 0) * replicas > ray.cluster_resources().get("GPU", 0):
