@@ -97,6 +97,10 @@ class DiskTier(PersistentTier):
             with self._writing() as index:
                 self._make_room(index, 0, "")
 
+    def close(self) -> None:
+        """Let go of the index, whose file closes when no call uses it. A later call reopens it."""
+        self._index = None
+
     def _with_headers(self, names: Sequence[Address]) -> Feed:
         """Yield each file's header, or no bytes if the file holds another record."""
         for name in names:

@@ -14,6 +14,7 @@ from kvboost.cache.storage import KVStorage, QuantState
 from kvboost.cache.store.breaker import log
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import CostEstimator
+from kvboost.cache.store.disk import DiskTier
 from kvboost.cache.store.fetch import Fetch, FetchRequest
 from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.record import Bytes, RecordHeader, write_record
@@ -155,6 +156,9 @@ class TieredStore:
     def close(self) -> None:
         self.flush()
         self._writer.drop_pending()
+        for client in self._clients:
+            if isinstance(client.tier, DiskTier):
+                client.tier.close()
 
     def stats(self) -> dict[str, Any]:
         return {
