@@ -123,7 +123,8 @@ class TierClient:
 
     def sync_catalog(self, seconds: float) -> None:
         """Apply the tier's change feed to the catalog. The next call goes on after `seconds`."""
-        start, no_changes = time.perf_counter(), not self._feed
+        start, is_resumed = time.perf_counter(), bool(self._feed)
+        no_changes = not is_resumed
         feed, self._feed = self._feed or self.tier.changes(), None
         for address, header_bytes in feed:
             no_changes = False
@@ -133,6 +134,8 @@ class TierClient:
                 return
         if no_changes:
             self.feed_cost.add(time.perf_counter() - start, 1)
+        elif is_resumed and not self.is_catching_up:  # that feed lacks what was written since
+            self.sync_catalog(seconds - (time.perf_counter() - start))
 
     def catch_up(self) -> None:
         """Read the whole change feed, in slices between which requests can use the tier."""
