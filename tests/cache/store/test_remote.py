@@ -37,6 +37,17 @@ def test_requests_go_on_without_a_failing_store_and_use_it_when_it_is_back(
     assert serve(remote_cache=remote.url).generate(text(7, 150), 1).cached_tokens == 149
 
 
+def test_a_change_feed_that_was_cut_short_does_not_hide_later_records(serve, s3):
+    engine, other = serve(remote_cache=s3.emptied().url), serve(remote_cache=s3.url)
+    finish_fetching()
+    other.warm(text(0, 300))
+    other.flush()
+    engine._client.core.cache.tiers._persistent[-1].sync_catalog(0)  # reads one record of three
+    other.warm(text(1, 100))
+    other.flush()
+    assert engine.generate(text(1, 101), 1).cached_tokens == 100
+
+
 def test_a_prompt_that_is_all_on_disk_does_not_wait_for_the_remote(
     serve, valkey, tmp_path, monkeypatch
 ):

@@ -97,6 +97,10 @@ class InheritingTier(Tier):
         for tier, _, names in self._by_tier(addresses):
             tier.delete(names)
 
+    def close(self) -> None:
+        self._own.close()
+        self._inherited.close()
+
     def _by_tier(self, addresses: Sequence[Address]) -> Iterator[tuple[Tier, str, list[Address]]]:
         """Yield each tier that has any of the addresses, with its mark and its names for them."""
         for tier, mark in (self._own, ""), (self._inherited, MARK):

@@ -73,6 +73,10 @@ class Tier(Protocol):
 
     def delete(self, addresses: Sequence[Address]) -> None: ...
 
+    def close(self) -> None:
+        """Close any open files. A later call of another method opens them again."""
+        return
+
 
 class PersistentTier(Tier, Protocol):
     """A tier that outlives the process."""

@@ -123,19 +123,26 @@ class TierClient:
 
     def sync_catalog(self, seconds: float) -> None:
         """Apply the tier's change feed to the catalog. The next call goes on after `seconds`."""
-        start, is_resumed = time.perf_counter(), bool(self._feed)
-        no_changes = not is_resumed
-        feed, self._feed = self._feed or self.tier.changes(), None
-        for address, header_bytes in feed:
-            no_changes = False
-            self._learn(address, header_bytes)
-            if time.perf_counter() - start > seconds:
-                self._feed = feed
+        start = time.perf_counter()
+        if self._feed:
+            self._read_feed(self._feed, start + seconds)
+            if self._feed or self.is_catching_up:
                 return
-        if no_changes:
-            self.feed_cost.add(time.perf_counter() - start, 1)
-        elif is_resumed and not self.is_catching_up:  # that feed lacks what was written since
-            self.sync_catalog(seconds - (time.perf_counter() - start))
+        # Even after a feed that was resumed, since that one lacks what was written since it began.
+        start_of_feed = time.perf_counter()
+        if not self._read_feed(self.tier.changes(), start + seconds):
+            self.feed_cost.add(time.perf_counter() - start_of_feed, 1)
+
+    def _read_feed(self, feed: Feed, deadline: float) -> int:
+        """Apply changes until the deadline, keep the rest of the feed, and return how many."""
+        self._feed, count = None, 0
+        for address, header_bytes in feed:
+            self._learn(address, header_bytes)
+            count += 1
+            if time.perf_counter() > deadline:
+                self._feed = feed
+                break
+        return count
 
     def catch_up(self) -> None:
         """Read the whole change feed, in slices between which requests can use the tier."""

@@ -14,7 +14,6 @@ from kvboost.cache.storage import KVStorage, QuantState
 from kvboost.cache.store.breaker import log
 from kvboost.cache.store.codec import Codec
 from kvboost.cache.store.costs import CostEstimator
-from kvboost.cache.store.disk import DiskTier
 from kvboost.cache.store.fetch import Fetch, FetchRequest
 from kvboost.cache.store.host import HostTier, PoolMemory
 from kvboost.cache.store.record import Bytes, RecordHeader, write_record
@@ -157,8 +156,7 @@ class TieredStore:
         self.flush()
         self._writer.drop_pending()
         for client in self._clients:
-            if isinstance(client.tier, DiskTier):
-                client.tier.close()
+            client.tier.close()
 
     def stats(self) -> dict[str, Any]:
         return {
