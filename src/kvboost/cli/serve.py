@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import ssl
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +16,7 @@ from kvboost.cli.terminal import err, one_line
 from kvboost.errors import OptionError
 from kvboost.extras import require_extra
 from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
+from kvboost.server.listener import listen
 from kvboost.server.settings import LOG_LEVELS, Settings, served_name
 
 Repeated = list[str] | None
@@ -174,7 +174,7 @@ def serve(
     if replicas > 1:
         require_extra("cluster", "--replicas")
     resolved = Options.resolve(options := healing_by_default(options))
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         port = listener.getsockname()[1]
         if replicas == 1:
             from kvboost.server import app
@@ -226,15 +226,3 @@ def _parse_adapter(value: str) -> tuple[str, str]:
     if not name or not path or "/" in name:
         raise OptionError(f"--adapter must be NAME=PATH, with no / in the name, not {value!r}")
     return name, path
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Bind the socket before the model loads, so that a port in use fails at once."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, UnicodeError, TypeError) as error:
-        raise OptionError(f"cannot listen on {host!r}, port {port}: {error}") from None
-    # asyncio sets this only on sockets that it creates. Without it, an event can be 40 ms late.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

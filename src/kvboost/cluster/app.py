@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import signal
-import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields
@@ -22,6 +21,7 @@ from kvboost.cluster.replica import Replica
 from kvboost.containers import cores_allowed
 from kvboost.errors import ModelError, OptionError
 from kvboost.options import DEFAULT_MODEL, Options
+from kvboost.server.listener import listen
 from kvboost.server.settings import Settings, served_name
 
 HEALTH_CHECK_SECONDS = 2
@@ -81,8 +81,7 @@ def serve_locally(
         "_node_ip_address": "127.0.0.1",
         "log_to_driver": False,
     }
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    with socket.create_server((settings.host, port), family=family):  # or Ray might take the port
+    with listen(settings.host, port):  # or Ray might take the port
         ray.init("local", num_cpus=max(cores, replicas), logging_level=logging.ERROR, **local)
     stopped = Event()
     try:

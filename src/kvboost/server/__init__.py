@@ -1,4 +1,4 @@
 """The HTTP server: OpenAI, Anthropic and TGI protocols over the engine, with no inference logic.
 
-Only `settings` may be imported without the `server` extra.
+Only `settings` and `listener` may be imported without the `server` extra.
 """
