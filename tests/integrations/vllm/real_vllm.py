@@ -1,7 +1,9 @@
 """The connector in a real `vllm serve`, through the OpenAI SDK. `make test-vllm` runs this."""
 
+import json
 import math
 import random
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -15,8 +17,8 @@ from kvboost import KVBoost
 from kvboost.bench import prose
 from kvboost.bench.speed.workloads import ask
 from tests.adapters import save_adapter
-from tests.integrations.vllm.server import Vllm, with_connector
-from tests.models import REAL, real_model, real_tokenizer, stock_logits
+from tests.integrations.vllm.server import ENVIRONMENT, Vllm, environment_with, with_connector
+from tests.models import REAL, real_model, real_tokenizer, stock_logits, text, tiny_model
 from tests.server.hosts import until
 
 TOKEN_BYTES, TOP = 23_040, 20
@@ -73,9 +75,7 @@ def adapters(tmp_path_factory):
             lora_alpha=1,
             target_modules=["q_proj", "v_proj"],
         )
-    modules = [f"a{seed}={root}/a{seed}" for seed in range(2)]
-    # In a mixed batch, vLLM's CPU backend gives the base model the last slot, so it stays empty.
-    return "--enable-lora", "--max-loras", "3", "--lora-modules", *modules
+    return "--enable-lora", "--lora-modules", *(f"a{seed}={root}/a{seed}" for seed in range(2))
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +86,9 @@ def plain(adapters):
 
 @pytest.fixture(scope="module")
 def server(adapters):
-    with Vllm(
-        REAL, *FLAGS, *FLOAT32, *ROOMY, *adapters, *with_connector(max_cache_bytes="1GB")
-    ) as server:
+    # In a mixed batch, vLLM's CPU back end gives the base model the last slot, so it stays empty.
+    flags = *FLAGS, *FLOAT32, *ROOMY, *adapters, "--max-loras", 3
+    with Vllm(REAL, *flags, *with_connector(max_cache_bytes="1GB")) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -133,6 +133,34 @@ def test_a_repair_does_not_use_the_adapter_of_a_request_that_is_decoding(server)
         beside = moved("beside")
     assert report_of(beside)["moved_tokens"]
     assert first_error(beside, alone) < ROUNDING
+
+
+@pytest.fixture(scope="module")
+def faulty(adapters):
+    """A server whose last adapter slot is in use, and whose loads fail under one salt."""
+    module = {"kv_connector_module_path": "tests.integrations.vllm.failing"}
+    flags = *FLAGS, *FLOAT32, *ROOMY, *adapters, "--max-loras", 1
+    with Vllm(REAL, *flags, *with_connector(module, max_cache_bytes="200MB")) as server:
+        yield server
+
+
+def test_kv_that_vllm_computed_with_another_requests_adapter_is_not_cached(faulty, plain):
+    expected = plain.complete(prompt := prompt_of(8), logprobs=TOP)
+    with faulty.complete(prompt_of(6), 1500, model="a0", stream=True) as stream:
+        next(stream)
+        beside = faulty.complete(prompt, logprobs=TOP)
+    assert first_error(beside, expected) > ROUNDING, "vLLM is fixed, so the guard can go"
+    until(lambda: not faulty.metric("num_requests_running"))
+    assert first_error(faulty.complete(prompt, logprobs=TOP), expected) < ROUNDING
+
+
+def test_a_failed_load_costs_a_recomputation(faulty, plain):
+    prompt = prompt_of(9, 10)
+    _, failed = (faulty.complete(prompt, salt="failing", logprobs=TOP) for _ in range(2))
+    assert (report_of(failed)["exact"], report_of(failed)["new_tokens"]) == (True, len(prompt))
+    assert first_error(failed, plain.complete(prompt, logprobs=TOP)) < ROUNDING
+    assert faulty.metric("kvboost_failures_total") == 1
+    assert faulty.metric("kv_cache_usage_perc") == 0
 
 
 def test_prompt_logprobs_are_computed_in_full(server):
@@ -281,18 +309,57 @@ def test_300_mixed_requests_with_aborts_and_preemption():
     assert max(errors) < BFLOAT16_ROUNDING
 
 
-def test_what_cannot_be_served_is_refused_with_what_to_change():
-    flags = (
-        *FLAGS,
-        *ROOMY,
-        *with_connector()[1:],
-        "--speculative-config",
-        '{"method": "ngram", "num_speculative_tokens": 2}',
-    )
-    with (
-        pytest.raises(
-            RuntimeError, match=r"add --no-enable-prefix-caching.*leave out --speculative"
-        ),
-        Vllm(REAL, *flags),
-    ):
+def test_a_compiled_qwen3_gives_what_the_stock_model_does(tmp_path, tokenizer):
+    model = tiny_model("qwen3", head_dim=32)
+    model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    flags = *FLOAT32, *ROOMY, *with_connector(max_cache_bytes="50MB", recompute_ratio=1)
+    with Vllm(str(tmp_path), *flags) as server:
+        server.complete(document := text(0, 300))
+        for prompt, kind in (document + text(1, 5), "exact"), (text(2, 9) + document, "repaired"):
+            completion = server.complete(prompt, logprobs=TOP)
+            assert report_of(completion)[f"{kind}_tokens"] > 280
+            tokens, actual = zip(*distributions(completion)[1][0].items(), strict=True)
+            expected = stock_logits(model, prompt)[0].log_softmax(-1)[[*tokens]]
+            torch.testing.assert_close(torch.tensor(actual), expected, atol=ROUNDING, rtol=0)
+
+
+def test_settings_that_cannot_be_served_are_refused_with_what_to_change():
+    on, ngram = with_connector(), '{"method": "ngram", "num_speculative_tokens": 2}'
+    advice = {
+        on[1:]: "add --no-enable-prefix-caching",
+        with_connector({"kv_load_failure_policy": "fail"}): '"kv_load_failure_policy": "recompute"',
+        with_connector({"kv_role": "kv_producer"}): '"kv_role": "kv_both"',
+        with_connector(heal=True): "no option 'heal'",
+        (*on, "--kv-cache-dtype", "fp8"): "--kv-cache-dtype auto",
+        (*on, "--tensor-parallel-size", "3"): "it runs on one device",
+        (*on, "--pipeline-parallel-size", "2"): "it runs on one device",
+        (*on, "--speculative-config", ngram): "leave out --speculative-config",
+        (*on, "--skip-tokenizer-init"): "leave out --skip-tokenizer-init",
+        (*on, "--runner", "pooling"): "not a decoder of text alone",
+    }
+    printed = subprocess.run(
+        [ENVIRONMENT / "bin" / "python", "-m", "tests.integrations.vllm.refusals"],
+        input=json.dumps([["--model", REAL, *flags] for flags in (on, *advice)]),
+        env=environment_with(),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout
+    accepted, *refusals = json.loads(printed.splitlines()[-1])
+    assert accepted == ""
+    for refusal, expected in zip(refusals, advice.values(), strict=True):
+        assert expected in refusal
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "advice"),
+    [
+        ("mistral", {"head_dim": 32}, "sliding windows; leave out --kv-transfer-config"),
+        ("gpt2", {"hidden_size": 128}, 'no RoPE.*"mode": "prefix_cache"'),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused(tmp_path, tokenizer, family, changes, advice):
+    tiny_model(family, **changes).save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    flags = "--enforce-eager", *FLOAT32, *ROOMY, *with_connector(max_cache_bytes="50MB")
+    with pytest.raises(RuntimeError, match=advice), Vllm(str(tmp_path), *flags):
         pass

@@ -15,7 +15,8 @@ import httpx
 import openai
 import psutil
 
-ENVIRONMENT = Path(__file__).parents[3] / ".venv" / "vllm"
+ROOT = Path(__file__).parents[3]
+ENVIRONMENT = ROOT / ".venv" / "vllm"
 HOST, START_SECONDS = "127.0.0.1", 900
 SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -26,8 +27,8 @@ SETTINGS = {
 }
 
 
-def with_connector(**options):
-    """Return the flags that turn the connector on."""
+def with_connector(transfer=None, **options):
+    """Return the flags that turn the connector on. `transfer` changes vLLM's own settings."""
     config = {
         "kv_connector": "KVBoostConnector",
         "kv_connector_module_path": "kvboost.integrations.vllm",
@@ -35,7 +36,16 @@ def with_connector(**options):
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": options,
     }
-    return "--no-enable-prefix-caching", "--kv-transfer-config", json.dumps(config)
+    return (
+        "--no-enable-prefix-caching",
+        "--kv-transfer-config",
+        json.dumps(config | (transfer or {})),
+    )
+
+
+def environment_with(**variables):
+    variables = os.environ | SETTINGS | {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}"} | variables
+    return {name: value for name, value in variables.items() if name != "TRITON_INTERPRET"}
 
 
 class Vllm:
@@ -53,8 +63,7 @@ class Vllm:
             port,
             *flags,
         )
-        self._environment = os.environ | SETTINGS | environment
-        self._environment.pop("TRITON_INTERPRET", None)
+        self._environment = environment_with(**environment)
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300
         )

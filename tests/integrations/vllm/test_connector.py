@@ -124,6 +124,17 @@ def test_kv_that_the_host_did_not_show_is_not_cached(host):
     assert counts(server.generate(DOCUMENT)) == [0, 0, 0, 250]
 
 
+def test_a_prompt_is_cached_only_up_to_the_step_that_stops_its_caching(host, model):
+    server = host()
+    request = server.add(DOCUMENT, 2)
+    while not request.computed:
+        server.step()
+    server.tracker.stop_caching(request.id)
+    server.drain()
+    assert counts(server.generate(DOCUMENT)) == [server.budget, 0, 0, 250 - server.budget]
+    assert_as_stock(model, request)
+
+
 def test_a_prompt_that_the_pool_cannot_hold_is_served_without_it(host, model, caplog):
     assert_as_stock(model, host(max_cache_bytes="50KB").generate(DOCUMENT, 2))
     assert "a prompt is not cached" in caplog.text

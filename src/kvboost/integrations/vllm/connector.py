@@ -8,7 +8,7 @@ writes KV through `impl.do_kv_cache_update`, which hides the layout of its block
 import inspect
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -114,7 +114,10 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         self._tracker.admit(request.request_id, num_external_tokens, *blocks.get_block_ids())
 
     def build_connector_meta(self, scheduler_output: Any) -> _ToWorker:
-        for request_id, num_rows in scheduler_output.num_scheduled_tokens.items():
+        scheduled = scheduler_output.num_scheduled_tokens
+        for request_id in self._given_a_wrong_adapter(scheduled):
+            self._tracker.stop_caching(request_id)
+        for request_id, num_rows in scheduled.items():
             if self._tracker.is_prefilling(request_id):
                 (blocks,) = self._kv_cache_manager.get_block_ids(request_id)
                 start = self._requests[request_id].num_computed_tokens
@@ -137,6 +140,17 @@ class KVBoostConnector(base.KVConnectorBase_V1):
     def get_kv_connector_stats(self) -> "_Stats | None":
         counts = self._tracker.take_counts()
         return _Stats(counts) if counts else None
+
+    def _given_a_wrong_adapter(self, request_ids: Collection[str]) -> list[str]:
+        """Return the requests of a batch whose KV may be that of another request's adapter.
+
+        In a batch that has an adapter, vLLM's CPU back end runs the base model's rows with the
+        adapter in its last slot. That slot may be empty, but the scheduler cannot tell.
+        """
+        if self._vllm_config.device_config.device_type != "cpu":
+            return []
+        base_model = [name for name in request_ids if not self._requests[name].lora_request]
+        return base_model if len(base_model) < len(request_ids) else []
 
     def _prompt(self, request: Any) -> Prompt:
         mode, adapter = settings.mode_of(request.kv_transfer_params, self._mode), None

@@ -73,6 +73,11 @@ class RequestTracker:
         self._commands.captures[prefill.ticket] = Capture(start, end, blocks)
         prefill.is_in_worker = end < prefill.length
 
+    def stop_caching(self, request_id: str) -> None:
+        """Cache none of the rows that vLLM computes for a request's prompt from this step on."""
+        if self.is_prefilling(request_id):
+            self._release(self._prefills[request_id][-1])
+
     def finish(self, request_id: str) -> dict[str, Any] | None:
         """Forget a request, and return what its caller is told, unless it was never admitted."""
         prefills = self._prefills.pop(request_id, [])

@@ -149,10 +149,11 @@ class CacheWorker:
             return False
         with _errors_logged("loading KV"):
             device, end = self._model.device, sequence.num_computed
-            slots = indices(sequence.slots[:end], device)
+            rows = self._pool_rows(sequence.slots[:end])
             vllm_slots = indices(self._vllm_slots(blocks, 0, end), device)
             for number, layer in enumerate(self.core.pool.layers):
-                key, value = layer.transpose(1, 2).index_select(1, slots)
+                gathered = layer.flatten(0, 2).index_select(0, rows.flatten())
+                key, value = gathered.unflatten(0, rows.shape)
                 self._model.write_kv(number, key, value, vllm_slots)
             return True
         return False
@@ -168,6 +169,16 @@ class CacheWorker:
         if (written[rows] != wanted).any():
             raise ValueError("vLLM wrote a prompt's KV to other slots than its blocks have")
         return indices(rows, self._model.device), indices(slots, self._model.device)
+
+    def _pool_rows(self, slots: Ints) -> Tensor:
+        """Index some slots' KV in a layer of the pool that is flattened to [rows, head_dim].
+
+        The result is [planes, tokens, kv heads]. On a CPU, gathering by it is many times faster
+        than selecting slots from a transposed view.
+        """
+        planes, heads, num_slots, _ = self.core.pool.layers[0].shape
+        first_rows = np.arange(planes * heads).reshape(planes, 1, heads) * num_slots
+        return indices(first_rows + slots[:, None], self._model.device)
 
     def _vllm_slots(self, blocks: list[int], start: int, end: int) -> Ints:
         block, offset = np.divmod(np.arange(start, end), self._model.block_size)
