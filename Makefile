@@ -9,6 +9,9 @@ VLLM_VERSION := 0.32.0
 NATIVE_SOURCES := setup.py $(wildcard src/kvboost/kernels/csrc/*)
 # By default xdist would leave the files of few and slow tests for last, with one core idle.
 PYTEST_FLAGS := -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# Each worker has one core, where OpenMP's threads would spin while they wait for each other.
+# The kernels' tests ask for more threads themselves.
+ONE_THREAD := OMP_NUM_THREADS=1
 
 .PHONY: install llama demo bench lint test test-agents test-floors test-gpu test-packaging test-vllm
 
@@ -45,7 +48,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(ONE_THREAD) $(BIN)/pytest $(PYTEST_FLAGS)
 
 test-packaging: install
 	scripts/check_packaging.sh
@@ -96,7 +99,7 @@ $(FLOORS)/installed: $(FLOORS)/constraints.txt $(NATIVE_SOURCES)
 	touch $@
 
 test-floors: $(FLOORS)/installed
-	$(FLOORS)/bin/pytest $(PYTEST_FLAGS)
+	$(ONE_THREAD) $(FLOORS)/bin/pytest $(PYTEST_FLAGS)
 
 # test-gpu installs and downloads nothing. It runs on PYTHON if that is given, or else on .venv's.
 GPU_PYTHON := $(PYTHON)
