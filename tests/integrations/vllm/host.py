@@ -6,6 +6,7 @@ Messages between its scheduler and its worker are pickled.
 
 import copy
 import pickle
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,7 +18,7 @@ from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.store.factory import Identity
 from kvboost.engine.budgets import split_kv_budget
 from kvboost.engine.factory import build_core
-from kvboost.integrations.vllm.messages import Prompt
+from kvboost.integrations.vllm.messages import Prompt, Replies
 from kvboost.integrations.vllm.runner import RepairRunner
 from kvboost.integrations.vllm.settings import read_settings
 from kvboost.integrations.vllm.tracker import RequestTracker
@@ -83,7 +84,8 @@ class Request:
 
 
 class Host:
-    def __init__(self, model, tokenizer, blocks=200, budget=100, **extra_config):
+    def __init__(self, model, tokenizer, blocks=200, budget=100, lag=0, **extra_config):
+        """With a `lag` of 1, replies arrive a step late, as under asynchronous scheduling."""
         options, self.mode = read_settings({"max_cache_bytes": "5MB"} | extra_config)
         self.model, self.tracker = Model(model, blocks), RequestTracker()
         self.runner = RepairRunner(self.model)
@@ -95,6 +97,7 @@ class Host:
             [],
             [],
         )
+        self.replies = deque([Replies()] * lag)
         self.preemptions, self.rows_computed, self.shows_kv = 0, 0, True
 
     def add(self, prompt, max_tokens=1, **fields):
@@ -124,7 +127,8 @@ class Host:
         commands = pickle.loads(pickle.dumps(self.tracker.take_commands()))
         self.worker.before_forward(commands)
         logits = self._forward(batch) if batch else ()
-        replies = pickle.loads(pickle.dumps(self.worker.after_forward(commands)))
+        self.replies.append(pickle.loads(pickle.dumps(self.worker.after_forward(commands))))
+        replies = self.replies.popleft()
         for request in [x for x in self.waiting if x.id in replies.loads]:
             request.is_loading = False
             if not replies.loads[request.id]:

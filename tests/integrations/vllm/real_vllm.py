@@ -21,15 +21,15 @@ from tests.integrations.vllm.server import ENVIRONMENT, Vllm, environment_with, 
 from tests.models import REAL, real_model, real_tokenizer, stock_logits, text, tiny_model
 from tests.server.hosts import until
 
-TOKEN_BYTES, TOP = 23_040, 20
+TOKEN_BYTES, TOP = 46_080, 20
 FLAGS = (
     *("--enforce-eager", "--max-model-len", 2048, "--block-size", 32),
     *("--max-num-batched-tokens", 256),  # so that prefills are chunked
 )
-ROOMY = "--kv-cache-memory-bytes", 16_384 * TOKEN_BYTES
+ROOMY = "--kv-cache-memory-bytes", 8192 * TOKEN_BYTES
 # Equality is tested in float32, where rounding hides nothing. bfloat16 takes the C kernels.
 FLOAT32, BFLOAT16 = (("--dtype", name) for name in ("float32", "bfloat16"))
-ROUNDING, BFLOAT16_ROUNDING = 0.002, 0.16  # of log-probabilities, against float32
+ROUNDING = 0.002  # of log-probabilities
 
 
 @cache
@@ -108,9 +108,24 @@ def test_moved_text_is_reported_and_never_passes_for_exact(server, plain):
     moved, again, exact = complete(prompt), complete(prompt), complete(prompt, mode="prefix_cache")
     assert [report_of(x)["exact"] for x in (moved, again, exact)] == [False, False, True]
     assert report_of(moved)["moved_tokens"] > 0.6 * len(prompt)
-    assert first_error(exact, plain.complete(prompt, logprobs=TOP)) < ROUNDING
+    expected = plain.complete(prompt, logprobs=TOP)
+    assert first_error(exact, expected) < ROUNDING < first_error(moved, expected)
     counted = server.metric("kvboost_prompt_tokens_total", 'kind="moved"') - before
     assert counted == sum(report_of(x)["moved_tokens"] for x in (moved, again))
+
+
+def test_choices_and_streams_that_used_moved_text_are_logged_and_beams_use_none(server):
+    def logged(number, **fields):
+        before, prompt = server.log.count("used approximate KV"), [number, *prompt_of(11)]
+        answer = server.client.completions.create(model=REAL, prompt=prompt, max_tokens=2, **fields)
+        assert [*answer]
+        until(lambda: not server.metric("num_requests_running"))
+        return server.log.count("used approximate KV") - before
+
+    server.complete(prompt_of(11))
+    assert logged(100, n=2) == 2
+    assert logged(101, stream=True) == 1
+    assert logged(102, n=2, extra_body={"use_beam_search": True}) == 0
 
 
 def test_salts_and_adapters_share_nothing(server, plain):
@@ -278,7 +293,7 @@ def test_300_mixed_requests_with_aborts_and_preemption():
 
     connector = with_connector(max_cache_bytes=slots * TOKEN_BYTES)
     with (
-        Vllm(REAL, *FLAGS, *BFLOAT16, *small, *connector) as server,
+        Vllm(REAL, *FLAGS, *FLOAT32, *small, *connector) as server,
         ThreadPoolExecutor(8) as clients,
     ):
         answers = [*filter(None, clients.map(send, range(300)))]
@@ -306,7 +321,7 @@ def test_300_mixed_requests_with_aborts_and_preemption():
             assert settings["mode"] is None
     print(f"{len(errors)} of {len(answers)} were exact, with errors up to {max(errors):.3f}")
     assert 80 < len(errors) < len(answers) == 240
-    assert max(errors) < BFLOAT16_ROUNDING
+    assert max(errors) < ROUNDING
 
 
 def test_a_compiled_qwen3_gives_what_the_stock_model_does(tmp_path, tokenizer):
@@ -334,6 +349,8 @@ def test_settings_that_cannot_be_served_are_refused_with_what_to_change():
         (*on, "--tensor-parallel-size", "3"): "it runs on one device",
         (*on, "--pipeline-parallel-size", "2"): "it runs on one device",
         (*on, "--speculative-config", ngram): "leave out --speculative-config",
+        (*on, "--weight-transfer-config", '{"backend": "nccl"}'): "would outlive weights",
+        (*on, "-cc.cudagraph_mode=FULL"): "use piecewise CUDA graphs",
         (*on, "--skip-tokenizer-init"): "leave out --skip-tokenizer-init",
         (*on, "--runner", "pooling"): "not a decoder of text alone",
     }
@@ -345,8 +362,8 @@ def test_settings_that_cannot_be_served_are_refused_with_what_to_change():
         text=True,
         check=True,
     ).stdout
-    accepted, *refusals = json.loads(printed.splitlines()[-1])
-    assert accepted == ""
+    version, accepted, *refusals = json.loads(printed.splitlines()[-1])
+    assert (accepted, version.endswith("but 0.33.0 is installed")) == ("", True)
     for refusal, expected in zip(refusals, advice.values(), strict=True):
         assert expected in refusal
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from kvboost import GenerationMode, OptionError
-from kvboost.integrations.vllm.messages import Prompt
+from kvboost.integrations.vllm.messages import Offer, Prompt, Replies
 from kvboost.integrations.vllm.settings import AdapterHashes, mode_of, read_settings
+from kvboost.integrations.vllm.tracker import RequestTracker
 from tests.integrations.vllm.host import Host
 from tests.models import stock_logits, text, tiny_model
 
@@ -166,6 +167,29 @@ def test_a_long_queue_is_not_all_sent_to_the_worker(host, monkeypatch):
     assert all(request.logits for request in requests)
 
 
+@pytest.mark.parametrize("load_failed", [False, True])
+def test_a_request_that_vllm_puts_back_does_not_wait_behind_a_full_queue(load_failed):
+    tracker, prompt = RequestTracker(), Prompt([1] * 40_000, EXACT_ONLY)
+    tracker.offered_tokens("first", lambda: prompt)
+    tracker.receive(Replies({ticket: Offer(39_999) for ticket in tracker.take_commands().prompts}))
+    tracker.admit("first", 39_999, [0])
+    tracker.offered_tokens("second", lambda: prompt)
+    tracker.take_commands()
+    tracker.receive(Replies(loads={"first": not load_failed}))
+    offered, sent = tracker.offered_tokens("first", lambda: prompt), tracker.take_commands().prompts
+    assert (offered, len(sent)) == ((0, 0) if load_failed else (None, 1))
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_evicted_text_comes_back_from_the_host_tier_and_quantized_kv_is_not_exact(host, bits):
+    server = host(max_cache_bytes="250KB", max_host_bytes="1MB", kv_cache_bits=bits)
+    for prompt in DOCUMENT, text(5, 300):
+        server.generate(prompt)
+    request = server.generate(DOCUMENT)
+    assert (counts(request), request.report["exact"]) == ([249, 0, 0, 1], bits == 16)
+    assert server.worker.core.scheduler.stats()["tiers"]["host"]["loaded_tokens"] > 200
+
+
 def test_decoding_goes_on_while_a_prompt_is_repaired(host):
     server = host(max_step_tokens=16)
     server.generate(DOCUMENT)
@@ -189,10 +213,10 @@ def test_a_reset_empties_the_cache_even_of_a_prompt_that_was_offered(host, model
     assert_as_stock(model, request)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_mixed_requests_with_aborts_and_preemption(host, model, seed):
+@pytest.mark.parametrize(("seed", "lag"), [(0, 0), (1, 0), (2, 0), (1, 1), (2, 1)])
+def test_mixed_requests_with_aborts_and_preemption(host, model, seed, lag):
     chance, passages = random.Random(seed), [text(n, 50) for n in range(6)]
-    server, requests = host(blocks=30, budget=70, max_cache_bytes="500KB"), []
+    server, requests = host(blocks=30, budget=70, lag=lag, max_cache_bytes="500KB"), []
     for _ in range(400):
         if chance.random() < 0.12:
             prompt = [x for part in chance.sample(passages, chance.randint(1, 3)) for x in part]
@@ -279,6 +303,7 @@ def test_an_adapter_is_named_by_its_content_until_its_files_change(tmp_path):
     hashes = AdapterHashes()
     a, b, c, missing = (hashes.of(n, str(tmp_path / name)) for n, name in enumerate("abcd"))
     assert (a == b != c, missing) == (True, None)
+    assert AdapterHashes(may_swap=True).of(0, str(tmp_path / "a")) not in (a, None)
     time.sleep(0.05)
     (tmp_path / "a" / "adapter_model.safetensors").write_text("2")
     path = str(tmp_path / "a")

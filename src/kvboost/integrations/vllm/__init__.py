@@ -1,4 +1,4 @@
-"""A KV connector that gives vLLM exact and moved text. `docs/vllm.md` describes how it works.
+"""A KV connector that gives vLLM exact and moved text. `docs/vllm.md` is its manual.
 
 Only `connector.py` imports vLLM, so the rest runs and is tested without it.
 """

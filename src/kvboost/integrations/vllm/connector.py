@@ -33,6 +33,7 @@ if not SUPPORTED_VERSIONS.contains(vllm.__version__, prereleases=True):
 # ruff: noqa: E402
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 from vllm.forward_context import set_forward_context
+from vllm.logger import init_logger
 from vllm.lora.layers import BaseLayerWithLoRA, FusedMoEWithLoRA
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.layers.attention import Attention
@@ -67,6 +68,8 @@ COUNTERS = {
     ),
 }
 
+log = init_logger("vllm.kvboost")
+
 
 @dataclass
 class _ToWorker(base.KVConnectorMetadata):
@@ -91,7 +94,9 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         check_tiers(self._options)
         _check_config(vllm_config)
         self._tracker, self._replies = RequestTracker(), Replies()
-        self._adapters = settings.AdapterHashes(get_adapter_absolute_path)
+        self._adapters = settings.AdapterHashes(
+            get_adapter_absolute_path, may_swap=vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+        )
         self._requests: dict[str, Any] = {}
         self._worker: CacheWorker | None = None
 
@@ -115,7 +120,7 @@ class KVBoostConnector(base.KVConnectorBase_V1):
 
     def build_connector_meta(self, scheduler_output: Any) -> _ToWorker:
         scheduled = scheduler_output.num_scheduled_tokens
-        for request_id in self._given_a_wrong_adapter(scheduled):
+        for request_id in self._requests_with_suspect_kv(scheduled):
             self._tracker.stop_caching(request_id)
         for request_id, num_rows in scheduled.items():
             if self._tracker.is_prefilling(request_id):
@@ -129,9 +134,12 @@ class KVBoostConnector(base.KVConnectorBase_V1):
             self._tracker.receive(message.replies)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        """Return that vLLM may free the blocks now, and the response's `kv_transfer_params`."""
         self._requests.pop(request.request_id, None)
-        report, keeps_blocks = self._tracker.finish(request.request_id), False
-        return keeps_blocks, {"kvboost": report} if report else None
+        report = self._tracker.finish(request.request_id)
+        if report and not report["exact"]:  # not every kind of response has room for the report
+            log.info("KVBoost used approximate KV: %s", json.dumps(report))
+        return False, {"kvboost": report} if report else None
 
     def reset_cache(self) -> bool:
         self._tracker.reset()
@@ -141,11 +149,10 @@ class KVBoostConnector(base.KVConnectorBase_V1):
         counts = self._tracker.take_counts()
         return _Stats(counts) if counts else None
 
-    def _given_a_wrong_adapter(self, request_ids: Collection[str]) -> list[str]:
-        """Return the requests of a batch whose KV may be that of another request's adapter.
+    def _requests_with_suspect_kv(self, request_ids: Collection[str]) -> list[str]:
+        """Return the base model's requests in a batch that also has a LoRA request, on a CPU.
 
-        In a batch that has an adapter, vLLM's CPU back end runs the base model's rows with the
-        adapter in its last slot. That slot may be empty, but the scheduler cannot tell.
+        vLLM's CPU back end wrongly computes their rows with the adapter in its last LoRA slot.
         """
         if self._vllm_config.device_config.device_type != "cpu":
             return []
@@ -154,6 +161,9 @@ class KVBoostConnector(base.KVConnectorBase_V1):
 
     def _prompt(self, request: Any) -> Prompt:
         mode, adapter = settings.mode_of(request.kv_transfer_params, self._mode), None
+        # vLLM's beam search drops `kv_transfer_params`, so it could not ask for exact reuse.
+        if "-beam-" in request.request_id and mode is GenerationMode.CHUNK_KV_REUSE:
+            mode = GenerationMode.PREFIX_CACHE
         if lora := request.lora_request:
             adapter = self._adapters.of(lora.lora_int_id, lora.lora_path, lora.load_inplace)
         # The KV of such a request depends on more than its tokens and a known adapter.
@@ -276,7 +286,7 @@ class _VllmModel:
             AttentionParams(x.impl.scale, cap=getattr(x.impl, "logits_soft_cap", None))
             for x in self._layers
         ]
-        self._writes = [layer.impl.do_kv_cache_update for layer in self._layers]
+        self._original_writers = [layer.impl.do_kv_cache_update for layer in self._layers]
         self._lora_layers = [x for x in model.modules() if isinstance(x, BaseLayerWithLoRA)]
         has_adapted_experts = any(isinstance(x, FusedMoEWithLoRA) for x in self._lora_layers)
         self.cannot_run_reason = "LoRA has replaced its experts" if has_adapted_experts else None
@@ -297,7 +307,7 @@ class _VllmModel:
 
     def write_kv(self, layer: int, key: Tensor, value: Tensor, vllm_slots: Tensor) -> None:
         module = self._layers[layer]
-        self._writes[layer](module, key, value, module.kv_cache, vllm_slots)
+        self._original_writers[layer](module, key, value, module.kv_cache, vllm_slots)
 
     def on_kv_write(self, listener: Callable[[int, Tensor, Tensor, Tensor], None]) -> None:
         """Have vLLM's own passes show each layer's new KV and its slots to `listener`."""
@@ -306,7 +316,7 @@ class _VllmModel:
             number: int, layer: Any, key: Tensor, value: Tensor, cache: Any, slots: Tensor
         ) -> None:
             listener(number, key, value, slots)
-            self._writes[number](layer, key, value, cache, slots)
+            self._original_writers[number](layer, key, value, cache, slots)
 
         for number, layer in enumerate(self._layers):
             layer.impl.do_kv_cache_update = partial(write, number)
@@ -349,6 +359,8 @@ def _check_config(config: Any) -> None:
         problems.append("leave out --enable-dbo and --ubatch-size, which split a batch")
     if config.speculative_config:
         problems.append("leave out --speculative-config, since it has no KV for a drafter")
+    if config.weight_transfer_config:
+        problems.append("leave out --weight-transfer-config, since cached KV would outlive weights")
     if model.skip_tokenizer_init:
         problems.append("leave out --skip-tokenizer-init, since repair reads the tokens' text")
     if fusions.fuse_rope_kvcache or fusions.fuse_qk_norm_rope_kvcache:
@@ -415,10 +427,10 @@ def _fingerprint(config: Any, runner: RepairRunner) -> bytes:
     folder = folder_of(model.model, hub) or Path(model.model)
     files = settings.weight_files(folder)
     is_from_files = load.load_format in ("auto", "hf", "safetensors", "pt", "gguf")
-    if not files or not is_from_files or config.weight_transfer_config:
+    if not files or not is_from_files:
         raise OptionError(
             "KVBoostConnector names stored KV by the model's files, but these weights come from "
-            "elsewhere or may change; leave out disk_cache_dir and remote_cache"
+            "elsewhere; leave out disk_cache_dir and remote_cache"
         )
     facts = {
         k: x for k, x in runner.config.to_dict().items() if not k.startswith(("_", "transformers"))

@@ -79,12 +79,13 @@ class _KnownAdapter(NamedTuple):
 class AdapterHashes:
     """Names LoRA adapters by their content, which vLLM itself names by an id.
 
-    vLLM reads an adapter's files at times of its own. So the hash of files that were written since
-    start-up holds only in this process, and an adapter that is replaced is no longer cached.
+    The connector cannot see when vLLM reads an adapter's files. So an adapter that is replaced is
+    no longer cached. If its files were written since start-up, or vLLM may swap its weights under
+    running requests, it gets a random name, which no other process can hit.
     """
 
-    def __init__(self, find_folder: Callable[[str], str] = str) -> None:
-        self._find_folder, self._started_ns = find_folder, time.time_ns()
+    def __init__(self, find_folder: Callable[[str], str] = str, may_swap: bool = False) -> None:
+        self._find_folder, self._may_swap, self._started_ns = find_folder, may_swap, time.time_ns()
         self._known: dict[int, _KnownAdapter | None] = {}
 
     def of(self, adapter_id: int, path: str, is_reloaded: bool = False) -> bytes | None:
@@ -109,6 +110,6 @@ class AdapterHashes:
             raise ValueError("it has no weights")
         files = [folder / "adapter_config.json", *weights]
         stamps, digest = [*map(stamp_of, files)], hash_files(files)
-        if any(file.stat().st_ctime_ns >= self._started_ns for file in files):
+        if self._may_swap or any(file.stat().st_ctime_ns >= self._started_ns for file in files):
             digest = os.urandom(len(digest))
         return _KnownAdapter(path, files, stamps, digest)

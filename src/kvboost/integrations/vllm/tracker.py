@@ -14,7 +14,7 @@ from kvboost.integrations.vllm.messages import Capture, Commands, Load, Offer, P
 from kvboost.options import GenerationMode
 
 # Of prompts that the worker has and vLLM has not admitted. Each holds room in the pool, so a long
-# queue would otherwise evict the whole cache.
+# queue would otherwise evict the whole cache. A preempted request is sent regardless.
 MAX_WAITING_TOKENS = 32_768
 
 
@@ -24,7 +24,7 @@ class _Prefill:
     length: int
     offer: Offer | None = None
     is_admitted: bool = False
-    is_in_worker: bool = True
+    takes_commands: bool = True  # False once the worker has been sent its last rows or its release
     load_failed: bool = False
 
 
@@ -44,7 +44,11 @@ class RequestTracker:
             return None if offer is None else offer.num_tokens
         if prefills:  # it was preempted, or its load failed
             self._release(prefills[-1])
-        if sum(each.length for each in self._waiting.values()) < MAX_WAITING_TOKENS:
+        if any(each.load_failed for each in prefills):
+            # vLLM still reserves blocks for it, so if it waited, others might wait for ever.
+            self._add(prefills, len(prompt_of().tokens), offer=Offer(), takes_commands=False)
+            return 0
+        if prefills or sum(each.length for each in self._waiting.values()) < MAX_WAITING_TOKENS:
             self._send(prompt_of(), prefills)
         return None
 
@@ -59,19 +63,19 @@ class RequestTracker:
         prefill.is_admitted = True
         if num_taken:
             self._commands.loads[prefill.ticket] = Load(request_id, blocks)
-        elif not prefill.offer or prefill.offer.num_tokens:  # vLLM computes all of it regardless
+        elif not prefill.offer or prefill.offer.num_tokens:  # ignored, as for prompt logprobs
             prefill.offer = Offer()
             self._release(prefill)
 
     def is_prefilling(self, request_id: str) -> bool:
-        return any(x.is_admitted and x.is_in_worker for x in self._prefills.get(request_id, ()))
+        return any(x.is_admitted and x.takes_commands for x in self._prefills.get(request_id, ()))
 
     def schedule(self, request_id: str, start: int, num_rows: int, blocks: list[int]) -> None:
         """Record the rows that vLLM computes in this step, for a request that `is_prefilling`."""
         prefill = self._prefills[request_id][-1]
         end = min(start + num_rows, prefill.length)
         self._commands.captures[prefill.ticket] = Capture(start, end, blocks)
-        prefill.is_in_worker = end < prefill.length
+        prefill.takes_commands = end < prefill.length
 
     def stop_caching(self, request_id: str) -> None:
         """Cache none of the rows that vLLM computes for a request's prompt from this step on."""
@@ -83,7 +87,7 @@ class RequestTracker:
         prefills = self._prefills.pop(request_id, [])
         for prefill in prefills:
             self._release(prefill)
-        if not (used := _used(prefills)):
+        if not (used := _offers_used(prefills)):
             return None
         length, offer = used[0]
         reused = offer.exact_tokens, offer.moved_tokens, offer.repaired_tokens
@@ -92,7 +96,7 @@ class RequestTracker:
         is_exact = all(each.is_exact for _, each in used)
         self._counts.update(counts | {"exact_requests" if is_exact else "approximate_requests": 1})
         reason = offer.miss_reason and str(offer.miss_reason)
-        return {"exact": is_exact, **counts, "miss_reason": reason}
+        return {"request_id": request_id, "exact": is_exact, **counts, "miss_reason": reason}
 
     def reset(self) -> None:
         """Empty the cache, and withdraw the offers that were made from it."""
@@ -119,25 +123,26 @@ class RequestTracker:
         return dict(counts)
 
     def _send(self, prompt: Prompt, prefills: list[_Prefill]) -> None:
-        used = _used(prefills)
+        used = _offers_used(prefills)
         was_exact = used and all(offer.is_exact for _, offer in used)
-        if any(each.load_failed for each in prefills):
-            prompt = replace(prompt, mode=GenerationMode.BASELINE)
-        elif was_exact and prompt.mode is GenerationMode.CHUNK_KV_REUSE:  # it must stay exact
+        if was_exact and prompt.mode is GenerationMode.CHUNK_KV_REUSE:  # it must stay exact
             prompt = replace(prompt, mode=GenerationMode.PREFIX_CACHE)
-        prefills.append(prefill := _Prefill(next(self._tickets), len(prompt.tokens)))
+        self._commands.prompts[self._add(prefills, len(prompt.tokens)).ticket] = prompt
+
+    def _add(self, prefills: list[_Prefill], length: int, **fields: Any) -> _Prefill:
+        prefills.append(prefill := _Prefill(next(self._tickets), length, **fields))
         self._waiting[prefill.ticket] = prefill
-        self._commands.prompts[prefill.ticket] = prompt
+        return prefill
 
     def _release(self, prefill: _Prefill) -> None:
         self._waiting.pop(prefill.ticket, None)
-        if prefill.is_in_worker and not self._commands.prompts.pop(prefill.ticket, None):
+        if prefill.takes_commands and not self._commands.prompts.pop(prefill.ticket, None):
             self._commands.released.append(prefill.ticket)
-        prefill.is_in_worker = False
+        prefill.takes_commands = False
 
 
-def _used(prefills: list[_Prefill]) -> list[tuple[int, Offer]]:
-    """Return the length and the offer of each prefill that vLLM went on from."""
+def _offers_used(prefills: list[_Prefill]) -> list[tuple[int, Offer]]:
+    """Return the length and the offer of each admitted prefill, unless its load failed."""
     return [
         (x.length, x.offer) for x in prefills if x.is_admitted and x.offer and not x.load_failed
     ]

@@ -88,18 +88,18 @@ class CacheWorker:
         for ticket in commands.released:
             self._release(ticket)
         for ticket, prompt in commands.prompts.items():
-            self._start(ticket, prompt)
+            self._add_prompt(ticket, prompt)
         has_stepped = False
         with _errors_logged("preparing a prompt"), compute_stream(self._model.device):
             self._supply_captured()
-            self._step()
+            self._step_core()
             wait_for(self._model.device)
             has_stepped = True
         for ticket in () if has_stepped else self._unanswered:
-            self._release(ticket, answers=True)
-        return Replies(self._answer(), loads)
+            self._abort(ticket)
+        return Replies(self._take_offers(), loads)
 
-    def _start(self, ticket: int, prompt: Prompt) -> None:
+    def _add_prompt(self, ticket: int, prompt: Prompt) -> None:
         runner, mode = self.core.runner, prompt.mode
         # Repair runs on the base weights, so a request with an adapter moves no text.
         if mode is GenerationMode.CHUNK_KV_REUSE and (prompt.adapter or runner.cannot_move_reason):
@@ -119,7 +119,7 @@ class CacheWorker:
                 self._sequences[ticket] = sequence = self._inputs.for_request(request)
                 self.core.scheduler.add([sequence])
 
-    def _step(self) -> None:
+    def _step_core(self) -> None:
         """Step the core until it has run one forward pass, so that vLLM's decoding goes on too."""
         self.core.scheduler.process_inputs()
         while self._unanswered:
@@ -127,8 +127,9 @@ class CacheWorker:
             if plan.batch or plan.is_empty:
                 return
 
-    def _answer(self) -> dict[int, Offer]:
-        offers, deadline = {}, time.perf_counter() - MAX_WAIT_SECONDS
+    def _take_offers(self) -> dict[int, Offer]:
+        """Answer each prompt that is ready. One that failed or waited too long gets no KV."""
+        offers, now = {}, time.perf_counter()
         for ticket in self._unanswered:
             sequence = self._sequences.get(ticket)
             if sequence and sequence.awaits_kv:
@@ -137,9 +138,9 @@ class CacheWorker:
                 offers[ticket] = Offer()
                 if sequence and (error := sequence.output.error):
                     log.warning("vLLM prefills a prompt in full, after this error: %a", error)
-            elif sequence.is_waiting and sequence.request.arrival_time < deadline:
+            elif sequence.is_waiting and now - sequence.request.arrival_time > MAX_WAIT_SECONDS:
                 offers[ticket] = Offer()
-                self._release(ticket, answers=True)
+                self._abort(ticket)
         self._unanswered -= offers.keys()
         return offers
 
@@ -200,10 +201,12 @@ class CacheWorker:
             if not is_captured or (sequence and sequence.is_done):
                 self._release(ticket)
 
-    def _release(self, ticket: int, answers: bool = False) -> None:
-        """End a prompt's sequence. With `answers`, the scheduler still waits for its offer."""
-        if not answers:
-            self._unanswered.discard(ticket)
+    def _release(self, ticket: int) -> None:
+        """Forget a prompt that the scheduler expects no offer for."""
+        self._unanswered.discard(ticket)
+        self._abort(ticket)
+
+    def _abort(self, ticket: int) -> None:
         if sequence := self._sequences.pop(ticket, None):
             self.core.scheduler.abort(sequence)
 
