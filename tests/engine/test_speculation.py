@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvboost import ModelError, OptionError
+from kvboost.engine import factory
 from kvboost.engine.speculation.ngram import propose_ngram
 from tests.cache.test_paging import least_budget
 from tests.model.test_families import phi3
@@ -163,6 +164,14 @@ def test_a_draft_models_cache_keeps_tenants_apart_and_is_reset(serve, draft):
     assert len({chunk.namespace for chunk in index}) == 3
     engine.reset_cache()
     assert not len(index)
+
+
+def test_a_draft_model_gets_no_host_tier_of_its_own_on_cuda(serve, draft, monkeypatch):
+    open_tiers, cuda = factory.open_tiers, torch.device("cuda")
+    monkeypatch.setattr(factory, "open_tiers", lambda x, _, *rest: open_tiers(x, cuda, *rest))
+    core = serve(draft_model=draft, max_host_bytes="1MB")._client.core
+    assert core.cache.tiers
+    assert not core.scheduler.speculator.draft_model._core.cache.tiers
 
 
 def test_a_draft_model_that_fails_is_dropped(serve, model, draft, caplog):

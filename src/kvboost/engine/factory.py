@@ -134,16 +134,23 @@ def build_core(
     identity: Identity | None = None,
     draft_model: DraftModel | None = None,
 ) -> tuple[InputProcessor, EngineCore]:
-    """Build the pool, the cache and the step loop around a runner."""
+    """Build the pool, the cache and the step loop around a runner.
+
+    With no `identity` there are no tiers. A draft model has none, because the host tier that CUDA
+    gets by default would be outside `max_host_bytes`.
+    """
     pool = runner.open_pool(budget.total, budget.on_device, options.spill_dir)
     runner.warm_up(pool, options.cuda_graphs)
-    codec = _codec(runner, pool, options.kv_cache_bits)
+    tiers = None
+    if identity:
+        codec = _codec(runner, pool, options.kv_cache_bits)
+        tiers = partial(open_tiers, options, pool.device, codec, identity)
     manager = KVCacheManager(
         pool,
         Chunker(options.chunk_size, options.chunk_strategy, partial(ends_sentence, tokenizer)),
         options,
         runner.needs_snapshots,
-        partial(open_tiers, options, pool.device, codec, identity or Identity()),
+        tiers,
     )
     one_step, costs = runner.prefills_in_one_step, runner.device_costs
     step_tokens = options.max_step_tokens
