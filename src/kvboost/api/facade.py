@@ -25,15 +25,10 @@ from kvboost.cache.store.factory import check_tiers
 from kvboost.chat.prompts import CHAT_OPTIONS, Prompt, with_chat_options
 from kvboost.engine.client import EngineClient, OnToken
 from kvboost.engine.factory import build_client
+from kvboost.engine.sequence import Sequence as EngineSequence
 from kvboost.errors import OptionError, PromptError
 from kvboost.kernels.devices import best_device
-from kvboost.model import (
-    LOADING,
-    add_end_tokens,
-    load_adapter,
-    load_recorded,
-    load_tokenizer,
-)
+from kvboost.model import LOADING, add_end_tokens, load_adapter, load_recorded, load_tokenizer
 from kvboost.model.parallel import ShardedRunner
 from kvboost.options import DEFAULT_MODEL, Generation, GenerationMode, Options
 from kvboost.reports import Audit, Explanation
@@ -149,9 +144,8 @@ class KVBoost:
         `chat_template_kwargs` and `continue_final_message`, as `apply_chat_template` does.
         """
         entered = time.perf_counter()
-        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
-        sequence = self._client.inputs.for_generation(prompt, generation)
+        sequence = self._new_sequence(prompt, generation, keywords)
         self._client.run([sequence], on_token)
         return sequence.output.result(entered)
 
@@ -168,9 +162,8 @@ class KVBoost:
     ) -> Stream:
         """Like `generate`, but return a stream of text. Bad input is refused at once."""
         entered = time.perf_counter()
-        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
-        sequence = self._client.inputs.for_generation(prompt, generation)
+        sequence = self._new_sequence(prompt, generation, keywords)
         return Stream(
             self._client.stream([sequence], on_token), partial(sequence.output.result, entered)
         )
@@ -187,9 +180,11 @@ class KVBoost:
         **keywords: Unpack[GenerateKeywords],
     ) -> GenerationResult:
         """Like `generate`, for asyncio. Cancelling the coroutine aborts the request."""
-        arguments = prompt, max_new_tokens, mode, temperature, do_sample
-        build = partial(self.astream, *arguments, on_token=on_token, **keywords)
-        async with await asyncio.to_thread(build) as stream:
+        entered = time.perf_counter()
+        generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
+        # Tokenizing a long prompt, or compiling a grammar, would block the event loop.
+        sequence = await asyncio.to_thread(self._new_sequence, prompt, generation, keywords)
+        async with AsyncStream(self._client, sequence, entered, on_token) as stream:
             while await stream.next_piece():
                 pass
             return stream.result
@@ -207,9 +202,8 @@ class KVBoost:
     ) -> AsyncStream:
         """Like `stream`, for `async for`."""
         entered = time.perf_counter()
-        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
         generation = _generation(max_new_tokens, mode, temperature, do_sample, keywords, on_token)
-        sequence = self._client.inputs.for_generation(prompt, generation)
+        sequence = self._new_sequence(prompt, generation, keywords)
         return AsyncStream(self._client, sequence, entered, on_token)
 
     def generate_batch(
@@ -329,9 +323,8 @@ class KVBoost:
         token = self.options.token
         adapter = load_adapter(path, runner.linears, runner.kernels, runner.device, token)
         names = [Path(each or "").name.lower() for each in (adapter.base, self._model_name)]
-        if (
-            all(names) and names[0] != names[1]
-        ):  # shapes cannot tell two fine-tunes of a model apart
+        # Names are compared because shapes cannot tell two fine-tunes of a model apart.
+        if all(names) and names[0] != names[1]:
             warnings.warn(f"{name!a} was made for {names[0]!a}, not {names[1]!a}", stacklevel=2)
         self._client.set_adapter(name, adapter)
 
@@ -362,6 +355,12 @@ class KVBoost:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _new_sequence(
+        self, prompt: Prompt, generation: Generation, keywords: Mapping[str, Any]
+    ) -> EngineSequence:
+        prompt = with_chat_options(prompt, *map(keywords.get, CHAT_OPTIONS))
+        return self._client.inputs.for_generation(prompt, generation)
 
 
 def client_of(engine: KVBoost) -> EngineClient:

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 import pytest
 
@@ -46,6 +47,13 @@ def test_leaving_cancels_the_request(serve, steps, how):
 
     asyncio.run(leave())
     assert len(steps) < 500
+
+
+def test_ttft_includes_the_wait_for_a_thread_to_tokenize_in(serve, monkeypatch):
+    engine, clock, to_thread, waits = serve(), time.perf_counter, asyncio.to_thread, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(waits))
+    monkeypatch.setattr(asyncio, "to_thread", lambda *call: waits.append(3600) or to_thread(*call))
+    assert asyncio.run(engine.agenerate([1], 1)).ttft_ms > 3600 * 1000
 
 
 def test_errors_reach_the_coroutine(serve):
