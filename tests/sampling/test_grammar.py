@@ -107,6 +107,7 @@ def test_the_output_follows_a_regex_a_choice_or_a_grammar(serve, prompt, constra
     ("constraint", "message"),
     [
         ({"regex": "("}, "regex cannot be followed"),
+        ({"regex": "\ud800"}, "regex cannot be followed"),
         ({"grammar": "start: missing"}, "grammar cannot be followed"),
         ({"grammar": '{"grammars": []}'}, "grammar cannot be followed"),
         ({"grammar": "{ not JSON"}, "grammar cannot be followed"),
@@ -116,6 +117,13 @@ def test_the_output_follows_a_regex_a_choice_or_a_grammar(serve, prompt, constra
 def test_a_constraint_that_cannot_be_enforced_is_refused_by_name(serve, constraint, message):
     with pytest.raises(OptionError, match=message):
         serve().generate(HI, **constraint)
+
+
+@pytest.mark.parametrize("values", [None, 5, "abc", []])
+def test_a_strict_tool_with_a_malformed_enum_is_refused(serve_family, values):
+    parameters = SCHEMA | {"properties": {"city": {"type": "string", "enum": values}}}
+    with pytest.raises(OptionError, match="a tool's schema cannot be followed"):
+        serve_family("qwen3_coder").generate(HI, 1, tools=[tool(parameters, strict=True)])
 
 
 def test_a_constrained_answer_keeps_its_spaces_and_is_not_taken_for_a_call(serve_family):

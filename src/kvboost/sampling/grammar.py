@@ -19,6 +19,7 @@ from kvboost.sampling.reply_grammar import ReplyGrammar, is_constrained
 from kvboost.sampling.schemas import in_schema_order, spaced
 
 MAX_CACHED_SOURCE = 1 << 20  # characters, of all the compiled grammars that are kept
+SPECIAL_TOKEN_MARK = b"\xff"  # which llguidance puts before the bytes of a special token
 
 
 class GrammarCompiler:
@@ -86,10 +87,8 @@ class GrammarCompiler:
 
     def _special_markers(self, form: ReplyFormat) -> dict[str, int]:
         if form.name not in self._markers:
-            added, is_special = (
-                self._source[0].get_added_vocab(),
-                self._tokenizer().is_special_token,
-            )
+            added = self._source[0].get_added_vocab()
+            is_special = self._tokenizer().is_special_token
             self._markers[form.name] = {
                 text: token
                 for text, token in added.items()
@@ -99,9 +98,7 @@ class GrammarCompiler:
 
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token stands for, which may be part of a character."""
-        return (
-            self._tokenizer().decode_bytes([token]).removeprefix(b"\xff")
-        )  # a special token's mark
+        return self._tokenizer().decode_bytes([token]).removeprefix(SPECIAL_TOKEN_MARK)
 
     def _tokenizer(self) -> LLTokenizer:
         with self._lock:
@@ -163,15 +160,13 @@ def _answer_grammar(name: str, value: Any) -> dict[str, Any]:
     if name == "json_schema":
         return {"json_schema": spaced(json.loads(value))}
     if name == "choice":
-        return {
-            "lark_grammar": "start: " + " | ".join(json.dumps(x, ensure_ascii=False) for x in value)
-        }
-    if name == "regex":
-        return {"lark_grammar": f"start: /{regex_to_lark(value, '')}/"}
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in value)
+        return {"lark_grammar": "start: " + " | ".join(literals)}
     try:
-        return {"lark_grammar": any_to_lark(value)}
-    except Exception as error:  # the GBNF parser has no exception class of its own
+        lark = f"start: /{regex_to_lark(value, '')}/" if name == "regex" else any_to_lark(value)
+    except Exception as error:  # the converters have no exception class of their own
         raise _unenforceable(name, str(error)) from None
+    return {"lark_grammar": lark}
 
 
 def _unenforceable(name: str, reason: str) -> OptionError:

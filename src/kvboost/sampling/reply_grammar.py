@@ -126,9 +126,8 @@ class ReplyGrammar:
         keys = sorted(properties, key=str.lower) if syntax.quote else list(properties)
         first = rest = '""'
         for key in reversed(keys):
-            if not re.fullmatch(r"[\w.-]{1,256}", key) or not (
-                rule := self._value(tool, key, syntax)
-            ):
+            rule = re.fullmatch(r"[\w.-]{1,256}", key) and self._value(tool, key, syntax)
+            if not rule:
                 return None
             is_optional = key not in required
             first = self._rule(f"{rule} {rest}" + f" | {first}" * is_optional)
@@ -145,7 +144,7 @@ class ReplyGrammar:
             return None
         elif has_only_keywords(schema):
             value = self._text_until(after.rstrip()) + self._literal(after[len(after.rstrip()) :])
-        elif has_only_keywords(schema, "enum") and all(type(x) is str for x in schema["enum"]):
+        elif has_only_keywords(schema, "enum") and _is_list_of_strings(schema["enum"]):
             value = f"({' | '.join(self._literal(choice + after) for choice in schema['enum'])})"
         else:
             return None
@@ -190,6 +189,10 @@ class ReplyGrammar:
     def _rule(self, body: str, attribute: str = "") -> str:
         self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{attribute}: {body}")
         return name
+
+
+def _is_list_of_strings(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is str for item in value)
 
 
 def _quoted(text: str) -> str:

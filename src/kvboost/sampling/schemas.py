@@ -18,6 +18,8 @@ _ANNOTATIONS = {
     "$defs",
     "definitions",
 }
+_LITERALS = {"const", "enum"}  # keywords whose values are data, not schemas
+_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}  # from names to schemas
 
 
 def spaced(schema: Json) -> Json:
@@ -69,9 +71,15 @@ def _rebased(schema: Any, pointer: str) -> Any:
         return [_rebased(item, pointer) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    rebased = {name: _rebased(value, pointer) for name, value in schema.items()}
+    rebased = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            rebased[keyword] = {name: _rebased(each, pointer) for name, each in value.items()}
+        elif keyword not in _LITERALS:
+            rebased[keyword] = _rebased(value, pointer)
     if isinstance(schema.get("$id"), str):  # an `$id` would change the base of the references
         del rebased["$id"]
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+    reference = schema.get("$ref")
+    if isinstance(reference, str) and reference.partition("/")[0] == "#":  # not an `$anchor`
         rebased["$ref"] = pointer + reference[1:]
     return rebased
