@@ -4,9 +4,16 @@ import pytest
 
 from kvboost import Fork, RecomputeStrategy
 from kvboost.bench.prose import passages
-from tests.models import real_tokenizer, text
+from tests.models import real_tokenizer, text, tiny_model
+from tests.probes import probe_once  # noqa: F401
 
 COUNTS = "prompt_tokens cached_tokens kv_reuse_ratio moved_tokens repaired_tokens exact".split()  # noqa: SIM905
+
+
+@pytest.fixture
+def with_real_tokens(serve):
+    """What `explain` says depends on how text is tokenized, and not on what the model knows."""
+    return serve(tiny_model(vocab_size=len(real_tokenizer())), real_tokenizer(), dtype=None)
 
 
 def state(engine):
@@ -34,8 +41,8 @@ def test_explain_foretells_generate_and_changes_nothing(serve, strategy, slots):
     assert (False, slots > 1000 or strategy == "none") in seen or strategy == "selective"
 
 
-def test_explain_points_at_a_timestamp_and_moving_it_saves_what_it_says(serve_real):
-    engine, rules = serve_real(dtype=None), " ".join(passages(real_tokenizer(), 2))
+def test_explain_points_at_a_timestamp_and_moving_it_saves_what_it_says(with_real_tokens):
+    engine, rules = with_real_tokens, " ".join(passages(real_tokenizer(), 2))
     engine.generate(f"Time: Monday noon\n{rules}", 1)
     prompt = f"Time: 世界 Friday evening\n{rules}"
     told = engine.explain(prompt)
@@ -71,8 +78,8 @@ def test_text_that_is_found_but_not_worth_moving_is_counted(serve):
     assert engine.explain(alone).declined_tokens == 0  # its last token is read in any case
 
 
-def test_a_chat_templates_opening_is_not_advised_to_move(serve_real):
-    engine, (rules,) = serve_real(dtype=None), passages(real_tokenizer(), 1)
+def test_a_chat_templates_opening_is_not_advised_to_move(with_real_tokens):
+    engine, (rules,) = with_real_tokens, passages(real_tokenizer(), 1)
     engine.warm(f"Rules\n{rules}")
     assert engine.explain(f"Today: Rules\n{rules}").fork.exact_if_moved_to_end > 150
     fork = engine.explain([{"role": "user", "content": f"Rules\n{rules}"}]).fork

@@ -2,7 +2,7 @@ import pytest
 
 from kvboost import BudgetError, GenerationMode, ModelError
 from kvboost.cache.manager import KVCacheManager
-from tests.models import assert_as_stock, real_model, real_tokenizer, text, tiny_model
+from tests.models import assert_as_stock, real_tokenizer, text, tiny_model
 
 TOKEN_BYTES = 768  # of the tiny model in float32
 
@@ -18,12 +18,14 @@ def test_the_same_prompt_twice_computes_one_row(serve, model, steps, length):
     assert_as_stock(model, prompt, second)
 
 
-def test_a_warmed_last_token_that_merges_is_not_reused(serve_real):
-    engine, ids = serve_real(), real_tokenizer().encode("This is the ending of it")
+def test_a_warmed_last_token_that_merges_is_not_reused(serve):
+    model = tiny_model(vocab_size=len(real_tokenizer()))
+    engine = serve(model, real_tokenizer())
+    ids = real_tokenizer().encode("This is the ending of it")
     engine.warm("This is the end")
     result = engine.generate("This is the ending of it", 4)
     assert result.cached_tokens == 3
-    assert_as_stock(real_model(), ids, result)
+    assert_as_stock(model, ids, result)
 
 
 def test_an_exact_hit_copies_nothing(serve):

@@ -1,37 +1,55 @@
 """Seeded histories of prompts that share, diverge, repeat, move and get evicted."""
 
 import random
+from functools import cache
 
 import pytest
 import torch
 
 from kvboost.bench.prose import passages
 from tests.bounds import assert_error_within_bound
-from tests.models import (
-    FAMILIES,
-    assert_as_stock,
-    assert_no_leak,
-    real_model,
-    real_tokenizer,
-    stock_logits,
-    text,
-    tiny_model,
-)
+from tests.models import FAMILIES, assert_no_leak, real_model, real_tokenizer, text, tiny_model
 
 CASES = [(family, seed) for family in FAMILIES for seed in range(4)] + [("real", 0)]
+
+
+@cache
+def model_of(family, dtype=torch.float32):
+    if family != "real":
+        return tiny_model(family, dtype)
+    return real_model() if dtype == torch.float32 else real_model(dtype)
+
+
+@pytest.fixture(scope="module")
+def stock_after():
+    """Gives the stock model's logits after each text. A text and its prefixes share one pass."""
+    known = {}
+
+    @torch.inference_mode()
+    def logits(model, texts):
+        texts, rows = [*map(tuple, texts)], known.setdefault(model, {})
+        while missing := set(texts) - rows.keys():
+            longest = max(missing, key=len)
+            prefixes = [x for x in missing if longest[: len(x)] == x]
+            last_rows = torch.tensor([len(x) - 1 for x in prefixes])
+            output = model(torch.tensor([longest]), logits_to_keep=last_rows, use_cache=False)
+            rows.update(zip(prefixes, output.logits[0].float(), strict=True))
+        return torch.stack([rows[x] for x in texts])
+
+    return logits
 
 
 def exact_results(serve, family, seed, dtype):
     """Plays a history. Returns the engine, and the prompts and results that claim exactness."""
     chance, real = random.Random(seed), family == "real"
+    serving = {"model": (model := model_of(family))}
     if real:
-        model, tokenizer = real_model(), real_tokenizer()
+        serving["tokenizer"] = tokenizer = real_tokenizer()
         pieces = [tokenizer.encode(each)[:70] for each in passages(tokenizer, 6)]
-        serving = {"model": model, "tokenizer": tokenizer}
     else:
         pieces = [text(n, chance.randrange(30, 90)) for n in range(6)]
-        serving = {"model": tiny_model(family)}
-    token_bytes = serve(**serving, dtype=dtype).cache_stats()["bytes_per_token"]
+    key_values = sum(layer.self_attn.k_proj.out_features for layer in model.model.layers)
+    token_bytes = 2 * key_values * (4 if dtype else 2)
     engine = serve(
         **serving,
         dtype=dtype,
@@ -42,6 +60,7 @@ def exact_results(serve, family, seed, dtype):
         max_chunks=(None, None, None, 12)[seed],
         max_cache_bytes=560 * token_bytes,
     )
+    assert engine.support.bytes_per_token == token_bytes
     said, results, approximate = [pieces[0]], [], 0
 
     def next_prompt():
@@ -74,25 +93,26 @@ def exact_results(serve, family, seed, dtype):
 
 
 @pytest.mark.parametrize(("family", "seed"), CASES)
-def test_exact_reuse_equals_the_stock_model_in_float32(serve, family, seed):
-    model = real_model() if family == "real" else tiny_model(family)
-    for prompt, result in exact_results(serve, family, seed, "float32")[1]:
-        assert_as_stock(model, prompt, result)
+def test_exact_reuse_equals_the_stock_model_in_float32(serve, stock_after, family, seed):
+    _, results = exact_results(serve, family, seed, "float32")
+    texts = [prompt + x.token_ids[:n] for prompt, x in results for n in range(x.generated_tokens)]
+    stock = stock_after(model_of(family), texts).split([x.generated_tokens for _, x in results])
+    for (_, result), logits in zip(results, stock, strict=True):
+        torch.testing.assert_close(result.first_token_logits, logits[0], atol=1e-3, rtol=0)
+        assert result.token_ids == logits.argmax(-1).tolist()
 
 
 @pytest.mark.parametrize(("family", "seed"), CASES)
-def test_the_native_path_is_closer_to_float32_than_stock_bfloat16(serve, family, seed):
-    build = real_model if family == "real" else lambda dtype: tiny_model(family, dtype)
-    wide, narrow = build(torch.float32), build(torch.bfloat16)
+def test_the_native_path_is_closer_to_float32_than_stock_bfloat16(serve, stock_after, family, seed):
     engine, results = exact_results(serve, family, seed, None)
     assert engine.kernels != "pytorch"
-    ours, stock = [], []
     for prompt, result in results:
-        expected = stock_logits(wide, prompt)[0]
-        ours.append((result.first_token_logits - expected).abs())
-        stock.append((stock_logits(narrow, prompt)[0] - expected).abs())
         alone = engine.generate(prompt, result.generated_tokens, "baseline")
         assert torch.equal(alone.first_token_logits, result.first_token_logits)
         assert alone.token_ids == result.token_ids
-    assert torch.cat(ours).mean() <= torch.cat(stock).mean()
-    assert_error_within_bound(torch.cat(ours).max(), torch.cat(stock).max())
+    prompts = [prompt for prompt, _ in results]
+    expected = stock_after(model_of(family), prompts)
+    ours = (torch.stack([x.first_token_logits for _, x in results]) - expected).abs()
+    stock = (stock_after(model_of(family, torch.bfloat16), prompts) - expected).abs()
+    assert ours.mean() <= stock.mean()
+    assert_error_within_bound(ours.max(), stock.max())

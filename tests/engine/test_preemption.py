@@ -1,6 +1,7 @@
 """More requests than the pool has room for."""
 
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,9 +46,14 @@ def test_requests_that_share_a_running_prefix_overtake_but_only_so_often(serve, 
     assert [each.ttft_ms < other.ttft_ms for each in kin] == [True] * 3 + [False] * 2
 
 
-def test_a_batching_window_lets_a_late_request_share_the_first_pass(serve, steps):
-    engine = serve(batch_window_ms=2000)
-    (late := threading.Timer(0.05, engine.generate, (text(1, 20), 1))).start()
-    engine.generate(text(0, 10), 1)
-    late.join()
+def test_a_batching_window_lets_a_late_request_share_the_first_pass(serve, steps, monkeypatch):
+    engine, clock, skipped = serve(batch_window_ms=10_000), time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    with ThreadPoolExecutor(2) as threads:
+        for count, prompt in enumerate([text(0, 10), text(1, 20)], 1):
+            call = threads.submit(engine.generate, prompt, 1)
+            while engine.cache_stats()["waiting_requests"] < count and not call.done():
+                time.sleep(0.001)
+            time.sleep(0.02)  # in which the engine would start, if there were no window
+        skipped.append(10)
     assert steps == [[10, 20]]

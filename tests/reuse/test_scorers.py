@@ -6,8 +6,8 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from kvboost import TokenKind
 from kvboost.kernels import ReferenceKernels
 from kvboost.model.compat import CACHE_NAME
-from tests.engine.test_moved import HEADER, QUESTION, A, B, positions
 from tests.models import assert_as_stock, tiny_model
+from tests.reuse.test_repair import HEADER, QUESTION, A, B, positions
 
 PROMPT = [*HEADER, *B, *A, *QUESTION]
 

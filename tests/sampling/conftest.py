@@ -1,0 +1,1 @@
+from tests.probes import probe_once  # noqa: F401
