@@ -8,8 +8,8 @@ import torch
 
 from kvboost.model import ModelRunner
 from kvboost.sampling.divergence import divergence
-from tests.engine.test_moved import HEADER, QUESTION, A, B
 from tests.models import assert_as_stock, text, tiny_model
+from tests.reuse.test_repair import HEADER, QUESTION, A, B
 
 PROMPT = [*HEADER, *B, *A, *QUESTION]
 
@@ -105,6 +105,19 @@ def test_resetting_the_cache_ends_healing(serve, held_step):
     resetting.join()
     stats = settle(engine)
     assert (stats["hot_chunks"], stats["healed_requests"]) == (0, 0)
+
+
+def test_a_request_succeeds_and_is_healed_later_if_no_thread_can_start(serve, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    engine = serve(heal=True)
+    engine.warm(A + B)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert not engine.generate(PROMPT, 1).exact
+    engine.generate([1], 1)
+    assert settle(engine)["healed_requests"] == 1
 
 
 def test_healing_stays_in_the_requests_namespace(serve):

@@ -1,4 +1,4 @@
-"""The work of idle time: it goes on with healing, and runs the live audits."""
+"""Background tasks, which run while the engine is idle: healing and live audits."""
 
 import random
 import threading
@@ -73,8 +73,9 @@ class BackgroundTasks:
                 self._audits.append(sequence)
             self._request_ended = True
             if self._backlog and not self._is_running and not python_is_exiting():
-                threading.Thread(target=self._work, name="kvboost-idle", daemon=False).start()
-                self._is_running = True
+                with suppress(RuntimeError):  # no thread can be started; the next request retries
+                    threading.Thread(target=self._work, name="kvboost-idle", daemon=False).start()
+                    self._is_running = True
 
     @property
     def _backlog(self) -> int:
