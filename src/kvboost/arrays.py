@@ -1,5 +1,6 @@
 """The integer array type for token ids, positions and slots, and operations on it."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +20,14 @@ def common_prefix(a: Ints, b: Ints) -> int:
     differs = a[:length] != b[:length]
     first = int(differs.argmax())
     return first if differs[first] else length
+
+
+def count_distinct(arrays: Iterable[Ints]) -> int:
+    """Count the distinct values in arrays of slots. A mask is many times faster than sorting."""
+    values = np.concatenate([np.empty(0, np.int32), *arrays])
+    is_present = np.zeros(values.max(initial=0) + 1, np.bool_)
+    is_present[values] = True
+    return int(np.count_nonzero(is_present))
 
 
 def runs(numbers: Ints) -> list[tuple[int, int, int]]:

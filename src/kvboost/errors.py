@@ -23,7 +23,7 @@ class UnsupportedError(PromptError):
 
 
 class _TooLong:
-    """The counts with which a server can word an error in each protocol's usual way."""
+    """Token counts on an error, from which the server builds each protocol's usual message."""
 
     tokens: int | None = None  # that the prompt has at least
     limit: int | None = None

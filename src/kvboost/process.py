@@ -1,4 +1,4 @@
-"""How the engine's threads and state follow the life of the program that it runs in."""
+"""Keeps KVBoost's threads and OpenMP's safe when Python exits or the process forks."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-OWN_THREADS = "kvboost-"  # begins their names
+OWN_THREADS = "kvboost-"  # the prefix of the names of KVBoost's threads
 
 
 def python_is_exiting() -> bool:

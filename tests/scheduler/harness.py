@@ -81,6 +81,8 @@ class Harness:
         return plan
 
     def execute(self, plan):
+        if plan.is_empty:
+            return
         if plan.kv_edit and isinstance(move := plan.kv_edit.operation, MoveKV):
             for slot_map, memory in self.memories.items():
                 physical = slot_map.of if slot_map else np.asarray

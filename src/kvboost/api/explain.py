@@ -69,10 +69,8 @@ def _fork(cache: KVCacheManager, dry_run: Sequence, tokenizer: Any) -> Fork | No
         if cached is not None and _rejoins(prompt, cached, at, match):
             ours, theirs = prompt[at : match.start], cached[at : match.origin]
             fork = Fork(at, before, decode(ours), decode(theirs))
-            if np.isin(
-                ours, tokenizer.all_special_ids
-            ).any():  # a chat template cannot be reordered
-                return fork
+            if np.isin(ours, tokenizer.all_special_ids).any():
+                return fork  # a chat template cannot be reordered
             gained, reused = match.end - match.start, _count_in(match, output, TokenKind.MOVED)
             unlocated = (
                 output.num_repairs_not_chosen * reused // max(1, output.count(TokenKind.MOVED))

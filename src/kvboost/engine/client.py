@@ -138,7 +138,7 @@ class EngineClient:
             core.scheduler.abort(sequence)
 
     def release(self, sequences: list[Sequence]) -> None:
-        """Abort those of the sequences that still run, and resume the work of idle time."""
+        """Abort those of the sequences that still run, and resume the background tasks."""
         if os.getpid() != self._process:
             return
         for sequence in sequences:
@@ -221,6 +221,8 @@ class EngineClient:
                 "this engine belongs to the process that this one was forked from; make a new "
                 "engine here, or call the parent's through `kvboost serve`"
             )
+
+    # The `IdleEngine` protocol, for the background tasks.
 
     @property
     def num_heals(self) -> int:

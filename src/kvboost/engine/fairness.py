@@ -10,8 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, count
 
-import numpy as np
-
+from kvboost.arrays import count_distinct
 from kvboost.engine import policy
 from kvboost.engine.sequence import Sequence, Status
 
@@ -92,9 +91,12 @@ class StepSharer:
         self._least_pass_seconds = self._least_row_seconds = math.inf
 
     def record_pass(self, rows: int, seconds: float) -> None:
-        """Keep the best times. Means would follow the load, and so give a crowd ever more rows."""
+        """Record a forward pass, which has at least one row.
+
+        Only the best times count. Means would rise with the load, and give a busy owner more rows.
+        """
         self._least_pass_seconds = min(self._least_pass_seconds, seconds)
-        self._least_row_seconds = min(self._least_row_seconds, seconds / max(1, rows))
+        self._least_row_seconds = min(self._least_row_seconds, seconds / rows)
 
     def break_even(self) -> int | None:
         """Return how many rows cost as much as the shortest pass, once a pass has been timed."""
@@ -168,4 +170,4 @@ def _is_over(sequences: list[Sequence], share: float) -> bool:
 
 
 def _slots_held(sequences: list[Sequence]) -> int:
-    return len(np.unique(np.concatenate([[], *(x.slots for x in sequences)])))
+    return count_distinct(x.slots for x in sequences)

@@ -32,10 +32,8 @@ class InputProcessor:
         pool: KVStorage,
         options: Options,
     ) -> None:
-        self.tokenizer, self.context_length = (
-            tokenizer,
-            options.max_model_len or runner.context_length,
-        )
+        self.tokenizer = tokenizer
+        self.context_length = options.max_model_len or runner.context_length
         if self.context_length > runner.context_length:
             raise OptionError(
                 f"max_model_len must be at most the model's context of {runner.context_length:,} "

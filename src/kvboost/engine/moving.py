@@ -99,20 +99,18 @@ class MovePolicy:
         if not (is_exact and turns >= MIN_EXPECTED_TURNS and pass_cost and recent):
             return plan
         rows, cost = len(lookup.tokens) - len(prefix), TurnCost.typical(recent)
-        return (
-            plan
-            if is_worth_moving(plan.rows_saved, rows, turns, cost, pass_cost, self._heals)
-            else None
-        )
+        is_worth = is_worth_moving(plan.rows_saved, rows, turns, cost, pass_cost, self._heals)
+        return plan if is_worth else None
 
     def record_prefill(self, sequence: Sequence) -> None:
+        """Mark a prompt's slots with its turn, so that the next turn can be recognized."""
         request = sequence.request
         if request.writes_cache and (request.max_tokens or request.original_prompt_length):
             length = request.original_prompt_length or len(request.prompt)
             self._cache.turns.record(sequence.slots[:length], sequence.turn)
 
     def record_finish(self, sequence: Sequence, is_idle: bool) -> None:
-        """`is_idle` says that no foreground sequence is left."""
+        """Record what a later turn cost. `is_idle` says that no foreground sequence is left."""
         request, output = sequence.request, sequence.output
         if request.is_user_request and is_idle:
             self._idle_since = time.perf_counter()

@@ -39,6 +39,8 @@ class TokenDelta:
 
 
 class OutputState:
+    """One request's tokens, text and use of the cache. It also checks the stop conditions."""
+
     def __init__(self, request: Request, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._request = request
         self._text = Detokenizer(tokenizer, request.prompt[-8:].tolist(), request.generation.stop)

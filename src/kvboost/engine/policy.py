@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvboost.arrays import Ints, common_prefix
+from kvboost.arrays import Ints, common_prefix, count_distinct
 from kvboost.cache.snapshots import SnapshotPlace
 from kvboost.cache.windows import WindowCosts
 
@@ -63,19 +63,13 @@ def fits(claims: Sequence[Claim], total: int, costs: WindowCosts | None = None) 
     more = sum(claim.more for claim in claims)
     if more + sum(len(claim.held) for claim in claims) <= total:
         return True
-    tokens = more + _count_held(claims)
+    tokens = more + count_distinct(claim.held for claim in claims)
     if not costs:
         return tokens <= total
     kept = [claim for claim in claims if not claim.may_trim]
-    whole = sum(claim.more for claim in kept) + _count_held(kept)
+    whole = sum(claim.more for claim in kept) + count_distinct(claim.held for claim in kept)
     whole += (len(claims) - len(kept)) * costs.min_whole_tokens
     return costs.slots_for(tokens, min(tokens, whole)) <= total
-
-
-def _count_held(claims: Sequence[Claim]) -> int:
-    return len(
-        np.unique(np.concatenate([np.empty(0, np.int32), *(claim.held for claim in claims)]))
-    )
 
 
 def should_wait(prompt: Ints, cached: int, prefilling: Iterable[tuple[Ints, Ints]]) -> bool:

@@ -25,9 +25,7 @@ class Task(Enum):
     GENERATE = auto()
     EXTERNALLY_SAMPLED = auto()  # the caller gets logits, and supplies each token
     PREFILL_ONLY = auto()  # puts the prompt's KV into the cache, as `warm` does
-    EXTERNALLY_COMPUTED = (
-        auto()
-    )  # a prefill whose rows after the last reused token are the caller's
+    EXTERNALLY_COMPUTED = auto()  # the caller prefills the rows after the last reused token
     TEACHER_FORCED = auto()  # the output is given, and the caller gets the logits along it
     DRY_RUN = auto()  # finds out what would be reused, and evicts only to load from a tier
 

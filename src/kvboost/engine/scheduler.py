@@ -137,13 +137,11 @@ class Scheduler:
             rope_length = sequence.rope_length_at(len(sequence.tokens))
             if sequence.status is Status.DECODING and rope_length != sequence.rope_length:
                 self._preempt(sequence)  # all its KV must be computed again with the new scaling
-            while sequence.request.id in self.running and not self._room.take_for_next_row(
-                sequence
-            ):
-                if (heal := self.healer.sequence) and heal.request.id in self.running:
+            while sequence.is_running and not self._room.take_for_next_row(sequence):
+                if (heal := self.healer.sequence) and heal.is_running:
                     self._finish(heal)
-                    continue
-                self._preempt(fairness.preemption_victim(self.running.values()))
+                else:
+                    self._preempt(fairness.preemption_victim(self.running.values()))
 
     def _preempt(self, sequence: Sequence) -> None:
         """Cache a sequence's KV, free its slots, and put it at the head of the waiting queue.
@@ -197,7 +195,10 @@ class Scheduler:
                 skipped[owner] += 1
 
     def _preempt_for(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Start a sequence in place of some of an owner that is over its share, if that helps."""
+        """Preempt sequences of owners that are over their share, to admit this one.
+
+        Returns False, and preempts nothing, if that would not free enough slots.
+        """
         victims = []
         for victim in fairness.victims_for(sequence, self.running.values(), self.cache.num_slots):
             victims.append(victim)
@@ -207,9 +208,8 @@ class Scheduler:
             return False
         for victim in victims:
             self._preempt(victim)
-        if (found := self._prepare_prefix(sequence, None)) is not None and self._fits(
-            sequence, found
-        ):
+        found = self._prepare_prefix(sequence, None)
+        if found is not None and self._fits(sequence, found):
             self._start(sequence, found)
         return True
 
@@ -317,13 +317,7 @@ class Scheduler:
     def update(self, plan: StepPlan, output: StepOutput, sampled: list[SamplerOutput]) -> None:
         """Advance the sequences of `plan`, publish their tokens, and finish those that are done."""
         if plan.kv_edit:
-            run_state = (sequence := self.running[plan.kv_edit.request_id]).run_state
-            assert run_state.repair
-            if run_state.repair.stage is Stage.MOVE:
-                self.cache.release_move_sources(run_state.table)
-            run_state.repair.finish_operation(output.kv_sums)
-            if sequence.awaits_kv:
-                sequence.num_computed = run_state.repair.computed_length
+            self._finish_kv_edit(self.running[plan.kv_edit.request_id], output)
             return
         self._record_cost(plan, output.seconds)
         for scheduled, computed, result in zip(plan.batch, output.batch, sampled, strict=True):
@@ -372,6 +366,15 @@ class Scheduler:
             for scheduled in plan.batch:
                 self._finish(self.running[scheduled.request_id], error)
 
+    def _finish_kv_edit(self, sequence: Sequence, output: StepOutput) -> None:
+        repair = sequence.active_repair
+        assert repair
+        if repair.stage is Stage.MOVE:
+            self.cache.release_move_sources(sequence.run_state.table)
+        repair.finish_operation(output.kv_sums)
+        if sequence.awaits_kv:
+            sequence.num_computed = repair.computed_length
+
     def _emit(self, sequence: Sequence, result: SamplerOutput) -> None:
         """Hand out the tokens or logits of a sequence whose every token has been computed."""
         request, output = sequence.request, sequence.output
@@ -409,15 +412,14 @@ class Scheduler:
             if output.finish_reason:
                 break
         sequence.num_computed = len(sequence.tokens) - 1
-        if self._drafts.get(sequence):
-            self._snapshots.accept(sequence, len(sequence.tokens) - known)
-        self.cache.truncate(sequence.run_state.table, sequence.num_computed)
         if draft := self._drafts.get(sequence):
             accepted = sequence.tokens[known:].tolist()
+            self._snapshots.accept(sequence, len(accepted))
             self.speculator.record(draft, accepted)
             if sequence.request.is_user_request and sequence.request.uses_cache:
                 self._stats.draft_tokens += len(draft.tokens)
                 self._stats.accepted_tokens += len(accepted) - 1
+        self.cache.truncate(sequence.run_state.table, sequence.num_computed)
         return None if output.finish_reason else result.error
 
     def _end_without_output(self, sequence: Sequence) -> None:
@@ -444,7 +446,7 @@ class Scheduler:
         is_idle = not any(self._foreground())
         self._moves.record_finish(sequence, is_idle)
         if is_idle and (heal := self.healer.sequence):
-            self.abort(heal)  # the thread for idle time resumes it
+            self.abort(heal)  # the background thread resumes it
 
     def _cache_before_leaving(self, sequence: Sequence) -> BudgetError | None:
         """Cache all that a sequence has computed, and return the error if its pin is refused."""
@@ -456,6 +458,7 @@ class Scheduler:
         return None
 
     def _record_cost(self, plan: StepPlan, seconds: float) -> None:
+        """Give a forward pass's time to the estimates for drafts, fairness, tiers and healing."""
         parts = [rows for scheduled in plan.batch for rows in scheduled.row_groups]
         if not any(rows.early_exit for rows in parts):
             count = sum(len(rows.tokens) for rows in parts)
@@ -472,7 +475,7 @@ class Scheduler:
     # Between steps.
 
     def stats(self) -> dict[str, Any]:
-        is_running = [x.request.id in self.running for x in self._foreground()]
+        is_running = [sequence.is_running for sequence in self._foreground()]
         load = {"running_requests": sum(is_running), "waiting_requests": is_running.count(False)}
         healed = {"healed_requests": self.healer.num_healed}
         return self.cache.stats() | self._stats.as_dict() | load | healed

@@ -57,7 +57,11 @@ class RunningState:
 
 
 class Sequence:
-    """Only the scheduler changes a sequence. Callers read `output` and `is_done`."""
+    """One request in the engine.
+
+    Only the scheduler and its parts change it, under the step lock. Callers read `output` and
+    `is_done`.
+    """
 
     def __init__(self, request: Request, output: OutputState, rope_scaling: RopeScaling) -> None:
         self.request, self.output, self._rope_scaling = request, output, rope_scaling
@@ -79,12 +83,16 @@ class Sequence:
 
     @property
     def is_done(self) -> bool:
-        """Whether no more output will come. A dead engine can only record the error."""
+        """Whether no more output will come. A closed engine sets the error, but no status."""
         return self.status is Status.FINISHED or self.output.error is not None
 
     @property
     def is_waiting(self) -> bool:
         return self.status in (Status.WAITING, Status.PREEMPTED)
+
+    @property
+    def is_running(self) -> bool:
+        return self.status in (Status.PREFILLING, Status.DECODING)
 
     @property
     def slots(self) -> Ints:
@@ -189,10 +197,9 @@ class Sequence:
 
     def new_positions(self) -> Ints:
         """Return the positions of the prompt that were not found in the cache."""
-        run_state = self.run_state
-        positions = np.arange(len(run_state.prefix), len(self.lookup.tokens))
-        found = run_state.repair.plan.found if run_state.repair else positions[:0]
-        return np.setdiff1d(positions, found, assume_unique=True)
+        repair = self.run_state.repair
+        positions = np.arange(len(self.run_state.prefix), len(self.lookup.tokens))
+        return np.setdiff1d(positions, repair.plan.found, True) if repair else positions
 
     def computed_kv(self) -> ComputedKV:
         """Return the KV that is final, for the cache. A repair in progress gives its exact part."""

@@ -15,7 +15,7 @@ _SIGNALS = sorted(signal.valid_signals())
 
 
 class StepLock:
-    """A first come, first served lock. At most one of the threads in its queue is there to step."""
+    """A first come, first served lock. Only one thread at a time queues to run a step."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

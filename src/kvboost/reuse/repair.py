@@ -46,10 +46,8 @@ class Repair:
         pass_cost_in_rows: int = 0,
     ) -> None:
         """`pass_cost_in_rows` is what one more forward pass costs, or 0 if that is not known."""
-        self._pass_cost_in_rows, self._max_gap = (
-            pass_cost_in_rows,
-            max(MAX_GAP_TOKENS, pass_cost_in_rows),
-        )
+        self._pass_cost_in_rows = pass_cost_in_rows
+        self._max_gap = max(MAX_GAP_TOKENS, pass_cost_in_rows)
         self.plan, self.stage = selection.plan, Stage.MOVE
         self.repaired = selection.certain()  # positions; the scorer's choices join after SCORE
         self._selection, self._prompt_length = selection, prompt_length

@@ -104,10 +104,8 @@ class DraftModel:
         """Map each target sequence to a draft sequence that continues it."""
         drafts = {}
         for target, limit in limits.items():
-            generation, request = (
-                Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0),
-                target.request,
-            )
+            request = target.request
+            generation = Generation(limit, GenerationMode.PREFIX_CACHE, logprobs=0)
             # A request that caches nothing must not share KV through the draft model either.
             tenant = request.tenant if request.writes_cache else b"alone:%d" % request.id
             with suppress(PromptError, BudgetError):  # the draft's context or pool is too small
