@@ -21,10 +21,14 @@ def finish_fetching():
             thread.join()
 
 
+def free_port():
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Server:
     def __enter__(self):
-        with socket.create_server((HOST, 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.start()
         return self
 
@@ -66,6 +70,9 @@ class Server:
 
 
 class Valkey(Server):
+    def __init__(self, *flags):
+        self._flags = flags
+
     @property
     def url(self):
         return f"valkey://:{PASSWORD}@{HOST}:{self.port}"
@@ -74,7 +81,7 @@ class Valkey(Server):
         program = shutil.which("valkey-server") or shutil.which("redis-server")
         needs("valkey-server or redis-server", program)
         place = "--bind", HOST, "--port", str(self.port)
-        return [program, *place, "--save", "", "--requirepass", PASSWORD]
+        return [program, *place, "--save", "", "--requirepass", PASSWORD, *self._flags]
 
     def client(self):
         import valkey  # here, so that tests without a server run without the package
@@ -90,8 +97,12 @@ class Valkey(Server):
 
 class S3(Server):
     @property
+    def endpoint(self):
+        return f"http://{HOST}:{self.port}"
+
+    @property
     def url(self):
-        return f"s3://bucket/in/here?endpoint=http://{HOST}:{self.port}&region=us-east-1"
+        return f"s3://bucket/in/here?endpoint={self.endpoint}&region=us-east-1"
 
     def command(self):
         return [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(self.port)]

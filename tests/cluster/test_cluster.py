@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 import requests
+from ray.exceptions import ActorDiedError, ActorUnavailableError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import RequestRouter
 
@@ -153,6 +154,28 @@ def test_a_deployment_that_is_unavailable_is_a_503():
         assert post(url, prompt="a").status_code == 503
 
 
+@pytest.mark.parametrize(
+    ("results", "status"), [("ok dead", 200), ("dead dead", 503), ("ok unreachable", 503)]
+)
+def test_a_broadcast_leaves_out_a_dead_replica_but_not_an_unreachable_one(results, status):
+    start = {"status": 200, "headers": [(b"content-type", b"application/json")]}
+    errors = {"dead": ActorDiedError(), "unreachable": ActorUnavailableError("no route", None)}
+
+    async def call(result):
+        if result in errors:
+            raise errors[result]
+        return start, b'{"hot_chunks": 3}'
+
+    def results_async(return_exceptions=False):
+        return asyncio.gather(*map(call, results.split()), return_exceptions=return_exceptions)
+
+    replicas = Namespace(broadcast=lambda *_: Namespace(results_async=results_async))
+    with served(Gateway(replicas, Settings("m"))._app) as url:
+        response = requests.get(url + "/v1/stats")
+    assert response.status_code == status
+    assert status != 200 or response.json()["replicas"] == [{"hot_chunks": 3}]
+
+
 def test_a_client_disconnect_aborts_its_request(cluster):
     url, before = cluster[1], stats(cluster[1])["cached_slots"]
     with sent(url, key="a", prompt="Go on", max_tokens=4000, n=8, ignore_eos=True):
@@ -191,6 +214,9 @@ def test_an_application_is_made_from_the_text_that_serve_run_gives():
     scaling, options = deployment._deployment_config.autoscaling_config, deployment.init_args[1]
     assert (scaling.min_replicas, scaling.max_replicas, settings.api_keys) == (2, 5, ("a", "b"))
     assert (options["heal"], options["max_cache_bytes"]) == (True, 1 << 30)
+    for keys, expected in (("12e3456", ("12e3456",)), ('["a", "b"]', ("a", "b"))):
+        _, settings = application(given | {"api_keys": keys})._bound_deployment.init_args
+        assert settings.api_keys == expected
     for wrong, reason in (({}, "give --api-key"), (given | {"replica": "2"}, "unknown option")):
         with pytest.raises(OptionError, match=reason):
             application(wrong)

@@ -119,6 +119,7 @@ class KVCacheManager:
         return prefix.cut(self.recurrent.resumable_length(prefix)) if self.recurrent else prefix
 
     def up_to_last_window(self, prefix: Prefix, lookup: Lookup) -> Prefix:
+        """Cut a prefix back to where the next token's sliding window has nothing trimmed."""
         if not self.windows:
             return prefix
         return prefix.cut(self.windows.resumable_length(prefix.slots, lookup.allows_trimmed))
@@ -198,7 +199,7 @@ class KVCacheManager:
         `max_chunks` or take the last state slot, the text is cached unpinned and `BudgetError` is
         raised. Chunks from the position `expendable_from` on are evicted first.
         """
-        self._restore_windows(kv)  # before too, since the text may leave a chunk in its middle
+        self._restore_windows(kv)  # first too, for a chunk that the text diverges from
         if self.recurrent:
             change = self.index.insert(replace(kv, slots=self.recurrent.cached_slots(kv)))
             self.recurrent.move_to_cached(kv)
@@ -211,15 +212,7 @@ class KVCacheManager:
         if keep:
             for chunk in (chunk for chunk in change.path if chunk.position < keep.keep_tokens):
                 chunk.kept_until = max(chunk.kept_until, time.time() + keep.keep_seconds)
-        pins = len(self._retention.pinned.union(change.path)) if retention and retention.pin else 0
-        refusal = None
-        if self._max_chunks and pins > self._max_chunks:
-            refusal = f"{pins:,} chunks would be pinned, but max_chunks is {self._max_chunks:,}"
-        elif pins and self.recurrent:
-            refusal = self.recurrent.pin(kv)
-        if retention:
-            granted = Retention(retention.pin and not refusal, retention.ttl)
-            self._retention.apply(change.path, granted)
+        refusal = self._apply_retention(kv, change.path, retention) if retention else None
         self.tiers.record_use(change.path)
         if retention and change.path:
             self.tiers.set_expiry(kv, change.path[-1].expires)
@@ -413,6 +406,19 @@ class KVCacheManager:
                 self.index.refresh_priority([chunk])
         for slots in change.released:
             self._release(slots)
+
+    def _apply_retention(
+        self, kv: ComputedKV, chunks: list[Chunk], retention: Retention
+    ) -> str | None:
+        """Give a text's chunks their pin and time to live. If the pin is refused, return why."""
+        pins = len(self._retention.pinned.union(chunks)) if retention.pin else 0
+        refusal = None
+        if self._max_chunks and pins > self._max_chunks:
+            refusal = f"{pins:,} chunks would be pinned, but max_chunks is {self._max_chunks:,}"
+        elif pins and self.recurrent:
+            refusal = self.recurrent.pin(kv)
+        self._retention.apply(chunks, Retention(retention.pin and not refusal, retention.ttl))
+        return refusal
 
     def _restore_windows(self, kv: ComputedKV) -> None:
         """Let cached tokens that were trimmed share the windowed KV that `kv` has for them."""

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class RecurrentCache:
+    """Ties snapshots to the cached text that they follow, in the pool and in the tiers."""
+
     def __init__(self, manager: "KVCacheManager") -> None:
         # A strong reference would keep the pool alive in a cycle.
         self._manager: KVCacheManager = weakref.proxy(manager)

@@ -1,4 +1,4 @@
-"""Marks on slots that say which cached text belongs to a conversation, and to how long a one.
+"""Marks on slots that say which cached text belongs to a conversation, and of how many turns.
 
 A prompt is the next turn of a conversation if it begins with the whole of an earlier prompt.
 """

@@ -27,6 +27,7 @@ from kvboost.server.settings import Settings, served_name
 HEALTH_CHECK_SECONDS = 2
 TARGET_ONGOING_REQUESTS = 8  # per replica, when autoscaling
 ROUTING: Any = {"request_router_class": "kvboost.cluster.router.TextRouter"}
+TEXT_ARGUMENTS = "api_keys", "admin_keys", "model", "served_model_name"
 QUIET: Any = {"enable_access_log": False, "log_level": "WARNING"}
 
 
@@ -35,7 +36,7 @@ def application(arguments: Mapping[str, Any]) -> Any:
 
     See docs/scaling.md for the arguments.
     """
-    values = {name: _parse_argument(value) for name, value in arguments.items()}
+    values = {name: _parse_argument(name, value) for name, value in arguments.items()}
     model = str(values.pop("model", DEFAULT_MODEL))
     min_replicas = checks.checked("replicas", values.pop("replicas", 1), checks.integer(1))
     max_replicas = checks.checked(
@@ -134,8 +135,13 @@ def _bind_deployments(
     return gateway.bind(replica.bind(model, asdict(options), settings), settings)
 
 
-def _parse_argument(value: Any) -> Any:
-    """Parse a value as JSON if possible, because `serve run` passes every value as text."""
+def _parse_argument(name: str, value: Any) -> Any:
+    """Parse a value as JSON if possible, because `serve run` passes every value as text.
+
+    A key or a name stays as it is written, even if it reads as a number, such as `12e3456`.
+    """
     with suppress(TypeError, ValueError):
-        return json.loads(value.lower() if value in ("True", "False") else value)
+        parsed = json.loads(value.lower() if value in ("True", "False") else value)
+        if name not in TEXT_ARGUMENTS or isinstance(parsed, list | str):
+            return parsed
     return value

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -48,7 +48,7 @@ class Gateway:
         stored: dict[str, str] = {}
         try:
             if path == RESPONSES and (ids := _stored_ids(parsed)):
-                for texts in await self._replicas.broadcast("stored", tenant, ids).results_async():
+                for texts in await self._broadcast("stored", tenant, ids):
                     stored |= texts
             text = "".join(stored.values()).encode() + body  # the conversation, for the router
             mark = partial(_marks, text, parsed, tenant)
@@ -57,13 +57,27 @@ class Gateway:
             request = Forwarded(forwarded, body, marks, tenant, stored)
             is_shared = path == "/v1/warm" and parsed.get("shared")
             if is_shared or path.startswith((*BROADCAST_PATHS, f"{RESPONSES}/")):
-                answers = await self._replicas.broadcast("answer_buffered", request).results_async()
+                answers = await self._broadcast("answer_buffered", request)
                 combine = first_found if path.startswith(RESPONSES) else merged
                 await combine(answers)(scope, receive, send)
             else:
                 await self._relay(request, send)
         except (RayError, RayServeException):
             raise APIError(REPLICA_LOST, 503) from None
+
+    async def _broadcast(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every replica, and return the results of those that are alive.
+
+        A dead replica's state is gone with it. Any other error is raised, since that replica may
+        come back without having made the change.
+        """
+        call = self._replicas.broadcast(method, *arguments)
+        results = await call.results_async(return_exceptions=True)
+        alive = [result for result in results if not isinstance(result, ActorDiedError)]
+        for result in alive or results:
+            if isinstance(result, BaseException):
+                raise result
+        return alive
 
     async def _relay(self, request: Forwarded, send: Send) -> None:
         """Stream one replica's response."""

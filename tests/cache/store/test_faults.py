@@ -14,18 +14,11 @@ from unittest.mock import patch
 import torch
 
 from kvboost.cache.store import breaker
-from kvboost.cache.store.disk import DiskTier
 from kvboost.cache.store.record import DamagedRecordError, read_record
+from tests.cache.store.endless_writer import write_for_ever
 from tests.models import assert_no_leak, text
 
 ROUNDS, QUOTA = int(os.environ.get("FAULT_ROUNDS", "27")), 400_000
-
-
-def write_for_ever(folder, records, begun):
-    disk = DiskTier(folder, bytes(16), QUOTA)
-    for record in cycle(records):
-        disk.put(read_record(record)[0], record)
-        begun.send(True)
 
 
 class Faults:
@@ -35,7 +28,7 @@ class Faults:
         self.folder, self.server, self.rng = folder, server, rng
         self.stalled = server.stalled
         self._forks = multiprocessing.get_context("forkserver")
-        self._forks.set_forkserver_preload(["kvboost.cache.store", "tests.cache.store.test_faults"])
+        self._forks.set_forkserver_preload([write_for_ever.__module__])
 
     def killed(self):
         """Two processes write the same chunks, and die at any point of it."""
@@ -43,7 +36,7 @@ class Faults:
         heard, begun = self._forks.Pipe(duplex=False)
         before = self._damaged()
         writers = [
-            self._forks.Process(target=write_for_ever, args=(self.folder, records, begun))
+            self._forks.Process(target=write_for_ever, args=(self.folder, QUOTA, records, begun))
             for _ in range(2 * bool(records))
         ]
         for writer in writers:

@@ -1,4 +1,5 @@
-import asyncio
+"""Tests of the behaviour that the remote tiers share."""
+
 import time
 
 import pytest
@@ -62,45 +63,6 @@ def test_a_prompt_that_is_all_on_disk_does_not_wait_for_the_remote(
     assert len(reads) == 1
 
 
-def test_an_open_breaker_spares_the_store_and_backs_off_longer_each_time(monkeypatch, caplog):
-    now, circuit = [0], breaker.CircuitBreaker("the work", ["hunter2"])
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    tried = []
-    for now[0] in range(100):
-        if circuit.allows_calls:
-            tried.append(now[0])
-            with circuit.guard():
-                raise OSError("no entry for hunter2\x1b[2J")
-    assert tried == [0, 1, 3, 7, 15, 31, 61, 91]
-    assert caplog.messages == [
-        r"the work failed, so requests go on without it: 'OSError: no entry for ***\x1b[2J'"
-    ]
-
-
-def test_a_wrong_password_is_a_warning_that_does_not_show_it(serve, valkey, caplog):
-    engine = serve(remote_cache=valkey.url.replace(PASSWORD, "hunter2"))
-    assert engine.generate(text(0, 50), 1).generated_tokens == 1
-    assert "Authentication" in caplog.text
-    assert "hunter2" not in caplog.text
-
-
-def test_valkey_is_told_when_each_key_expires(serve, valkey):
-    with serve(remote_cache=valkey.emptied().url, remote_ttl=500) as engine:
-        engine.warm(text(0, 50))
-        engine.warm(text(1, 50), ttl=100)
-    client = valkey.client()
-    assert sorted(round(client.ttl(key), -2) for key in client.scan_iter()) == [100, 500, 500]
-
-
-def test_old_objects_are_ignored_and_then_swept(serve, s3, skip_ahead):
-    with serve(remote_cache=s3.emptied().url, remote_ttl=500) as first:
-        first.warm(text(0, 300))
-    skip_ahead(501)
-    with serve(remote_cache=s3.url, remote_ttl=500) as second:
-        assert second.generate(text(0, 50), 1).cached_tokens == 0
-    assert s3.records() == 1
-
-
 def test_a_long_chunk_is_cataloged_too(serve, remote):
     with serve(remote_cache=remote.url, chunk_strategy="document") as first:
         first.warm(text(0, 1020))
@@ -120,52 +82,9 @@ def test_an_empty_object_costs_only_itself_and_a_scan_needs_no_change_feed(serve
         assert (found.chunks, server.records()) == (1, 0)
 
 
-def test_use_in_memory_keeps_a_record_in_valkey_and_a_lost_one_is_written_again(serve, valkey):
-    engine, client = serve(remote_cache=valkey.emptied().url), valkey.client()
-
-    def use():
-        engine.generate(text(0, 513), 1)
-        engine.flush()
-
-    use()
-    client.config_resetstat()
-    use()
-    assert client.info("commandstats")["cmdstat_touch"]["calls"] >= 5
-    for pattern in "*[^s]", "*:news":
-        client.delete(*client.scan_iter(pattern))
-        use()
-        use()
-        assert serve(remote_cache=valkey.url).explain(text(0, 513)).cached_tokens == 512
-
-
-def test_an_exact_prefix_is_found_in_valkey_before_its_change_feed_is_read(
-    serve, valkey, monkeypatch
-):
-    with serve(remote_cache=valkey.emptied().url) as first:
-        first.warm(text(0, 256))
-    monkeypatch.setattr("kvboost.cache.store.valkey.ValkeyTier.changes", lambda _: iter(()))
-    assert serve(remote_cache=valkey.url).explain(text(0, 257)).cached_tokens == 256
-
-
 def test_a_long_change_feed_is_read_in_slices_and_to_its_end(serve, remote, monkeypatch):
     with serve(remote_cache=remote.url, chunk_size=30) as first:
         first.warm(text(0, 300))
     monkeypatch.setattr("kvboost.cache.store.tier_client.FEED_SLICE_SECONDS", 0)
     engine = serve(remote_cache=remote.url)
     until(lambda: engine.cache_stats()["tiers"]["remote"]["chunks"] == 10)
-
-
-def test_a_redis_that_is_too_old_is_named(serve, valkey, monkeypatch, caplog):
-    monkeypatch.setattr("valkey.Valkey.info", lambda *_: {"redis_version": "6.0.16"})
-    serve(remote_cache=valkey.url)
-    until(lambda: "Redis 6.0.16, but 6.2 or later" in caplog.text)
-
-
-def test_s3_is_read_from_a_thread_that_runs_an_event_loop(serve, s3):
-    with serve(remote_cache=s3.emptied().url) as first:
-        first.warm(text(0, 100))
-
-    async def scan():
-        return [tier.chunks for tier in scan_tiers(Options(remote_cache=s3.url))]
-
-    assert asyncio.run(scan()) == [1]

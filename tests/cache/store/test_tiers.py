@@ -54,20 +54,24 @@ def test_a_running_engine_finds_shuffled_passages_that_another_stored(serve, las
     assert serve(**lasting).generate([1, *joined(1, 2, 4)], 1, "prefix_cache").cached_tokens < 20
 
 
-def test_another_process_with_another_hash_seed_hits(folder, lasting):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in lasting.items()]
-    command = [sys.executable, "-m", "kvboost", "generate", "--json", f"--model={folder}", *flags]
-    first, second = (
-        json.loads(
-            subprocess.check_output(
-                [*command, "--cache-salt=a", "a sentence of some length"],
-                env=os.environ | {"PYTHONHASHSEED": seed},
-            )
-        )
-        for seed in "12"
-    )
-    assert (first["cached_tokens"], second["cached_tokens"]) == (0, 25)
-    assert first["first_token_logits"] == second["first_token_logits"]
+def test_another_process_with_another_hash_seed_hits(folder, kvboost, tmp_path, valkey, s3):
+    tiers = [f"--disk-cache-dir={tmp_path}"]
+    tiers += [f"--remote-cache={server.emptied().url}" for server in (valkey, s3)]
+    command = ["generate", "--json", f"--model={folder}", "--cache-salt=a"]
+    command.append("a sentence of some length")
+    here = [json.loads(kvboost(*command, tier)[1]) for tier in tiers]
+    program = f"""
+from kvboost.cli import app
+for tier in {tiers!r}:
+    app([*{command!r}, tier], standalone_mode=False)
+"""
+    seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    lines = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed}
+    ).splitlines()
+    for first, second in zip(here, map(json.loads, lines), strict=True):
+        assert (first["cached_tokens"], second["cached_tokens"]) == (0, 25)
+        assert first["first_token_logits"] == second["first_token_logits"]
 
 
 def test_a_salt_hides_its_text_in_every_tier(serve, lasting):
@@ -139,6 +143,21 @@ def test_a_conversation_leaves_no_superseded_records(serve, lasting):
         engine.flush()
     stats = tier_of(serve(**lasting))
     assert (stats["chunks"], stats["tokens"]) == (2, 150)
+
+
+def test_a_record_that_another_engine_replaced_with_a_longer_one_is_not_damaged(
+    serve, lasting, caplog
+):
+    first = serve(chunk_size=32, max_cache_bytes=70 * TOKEN_BYTES, **lasting)
+    for seed in (0, 1):  # the second text evicts the first from the pool
+        first.warm(text(seed, 64))
+        first.flush()
+    with serve(chunk_size=64, **lasting) as second:
+        second.warm(text(0, 64))
+    first.explain(text(0, 65), 1)
+    for engine in (first, serve(**lasting)):
+        assert engine.explain(text(0, 65), 1).cached_tokens == 64
+    assert not caplog.records
 
 
 def test_reset_empties_the_disk_but_not_the_remote_tier(serve, remote, tmp_path):

@@ -28,7 +28,14 @@ class CircuitBreaker:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Run the block, and record an error in it as a failure instead of raising it."""
+        """Run the operation. An error is recorded instead of raised, and success ends a failure."""
+        with self.record_errors():
+            yield
+            self._backoff = 0
+
+    @contextmanager
+    def record_errors(self) -> Iterator[None]:
+        """Run a related call, whose success does not show that the operation works again."""
         try:
             yield
         except Exception as error:  # each library has its own errors, and a tier is optional
@@ -38,8 +45,6 @@ class CircuitBreaker:
             self.failures += 1
             self._backoff = min(MAX_BACKOFF, 2 * self._backoff or INITIAL_BACKOFF)
             self._retry_at = time.monotonic() + self._backoff
-        else:
-            self._backoff = 0
 
 
 def redact_error(error: Exception, secrets: Sequence[str]) -> str:

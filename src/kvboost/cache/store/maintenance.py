@@ -13,6 +13,8 @@ from kvboost.cache.store.tier import Address, PersistentTier
 from kvboost.errors import KVBoostError, StorageError
 from kvboost.options import Options
 
+DELETE_BATCH = 256  # records for each request to a store, or each hold of the folder's lock
+
 
 @dataclass
 class TierSummary:
@@ -73,6 +75,7 @@ def _scan_tier(
         if header_bytes is not None
     }
     summary.spaces += bool(headers)
+    to_delete = []
     for address, header_bytes in headers.items():
         damaged = False
         try:
@@ -89,4 +92,6 @@ def _scan_tier(
             summary.damaged.append(address)
             damaged = True
         if should_delete(damaged):
-            tier.delete([address])
+            to_delete.append(address)
+    for start in range(0, len(to_delete), DELETE_BATCH):
+        tier.delete(to_delete[start : start + DELETE_BATCH])

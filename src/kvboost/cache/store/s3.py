@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from obstore.store import S3Store
 
@@ -27,6 +27,10 @@ from kvboost.errors import OptionError
 
 RECORD_NAME = re.compile(r"\d{13}-[0-9a-f]{32}\.kv")
 CONNECT_TIMEOUT, REQUEST_TIMEOUT = timedelta(seconds=2), timedelta(seconds=10)
+# S3 expects clients to retry an occasional 500 or 503. A request that timed out is past the
+# `retry_timeout`, so an outage is left to the circuit breaker.
+RETRIES: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=1)}
+ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"  # by precedence
 MAX_CLOCK_SKEW = 60  # seconds by which another machine's clock, or its upload, may be late
 MAX_CONCURRENT_GETS, SWEEP_SECONDS = 32, 3600
 
@@ -40,23 +44,17 @@ class S3Tier(PersistentTier):
 
     def __init__(self, url: str, fingerprint: bytes, lifetime: float) -> None:
         parts = urlsplit(url)
-        settings: dict[str, Any] = dict(parse_qsl(parts.query))
-        endpoint = settings.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL", "")
-        if settings.keys() - {"endpoint", "region"} or "@" in parts.netloc + endpoint:
-            raise OptionError(
-                "an s3:// remote_cache takes only ?endpoint= and ?region=; give credentials in "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-            )
+        settings = _settings_of(parts)
         root = f"{parts.path.strip('/')}/kvboost-v{FORMAT}".lstrip("/")
         self._open = partial(
             S3Store,
             parts.netloc,
             client_options={
-                "allow_http": endpoint.startswith("http://"),
+                "allow_http": settings.get("endpoint", "").startswith("http://"),
                 "connect_timeout": CONNECT_TIMEOUT,
                 "timeout": REQUEST_TIMEOUT,
             },
-            retry_config={"max_retries": 0},
+            retry_config=RETRIES,
             **settings,
         )
         self._root, self._store = root, self._open(prefix=f"{root}/{fingerprint.hex()}")
@@ -145,6 +143,23 @@ class S3Tier(PersistentTier):
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, get_all()).result()
         return asyncio.run(get_all())
+
+
+def _settings_of(url: SplitResult) -> dict[str, Any]:
+    """Return the client's region and endpoint. The URL's endpoint overrides the environment's."""
+    settings = dict(parse_qsl(url.query))
+    endpoints = settings.get("endpoint"), *map(os.environ.get, ENDPOINT_VARIABLES)
+    endpoint = next(filter(None, endpoints), "")
+    if settings.keys() - {"endpoint", "region"} or "@" in url.netloc + endpoint:
+        raise OptionError(
+            "an s3:// remote_cache takes only ?endpoint= and ?region=; give credentials in "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    if endpoint:
+        settings["endpoint"] = endpoint
+        if os.environ.get("AWS_ENDPOINT_URL_S3", endpoint) != endpoint:
+            settings["aws_endpoint_url_s3"] = endpoint  # or the client would prefer the variable
+    return settings
 
 
 def _timestamp(seconds: float) -> str:

@@ -50,7 +50,8 @@ class TierClient:
     """A tier with its catalog, circuit breakers and measured speed.
 
     It checks everything that the tier returns, and turns the tier's errors into cache misses.
-    `sync_catalog`, `find`, `load` and `read_ahead` must be called through `run_exclusive`.
+    A full or read-only store still answers most calls, so only a successful `put` closes the
+    write breaker.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class TierClient:
         self._read_ahead: dict[Address, Bytes | None] = {}
         self._read_lock, self._read_started = threading.Lock(), 0.0
         self._warned = False
-        self._feed: Feed | None = None  # what is left of one that took too long to read
+        self._feed: Feed | None = None  # the rest of a change feed that was cut short
         self.is_catching_up = False  # a thread of its own is reading the feed
 
     @contextmanager
@@ -110,6 +111,9 @@ class TierClient:
             is_known = hash_namespace(namespace) in catalog.namespaces
         return is_known or self.tier.has_index or self.is_catching_up
 
+    # Reading. `sync_catalog`, `find`, `load` and `read_ahead` must be called through
+    # `run_exclusive`.
+
     def run_exclusive(self, read: Callable[[], object]) -> None:
         """Call `read` as the tier's only reader, or skip it if the tier is failing or stalled."""
         timeout = max(0, self._read_started + STALL_TIMEOUT - time.monotonic())
@@ -122,13 +126,13 @@ class TierClient:
                 self._read_lock.release()
 
     def sync_catalog(self, seconds: float) -> None:
-        """Apply the tier's change feed to the catalog. The next call goes on after `seconds`."""
+        """Apply the change feed to the catalog for up to `seconds`. The next call resumes it."""
         start = time.perf_counter()
         if self._feed:
             self._read_feed(self._feed, start + seconds)
             if self._feed or self.is_catching_up:
                 return
-        # Even after a feed that was resumed, since that one lacks what was written since it began.
+        # A resumed feed lacks what was written after it began, so a fresh one always follows it.
         start_of_feed = time.perf_counter()
         if not self._read_feed(self.tier.changes(), start + seconds):
             self.feed_cost.add(time.perf_counter() - start_of_feed, 1)
@@ -185,6 +189,10 @@ class TierClient:
             except DamagedRecordError:
                 self._mark_lost(entry.address, damaged=True)
                 continue
+            if not decoded:
+                self._remove_entries([entry.address])
+                self._learn(entry.address, record)
+                continue
             entry.chunk.uses += 1
             if decoded.header.expires != entry.header.expires:  # changed by another process
                 self._add_entry(entry.address, decoded.header, written_here=False)
@@ -207,6 +215,8 @@ class TierClient:
         """Read records and hold them for the next `load`, replacing any that were held before."""
         addresses = [entry.address for entry in entries]
         self._read_ahead = dict(zip(addresses, self.tier.get(addresses), strict=True))
+
+    # Writing, which the writer's thread does for the persistent tiers.
 
     def put(self, header: RecordHeader, record: Bytes) -> None:
         """Store a record, unless it is expired, foreign or already stored, or writes fail."""
@@ -238,7 +248,7 @@ class TierClient:
     def _touch(self, addresses: Sequence[Address]) -> None:
         """Mark records as used. Those that the tier has lost are written at their next use."""
         if addresses and self.write_breaker.allows_calls:
-            with self.write_breaker.guard():
+            with self.write_breaker.record_errors():
                 self._remove_entries(self.tier.touch(addresses))
 
     def set_expiry(self, namespace: Namespace, tokens: Ints, offset: int, expires: float) -> None:
@@ -257,7 +267,7 @@ class TierClient:
                 length >= MIN_OVERLAP_TOKENS or hit.end == len(tokens)
             )
             if shortens or (length == len(old.tokens) and expires != old.expires):
-                with self.write_breaker.guard(), suppress(DamagedRecordError):
+                with self.write_breaker.record_errors(), suppress(DamagedRecordError):
                     header, kv = read_record(self.tier.get([hit.entry.address])[0] or b"")
                     header = replace(header, expires=expires)
                     self.put(header, write_record(header, bytes(kv)))
@@ -270,15 +280,11 @@ class TierClient:
     def purge(self) -> None:
         """Delete the records that are expired, damaged or superseded."""
         with self.catalog():
-            to_delete, expired, self._to_delete, self._expired = (
-                self._to_delete,
-                self._expired,
-                [],
-                [],
-            )
+            to_delete, self._to_delete = self._to_delete, []
+            expired, self._expired = self._expired, []
         if not to_delete and not expired:
             return
-        with self.write_breaker.guard():
+        with self.write_breaker.record_errors():
             for address in expired:  # another process may have renewed it
                 with suppress(DamagedRecordError):
                     header = read_header(self.tier.get([address])[0] or b"")
@@ -292,7 +298,7 @@ class TierClient:
 
     def discard(self, addresses: Sequence[Address]) -> None:
         self._remove_entries(addresses)
-        with self.write_breaker.guard():
+        with self.write_breaker.record_errors():
             self.tier.delete(addresses)
 
     def clear(self) -> None:
@@ -300,7 +306,7 @@ class TierClient:
         with self.catalog() as catalog:
             addresses = list(catalog.by_address)
         self._read_ahead = {}
-        with self.write_breaker.guard():
+        with self.write_breaker.record_errors():
             addresses += self.tier.addresses()
         self.discard(addresses)
 
@@ -322,8 +328,11 @@ class TierClient:
         unit = "snapshots" if header.is_snapshot else "tokens"
         self.counts[f"{action}_{unit}"] += len(header.tokens)
 
-    def _decode(self, expected: RecordHeader, record: Bytes) -> LoadedRecord:
+    def _decode(self, expected: RecordHeader, record: Bytes) -> LoadedRecord | None:
+        """Decode a record, or return None if another chunk with the same end has replaced it."""
         header, data = read_record(record)
+        if header.name == expected.name and header.position != expected.position:
+            return None
         codec, tokens = self._codecs[expected.fingerprint], len(header.tokens)
         size = self._spec.bytes_per_state if header.is_snapshot else codec.size(tokens)
         if not header.is_same_chunk(expected) or len(data) != size:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from valkey import ResponseError, Valkey
 
@@ -31,7 +32,7 @@ class ValkeyTier(PersistentTier):
 
     def __init__(self, url: str, fingerprint: bytes, lifetime: float) -> None:
         self._client: Any = Valkey.from_url(
-            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT
+            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, **_tls_options(url)
         )
         self._prefix, self._lifetime = f"kvboost:v{FORMAT}:{fingerprint.hex()}:", lifetime
         # The change feed's key suffix "news" and its fields "key" and "head" (the header's size)
@@ -54,13 +55,15 @@ class ValkeyTier(PersistentTier):
             keys = PrefixHasher(root_key(query.namespace, query.offset), query.tokens)
             ends = range(PROBE_STRIDE, len(query.tokens) + 1, PROBE_STRIDE)
             addresses = filter(is_new, (keys.key_at(end).hex() for end in ends))
-            found = self._read_headers([(address, HEADER_READ_BYTES) for address in addresses])
-            yield from (each for each in found if header_size(each[1]) <= len(each[1]))
+            yield from self._read_headers([(address, HEADER_READ_BYTES) for address in addresses])
 
     def inventory(self) -> Feed:
         for key in set(self._client.scan_iter(self._prefix + HASH_GLOB, PAGE_SIZE)):
             start = self._client.getrange(key, 0, FIXED_FIELDS.size - 1)
-            yield key.decode()[-32:], self._client.getrange(key, 0, header_size(start) - 1)
+            header_bytes = self._client.getrange(key, 0, header_size(start) - 1)
+            # GETRANGE returns no bytes both for an empty value and for a key that has just expired.
+            is_gone = not header_bytes and not self._client.exists(key)
+            yield key.decode()[-32:], None if is_gone else header_bytes
 
     def touch(self, addresses: Sequence[Address]) -> list[Address]:
         """Keep records and the feed from eviction. Without the feed, nobody finds the records."""
@@ -81,8 +84,12 @@ class ValkeyTier(PersistentTier):
         pipeline.xadd(
             self._stream, {"key": address, "head": header_size(record)}, maxlen=MAX_REMOTE_RECORDS
         )
-        *_, stream_ttl_ms = pipeline.pttl(self._stream).execute()
-        if stream_ttl_ms < 1000 * seconds:  # the feed must outlast every writer's records
+        # The client's own exception would quote the record, and so put a prompt's tokens in a log.
+        replies = pipeline.pttl(self._stream).execute(raise_on_error=False)
+        for reply in replies:
+            if isinstance(reply, ResponseError):
+                raise reply
+        if replies[-1] < 1000 * seconds:  # the feed must outlast every writer's records
             self._client.pexpire(self._stream, max(1, int(1000 * self._lifetime)))
         return PutResult(address)
 
@@ -102,13 +109,27 @@ class ValkeyTier(PersistentTier):
                     raise StorageError(f"the server is Redis {version}, but 6.2 or later is needed")
         self._is_checked = True
 
-    def _read_headers(self, sizes: Sequence[tuple[Address, int]]) -> list[tuple[Address, Bytes]]:
-        """Read headers of the given sizes in one round trip, skipping records that have expired."""
+    def _read_headers(self, sizes: Sequence[tuple[Address, int]]) -> Feed:
+        """Read headers of the expected sizes in one round trip, skipping records that are gone.
+
+        A header may be longer, since a longer chunk with the same end is stored under the same key.
+        """
         headers = self._client.pipeline(transaction=False)
         for address, size in sizes:
             headers.getrange(self._prefix + address, 0, size - 1)
-        return [
-            (address, header_bytes)
-            for (address, _), header_bytes in zip(sizes, headers.execute(), strict=True)
-            if header_bytes
-        ]
+        for (address, _), header_bytes in zip(sizes, headers.execute(), strict=True):
+            if header_bytes and (size := header_size(header_bytes)) > len(header_bytes):
+                header_bytes = self._client.getrange(self._prefix + address, 0, size - 1)
+            if header_bytes:
+                yield address, header_bytes
+
+
+def _tls_options(url: str) -> dict[str, bool]:
+    """Have a certificate checked against the host name, which the client skips by default.
+
+    Options in the URL take precedence. With `?ssl_cert_reqs=none`, there is nothing to check.
+    """
+    parts = urlsplit(url)
+    if parts.scheme not in ("valkeys", "rediss"):
+        return {}
+    return {"ssl_check_hostname": dict(parse_qsl(parts.query)).get("ssl_cert_reqs") != "none"}
