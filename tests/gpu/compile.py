@@ -1,36 +1,27 @@
-"""Drives Triton's real compiler with no card, through a stub driver. Run it with no interpreter.
+"""Prints what each kernel needs on each architecture, by Triton's real compiler and a stub driver.
 
-`python -m tests.gpu.compile late` prints the kernels that would compile after a warm-up.
-`python -m tests.gpu.compile resources` prints what each kernel needs on each architecture.
+Run `python -m tests.gpu.compile` without TRITON_INTERPRET. It needs no GPU.
 """
 
 import json
 import re
 import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from kvboost import KVBoost
 from kvboost.kernels import AttentionParams, Layout, MatrixGroups, RecurrenceParams, Segment
 from kvboost.kernels.gpu import TritonKernels, launch, move, rowwise
 from kvboost.kernels.gpu.dequantize import dequantize_kv
 from kvboost.kernels.layer_parts import Norm
 from kvboost.kernels.reference import Activation
 from kvboost.step import StateRows
-from tests.awq_files import write_awq
-from tests.gpu.models import MODELS
-from tests.gpu.simulated import SimulatedDevice
 from tests.kernels.weights import random_quantized
-from tests.models import byte_tokenizer, text
 
 ARCHITECTURES = 80, 86, 89, 90
 
@@ -50,67 +41,13 @@ class StubDriver:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-@contextmanager
-def variants_launched(variants):
-    """Run a simulated device, and note the key under which the JIT would look for each launch."""
-
-    def note(kernel, grid, arguments, options):
-        *_, bind = kernel.device_caches[stub.architecture]
-        variants.add(f"{kernel.__name__} {bind(*arguments, **options)[1:]}")
-
-    device = SimulatedDevice(runs_kernels=False)
-    device.on_triton_launch = note
-    with pytest.MonkeyPatch.context() as patch, device.installed(patch):
-        patch.setattr("kvboost.model.layers.fused._agree", lambda *_: True)  # no kernel has run
-        yield
-
-
-def late_variants(load, lengths, batches):
-    warm, used = set(), set()
-    with variants_launched(warm):
-        engine = load(device="cuda", max_cache_bytes="50MB", hybrid_moved_text=True)
-    with variants_launched(used):
-        for length in lengths:
-            engine.generate(text(length, length), 3)
-            moved = engine.generate([1, 2, *text(length, length), 3], 2)
-        assert moved.moved_tokens
-        engine.generate(text(0, 300), 1, prompt_logprobs=1)
-        for size in batches:
-            engine.generate_batch([text(size + n, 10 + 7 * n) for n in range(size)], 4)
-    return {"warm": len(warm), "used": len(used), "late": sorted(used - warm)}
-
-
-def report_late_variants():
-    tokenizer, report = byte_tokenizer(), {}
-    lengths, batches = (10, 16, 17, 100, 257, 600, 1024, 5000), (1, 2, 3, 16, 17, 33, 64)
-    for name, graphs in (
-        ("qwen2", True),
-        ("qwen2", False),
-        ("qwen3_moe", True),
-        ("qwen3_5_text", True),
-    ):
-        model = MODELS[name](max_position_embeddings=16_384)
-        report[f"{name}, graphs {graphs}"] = late_variants(
-            lambda model=model, graphs=graphs, **x: KVBoost(
-                model, tokenizer, cuda_graphs=graphs, **x
-            ),
-            (*lengths, 16_000) if name == "qwen2" else lengths,
-            batches,
-        )
-    with TemporaryDirectory() as folder:
-        write_awq(MODELS["qwen2"](max_position_embeddings=8192).float(), tokenizer, Path(folder))
-        report["AWQ"] = late_variants(
-            lambda **x: KVBoost.from_pretrained(folder, **x), lengths, batches
-        )
-    print(json.dumps(report))
-
-
 def compile_instead(kernel, grid, arguments, options):
     for stub.architecture in ARCHITECTURES:
         compiled = kernel.warmup(*arguments, grid=grid, **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             needs = {"kernel": kernel.__name__, "case": case, "sm": stub.architecture}
+            needs["fuses_multiply_add"] = compiled.metadata.enable_fp_fusion
             print(json.dumps(needs | resources_of(compiled)), flush=True)
 
 
@@ -190,9 +127,6 @@ def launch_everything():
 if __name__ == "__main__":
     stub, kernels, seen = StubDriver(), TritonKernels(), set()
     driver.set_active(stub)
-    if sys.argv[1] == "late":
-        report_late_variants()
-    else:
-        launch.run_kernel = compile_instead
-        for case in launch_everything():  # noqa: B007
-            pass
+    launch.run_kernel = compile_instead
+    for case in launch_everything():  # noqa: B007
+        pass

@@ -1,7 +1,9 @@
 """These tests run on a GPU if there is one, and otherwise under Triton's interpreter."""
 
+import gc
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +13,23 @@ from tests.gpu.simulated import SimulatedDevice
 from tests.tools import needs
 
 HAS_CARD = torch.cuda.is_available()
+PATCHED_MODULES = set()  # those whose Triton functions the interpreter has been prepared for
 
 
 @pytest.fixture
 def device():
     return torch.device("cuda" if HAS_CARD else "cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Hide what earlier tests left from the garbage collection that precedes each capture."""
+    if gc.get_freeze_count():  # the whole run has done so, and must stay frozen
+        yield
+        return
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +44,41 @@ def triton(monkeypatch, device, _no_outside_options):
     return kernels
 
 
-def speed_up_the_interpreter(monkeypatch):
-    """It runs one program at a time, and checks each integer operation for overflow in vain."""
-    from triton.runtime.interpreter import interpreter_builder as builder
+def on_a_large_stack(function):
+    """Wrap a function in a frame so large that CPython gives it a new, mostly empty stack chunk.
 
+    Chunks are otherwise 16 KB, and each call across the end of one maps and unmaps memory. The
+    interpreter makes millions of deep calls, and can spend half of its time on that.
+    """
+
+    def call(*arguments):
+        return function(*arguments)
+
+    call.__code__ = call.__code__.replace(co_stacksize=1 << 15)
+    return call
+
+
+def speed_up_the_interpreter(monkeypatch):
+    """Spare Triton's interpreter work that changes no result.
+
+    It checks each integer operation for overflow and ignores the outcome. It also patches all of
+    `triton.language` at each call of a kernel or a device function, though once is enough in a
+    process that compiles nothing. And it runs one program at a time, so splits gain nothing.
+    """
+    from triton.runtime import interpreter
+
+    from kvboost.kernels.gpu import launch
+
+    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
+
+    def patch_language_once(function):
+        if function.__module__ not in PATCHED_MODULES:
+            PATCHED_MODULES.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_language_once)
+    monkeypatch.setattr(launch, "run_kernel", on_a_large_stack(launch.run_kernel))
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr("kvboost.kernels.gpu.attention.MAX_SPLITS", 2)
 

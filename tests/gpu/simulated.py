@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 EMPTY = {"empty", "empty_like", "new_empty", "empty_strided"}
 FROM_HOST_DATA = {"tensor", "as_tensor", "new_tensor"}
@@ -24,6 +23,12 @@ WAITS = {
     *("nonzero", "argwhere", "unique", "unique_consecutive", "bincount", "masked_select"),
 }
 MEMORY = 1 << 30
+
+
+def tensors_in(x):
+    if isinstance(x, Tensor):
+        return [x]
+    return [each for part in x for each in tensors_in(part)] if isinstance(x, list | tuple) else []
 
 
 def tag_of(x):
@@ -106,7 +111,7 @@ class SimulatedDevice(TorchFunctionMode):
             return args[0] if tag_of(args[0]) == "pinned" else self._pinned(args[0].clone())
         if name in ("_parse_to", "_has_compatible_shallow_copy_type"):
             return function(*args, **kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_in((*args, *kwargs.values()))
         is_on_device = any(tag_of(x) == "device" for x in tensors)
         if (asked := kwargs.get("device")) is not None and torch.device(asked).type != "meta":
             is_on_device, kwargs["device"] = torch.device(asked).type == self.device.type, "cpu"
@@ -178,7 +183,7 @@ class SimulatedDevice(TorchFunctionMode):
     def _run(self, name, function, args, kwargs, tensors):
         result = function(*args, **kwargs)
         inputs = {x.untyped_storage() for x in tensors}
-        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        outputs = tensors_in(result)
         new = [tagged(x, "device") for x in outputs if x.untyped_storage() not in inputs]
         is_in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
         is_in_place |= name.startswith("__i") and name not in WAITS | {"__iter__", "__invert__"}
@@ -188,7 +193,7 @@ class SimulatedDevice(TorchFunctionMode):
         elif (new or is_in_place) and not (name == "copy_" and len({*map(tag_of, args[:2])}) > 1):
 
             def again():
-                fresh = [x for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, Tensor)]
+                fresh = tensors_in(function(*args, **kwargs))
                 for old, value in zip(outputs, fresh, strict=True) if new else ():
                     old.copy_(value)
 

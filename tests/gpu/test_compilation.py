@@ -14,25 +14,30 @@ KERNELS = {
 }
 
 
-def lines_of(part):
+def lines_of(module):
     settings = {k: x for k, x in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.compile", part]
+    command = [sys.executable, "-m", f"tests.gpu.{module}"]
     result = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def test_every_kernel_fits_the_registers_and_shared_memory_of_each_architecture(
-    tmp_path, monkeypatch
+    pytestconfig, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    compiled = lines_of("resources")
+    # Triton's keys cover the source, the options and the compiler, so a later run compiles only
+    # the kernels that have changed.
+    cache = getattr(pytestconfig, "cache", None)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache.mkdir("triton") if cache else tmp_path))
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # the default from Triton 3.10 on
+    compiled = lines_of("compile")
     expected = {(kernel, sm) for kernel in KERNELS for sm in ARCHITECTURES}
     assert {(x["kernel"], x["sm"]) for x in compiled} == expected
     assert [x for x in compiled if x["spilled"] or x["shared"] > SHARED_MEMORY] == []
+    assert all(x["fuses_multiply_add"] for x in compiled)
 
 
 def test_nothing_compiles_after_the_warm_up():
-    (report,) = lines_of("late")
+    (report,) = lines_of("late_variants")
     assert all(x["used"] > 5 for x in report.values())
     assert {name: x["late"] for name, x in report.items() if x["late"]} == {}

@@ -18,6 +18,7 @@ from kvboost.kernels import (
 )
 from kvboost.kernels.layer import NativeLayer
 from kvboost.kernels.layer_parts import MLP, AttentionMixer, DeltaMixer, LayerCall, Norm
+from kvboost.kernels.native import NativeKernels
 from kvboost.step import StateRows
 from tests.bounds import assert_within_rounding, bfloat16_products
 
@@ -40,14 +41,14 @@ def normed(x, norm):
     return reference.rms_norm(x, norm.weight, norm.epsilon) if norm else x
 
 
-def one_sequence():
-    rows = np.arange(ROWS)
-    state = StateRows(0, np.where(rows == ROWS - 1, 1, -1))
+def one_sequence(length=ROWS):
+    rows = np.arange(length)
+    state = StateRows(0, np.where(rows == length - 1, 1, -1))
     return Layout([Segment(rows, rows, state=state)], 2, torch.device("cpu"))
 
 
-def rotation(rotary_dim):
-    angles = (6 * torch.rand(1, ROWS, rotary_dim // 2)).repeat(1, 1, 2)
+def rotation(rotary_dim, rows=ROWS):
+    angles = (6 * torch.rand(1, rows, rotary_dim // 2)).repeat(1, 1, 2)
     return angles.cos(), angles.sin()
 
 
@@ -166,3 +167,29 @@ def test_a_gated_deltanet_layer(native, is_tiled):
     mixed = mixed.view(-1, 2, 3, 7).transpose(1, 2) if is_tiled else mixed
     expected = x + mixed.flatten(1) @ out
     torch.testing.assert_close((actual, states), (expected, expected_states), atol=2e-4, rtol=0)
+
+
+def test_the_number_of_threads_changes_no_bit_of_a_layer(native, monkeypatch):
+    rows, hidden = 260, 128  # enough values that the row-wise steps are shared out too
+    outputs = 32, 8, 8, 32, 8, 2, 2, 16, 16
+    _, (q, k, v, qkv, z, beta, alpha, gate, up) = matrices(native, *((n, hidden) for n in outputs))
+    _, (o, out, down) = matrices(native, (hidden, 16), (hidden, 8), (hidden, 16))
+    before, after, head_norm, value_norm = norms(hidden, hidden, 8, 4)
+    decay = -torch.rand(2), torch.randn(2)
+    mixers = (
+        AttentionMixer(q, k, v, o, 1, 8, PARAMS, head_norm, head_norm),
+        DeltaMixer(qkv, z, beta, alpha, out, torch.randn(4, 32), *decay, value_norm, 1, 12),
+    )
+    mlps = MLP(gate, up, down, Activation.SILU, before, after), None
+    layers = [NativeLayer(x, before, after, mlp) for x, mlp in zip(mixers, mlps, strict=True)]
+    x, angles, layout = torch.randn(1, rows, hidden), rotation(8, rows), one_sequence(rows)
+
+    def run():
+        kv = [torch.zeros(2, 1, rows, 8, dtype=torch.bfloat16)]
+        states = [torch.zeros(2, 3, 32), torch.zeros(2, 2, 12, 4)]
+        calls = [LayerCall(layers[0], kv, layout), LayerCall(layers[1], states, layout)]
+        return NativeLayer.run(native, calls, x, *angles), kv, states
+
+    on_several = run()
+    monkeypatch.setattr(NativeKernels, "threads", 1)
+    torch.testing.assert_close(on_several, run(), atol=0, rtol=0)

@@ -34,7 +34,14 @@ def assert_attention_close(native, out, expected, q, k, v, layer, segments, para
     assert_within_rounding(out, expected, bfloat16)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 40])
+def test_the_kernels_under_test_get_several_threads_however_few_torch_has(native, monkeypatch):
+    data, threads = torch.ones(64), native.threads
+    operations = native.probe(data, 1)  # each thread of the team does the same number
+    monkeypatch.setattr(NativeKernels, "threads", 1)
+    assert operations / native.probe(data, 1) == threads > 1
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 40])
 def test_any_number_of_threads_does_every_task_of_a_linear_layer(native, threads, monkeypatch):
     weight, x = torch.randn(300, 40).bfloat16(), rounded(400, 40)
     monkeypatch.setattr(NativeKernels, "threads", threads)

@@ -4,6 +4,7 @@ Every field of a job is eight bytes. A field that is an address is sent with its
 """
 
 import ctypes
+import os
 import re
 import runpy
 import struct
@@ -21,28 +22,39 @@ TABLE, MATRIX_FIELDS = -2, 6  # as in worker.c and kernels.h
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))
 FLAGS, ARM, X86 = BUILD["FLAGS"], BUILD["ARM_VARIANTS"], BUILD["X86_VARIANTS"]
-SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Unrolling and forced inlining only make the kernels fast, and take most of the compiler's time.
+QUICK_BUILD = ["-O1", "-DUNROLL=", "-Dalways_inline=unused"]
+SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+# LeakSanitizer needs ptrace, which containers may forbid. The quarantine outlasts any one job.
+SETTINGS = {"ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=32", "OMP_WAIT_POLICY": "passive"}
+
+
+def build(variant, emulated, program):
+    on_qemu = emulated and variant in ARM
+    compiler, extra_flags = (ARM_COMPILER, ["-static"]) if on_qemu else ("gcc", SANITIZED)
+    target = (ARM | X86).get(variant, [])
+    if emulated and not on_qemu:  # define what each flag would, and supply the intrinsics in C
+        target = [f"-D__{flag[2:].upper().replace('-', '_')}__" for flag in target]
+        target += [f"-I{Path(__file__).parent / 'emulated'}", "-Wno-psabi"]
+    if emulated and variant != "neon":
+        target = [*target, "-DONLY_LINEAR"]
+    flags = [*FLAGS, *QUICK_BUILD, "-fopenmp", *extra_flags, *target, f"-DVARIANT={variant}"]
+    unfinished = program.with_suffix(f".{os.getpid()}")  # another test process may build it too
+    files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", unfinished, "-lm"]
+    subprocess.run([compiler, *flags, *files], check=True)
+    unfinished.replace(program)
 
 
 class Worker:
+    """One variant's process. It keeps no state between jobs, so it serves many tests."""
+
     def __init__(self, variant, emulated, folder):
-        program = folder / "worker"
-        on_qemu = emulated and variant in ARM
-        compiler, extra_flags = (
-            (ARM_COMPILER, ["-O1", "-static"]) if on_qemu else ("gcc", SANITIZED)
-        )
-        target = (ARM | X86).get(variant, [])
-        if emulated and not on_qemu:  # define what each flag would, and supply the intrinsics in C
-            target = [f"-D__{flag[2:].upper().replace('-', '_')}__" for flag in target]
-            target += [f"-I{Path(__file__).parent / 'emulated'}", "-Wno-psabi"]
-        if emulated and variant != "neon":
-            target = [*target, "-DONLY_LINEAR"]
-        flags = [*FLAGS, "-fopenmp", *extra_flags, *target, "-DUNROLL=", f"-DVARIANT={variant}"]
-        files = [f"-I{SOURCE}", Path(__file__).with_suffix(".c"), "-o", program, "-lm"]
-        subprocess.run([compiler, *flags, *files], check=True)
+        program = folder / f"{variant}-{'emulated' if emulated else 'sanitized'}"
+        if not program.exists():
+            build(variant, emulated, program)
         self.variants = lambda: [variant]
-        self._command = [EMULATOR] * on_qemu + [program]
+        self._command = [EMULATOR] * (emulated and variant in ARM) + [program]
         self._process, self._buffers = None, {}
         for number, name in enumerate(KERNELS):
             setattr(self, name, partial(self._call, number))
@@ -59,13 +71,12 @@ class Worker:
         monkeypatch.setattr("kvboost.kernels.native._native", self)
         monkeypatch.setattr("kvboost.kernels.layer._native", self)
         monkeypatch.setattr("kvboost.kernels.experts._native", self)
-        # LeakSanitizer needs ptrace, which containers may forbid.
-        settings = {"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(self._command, **pipes)
-        return self._process
+
+    def close(self):
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
 
     def _call(self, kernel, _variant, threads, *fields):
         sent, words, table, table_address = {}, b"", [], None
@@ -86,13 +97,24 @@ class Worker:
                     sent[start] = storage.nbytes()
                     buffer, offset = list(sent).index(start), field - start
             words += struct.pack("qq", buffer, offset)
+        header = struct.pack("5q", kernel, threads, len(sent), len(fields), len(table))
+        try:
+            self._exchange(header, sent, words)
+        except BaseException:
+            self.close()  # the next job gets a fresh process
+            raise
+
+    def _exchange(self, header, buffers, words):
+        if not self._process:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self._process = subprocess.Popen(self._command, env=os.environ | SETTINGS, **pipes)
         to, back = self._process.stdin, self._process.stdout
-        to.write(struct.pack("5q", kernel, threads, len(sent), len(fields), len(table)))
-        for start, size in sent.items():
+        to.write(header)
+        for start, size in buffers.items():
             to.write(struct.pack("q", size) + ctypes.string_at(start, size))
         to.write(words)
         to.flush()
-        for start, size in sent.items():
+        for start, size in buffers.items():
             data = back.read(size)
             assert len(data) == size, "the kernel died; its report is on standard error"
             ctypes.memmove(start, data, size)

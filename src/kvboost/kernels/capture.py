@@ -1,4 +1,4 @@
-"""Captures CUDA graphs, around the ways in which a capture can harm the rest of the process."""
+"""Captures CUDA graphs, so that a capture that fails leaves the process usable."""
 
 import gc
 import warnings
@@ -16,7 +16,7 @@ class GraphRecorder:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._memory = torch.cuda.graph_pool_handle()
         # Destroying any of them frees the stream's cuBLAS workspace, which the others have
-        # recorded (pytorch#193402). So none goes before the recorder does.
+        # recorded (pytorch#193402). So all of them live as long as the recorder.
         self._graphs: list[Any] = []
 
     def record(self, work: Callable[[], object]) -> Any:
@@ -25,7 +25,7 @@ class GraphRecorder:
         with torch.cuda.stream(self._stream):
             work()  # compiles, and makes whatever is made at first use
             if not self._graphs:
-                with _host_waits_refused():  # which is harmless here, and not in a capture
+                with _host_waits_refused():  # here a wait raises; in a capture it does harm
                     work()
             self._stream.synchronize()
             try:

@@ -32,12 +32,9 @@ class GatedExperts:
         self._hidden, self._scratch = down.outputs, sum(x.columns for x in (*ups, down))
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:  # [rows, hidden]
-        """`expert_ids` and `weights` are [rows, top k]."""
-        native, (projections, experts, _), (rows, top_k) = (
-            self._native,
-            self._table.shape,
-            weights.shape,
-        )
+        """Return each row's weighted sum of experts. The other arguments are [rows, top k]."""
+        native, (rows, top_k) = self._native, weights.shape
+        projections, experts, _ = self._table.shape
         x, weights = dense_rows(x, self._hidden), dense_rows(weights.float(), top_k)
         expert_ids = expert_ids.long().contiguous()
         if x.shape[:-1] != (rows,) or expert_ids.shape != weights.shape:

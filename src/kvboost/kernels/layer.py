@@ -48,6 +48,8 @@ NO_CORRECTION = (*NO_MATRIX, *NO_MATRIX, 0, 0)
 
 
 class _AttentionFields:
+    """An attention mixer's part of a `struct layer`. Its memory is the layer's KV."""
+
     def __init__(self, mixer: AttentionMixer) -> None:
         q, k, v, o = mixer.q, mixer.k, mixer.v, mixer.o
         self.scratch = o.inputs, max(_columns(q, k, v), o.columns)
@@ -61,13 +63,15 @@ class _AttentionFields:
         self._after = *attention_fields(mixer.params, heads), *UNPARTITIONED, *rest
 
     def of_pass(self, memory: Sequence[Tensor], layout: Layout, shared: Fields) -> Fields:
-        """`memory` is this layer's KV, and `shared` the layout's fields."""
+        """Return the fields that change with each pass. `shared` are those of the layout."""
         (kv,), sizes = memory, self._sizes
         require(kv.shape[1::2] == sizes[1:] and len(kv) == 2)
         return *self._before, *pool_fields(kv, layout), *shared, *sizes, kv.shape[2], *self._after
 
 
 class _DeltaFields:
+    """A Gated DeltaNet's part of a `struct layer`. Its memory is two kinds of state."""
+
     def __init__(self, mixer: DeltaMixer) -> None:
         out, heads, key_dim = mixer.out, mixer.beta.outputs, mixer.key_dim
         inputs = _columns(mixer.qkv, mixer.z, mixer.beta, mixer.alpha)
@@ -88,7 +92,7 @@ class _DeltaFields:
         self._between = *(0,) * RECURRENCE_INPUTS, *recurrence
 
     def of_pass(self, memory: Sequence[Tensor], layout: Layout, shared: Fields) -> Fields:
-        """`memory` is the states of this layer's convolution and of its delta rule."""
+        """Return the fields that change with each pass, for the convolution and the recurrence."""
         return (
             *(*self._before, *state_fields(memory[0], self._shapes[0], layout)),
             *(*self._between, *state_fields(memory[1], self._shapes[1], layout)),
@@ -123,7 +127,7 @@ class NativeLayer(FusedLayer):
         *,
         only_kv: bool = False,
     ) -> Tensor:
-        """All arguments are checked before the first layer runs.
+        """Check the arguments of all layers, and only then run them.
 
         Each layer's weights flush the CPU caches, which makes Python between layers slow.
         """

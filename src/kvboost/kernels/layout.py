@@ -196,9 +196,8 @@ class Layout:
             (self.table[self.base + self.index], rows, -1),
             (self.table, len(self.table), 0),
         ]
-        sizes = [
-            size + -size % 4 for _, size, _ in fields
-        ]  # Triton specializes on 16-byte alignment
+        # Each view starts at a multiple of 16 bytes, since Triton specializes on that alignment.
+        sizes = [size + -size % 4 for _, size, _ in fields]
         array = np.array([padding for _, _, padding in fields], np.int32).repeat(sizes)
         for (values, _, _), start in zip(fields, accumulate(sizes, initial=0), strict=False):
             array[start : start + len(values)] = values

@@ -92,6 +92,9 @@ class NativeKernels(ReferenceKernels):
     def threads(self) -> int:
         return min(torch.get_num_threads(), self._max_threads)
 
+    def keeps_packed(self, quant_format: QuantFormat, device: torch.device) -> bool:
+        return True
+
     def scratch(self, floats: int) -> int:
         """Return the address of scratch memory that stays valid until the next call."""
         if self._scratch.numel() < floats:
@@ -329,7 +332,7 @@ def _group_fields(pool: Tensor, groups: Ints, vectors: Tensor) -> tuple[int, int
 def matrix_fields(matrix: Matrix) -> tuple[int, ...]:
     """Return the fields of a `struct matrix`."""
     weight = matrix.weight
-    description = _described(matrix.quant_format).data_ptr() if matrix.quant_format else 0
+    description = _format_struct(matrix.quant_format).data_ptr() if matrix.quant_format else 0
     sizes = matrix.inputs, matrix.columns
     return weight.data_ptr(), address(matrix.bias), *sizes, FORMATS[weight.dtype], description
 
@@ -342,7 +345,7 @@ def matrix_table(groups: MatrixGroups) -> Tensor | None:
 
 
 @cache
-def _described(quant_format: QuantFormat) -> Tensor:
+def _format_struct(quant_format: QuantFormat) -> Tensor:
     """Return a `struct quant_format`. The cache keeps it alive for C."""
     f, fields = quant_format, quant_format.fields
     if f.bits < 8 and f.sub_block * f.middle > 512:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvboost.kernels.layout import Layout
 
-CHUNK_ROWS = 64  # that the chunked form of linear attention takes at once
+CHUNK_ROWS = 64  # the chunk length of chunked linear attention
 
 # Takes rows of one sequence and the state before them. Returns their outputs and the new state.
 Advance = Callable[[slice, Tensor], tuple[Tensor, Tensor]]

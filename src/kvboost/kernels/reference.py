@@ -111,7 +111,7 @@ class ReferenceKernels:
         On MPS that takes hundreds of launches for any matrix.
         """
         is_plain = not (quant_format.high or quant_format.codebook or quant_format.offset == "min")
-        return (is_plain and device.type != "mps") or self.name != ReferenceKernels.name
+        return is_plain and device.type != "mps"
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None, memory: Tensor | None = None

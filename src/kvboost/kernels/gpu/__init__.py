@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from kvboost.kernels.formats import QuantFormat
 from kvboost.kernels.gpu import attention, recurrent, rowwise
 from kvboost.kernels.gpu.linear import GroupTable, grouped_product, product
 from kvboost.kernels.layer_parts import Norm
@@ -23,6 +24,9 @@ class TritonKernels(ReferenceKernels):
 
     def __init__(self) -> None:
         self._tables: WeakKeyDictionary[MatrixGroups, GroupTable | None] = WeakKeyDictionary()
+
+    def keeps_packed(self, quant_format: QuantFormat, device: torch.device) -> bool:
+        return True
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = product(x.reshape(-1, matrix.inputs), matrix).float()

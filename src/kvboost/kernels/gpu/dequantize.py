@@ -38,9 +38,8 @@ def _dequantized(data, groups, group, at, mask, BITS: tl.constexpr):
     """Decode one value. `data` holds each group's minimum, each group's step, then the quants."""
     quant = tl.load(data + 4 * groups + at * BITS // 8, mask, 0).to(tl.int32)
     quant = quant >> (at * BITS % 8).to(tl.int32) & (1 << BITS) - 1
-    return quant.to(tl.float32) * _load_float16(data, groups + group, mask) + _load_float16(
-        data, group, mask
-    )
+    step, minimum = _load_float16(data, groups + group, mask), _load_float16(data, group, mask)
+    return quant.to(tl.float32) * step + minimum
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["values"])
@@ -57,12 +56,10 @@ def _dequantize_kv(
 
     runs = tl.cdiv(tokens, GROUP)
     groups, first = planes * runs * head_dim, (plane * runs + token // GROUP) * head_dim
-    x = _dequantized(keys, groups, first + d, at + d, d < head_dim, BITS) * tl.load(
-        cos + angle, rotates, 1.0
-    )
-    y = _dequantized(keys, groups, first + other, at + other, rotates, BITS) * tl.load(
-        sin + angle, rotates, 0.0
-    )
+    x = _dequantized(keys, groups, first + d, at + d, d < head_dim, BITS)
+    x *= tl.load(cos + angle, rotates, 1.0)
+    y = _dequantized(keys, groups, first + other, at + other, rotates, BITS)
+    y *= tl.load(sin + angle, rotates, 0.0)
     out += ((plane + layer * kv_heads) * tokens + token) * head_dim + d
     tl.store(out, x + sign * y, d < head_dim)
 

@@ -37,6 +37,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, warp
         "num_warps": warps,
         "num_stages": 2,  # a third would overflow the shared memory of smaller GPUs
         "maxnreg": min(255, 2048 // warps),  # unless told that it may use all, ptxas may spill
+        "enable_fp_fusion": True,  # if unset, Triton 3.9 warns that its default will change
     }
     with torch.cuda.device(first.device) if first.is_cuda else _interpreter_lock:
         run_kernel(kernel, grid, (first, *others), options)

@@ -100,9 +100,8 @@ class TritonLayer(FusedLayer):
         q, gates = (q[:, 0::2], q[:, 1::2]) if mixer.is_gated else (q, None)
         k, v = kv or (None, None)
         norms = mixer.q_norm, mixer.k_norm, mixer.v_norm
-        return rowwise.rotate_and_write(
-            q, k, v, call.memory[0], call.layout, rotation, norms
-        ), gates
+        queries = rowwise.rotate_and_write(q, k, v, call.memory[0], call.layout, rotation, norms)
+        return queries, gates
 
     def _finish(
         self,
@@ -133,18 +132,16 @@ def _run_mlp(
 
 
 def _follows(matrix: Matrix, before: Matrix) -> bool:
+    """Return whether a matrix lies right after another of its kind, so that they can be joined."""
     a, b = before.weight, matrix.weight
-    is_alike = (a.dtype, before.quant_format, before.bias is None) == (
-        b.dtype,
-        matrix.quant_format,
-        matrix.bias is None,
-    )
+    kinds = {(x.weight.dtype, x.quant_format, x.bias is None) for x in (before, matrix)}
     has_padding = before.quant_format and before.columns != before.outputs
     is_adjacent = (
         a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
         and a.data_ptr() + a.nbytes == b.data_ptr()
     )
-    return is_alike and is_adjacent and not has_padding and a.is_contiguous() and b.is_contiguous()
+    is_dense = a.is_contiguous() and b.is_contiguous() and not has_padding
+    return len(kinds) == 1 and is_adjacent and is_dense
 
 
 def _joined(matrices: Sequence[Matrix]) -> Matrix:

@@ -17,7 +17,7 @@ from kvboost.kernels.reference import Matrix, MatrixGroups
 
 PACKED_DTYPE = torch.bfloat16  # in which quantized weights are multiplied
 MAX_PACKED_ROWS = 256  # for more, the weights are dequantized once and given to cuBLAS
-DEQUANTIZED_WEIGHTS = 1 << 26  # at a time
+DEQUANTIZED_WEIGHTS = 1 << 26  # the most that are expanded at a time
 STEP = 64  # inputs that a program multiplies at a time
 MAX_INPUT_SPLITS = 16
 ALIGNMENT = 16  # bytes

@@ -15,7 +15,7 @@ from kvboost.kernels.devices import upload
 from kvboost.kernels.gpu.launch import cdiv, launch, padded
 from kvboost.kernels.gpu.rowwise import partner_of
 
-TILE_VALUES = 1024  # that a program holds at a time
+TILE_VALUES = 1024  # the values that one program holds at a time
 
 
 def move(kv: Tensor, frequencies: Tensor, source: Ints, target: Ints, old: Ints, new: Ints) -> None:

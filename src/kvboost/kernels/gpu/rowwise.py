@@ -12,8 +12,8 @@ from kvboost.kernels.layer_parts import Norm
 from kvboost.kernels.layout import Layout
 from kvboost.kernels.reference import Activation
 
-ROTATED_VALUES = 1024  # that a program of `_rotate_and_write` holds at a time
-GATED_VALUES = 1024
+ROTATED_VALUES = 1024  # the tile size of `_rotate_and_write`
+GATED_VALUES = 1024  # the tile size of `_gate`
 
 
 def add_and_norm(
