@@ -5,6 +5,7 @@ import json
 from importlib.util import find_spec
 
 import gguf
+import numpy as np
 import torch
 
 from tests.tools import needs
@@ -78,6 +79,32 @@ def finish(writer):
     writer.close()
 
 
+def rewrite(path, settings=(), fuse_qkv=False):
+    """Return a copy of a float32 file with other settings. None removes one.
+
+    The keys lack the architecture's prefix, unless they start with a dot.
+    """
+    reader, target = gguf.GGUFReader(path), path.with_name(f"other-{path.name}")
+    family = reader.fields["general.architecture"].contents()
+    settings = {k[1:] if k[0] == "." else f"{family}.{k}": x for k, x in dict(settings).items()}
+    writer = gguf.GGUFWriter(target, family)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in settings:
+            writer.add_key_value(key, field.contents(), *field.types)
+    adders = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    for key, value in settings.items():
+        if value is not None:
+            (adders | {bool: writer.add_bool})[type(value)](key, value)
+    tensors = {x.name: x.data for x in reader.tensors}
+    for name in [x for x in tensors if ".attn_v." in x and fuse_qkv]:
+        parts = [tensors.pop(name.replace("attn_v", f"attn_{x}")) for x in "qkv"]
+        tensors[name.replace("attn_v", "attn_qkv")] = np.concatenate(parts)
+    for name, x in tensors.items():
+        writer.add_tensor(name, x)
+    finish(writer)
+    return target
+
+
 def quantize(path, mix, **options):
     """Return a copy of a file that llama.cpp has quantized to a mix of types, such as Q4_K_M."""
     llama_cpp, target = _llama_cpp(), path.with_name(f"{path.stem}-{mix}.gguf")
@@ -97,6 +124,11 @@ def llama_cpp_logits(path, ids):
     peer = open_in_llama_cpp(path, n_ctx=256, logits_all=True, yarn_beta_fast=-1.0)  # the file's
     peer.eval(ids)
     return torch.tensor(peer.scores[: len(ids)])
+
+
+def llama_cpp_end_tokens(path):
+    peer, is_end = open_in_llama_cpp(path, vocab_only=True), _llama_cpp().llama_vocab_is_eog
+    return {token for token in range(peer.n_vocab()) if is_end(peer._model.vocab, token)}
 
 
 def _llama_cpp():

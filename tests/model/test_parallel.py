@@ -59,30 +59,42 @@ def test_two_ranks_give_what_one_does_and_a_dead_one_is_an_error(tmp_path, token
     engine.close()
 
 
-def test_two_ranks_serve_a_model_with_sliding_windows(tmp_path, tokenizer):
-    (model := tiny_model("qwen2")).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    options = {"dtype": "float32", "device": DEVICE, "tensor_parallel": 2}
-    with KVBoost.from_pretrained(tmp_path, **options) as engine:
-        assert_as_stock(model, text(0, 100), engine.generate(text(0, 100), 3))
-        assert engine.generate(text(1, 9) + text(0, 100) + text(2, 20), 1).moved_tokens
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, tokenizer):
+    """Returns an engine for the tiny Qwen2. Ranks start slowly, so they serve until one dies."""
+    tiny_model("qwen2").save_pretrained(path := tmp_path_factory.mktemp("qwen2"))
+    tokenizer.save_pretrained(path)
+    options, engines = {"dtype": "float32", "device": DEVICE, "max_cache_bytes": "1MB"}, []
+
+    def running():
+        if not engines or not engines[-1]._client.runner.is_alive:
+            engines.append(KVBoost.from_pretrained(path, tensor_parallel=2, **options))
+        return engines[-1]
+
+    yield running
+    for engine in engines:
+        engine.close()
 
 
-def test_a_server_with_a_dead_rank_is_unhealthy(folder, monkeypatch):
+def test_two_ranks_serve_a_model_with_sliding_windows(two_ranks):
+    engine = two_ranks()
+    assert_as_stock(tiny_model("qwen2"), text(0, 100), engine.generate(text(0, 100), 3))
+    assert engine.generate(text(1, 9) + text(0, 100) + text(2, 20), 1).moved_tokens
+
+
+def test_a_server_with_a_dead_rank_is_unhealthy(two_ranks, monkeypatch):
     needs("the server extra, with requests,", has_extra("server") and find_spec("requests"))
     import requests
 
     from tests.server.hosts import hosted, post
 
-    options = {"device": DEVICE, "dtype": "float32", "max_cache_bytes": "1MB"}
-    engine = KVBoost.from_pretrained(folder, tensor_parallel=2, **options)
+    engine = two_ranks()
     monkeypatch.setenv("no_proxy", "*")
     with hosted(engine) as url:
         assert post(url, prompt="Hi", max_tokens=2).status_code == 200
         assert_a_dead_rank_ends_the_stream(engine)
         assert requests.get(url + "/health").status_code == 503
         assert post(url, prompt="Hi").status_code == 503
-    engine.close()
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt_neox", "mixtral"])

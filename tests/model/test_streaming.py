@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -7,8 +9,8 @@ from kvboost.model.offload import streaming
 from scripts.small_models import small_model
 from tests.adapters import save_adapter
 from tests.families import check_family, least_budget
-from tests.model.test_adapters import mixed
-from tests.models import text, tiny_model
+from tests.model.layers.test_lora import mixed
+from tests.models import assert_no_leak, text, tiny_model
 
 
 @pytest.fixture(params=["mapped", "copied"])
@@ -21,24 +23,35 @@ def transport(request, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("strategy", ["auto", "cacheblend"])
-@pytest.mark.parametrize(("spare", "streamed"), [(0, 5), (80_000, 4)])
-def test_streaming_is_bit_identical(
-    serve, transport, tmp_path, spare, streamed, strategy, monkeypatch
-):
-    monkeypatch.setattr("kvboost.reuse.repair.plan_corrections", lambda *_: [])
-    model, results = tiny_model(dtype=torch.bfloat16, num_hidden_layers=5), []
-    options = {"dtype": None, "max_step_tokens": 7, "recompute_strategy": strategy}
-    save_adapter(model, tmp_path)
-    for budget in (None, least_budget(serve, model, **options) + spare):
-        engine = serve(model, weight_budget=budget, **options)
-        engine.load_adapter("a", tmp_path)
+@pytest.fixture(scope="module", params=["auto", "cacheblend"])
+def resident(request, tmp_path_factory, tokenizer):
+    """A model, its options, a function that runs requests, and their results without streaming."""
+    model, adapter = (
+        tiny_model(dtype=torch.bfloat16, num_hidden_layers=5),
+        tmp_path_factory.mktemp("a"),
+    )
+    options = {"dtype": None, "max_step_tokens": 7, "recompute_strategy": request.param}
+    save_adapter(model, adapter)
+
+    def run(engine):
+        engine.load_adapter("a", adapter)
         moved = [1, *text(0, 150), *text(1, 20)]
-        results.append(
-            [*mixed(engine, text(0, 150), (None, "a")), *mixed(engine, moved, ("a", None))]
-        )
+        with patch("kvboost.reuse.repair.plan_corrections", lambda *_: []):
+            return [*mixed(engine, text(0, 150), (None, "a")), *mixed(engine, moved, ("a", None))]
+
+    with KVBoost(model, tokenizer, max_cache_bytes="200MB", **options) as engine:
+        results = run(engine)
+        assert_no_leak(engine)
+    return model, options, run, results
+
+
+@pytest.mark.parametrize(("spare", "streamed"), [(0, 5), (80_000, 4)])
+def test_streaming_is_bit_identical(serve, transport, resident, spare, streamed):
+    model, options, run, expected = resident
+    engine = serve(model, weight_budget=least_budget(serve, model, **options) + spare, **options)
+    results = run(engine)
     assert (engine.support.streamed_layers, engine.support.fused_layers) == (streamed, 5)
-    for whole, own in zip(*results, strict=True):
+    for whole, own in zip(expected, results, strict=True):
         assert torch.equal(whole.first_token_logits, own.first_token_logits)
         assert (whole.token_ids, whole.spans) == (own.token_ids, own.spans)
     assert own.moved_tokens

@@ -79,7 +79,7 @@ def fuse_layers(
             continue
         load_layer(number)
         try:
-            if check.passes(module, candidate := _guess(module, number, spec, layer_type)):
+            if check.passes(module, candidate := _candidate(module, number, spec, layer_type)):
                 fused[number] = candidate
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             pass  # the layer is built in another way
@@ -111,7 +111,7 @@ def _layer_type(kernels: ReferenceKernels) -> type[FusedLayer]:
     return NativeLayer
 
 
-def _guess(module: Any, number: int, spec: ModelSpec, layer_type: type[FusedLayer]) -> _Fused:
+def _candidate(module: Any, number: int, spec: ModelSpec, layer_type: type[FusedLayer]) -> _Fused:
     layer_spec = spec.layers[number]
     if layer_spec.states:
         mixer: AttentionMixer | DeltaMixer = fusable.delta_mixer(module)

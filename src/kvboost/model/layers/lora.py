@@ -133,9 +133,9 @@ def _check_supported(config: Any) -> None:
         # For a model with experts, PEFT saves an empty `target_parameters` in place of null.
         if v not in (defaults.get(k), []) and not SUPPORTED_SETTINGS.fullmatch(k)
     ]
-    if unsupported := unsupported + ["init_lora_weights"] * (
-        config.init_lora_weights not in SUPPORTED_INITS
-    ):
+    if config.init_lora_weights not in SUPPORTED_INITS:
+        unsupported.append("init_lora_weights")
+    if unsupported:
         raise ValueError(f"its {unsupported[0]} is not served; merge it into the model with PEFT")
 
 

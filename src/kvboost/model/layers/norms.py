@@ -62,11 +62,8 @@ def kernel_forward(
     candidates: list[Tensor | None]
     if weight is not None and weight.ndim == 1:
         weight = weight.detach().to(device, torch.float32)
-        patched._parameters, candidates, width = (
-            {"weight": weight},
-            [weight, 1 + weight],
-            len(weight),
-        )
+        patched._parameters = {"weight": weight}
+        candidates, width = [weight, 1 + weight], len(weight)
     elif getattr(patched, "with_scale", True) is False:
         candidates, width = [None], 8
     else:

@@ -13,9 +13,14 @@ from kvboost.errors import ModelError, explained
 from kvboost.extras import require_extra
 from kvboost.model.compat import GGUF_VERSION, require_transformers
 from kvboost.model.loaders.assemble import assemble
-from kvboost.model.loaders.gguf_config import architecture_settings, config_of, is_read_directly
+from kvboost.model.loaders.gguf_config import (
+    architecture_settings,
+    check_metadata,
+    config_of,
+    is_read_directly,
+)
 from kvboost.model.loaders.gguf_header import part_names, read_header
-from kvboost.model.loaders.gguf_layer_weights import READERS
+from kvboost.model.loaders.gguf_layer_weights import WEIGHT_READERS
 from kvboost.model.loaders.gguf_tokenizer import end_tokens, tokenizer_of
 from kvboost.model.loaders.gguf_weights import (
     GgufWeights,
@@ -34,6 +39,7 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         require_extra("gguf", "a GGUF file", ModelError)
         header = read_header(path)
+        check_metadata(header.metadata, str(path))
         self.path, self._metadata, self._tensors = path, header.metadata, header.tensors
         self._family = self._metadata["general.architecture"]
 
@@ -62,11 +68,9 @@ class GgufFile:
         config = self.config()
         warn_of_expansion(self._tensors, str(self.path))
         size = sum(x.data.nbytes for x in self._tensors.values())
+        layers = self._metadata[f"{self._family}.block_count"]
+        reader = WEIGHT_READERS.get(self._family, GgufWeights)
         with byte_progress("Reading weights", size) as advance:  # slow only for types to expand
-            layers, reader = (
-                self._metadata[f"{self._family}.block_count"],
-                READERS.get(self._family, GgufWeights),
-            )
             weights = reader(self._tensors, self._family, config, advance, layers)
             model = assemble(config, weights.read, str(self.path))
         if weights.unread:
@@ -85,7 +89,7 @@ class GgufFile:
             key for key in architecture_settings(self._metadata) if key.startswith("rope.scaling.f")
         ]
         if scaling or any(name.startswith("rope_") for name in self._tensors):
-            raise ModelError(f"the rotary scaling of a {self._family} GGUF file is not supported")
+            raise ModelError(f"the RoPE scaling of a {self._family} GGUF file is not supported")
         log.warning(
             "a %a GGUF file is expanded to 16 bits at load, and takes %s in place of %s",
             self._family,

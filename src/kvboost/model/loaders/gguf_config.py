@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from kvboost.errors import ModelError
-from kvboost.model.loaders.gguf_layer_config import READERS
+from kvboost.model.loaders.gguf_layer_config import CONFIG_READERS
 
 # The architectures whose layers are all alike, and the `model_type` of each.
 FAMILIES = {
@@ -25,6 +25,9 @@ NAMES = {
 PER_LAYER = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
 # The 27B models scale their queries differently, which the file does not record.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
+# In these, the last of so many layers has full attention, unless the file gives another pattern.
+WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2}
+GEMMA2_WINDOW = 4096  # which its first files do not record
 YARN_NAMES = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
@@ -35,13 +38,24 @@ YARN_NAMES = {
 
 def is_read_directly(family: str) -> bool:
     """Return whether KVBoost reads an architecture itself, and keeps its weights packed."""
-    return family in FAMILIES or family in READERS
+    return family in FAMILIES or family in CONFIG_READERS
 
 
 def architecture_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metadata under the architecture's prefix, with that prefix removed."""
     prefix = metadata["general.architecture"] + "."
     return {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
+
+
+def check_metadata(metadata: Mapping[str, Any], source: str) -> None:
+    """Raise `ModelError` for a file whose tensors look like a plain causal model's, but are not."""
+    if not architecture_settings(metadata).get("attention.causal", True):
+        raise ModelError(f"{source} attends in both directions, so no part of its KV is final")
+    if "prism.hadamard.version" in metadata:
+        raise ModelError(
+            f"{source} needs a Hadamard transform of its activations at run time, which is not "
+            "supported; use a file that was quantized without one"
+        )
 
 
 def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tensor: Any) -> Any:
@@ -51,8 +65,8 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
         raise ModelError(f"the GGUF file's metadata lacks {family}.{missing[0]}")
     if "token_embd.weight" not in shapes:
         raise ModelError("the GGUF file lacks weights, such as token_embd.weight")
-    gguf["block_count"] -= gguf.get("nextn_predict_layers", 0)  # which predict further tokens
-    for key in () if family in READERS else PER_LAYER:
+    gguf["block_count"] -= gguf.get("nextn_predict_layers", 0)  # for multi-token prediction
+    for key in () if family in CONFIG_READERS else PER_LAYER:
         if isinstance(sizes := gguf.get(key), list):
             if len(set(sizes)) != 1:
                 raise ModelError(f"a {family} model whose layers differ in {key} is not supported")
@@ -72,9 +86,9 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
     settings |= {
         f"{x}_token_id": metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("bos", "eos")
     }
-    if family in READERS:
+    if family in CONFIG_READERS:
         try:
-            model_type, own = READERS[family](gguf, shapes, rotary)
+            model_type, own = CONFIG_READERS[family](gguf, shapes, rotary)
         except KeyError as key:
             raise ModelError(f"the {family} GGUF file lacks {key}") from None
         except ModelError:
@@ -95,10 +109,11 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
     if family in GEMMA_27B_LAYERS:
         is_27b = gguf["block_count"] == GEMMA_27B_LAYERS[family]
         settings["query_pre_attn_scalar"] = default_head_dim if is_27b else head_dim
-        settings["sliding_window"] = gguf["attention.sliding_window"]
         settings |= {
             k: gguf[k] for k in ("attn_logit_softcapping", "final_logit_softcapping") if k in gguf
         }
+    if family in WINDOW_PERIODS:
+        settings |= _window_settings(family, gguf, rotary["rope_theta"])
     if family == "gemma3":
         local = {"rope_type": "default", "rope_theta": gguf.get("rope.freq_base_swa", 10_000.0)}
         settings["rope_parameters"] = {"full_attention": rotary, "sliding_attention": local}
@@ -109,13 +124,26 @@ def config_of(metadata: Mapping[str, Any], shapes: Mapping[str, Any], read_tenso
     if family == "mistral3":
         rotary["llama_4_scaling_beta"] = gguf.get("attention.temperature_scale", 0.0)
         rotary.setdefault("original_max_position_embeddings", gguf["context_length"])
-    if family == "gpt-oss":
-        settings["sliding_window"] = gguf["attention.sliding_window"]
-        if rotary["rope_type"] == "yarn":  # as it was trained, which early files do not record
-            rotary.setdefault("truncate", False)
+    if family == "gpt-oss" and rotary["rope_type"] == "yarn":
+        rotary.setdefault("truncate", False)  # as it was trained, which early files do not record
     settings |= _mlp_settings(family, gguf, shapes)
     is_mixtral = family == "llama" and gguf.get("expert_count")
     return AutoConfig.for_model("mixtral" if is_mixtral else FAMILIES[family], **settings)
+
+
+def _window_settings(family: str, gguf: Mapping[str, Any], rope_theta: float) -> dict[str, Any]:
+    """Return the sliding window, and which layers have it."""
+    layers = range(gguf["block_count"])
+    window = gguf.get("attention.sliding_window", GEMMA2_WINDOW if family == "gemma2" else 0)
+    if not window:
+        return {"layer_types": ["full_attention" for _ in layers]}
+    if family != "gemma3" and gguf.get("rope.freq_base_swa", rope_theta) != rope_theta:
+        raise ModelError(f"a {family} GGUF file whose layers differ in RoPE base is not supported")
+    slides = gguf.get("attention.sliding_window_pattern", WINDOW_PERIODS[family])
+    if isinstance(period := slides, int):  # with a period of 0, every layer slides
+        slides = [not period or (number + 1) % period != 0 for number in layers]
+    kinds = ["sliding_attention" if slides[number] else "full_attention" for number in layers]
+    return {"sliding_window": window, "layer_types": kinds}
 
 
 def _mlp_settings(
@@ -174,16 +202,15 @@ def _rope_parameters(
             | factors
             | {"rope_type": "longrope", "attention_factor": attention_factor, "factor": factor}
         )
-    if kind == "none" or not factor:
+    # Without a factor, llama.cpp still multiplies cos and sin by `attn_factor`.
+    if (kind == "none" or not factor) and gguf.get("rope.scaling.attn_factor", 1) == 1:
         return plain
     known = {
         f"rope.scaling.{x}" for x in ("type", "factor", "original_context_length", "finetuned")
     }
     unknown = {key for key in gguf if key.startswith("rope.scaling.")} - known - YARN_NAMES.keys()
     if unknown or kind not in ("linear", "yarn"):
-        raise ModelError(
-            f"the file's rotary scaling ({min(unknown, default=kind)}) is not supported"
-        )
+        raise ModelError(f"the file's RoPE scaling ({min(unknown, default=kind)}) is not supported")
     scaled |= {name: gguf[key] for key, name in YARN_NAMES.items() if key in gguf}
     if scaled.get("mscale_all_dim"):
         scaled["mscale"] = 1.0

@@ -28,6 +28,12 @@ class GgufTensor:
     shape: tuple[int, ...]  # in torch's order
     data: Tensor  # [*shape[:-1], bytes of a row] of uint8, mapped from the file
 
+    def rows(self, part: slice) -> "GgufTensor":
+        """Return a view of some rows of a matrix, or of some values of a vector of floats."""
+        data = self.data.view(self.shape[0], -1)[part]
+        shape = len(data), *self.shape[1:]
+        return GgufTensor(self.kind, shape, data.view(*shape[:-1], -1))
+
 
 @dataclass(frozen=True)
 class GgufHeader:
@@ -90,6 +96,8 @@ def _read_file(path: Path) -> GgufHeader:
         tensors, whole = {}, np.frombuffer(data, np.uint8)
         kinds = {kind.value: (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
         for name, shape, number, offset in table:
+            if name in tensors:
+                raise ValueError(f"it has two tensors named {name!a}")
             if number not in kinds:
                 raise ModelError(
                     f"{name!a} of {path} has ggml type {number}, which is not supported; "

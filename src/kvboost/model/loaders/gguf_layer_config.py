@@ -74,7 +74,7 @@ def _gemma4(
         "head_dim": gguf["attention.key_length_swa"],
         "num_key_value_heads": kv_heads[sliding],
         "per_layer_config": {number: full_layer for number, x in enumerate(slides) if not x},
-        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in shapes,
+        "attention_k_eq_v": all(f"blk.{full}.attn_{x}.weight" not in shapes for x in ("v", "qkv")),
         "num_kv_shared_layers": gguf.get("attention.shared_kv_layers", 0),
         "rope_parameters": {"full_attention": rope, "sliding_attention": local},
         "intermediate_size": sizes[0],
@@ -140,7 +140,7 @@ def _largest(sizes: int | list[int]) -> int:
     return max(sizes) if isinstance(sizes, list) else sizes
 
 
-READERS: dict[str, Reader] = {
+CONFIG_READERS: dict[str, Reader] = {
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
     "lfm2": _lfm2,

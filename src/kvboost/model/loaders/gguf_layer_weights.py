@@ -1,7 +1,6 @@
 """The GGUF weights that llama.cpp's converter reshapes, reorders, splits or merges."""
 
 import re
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,11 +27,8 @@ class Qwen35Weights(GgufWeights):
             weight = super().read(name)
             return weight - 1 if isinstance(weight, Tensor) and "norm" in name else weight
         part, config = rest.removesuffix(".weight"), self.config
-        width = (
-            1
-            if part in ("in_proj_a", "in_proj_b", "A_log", "dt_bias")
-            else config.linear_value_head_dim
-        )
+        is_one_per_head = part in ("in_proj_a", "in_proj_b", "A_log", "dt_bias")
+        width = 1 if is_one_per_head else config.linear_value_head_dim
         values = torch.arange(config.linear_num_value_heads * width)
         tiled = values.view(config.linear_num_key_heads, -1, width).transpose(0, 1).flatten()
         keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
@@ -59,8 +55,7 @@ class Qwen35Weights(GgufWeights):
         stored, is_first = self.MERGED.get(part, ("", False))
         if not (tensor := self.take_stored(f"{block_of(name)}.{stored}.weight")):
             return None
-        data = tensor.data[:count] if is_first else tensor.data[-count:]
-        return GgufTensor(tensor.kind, (len(data), *tensor.shape[1:]), data)
+        return tensor.rows(slice(count) if is_first else slice(-count, None))
 
 
 class Lfm2Weights(GgufWeights):
@@ -103,7 +98,7 @@ class DeepseekWeights(GgufWeights):
         return super().read(name)
 
 
-READERS: dict[str, Any] = {
+WEIGHT_READERS: dict[str, type[GgufWeights]] = {
     "qwen35": Qwen35Weights,
     "qwen35moe": Qwen35Weights,
     "lfm2": Lfm2Weights,

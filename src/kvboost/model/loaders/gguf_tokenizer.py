@@ -39,6 +39,7 @@ INFILL_MARKERS = {  # unless the file gives that marker's id
     "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "fim_sep": "<|file_sep|>",
 }
+INFILL_ENDS = "fim_pad", "fim_rep", "fim_sep"  # a code model writes these when a gap is filled
 
 log = logging.getLogger("kvboost")
 
@@ -98,10 +99,13 @@ def tokenizer_of(metadata: Mapping[str, Any], source: str) -> Any:
 
 def end_tokens(metadata: Mapping[str, Any], tokenizer: Any) -> list[int]:
     """Return the ids that end a reply. A file names one EOS token, but chat models have several."""
-    special = {x.content: n for n, x in tokenizer.added_tokens_decoder.items() if x.special}
+    settings, added = _settings(metadata), tokenizer.added_tokens_decoder.items()
+    special = {x.content: n for n, x in added if x.special}
     if {"<|return|>", "<|call|>"} <= special.keys() or {"<|calls|>", "<|flush|>"} <= special.keys():
         special.pop("<|end|>", None)  # in these formats it ends one message of a reply
-    named = (metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("eot", "eom"))
+    ids = {x.content: n for n, x in added}
+    unnamed = {key: ids[x] for key, x in _infill_markers(settings, ids).items()}
+    named = (settings.get(f"{x}_token_id", unnamed.get(x)) for x in ("eot", "eom", *INFILL_ENDS))
     ends = tokenizer.eos_token_id, *named, *map(special.get, (*ENDS, "</s>"))
     return [x for x in dict.fromkeys(ends) if x is not None]
 
@@ -123,18 +127,25 @@ def _added_tokens(
     settings: Mapping[str, Any], tokens: list[str], vocabulary: Mapping[str, int]
 ) -> list[AddedToken]:
     """Return the tokens that are matched whole, before the rest of a text is split."""
-    markers = [*MARKERS]
+    markers = [*MARKERS, *_infill_markers(settings, vocabulary).values()]
     if "<|tool_response>" in vocabulary:  # Gemma 4, to which this is an HTML tag
         markers.remove("</s>")
-    for key, spellings in INFILL_MARKERS.items():
-        if f"{key}_token_id" not in settings:
-            markers += [x for x in spellings.split() if x in vocabulary][:1]
     is_special = {x: False for x in markers if x in vocabulary}
     labelled = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
     types = zip(tokens, settings.get("token_type", ()), strict=False)
     is_special |= {token: labelled[kind] for token, kind in types if kind in labelled}
     is_special |= {x: True for x in ENDS if x in vocabulary}
     return [AddedToken(x, normalized=False, special=special) for x, special in is_special.items()]
+
+
+def _infill_markers(settings: Mapping[str, Any], vocabulary: Mapping[str, int]) -> dict[str, str]:
+    """Return the text of each fill-in-the-middle marker whose id the file does not give."""
+    return {
+        key: found[0]
+        for key, spellings in INFILL_MARKERS.items()
+        if f"{key}_token_id" not in settings
+        and (found := [x for x in spellings.split() if x in vocabulary])
+    }
 
 
 def _make_byte_level(

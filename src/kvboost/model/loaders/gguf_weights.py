@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvboost.kernels import Quantized, discard
 from kvboost.kernels.formats import GGUF_TYPES
+from kvboost.model.compat import layer_config
 from kvboost.model.layers.experts import ExpertMatrices
 from kvboost.model.layers.weights import QuantizedModule
 from kvboost.model.loaders.assemble import Weight
@@ -65,7 +66,7 @@ class GgufWeights:
         family: str,
         config: Any,
         on_read: Callable[[int], object],
-        stored_layers: int,  # the model's, and any that predict further tokens
+        stored_layers: int,  # the model's, and any for multi-token prediction
     ) -> None:
         import gguf
 
@@ -85,7 +86,8 @@ class GgufWeights:
         module, _, key = name.rpartition(".")
         if module.endswith(".experts"):
             return self._experts(block_of(name), key)
-        if not (tensor := self.take(f"{name}.weight" if key == "sinks" else name)):
+        tensor = self.take(f"{name}.weight" if key == "sinks" else name)
+        if not (tensor := tensor or self._part_of_qkv(name)):
             return None
         if module.endswith("shared_expert_gate"):  # one row, which files store as a vector
             return floats_of(tensor).view(1, -1)
@@ -105,6 +107,18 @@ class GgufWeights:
             self.unread.remove(gguf_name)
             self._on_read(self._tensors[gguf_name].data.nbytes)
         return self._tensors.get(gguf_name)
+
+    def _part_of_qkv(self, name: str) -> GgufTensor | None:
+        """Return one projection's rows, if the file was converted with `--fuse-qkv`."""
+        if not (found := re.search(r"\.(\d+)\.self_attn\.([qkv])_proj\.(weight|bias)$", name)):
+            return None
+        number, part, suffix = found.groups()
+        if not (fused := self.take_stored(f"blk.{number}.attn_qkv.{suffix}")):
+            return None
+        layer = layer_config(self.config, int(number))
+        size = layer.num_key_value_heads * layer.head_dim
+        rows = {"q": slice(-2 * size), "k": slice(-2 * size, -size), "v": slice(-size, None)}
+        return fused.rows(rows[part])
 
     def _experts(self, block: str, key: str) -> Weight | None:
         """Read one projection of all experts. Most files have gates and up projections apart."""

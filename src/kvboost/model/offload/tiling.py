@@ -58,12 +58,8 @@ def _slice_rows(value: Any, rows: slice, total: int) -> Any:
 
 def _slice_adapters(adapters: Sequence[AdapterRows], rows: slice) -> list[AdapterRows]:
     """Return each adapter's rows within a tile, counted from the start of the tile."""
-    return [
-        (
-            adapter,
-            index
-            if index is None
-            else index[(index >= rows.start) & (index < rows.stop)] - rows.start,
-        )
-        for adapter, index in adapters
-    ]
+
+    def within(index: Tensor) -> Tensor:
+        return index[(index >= rows.start) & (index < rows.stop)] - rows.start
+
+    return [(adapter, None if index is None else within(index)) for adapter, index in adapters]

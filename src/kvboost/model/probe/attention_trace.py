@@ -153,9 +153,8 @@ def _attend(
     if latent:
         out = latent.expand(attend(latent.absorb(query), key, key, layer, layout, params))
     else:
-        out = attend(query, key, padded(value, head_dim), layer, layout, params)[
-            ..., : value.shape[3]
-        ]
+        out = attend(query, key, padded(value, head_dim), layer, layout, params)
+        out = out[..., : value.shape[3]]
     if len(outputs := _current_trace.get().outputs) < len(calls):
         outputs.append(out)
     return outputs[len(calls) - 1].clone(), None

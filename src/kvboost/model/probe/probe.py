@@ -165,10 +165,8 @@ def _verify(model: Any, spec: ModelSpec, tile: int) -> None:
         raise Unsupported("it has recurrent state of a kind that the kernels do not compute")
     # Some hybrids cannot count positions from their cache.
     position = {"position_ids": torch.tensor([[ROWS - 1]])} if spec.cache.states else {}
-    decoded = reference(input_ids=sequences[0, :, -1:], **{CACHE_NAME: past}, **position).logits[
-        0, -1
-    ]
-    if not _close(decoded, expected[0].logits[0, -1]):
+    decoded = reference(input_ids=sequences[0, :, -1:], **{CACHE_NAME: past}, **position)
+    if not _close(decoded.logits[0, -1], expected[0].logits[0, -1]):
         raise Unsupported("its decode and prefill give different logits")
 
     runner = BatchedRunner(model, spec, DummyWeights(), torch.float32, tile=tile)

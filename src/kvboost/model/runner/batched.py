@@ -63,10 +63,8 @@ class BatchedRunner(ModelRunner):
         self.streamer, self._tile = streamer, tile
         self.config = model.config.get_text_config(decoder=True)
         self.device, self.kernels, self._spec = packer.device, packer.kernels, spec
-        self.cache_spec, self.needs_snapshots = (
-            spec.cache.with_dtype(kv_dtype),
-            bool(spec.cache.states),
-        )
+        self.cache_spec = spec.cache.with_dtype(kv_dtype)
+        self.needs_snapshots = bool(spec.cache.states)
         self.context_length, self.vocab_size = spec.context_length, spec.vocab_size
         self.cannot_move_reason, self.scaling = spec.cannot_move_reason, spec.scaling
         self._attention_layers = [_to_device(self.device, layer) for layer in spec.attention_layers]

@@ -1,4 +1,4 @@
-"""Made-up batches, with which a GPU is warmed up, timed and captured."""
+"""Dummy batches, for warming up a GPU, timing it and capturing CUDA graphs."""
 
 from itertools import pairwise
 

@@ -37,21 +37,13 @@ class Outline:
         """Rebuild the cache: `keys` and `values` come from `by_token`, `data` from `as_bytes`."""
         tensors: dict[int, Any] = {}
         for placeholders, flat in ((self.keys, keys), (self.values, values)):
-            sizes = [placeholder.shape[1] * placeholder.shape[3] for placeholder in placeholders]
-            for placeholder, part in zip(
-                placeholders, flat[:, : sum(sizes)].split(sizes, 1), strict=True
-            ):
-                heads = part.unflatten(1, (placeholder.shape[1], placeholder.shape[3])).transpose(
-                    0, 1
-                )
-                tensors[id(placeholder)] = heads[None].to(placeholder.dtype).contiguous()
-        sizes = [
-            placeholder.shape.numel() * placeholder.dtype.itemsize for placeholder in self.others
-        ]
-        for placeholder, part in zip(self.others, data.split(sizes), strict=True):
-            tensors[id(placeholder)] = (
-                part.clone().view(placeholder.dtype).view(placeholder.shape).to(placeholder.device)
-            )
+            sizes = [x.shape[1] * x.shape[3] for x in placeholders]
+            for x, part in zip(placeholders, flat[:, : sum(sizes)].split(sizes, 1), strict=True):
+                heads = part.unflatten(1, (x.shape[1], x.shape[3])).transpose(0, 1)
+                tensors[id(x)] = heads[None].to(x.dtype).contiguous()
+        sizes = [x.shape.numel() * x.dtype.itemsize for x in self.others]
+        for x, part in zip(self.others, data.split(sizes), strict=True):
+            tensors[id(x)] = part.clone().view(x.dtype).view(x.shape).to(x.device)
         return _copied(self.cache, tensors)
 
 

@@ -70,7 +70,7 @@ class TritonMover(KVMover):
 
 class GPURunner(BatchedRunner):
     _graphs: CudaGraphs | None = None
-    _is_offloaded = False  # whether its KV is
+    _is_offloaded = False  # whether the KV pool is off the device
     _no_graphs_reason = "this is not a CUDA device"
 
     @torch.inference_mode()
@@ -156,8 +156,7 @@ class GPURunner(BatchedRunner):
             self._graphs = graphs
 
     def _measure(self, pool: KVPool) -> DeviceCosts | None:
-        """Fit a line through two passes, and find a step budget that memory has room for."""
-
+        """Time a short and a long pass, and find a token budget that memory has room for."""
         eagerly = super()._start_pass
 
         def seconds(rows: int, launch: Callable[..., object] = eagerly) -> float:

@@ -19,7 +19,7 @@ from kvboost.model.loaders.gguf_weights import GgufBlocks
 from kvboost.options import Options
 from tests.bounds import assert_logits_within_rounding
 from tests.families import check_family, stock
-from tests.gguf_files import llama_cpp_logits, quantize, write_gguf
+from tests.gguf_files import llama_cpp_logits, quantize, rewrite, write_gguf
 from tests.model.test_families import ORIGINAL, phi3, scaled
 from tests.models import REAL, byte_tokenizer, real_model, text, tiny_model
 from tests.tools import needs_transformers
@@ -66,6 +66,7 @@ MIXTURES = {
     "qwen3_moe": (QWEN | {"norm_topk_prob": True}, "Q4_K_M"),
     "gpt_oss": (GPT_OSS, "MXFP4_MOE"),
 }
+CHAT = [{"role": "user", "content": "What is the capital of France? Be brief."}]
 WORDS = byte_tokenizer([("t", "h")])
 # Past its original context, Ministral 3 scales queries by position, so its text cannot be moved.
 AS_FLOAT32 = {"dtype": "float32", "strict": False}
@@ -98,11 +99,60 @@ def test_a_file_matches_its_dequantized_weights_in_the_stock_model(tmp_path, nam
     assert bits == {{"Q8_0": 8.5, "Q4_0": 4.5}.get(kind, 16)}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_llama_cpp_agrees_on_the_same_file(tmp_path, name):
-    path, ids = write_gguf(MODELS[name](), WORDS, tmp_path / "a.gguf", "F32"), text(0, 150)
+def write_float32(folder, name):
+    return write_gguf(MODELS[name](), WORDS, folder / "a.gguf", "F32")
+
+
+def assert_as_llama_cpp(path):
+    ids = text(0, 150)
     logits = KVBoost.from_pretrained(path, **AS_FLOAT32).generate(ids, 1).first_token_logits
     assert (logits - llama_cpp_logits(path, ids)[-1]).abs().max() < 0.03 * logits.std()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_agrees_on_the_same_file(tmp_path, name):
+    assert_as_llama_cpp(write_float32(tmp_path, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma2", {"attention.sliding_window": None}),
+        ("gemma2", {"attention.sliding_window_pattern": [False, True, True]}),
+        ("gemma2", {"attention.sliding_window_pattern": 0}),
+        ("gemma3", {"attention.sliding_window": None}),
+        ("gemma3", {"attention.sliding_window_pattern": 2}),
+    ],
+    ids=str,
+)
+def test_the_layers_with_a_sliding_window_are_those_of_llama_cpp(tmp_path, name, settings):
+    assert_as_llama_cpp(rewrite(write_float32(tmp_path, name), settings))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])  # with permuted rows, and with biases
+def test_a_fused_qkv_tensor_is_split(tmp_path, name):
+    assert_as_llama_cpp(rewrite(write_float32(tmp_path, name), fuse_qkv=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("llama", {"attention.causal": False}, "attends in both directions"),
+        ("llama", {".prism.hadamard.version": 1}, "Hadamard transform"),
+        ("llama", {"rope.scaling.attn_factor": 1.2}, "RoPE scaling .*attn_factor"),
+        ("gemma2", {"rope.freq_base_swa": 500.0}, "layers differ in RoPE base"),
+    ],
+)
+def test_a_setting_that_would_change_the_logits_is_not_ignored(tmp_path, name, settings, reason):
+    with pytest.raises(ModelError, match=reason):
+        KVBoost.from_pretrained(rewrite(write_float32(tmp_path, name), settings))
+
+
+def test_a_file_with_two_tensors_of_one_name_is_refused(tmp_path):
+    path = write_float32(tmp_path, "llama")
+    path.write_bytes(path.read_bytes().replace(b"blk.1.attn_q.", b"blk.0.attn_q."))
+    with pytest.raises(ModelError, match=r"two tensors named 'blk\.0\.attn_q\.weight'"):
+        read_header(path)
 
 
 def write_wide(folder, family="llama", **settings):
@@ -261,24 +311,36 @@ def test_a_renamed_part_is_refused(tmp_path):
         KVBoost.from_pretrained(renamed)
 
 
-def test_smollm2_comes_with_its_tokenizer_and_template(tmp_path):
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    """A Q8_0 file, the original tokenizer, the stock model with the file's weights, and a prompt."""
     original = PreTrainedTokenizerFast.from_pretrained(REAL)  # which keeps all of tokenizer.json
-    path = write_gguf(real_model(), original, tmp_path / "smol.gguf", pre="smollm")
+    path = tmp_path_factory.mktemp("smollm2") / "a.gguf"
+    write_gguf(real_model(), original, path, pre="smollm")
+    ids = original.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    return path, original, as_stored(real_model(), "Q8_0"), ids
+
+
+def test_smollm2_comes_with_its_tokenizer_and_template(smollm2):
+    path, original, oracle, ids = smollm2
     engine = KVBoost.from_pretrained(path)
     assert engine.support.fused_layers == 30
     for sample in ("In  1969,\n\n\t 25 men's café 東京 <|im_end|>", " x  = 10**-3\n   7"):
         assert engine.tokenizer.encode(sample) == original.encode(sample)
-    chat = [{"role": "user", "content": "What is the capital of France? Be brief."}]
-    result, ids = (
-        engine.generate(chat, 40),
-        original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"],
-    )
+    result = engine.generate(CHAT, 40)
     assert (result.prompt_tokens, result.finish_reason) == (len(ids), "stop")
     assert "Paris" in result.output_text
-    oracle = as_stored(real_model(), "Q8_0")
     assert_logits_within_rounding(result.first_token_logits, oracle, ids, int8=True)
-    # With activations in 8 bits, llama.cpp errs by about 1 here, which is a tighter ceiling.
-    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 1
+
+
+def test_smollm2_errs_about_as_much_as_in_llama_cpp(smollm2):
+    """Each position's error is a draw of rounding noise, so those of the last 8 are averaged."""
+    path, _, oracle, ids = smollm2
+    theirs, expected = llama_cpp_logits(path, ids)[-8:], stock(oracle, ids)[-8:]
+    engine, ends = KVBoost.from_pretrained(path), range(len(ids) - 7, len(ids) + 1)
+    ours = torch.stack([engine.generate(ids[:end], 1).first_token_logits for end in ends])
+    error, peer_error = ((x - expected).abs().amax(1).mean() for x in (ours, theirs))
+    assert error < 1.25 * peer_error
 
 
 def test_a_tokenizer_follows_llama_cpps_defaults_or_is_refused(tmp_path, monkeypatch):

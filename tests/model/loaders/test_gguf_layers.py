@@ -5,15 +5,21 @@ import torch
 
 from kvboost import KVBoost, ModelError
 from kvboost.model import kv_bytes_per_token
+from kvboost.model.loaders.gguf import GgufFile
 from kvboost.model.loaders.gguf_config import config_of
 from kvboost.model.loaders.gguf_header import read_header
 from kvboost.options import Options
 from tests import gguf_layer_files
 from tests.families import stock
-from tests.gguf_files import llama_cpp_logits, quantize
+from tests.gguf_files import llama_cpp_logits, quantize, rewrite
 from tests.gguf_layer_files import write_layered_gguf
+from tests.model.loaders.test_gguf import (
+    WORDS,
+    assert_as_llama_cpp,
+    bits_per_weight,
+    check_with_llama_cpp,
+)
 from tests.model.test_families import ORIGINAL, scaled
-from tests.model.test_gguf import WORDS, bits_per_weight, check_with_llama_cpp
 from tests.models import text, tiny_model
 from tests.tools import needs_transformers
 
@@ -100,6 +106,13 @@ def test_a_file_matches_the_stock_model_and_llama_cpp(tmp_path, name, merged):
     assert (logits - llama_cpp_logits(path, ids)[-1]).abs().max() < 0.03 * logits.std()
 
 
+@pytest.mark.parametrize("name", ["qwen35", "gemma4"])  # with gated queries, and two head sizes
+def test_a_fused_qkv_tensor_is_split(tmp_path, name):
+    path = write_layered_gguf(model_of(name), WORDS, tmp_path / "a.gguf")
+    assert_as_llama_cpp(path := rewrite(path, fuse_qkv=True))
+    assert not getattr(GgufFile(path).config(), "attention_k_eq_v", False)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_quantized_file_stays_packed_and_agrees_with_llama_cpp(tmp_path, name, caplog):
     # Each program's rounding could choose other experts, so where it is likely to, all are used.
@@ -121,7 +134,7 @@ def test_the_size_of_kv_from_the_config_is_what_the_pool_takes(tmp_path, name):
     assert kv_bytes_per_token(str(path), Options()) == engine.support.bytes_per_token
 
 
-def test_a_layer_that_predicts_further_tokens_is_left_out(tmp_path, monkeypatch):
+def test_a_layer_for_multi_token_prediction_is_left_out(tmp_path, monkeypatch):
     def with_another_layer(config, tensors, merged):
         tensors["blk.4.nextn.enorm.weight"] = torch.ones(256)
         more = {"block_count": 5, "nextn_predict_layers": 1}

@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -38,8 +39,10 @@ def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype):
     model, tokens, index = build(name), text(0, 30), np.arange(30)
     runner = make_runner(model, CPU, Options(dtype=dtype))
     pool = KVPool(runner.cache_spec, 60 * runner.cache_spec.bytes_per_token, CPU)
-    rounded = in_bfloat16(model)
-    del rounded.model.layers[1:]  # Stock bfloat16 is slow, and only the first layer is compared.
+    # Only the first layer is compared, so the stock models need no others.
+    first = copy.deepcopy(model, {id(layer): None for layer in model.model.layers[1:]})
+    del first.model.layers[1:]
+    rounded = in_bfloat16(first) if dtype is None else None
 
     @torch.inference_mode()
     def keys_of(stock_model, start):
@@ -52,7 +55,7 @@ def test_rotated_first_layer_keys_equal_freshly_computed_ones(name, dtype):
         KVMover(runner.kernels, pool.kv, *runner.frequencies()).move(
             index, index + 30, index + old, index + new
         )
-        moved, fresh = pool.kv[0, 0, :, 30:], keys_of(model, new)
+        moved, fresh = pool.kv[0, 0, :, 30:], keys_of(first, new)
         if dtype == "float32":
             assert (moved - fresh).abs().max() < 1e-5 * fresh.abs().max()
         else:
@@ -78,7 +81,7 @@ def test_the_callers_model_is_left_unchanged(family, dtype, tokenizer):
     before = stock_logits(model, text(0, 60))
     config, modules = model.config.to_dict(), list(model.modules())
     with KVBoost(model, tokenizer, dtype=dtype) as engine:
-        engine.generate(text(1, 60))
+        engine.generate(text(1, 60), 4)
         assert torch.equal(stock_logits(model, text(0, 60)), before)
     assert torch.equal(stock_logits(model, text(0, 60)), before)
     assert (model.config.to_dict(), list(model.modules())) == (config, modules)

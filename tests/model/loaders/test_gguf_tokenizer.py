@@ -13,7 +13,7 @@ from kvboost import KVBoost, ModelError
 from kvboost.model.loaders.gguf_header import read_header
 from kvboost.model.loaders.gguf_patterns import PATTERNS
 from kvboost.model.loaders.gguf_tokenizer import BAR, SPACE, end_tokens, tokenizer_of
-from tests.gguf_files import finish, open_in_llama_cpp
+from tests.gguf_files import finish, llama_cpp_end_tokens, open_in_llama_cpp
 from tests.models import tiny_model
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
@@ -109,6 +109,15 @@ def test_a_reply_ends_at_any_end_of_turn(tmp_path, added, ends):
     path = write_byte_level(tmp_path / "a.gguf", "gpt-4o", dict.fromkeys(added, CONTROL))
     ours = tokenizer_of(metadata := read_header(path).metadata, "a")
     assert ours.convert_ids_to_tokens(end_tokens(metadata, ours)) == ["<s>", *ends]
+
+
+@pytest.mark.parametrize("settings", [{}, {"fim_pad_token_id": 70}], ids=str)
+def test_filling_a_gap_in_code_ends_where_llama_cpp_ends_it(tmp_path, settings):
+    markers = "<|fim_prefix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"
+    added = dict.fromkeys(markers, CONTROL)
+    path = write_byte_level(tmp_path / "a.gguf", "qwen2", added, **settings)
+    ours = tokenizer_of(metadata := read_header(path).metadata, "a")
+    assert set(end_tokens(metadata, ours)) == llama_cpp_end_tokens(path)
 
 
 def test_merges_of_tokens_that_the_vocabulary_lacks_are_ignored(tmp_path):
