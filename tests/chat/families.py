@@ -53,6 +53,7 @@ TOOL = {
     "type": "function",
     "function": {"name": "weather", "description": "The forecast.", "parameters": PARAMETERS},
 }
+FUNCTION = {"type": "function", "strict": False} | TOOL["function"]  # as the Responses API has it
 ARGUMENTS, THOUGHT = {"city": "São Paulo", "days": 2}, "It may rain."
 _JSON = '{"city": "São Paulo", "days": 2}'
 _CALL = f'{{"name": "weather", "arguments": {_JSON}}}'

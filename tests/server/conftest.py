@@ -6,7 +6,8 @@ import pytest
 from kvboost.model import ModelRunner
 from kvboost.sampling.sampler import Sampler
 from tests.models import EOS, tiny_model
-from tests.server.hosts import hosted, launched
+from tests.server.forks import fork_server
+from tests.server.hosts import hosted
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +16,14 @@ def _no_proxy(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def process(folder, tmp_path_factory):
+def launched():
+    """Starts a real server process, as `hosts.launched` does, but without the time for imports."""
+    with fork_server() as forked:
+        yield forked
+
+
+@pytest.fixture(scope="session")
+def process(launched, folder, tmp_path_factory):
     """The URL of a real server process, which has the keys "a", "b" and "admin"."""
     flags = "--api-key=a", "--api-key=b", "--admin-key=admin", "--max-cache-bytes=20MB"
     with launched(folder, tmp_path_factory.mktemp("server") / "log", *flags) as (_, url):

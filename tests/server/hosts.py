@@ -1,11 +1,13 @@
 """Servers on loopback: a real process, or a thread around an engine that a test can reach into."""
 
+import asyncio
 import json
 import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -25,9 +27,7 @@ def launched(model, log, *flags):
     with log.open("w") as file:
         process = subprocess.Popen([*command, *map(str, flags)], stderr=file, stdout=file)
     try:
-        until(lambda: "Serving" in log.read_text() or process.poll() is not None)
-        assert process.poll() is None, log.read_text()
-        yield process, log.read_text().split(" at ")[-1].split()[0]
+        yield process, announced_url(log, lambda: process.poll() is None)
     finally:
         for each in [
             *(
@@ -42,22 +42,46 @@ def launched(model, log, *flags):
         process.wait()
 
 
+def announced_url(log, is_running):
+    until(lambda: "Serving" in log.read_text() or not is_running())
+    assert is_running(), log.read_text()
+    return log.read_text().split(" at ")[-1].split()[0]
+
+
 def hosted(engine, **settings):
     return served(create_app(engine, Settings("tiny", **settings)))
 
 
+class _Server(uvicorn.Server):
+    """Stops at once. uvicorn polls for its exit, and then sleeps."""
+
+    def __init__(self, app):
+        super().__init__(uvicorn.Config(app, lifespan="off", log_config=None, ws="none"))
+        self.ready, self.stopped = threading.Event(), Future()
+
+    async def main_loop(self):
+        self.ready.set()
+        await asyncio.wrap_future(self.stopped)
+
+    async def shutdown(self, sockets=None):
+        for server in self.servers:
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
 @contextmanager
 def served(app):
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none"))
+    server = _Server(app)
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
-            until(lambda: server.started)
+            assert server.ready.wait(120)
             yield url
         finally:
-            server.should_exit = server.force_exit = True
+            server.stopped.set_result(None)
             thread.join()
 
 

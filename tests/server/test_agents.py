@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from tests.chat.families import ARGUMENTS, PARAMETERS, REPLIES, TOOL
+from tests.chat.families import ARGUMENTS, FUNCTION, PARAMETERS, REPLIES
 from tests.server.hosts import post, streamed
 
 SCHEMA = PARAMETERS | {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-FUNCTION = {"type": "function", "strict": False} | TOOL["function"]
 KEEP = {"cache_control": {"type": "ephemeral"}}
 TEXTS = "Rule one.", "Rule two.", "The folder is empty.", "Will it rain?", "Showers at noon."
 RULE, OTHER_RULE, SETTING, QUESTION, RESULT = TEXTS

@@ -4,7 +4,7 @@ import pytest
 
 from kvboost import KVBoost, OptionError
 from kvboost.bench.speed.workloads import HEADER
-from tests.server.hosts import launched, post
+from tests.server.hosts import post
 
 
 def test_bench_load_measures_a_server(kvboost, process, folder):
@@ -49,7 +49,9 @@ def test_chat_shows_reasoning_apart_from_the_answer(kvboost, serve_family, monke
     assert (code, out, "A [b]greeting.\n" in err) == (0, "Hello.\n", True)
 
 
-def test_a_folder_warmed_for_a_key_serves_that_key_across_a_kill(kvboost, folder, tmp_path):
+def test_a_folder_warmed_for_a_key_serves_that_key_across_a_kill(
+    kvboost, launched, folder, tmp_path
+):
     (notes := tmp_path / "notes").mkdir()
     (notes / "tide.txt").write_text(
         tide := "High water comes six hours after low, at the pier. " * 3

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvboost.engine.scheduler import Scheduler
 from kvboost.model import ModelRunner
 from tests.models import assert_no_leak, text
-from tests.server.hosts import launched, post, sent, streamed, until
+from tests.server.hosts import post, sent, streamed, until
 
 LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 0}
 
@@ -123,7 +123,7 @@ def test_when_the_engine_thread_dies_health_fails_and_no_request_hangs(host, pas
     assert [each.status_code for each in (*answers, requests.get(f"{url}/health"))] == [503] * 4
 
 
-def test_sigterm_drains_requests_and_flushes_the_cache(folder, tmp_path, serve):
+def test_sigterm_drains_requests_and_flushes_the_cache(launched, folder, tmp_path):
     log, cache = tmp_path / "log", tmp_path / "kv"
     with launched(folder, log, "--disk-cache-dir", cache) as (process, url):
         body = LONG | {"prompt": "confidential", "max_tokens": 400, "stream": True}

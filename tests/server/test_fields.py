@@ -8,8 +8,8 @@ import pytest
 from kvboost.chat import hints
 from tests.chat.families import TOOL
 from tests.models import byte_tokenizer, tiny_model
+from tests.server.clients import SCHEMA
 from tests.server.hosts import HELLO, hosted, post
-from tests.server.test_anthropic import SCHEMA
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 TEXT, TGI = "/v1/completions", "/generate"
@@ -170,7 +170,7 @@ def test_each_conversations_billing_header_does_not_cost_the_exact_hit(process):
     def usage(version):
         header = f"x-anthropic-billing-header: cc_version=2.1.{version}; cc_entrypoint=cli;"
         system = [{"type": "text", "text": text} for text in (header, "Billed rules. " * 30)]
-        return ask(process, MESSAGES, system=system).json()["usage"]
+        return ask(process, MESSAGES, system=system, cache_salt="billing").json()["usage"]
 
     usage("a1f")
     assert [usage("9c2")[name] for name in ("input_tokens", "exact")] == [1, True]
@@ -178,9 +178,9 @@ def test_each_conversations_billing_header_does_not_cost_the_exact_hit(process):
 
 def test_reordered_tools_and_schema_keys_are_an_exact_hit(process):
     tools = [TOOL, {"type": "function", "function": {"name": "trip", "parameters": SCHEMA}}]
-    ask(process, CHAT, tools=tools)
+    ask(process, CHAT, tools=tools, cache_salt="tools")
     reordered = json.loads(json.dumps(tools[::-1], sort_keys=True))
-    usage = ask(process, CHAT, tools=reordered).json()["usage"]
+    usage = ask(process, CHAT, tools=reordered, cache_salt="tools").json()["usage"]
     assert usage["prompt_tokens_details"] == {
         "cached_tokens": usage["prompt_tokens"] - 1,
         "moved_tokens": 0,

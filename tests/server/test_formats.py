@@ -6,13 +6,13 @@ from functools import partial
 from itertools import product
 
 import pytest
+from openai.types.responses import ResponseErrorEvent
 
-from tests.chat.families import ARGUMENTS, PARAMETERS, REPLIES, THOUGHT, TOOL
-from tests.server import test_anthropic, test_openai
+from tests.chat.families import ARGUMENTS, FUNCTION, PARAMETERS, REPLIES, THOUGHT, TOOL
+from tests.server.clients import anthropic_client, final_message, openai_client
 from tests.server.hosts import HELLO, post, streamed
 
 CHAT = "/v1/chat/completions"
-FUNCTION = {"type": "function", "strict": False} | TOOL["function"]
 ANTHROPIC_TOOL = {"name": "weather", "description": "The forecast.", "input_schema": PARAMETERS}
 
 
@@ -27,7 +27,7 @@ class Round:
 
 
 def by_chat(url, stream, extra):
-    completions = test_openai.client_of(url).chat.completions
+    completions = openai_client(url).chat.completions
     asked = {"model": "any", "tools": [TOOL], "extra_body": extra}
     if stream:
         options = {"stream_options": {"include_usage": True}}
@@ -49,7 +49,7 @@ def by_chat(url, stream, extra):
 
 
 def by_responses(url, stream, extra, stored=False):
-    responses = test_openai.client_of(url).responses
+    responses = openai_client(url).responses
     asked = {"model": "any", "tools": [FUNCTION], "store": stored, "extra_body": extra}
     if stream:
         with responses.stream(**asked, input=HELLO) as events:
@@ -71,8 +71,8 @@ def by_responses(url, stream, extra, stored=False):
 
 
 def by_messages(url, stream, extra):
-    client = test_anthropic.client_of(url)
-    send = partial(test_anthropic.final, client) if stream else client.messages.create
+    client = anthropic_client(url)
+    send = partial(final_message, client) if stream else client.messages.create
     asked = {"model": "any", "max_tokens": 999, "tools": [ANTHROPIC_TOOL], "extra_body": extra}
     first = send(**asked, messages=HELLO)
     *thoughts, use = first.content
@@ -195,7 +195,7 @@ def test_a_broken_call_reaches_a_stream_as_text_and_never_as_whole_arguments(
         )
 
     asked = {"model": "any", "max_tokens": 999, "tools": [ANTHROPIC_TOOL], "messages": HELLO}
-    message = test_anthropic.final(test_anthropic.client_of(url), **asked)
+    message = final_message(anthropic_client(url), **asked)
     assert (message.content[-1].text, message.stop_reason) == (text, "end_turn")
 
     asked = {"input": HELLO, "tools": [FUNCTION]}
@@ -225,3 +225,6 @@ def test_a_failure_in_a_responses_stream_is_also_a_failed_response(host, monkeyp
     *_, failed, error = streamed(post(url, "/v1/responses", input="Hi", stream=True))
     assert (failed["type"], error["type"]) == ("response.failed", "error")
     assert failed["response"]["error"]["message"] == error["error"]["message"]
+    event = ResponseErrorEvent.model_validate(error)
+    assert event.message == error["error"]["message"]
+    assert event.sequence_number == failed["sequence_number"] + 1

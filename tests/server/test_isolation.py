@@ -16,7 +16,7 @@ from kvboost.sampling import grammar
 from kvboost.server import bodies, workers
 from kvboost.server.access import Caller
 from tests.models import text
-from tests.server.hosts import HELLO, launched, post, sent, streamed, until
+from tests.server.hosts import HELLO, post, sent, streamed, until
 
 CHAT, KEYS = "/v1/chat/completions", {"api_keys": ("a", "b"), "admin_keys": ("admin",)}
 LONG = {"max_tokens": 3000, "ignore_eos": True}
@@ -176,7 +176,7 @@ def test_health_fails_while_a_step_is_stuck(host, passes):
     until(lambda: requests.get(f"{url}/health").ok)
 
 
-def test_the_end_of_the_drain_is_each_protocols_error(folder, tmp_path):
+def test_the_end_of_the_drain_is_each_protocols_error(launched, folder, tmp_path):
     body = {"messages": HELLO, "max_tokens": 4000, "ignore_eos": True}
     flags = "--drain-seconds=1", "--batch-window-ms=10000"
     with launched(folder, log := tmp_path / "log", *flags) as (process, url):

@@ -12,7 +12,7 @@ import typer
 
 import kvboost as package
 from kvboost.cli import app
-from tests.server.hosts import HELLO, launched, post, until
+from tests.server.hosts import HELLO, post, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -60,7 +60,7 @@ def test_tokenize_counts_what_a_request_would_and_detokenize_undoes_it(process, 
     assert post(process, "/detokenize", "a", tokens=[258]).status_code == 400
 
 
-def test_a_server_from_a_config_file_speaks_tls(folder, tmp_path, monkeypatch):
+def test_a_server_from_a_config_file_speaks_tls(launched, folder, tmp_path, monkeypatch):
     key, certificate, config = (tmp_path / name for name in ("key.pem", "cert.pem", "serve.yaml"))
     request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)

@@ -8,13 +8,17 @@ import pytest
 import requests
 
 from kvboost.server.routes.anthropic import EventWriter
-from tests.server import test_anthropic, test_openai
+from tests.server.clients import anthropic_client, final_message, openai_client
 from tests.server.hosts import HELLO, until
 
 
 @pytest.fixture(autouse=True)
 def _quick_pings(monkeypatch):
     monkeypatch.setattr("kvboost.server.wire.PING_SECONDS", 0.01)
+
+
+def events_of(response):
+    return (json.loads(x[6:]) for x in response.iter_lines(None, True) if x.startswith("data:"))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def test_the_sdks_read_through_pings_and_get_the_true_usage(host, passes, monkey
     engine, url = host()
     passes.release(1)
     engine.warm(HELLO)
-    openai, anthropic = test_openai.client_of(url), test_anthropic.client_of(url)
+    openai, anthropic = openai_client(url), anthropic_client(url)
     asked = {"model": "any", "messages": HELLO, "max_tokens": 2}
 
     def by_chat():
@@ -56,12 +60,43 @@ def test_the_sdks_read_through_pings_and_get_the_true_usage(host, passes, monkey
         return last.response.usage.input_tokens_details.cached_tokens
 
     def by_messages():
-        return test_anthropic.final(anthropic, **asked).usage.cache_read_input_tokens
+        return final_message(anthropic, **asked).usage.cache_read_input_tokens
 
     started, start = [], EventWriter._start
-    monkeypatch.setattr(EventWriter, "_start", lambda self: started.append(1) or start(self))
+    monkeypatch.setattr(EventWriter, "_start", lambda *given: started.append(1) or start(*given))
     with ThreadPoolExecutor() as threads:
         cached = [threads.submit(each) for each in (by_chat, by_responses, by_messages)]
         until(lambda: started)
         passes.release(100)
     assert min(each.result() for each in cached) > len(HELLO[0]["content"])
+
+
+def test_a_message_that_starts_before_its_prefill_ends_does_not_claim_to_be_exact(host, passes):
+    body = {"messages": HELLO, "max_tokens": 1, "stream": True}
+    with requests.post(host()[1] + "/v1/messages", json=body, stream=True, timeout=120) as response:
+        events = events_of(response)
+        early = next(events)["message"]["usage"]
+        passes.release(10)
+        *_, late, _ = events
+    assert (early["exact"], early["moved_tokens"]) == (None, None)
+    assert (late["usage"]["exact"], late["usage"]["moved_tokens"]) == (True, 0)
+
+
+def test_a_ping_within_a_response_has_the_output_so_far(host_family, passes):
+    """OpenAI's Node SDK replaces the response that it is building by that of the ping."""
+    engine, url = host_family("qwen3")
+    engine.replies += ["<think>\nHm\n</think>\n\nYes, it is a long way from here."]
+    body, said, released = {"input": "Hi", "stream": True}, "", 0
+    with requests.post(url + "/v1/responses", json=body, stream=True, timeout=120) as response:
+        for event in events_of(response):
+            said += event.get("delta", "")
+            if event["type"] == "response.in_progress":
+                output = event["response"]["output"]
+                assert "".join(item["content"][0]["text"] for item in output) == said
+                if said.startswith("HmY"):
+                    break
+                if passes.begun > released:
+                    passes.release()
+                    released += 1
+    assert [item["status"] for item in output] == ["completed", "in_progress"]
+    passes.release(10)

@@ -14,13 +14,13 @@ import requests
 from kvboost import KVBoost
 from tests.cache.store.test_faults import Faults
 from tests.models import text
-from tests.server.hosts import launched, post, sent, streamed, until
+from tests.server.hosts import post, sent, streamed, until
 
 REQUESTS, CLIENTS = int(os.environ.get("SOAK_REQUESTS", "200")), 32
 FAULTS = "none stalled flipped restarted deleted poisoned cut none none none".split()  # noqa: SIM905
 
 
-def test_no_answer_is_wrong_and_no_slot_is_lost(folder, tmp_path, valkey):
+def test_no_answer_is_wrong_and_no_slot_is_lost(launched, folder, tmp_path, valkey):
     rng = random.Random(0)
     prompts = [[t for n in rng.sample(range(8), 3) for t in text(n, 40)] for _ in range(40)]
     with KVBoost.from_pretrained(folder, max_cache_bytes="20MB") as oracle:

@@ -2,7 +2,7 @@
 
 import logging
 
-MAX_LOGGED = 200  # names come from clients, so there is no end to them
+MAX_LOGGED = 200  # clients choose the names, so their number must be capped
 log = logging.getLogger("kvboost")
 _logged: set[str] = set()
 

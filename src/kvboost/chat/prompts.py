@@ -151,7 +151,7 @@ class PromptEncoder:
 
     def last_tokens(self, text: str, count: int) -> Ints:
         """Return a text's last `count` tokens, tokenizing little more than those."""
-        count = min(count, self._context + 1)  # which is enough to be refused
+        count = min(count, self._context + 1)  # any more would be refused just the same
         length = 4 * (wanted := count + MAX_TOKENS_PER_CUT)
         while len(tokens := self.tokenize(text[-length:])) < wanted:
             if length >= min(len(text), MAX_CHARACTERS_PER_TOKEN * wanted):

@@ -54,6 +54,9 @@ class Tool:
         parameters = self.definition.get("function", self.definition).get("parameters")
         return {"type": "object"} | (parameters if isinstance(parameters, dict) else {})
 
+    def has_parameter(self, name: str) -> bool:
+        return _at(self.schema, ["properties", name]) is not None
+
     def types_of(self, parameter: str) -> set[str]:
         """Return the JSON types that a parameter may have, or none if the schema does not say."""
         root, types = self.schema, set()

@@ -24,7 +24,7 @@ class Caller:
     is_admin: bool
     name: str = ""  # of the key, for the log
     entered: float = field(default_factory=perf_counter)  # arrival time, from which TTFT runs
-    cleanup: ExitStack = field(default_factory=ExitStack)  # cleanup when the request ends
+    cleanup: ExitStack = field(default_factory=ExitStack)  # unwound when the request ends
     has_ended: Event = field(default_factory=Event)
 
     @property

@@ -14,11 +14,8 @@ from kvboost.checks import MAX_JSON_DEPTH, nests_too_deeply
 from kvboost.server.settings import MAX_JSON_DELIMITERS, MAX_JSON_VALUES
 from kvboost.server.wire import APIError
 
-TOKEN_FIELDS = (
-    "prompt",
-    "tokens",
-    "logit_bias",
-)  # which may hold more numbers than `MAX_JSON_VALUES`
+# These fields may hold more numbers than `MAX_JSON_VALUES`.
+TOKEN_FIELDS = "prompt", "tokens", "logit_bias"
 
 
 def new_router() -> APIRouter:

@@ -32,6 +32,7 @@ class _Response:
     def __init__(self, scope: Scope, receive: Receive, send: Send, timeout: float) -> None:
         self._scope, self._receive, self._send, self._timeout = scope, receive, send, timeout
         self._has_started = self._is_open_stream = False
+        self._events_sent = 0
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -39,6 +40,8 @@ class _Response:
             self._has_started, self._is_open_stream = True, kind.startswith("text/event-stream")
         elif not message.get("more_body"):
             self._is_open_stream = False
+        elif self._is_open_stream:
+            self._events_sent += message["body"].count(b"\n\n")
         try:
             async with asyncio.timeout(self._timeout):
                 await self._send(message)
@@ -51,7 +54,7 @@ class _Response:
         if not self._has_started:
             await refusal.response(path)(self._scope, self._receive, self._send)
         elif self._is_open_stream:
-            event = failure_event(refusal, path).encode()
+            event = failure_event(refusal, path, self._events_sent).encode()
             await self._send({"type": "http.response.body", "body": event})
         else:
             refusal.record()

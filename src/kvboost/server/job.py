@@ -27,8 +27,8 @@ class Job:
     generation: Json
     n: int = 1  # outputs per prompt
     last_tokens: int | None = None  # truncate the prompt to this many final tokens
-    kept: Chat | None = None  # the beginning of the chat, whose KV is evicted last
-    prefill_only: bool = False  # prefill only; the output is empty
+    kept: Chat | None = None  # the chat up to its last `cache_control`; its KV is evicted last
+    prefill_only: bool = False  # the prompt is cached, and the output is empty
     stop_tokens: Sequence[int] = ()
     # The client's own name for a keyword of `generate`, where it differs, for error messages.
     field_names: Mapping[str, str] = field(default_factory=dict)

@@ -26,7 +26,7 @@ class Choice:
     def __init__(self, index: int, stream: ServedStream, prefill_only: bool) -> None:
         self.index, self.stream = index, stream
         self._prefill_only = prefill_only
-        self.pieces: list[TokenDelta] = []
+        self.deltas: list[TokenDelta] = []
         self.calls_started = 0
         self.reasoning_tokens = 0  # up to and including the last token of reasoning
 
@@ -44,7 +44,7 @@ class Choice:
 
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        return "".join(delta.text for delta in self.deltas)
 
     @property
     def finish_reason(self) -> str:
@@ -54,7 +54,7 @@ class Choice:
 
     def whole_parts(self) -> list[ReplyDelta]:
         """Return the finished reply as its reasoning, its content and each of its calls."""
-        if not self.pieces:
+        if not self.deltas:
             return []
         result = self.result
         texts = {DeltaKind.REASONING: result.reasoning, DeltaKind.CONTENT: result.content}
@@ -62,24 +62,31 @@ class Choice:
         return parts + [ReplyDelta(DeltaKind.CALL_END, call=call) for call in result.tool_calls]
 
     async def advance(self) -> "Step":
-        piece = await self.stream.next_piece()
+        delta = await self.stream.next_piece()
         if self._prefill_only:
             return Step(self, await self.stream.next_piece())
-        if piece:
-            self.pieces.append(piece)
-            kinds = [part.kind for part in piece.parts]
+        if delta:
+            self.deltas.append(delta)
+            kinds = [part.kind for part in delta.parts]
             self.calls_started += kinds.count(DeltaKind.CALL_START)
             if DeltaKind.REASONING in kinds:
-                self.reasoning_tokens = len(self.pieces)
-        return Step(self, piece)
+                self.reasoning_tokens = len(self.deltas)
+        return Step(self, delta)
 
 
 class Step(NamedTuple):
+    """One choice's next token."""
+
     choice: Choice
-    piece: TokenDelta | None  # None ends the choice
+    delta: TokenDelta | None  # None ends the choice
 
 
 class Run:
+    """A job's choices, `n` for each prompt. Iterating yields a token of each in turn.
+
+    `ended` is called with each choice's result.
+    """
+
     def __init__(
         self,
         choices: Sequence[Choice],
@@ -94,10 +101,10 @@ class Run:
         running = list(self.choices)
         while running:
             for step in (steps := [await choice.advance() for choice in running]):
-                if not step.piece:
+                if not step.delta:
                     self._ended(step.choice.result)
                 yield step
-            running = [step.choice for step in steps if step.piece]
+            running = [step.choice for step in steps if step.delta]
 
     async def finish(self) -> None:
         async for _ in self:
@@ -113,7 +120,7 @@ class Run:
             cached=sum(prompt.cached_tokens for prompt in distinct),
             moved=sum(prompt.moved_tokens for prompt in distinct),
             kept=sum(prompt.kept_tokens for prompt in distinct),
-            generated=sum(len(choice.pieces) for choice in self.choices),
+            generated=sum(len(choice.deltas) for choice in self.choices),
             reasoning=sum(choice.reasoning_tokens for choice in self.choices),
             exact=all(prompt.exact for prompt in prompts),
         )

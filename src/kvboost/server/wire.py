@@ -124,12 +124,11 @@ class _EventStream(StreamingResponse):
 
 def events(
     source: AsyncIterator[Json | str],
-    path: str,
     *,
     named: bool = False,
     ping: Callable[[], Json] | None = None,
 ) -> Response:
-    """Return a server-sent event stream. A failure is sent as the last event.
+    """Return a server-sent event stream. If the source fails, `Guard` sends the last event.
 
     With `named`, each event gets an `event:` line with its "type". Whenever the source has been
     silent for `PING_SECONDS`, the event that `ping` returns is sent, or else a comment.
@@ -145,9 +144,6 @@ def events(
                         yield _event(ping(), named) if ping else ": ping\n\n"
                 if (data := coming.result()) is None:
                     return
-            except Exception as error:
-                yield failure_event(APIError.of(error), path)
-                return
             finally:
                 coming.cancel()
             yield _event(data, named)
@@ -156,10 +152,14 @@ def events(
     return _EventStream(encoded(), headers=unbuffered, media_type="text/event-stream")
 
 
-def failure_event(refusal: APIError, path: str) -> str:
+def failure_event(refusal: APIError, path: str, events_sent: int) -> str:
+    """Return the event that ends a failed stream, in the format of the path's protocol."""
     refusal.record()
-    named = path.startswith(("/v1/messages", "/v1/responses"))
-    return _event(({"type": "error"} if named else {}) | refusal.body(path), named)
+    body = refusal.body(path)
+    if path.startswith("/v1/responses"):
+        # This API's event has the error's fields at its top, but the SDKs raise only for "error".
+        body |= body["error"] | {"type": "error", "sequence_number": events_sent}
+    return _event(body, named="type" in body)
 
 
 def _event(data: Json | str, named: bool) -> str:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from kvboost.server.access import Caller
 
 MAX_THREADS = 32
-KEYLESS_CONCURRENCY = 4  # of a server without keys. That of a key is 1
+KEYLESS_CONCURRENCY = 4  # calls at a time on a server without keys; each API key gets one
 # While another key is active, a key's calls may take this share of the time, after a first burst.
 TIME_SHARE, BURST_SECONDS, RECENT_SECONDS = 0.1, 0.5, 60
 
@@ -27,7 +27,7 @@ class _KeyLimits:
 
 
 class Workers:
-    """For parsing, templates, tokenizing, grammars and large responses. The event loop calls it."""
+    """The threads that parse, render templates, tokenize, compile grammars and encode responses."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MAX_THREADS, "kvboost-request")

@@ -39,6 +39,7 @@ class Block(Part):
     tool_use_id: str = ""
     content: Annotated["str | list[Block]", AsParts] = ""
     is_error: bool = False
+    status: Any = None  # on a tool result, "failed" means the same as `is_error`
 
     @property
     def breakpoint(self) -> CacheControl | None:
@@ -141,7 +142,8 @@ def _messages(blocks: Sequence[tuple[str, Block]]) -> list[Json]:
     messages: list[Json] = []
     for role, block in blocks:
         if block.type == "tool_result":
-            result = "Error: " * block.is_error + text_of(block.content)
+            has_failed = block.is_error or block.status == "failed"
+            result = "Error: " * has_failed + text_of(block.content)
             messages.append(message("tool", result) | {"tool_call_id": block.tool_use_id})
         elif block.type != "redacted_thinking":  # which only its provider can read
             if not messages or messages[-1]["role"] != role:

@@ -6,7 +6,9 @@ of valid JSON, since clients parse the arguments while they are streamed.
 
 import ast
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import regex
@@ -23,13 +25,16 @@ _LITERAL = rf"true|false|null|{_NUMBER}(?=[\s,\]}}])"
 _BARE_WORD = r'[^][{}:,"<]{1,256}+(?=[]}:,])'
 
 
-def read_arguments(text: Scanner, syntax: CallSyntax, tool: Tool, emit: Emit) -> Reading[bool]:
+def read_arguments(
+    text: Scanner, syntax: CallSyntax, tool: Tool, emit: Emit, *, is_enforced: bool
+) -> Reading[bool]:
+    """Read a call's arguments. `is_enforced` says that a grammar has kept them well formed."""
     parameters = syntax.parameters
     quote = parameters.quote if parameters else ""
     if (yield from text.match(SPACE + r"(?=\{)")):
         return (yield from read_json(text, emit, quote))
     if parameters and not quote:
-        return (yield from _read_tags(text, parameters, syntax.tail, tool, emit))
+        return (yield from _TagReader(text, syntax, parameters, tool, is_enforced).read(emit))
     return False
 
 
@@ -75,7 +80,7 @@ def _read_scalar(text: Scanner, emit: Emit, quote: str, *, is_key: bool) -> Read
         if found := (None if is_key else (yield from text.match(_LITERAL))):
             emit(found[0])
     elif (yield from text.match(regex.escape(quote))):
-        return (yield from _read_string(text, regex.escape(quote), emit))
+        return (yield from _read_string(partial(_read_past, text, regex.escape(quote)), emit))
     elif found := (yield from text.match(_BARE_WORD)):
         word = found[0].strip()
         emit(_dumps(word if is_key else _value(word, set())))
@@ -99,44 +104,88 @@ def _read_space(text: Scanner, emit: Emit, quote: str) -> Reading[bool]:
     return text.until(r"\S", (lambda _: None) if quote else emit)
 
 
-def _read_string(text: Scanner, end: str, emit: Emit) -> Reading[bool]:
-    """Read an unescaped string and the pattern that ends it."""
+def _read_past(text: Scanner, end: str, emit: Emit) -> Reading[bool]:
+    """Emit the text before a pattern, and skip the pattern."""
+    return (yield from text.until(end, emit)) and bool((yield from text.match(end)))
+
+
+def _read_string(read: Callable[[Emit], Reading[bool]], emit: Emit) -> Reading[bool]:
+    """Emit as a JSON string the unescaped text that `read` gives."""
     emit('"')
-    if not (yield from text.until(end, lambda piece: emit(_escaped(piece)))):
+    if is_whole := (yield from read(lambda piece: emit(_escaped(piece)))):
+        emit('"')
+    return is_whole
+
+
+class _TagReader:
+    """Reads parameters that each stand between tags.
+
+    Values are not escaped, so they may contain tags. A closing tag therefore counts only if the
+    call goes on after it. Models also leave that tag out. A value then ends where the calls end, or
+    at the opening tag of a parameter that the tool has and the call has not yet given.
+    """
+
+    def __init__(
+        self,
+        text: Scanner,
+        call: CallSyntax,
+        syntax: ParameterSyntax,
+        tool: Tool,
+        is_enforced: bool,
+    ) -> None:
+        self._text, self._tool, self._is_enforced = text, tool, is_enforced
+        self._given: set[str] = set()
+        opening, closing = syntax.string.split("VALUE")
+        self._opens_with_newline = opening.endswith("\n")
+        self._string_start = pattern_of(opening)
+        self._other_start = pattern_of(syntax.other.split("VALUE")[0])
+        self._tail = pattern_of(call.tail)
+
+        follows = f"{SPACE}(?:{pattern_of(opening.split('KEY')[0])}|{self._tail})"
+        self._closed = r"\n?" * closing.startswith("\n") + f"{pattern_of(closing)}(?={follows})"
+        starts = dict.fromkeys([self._string_start, self._other_start])
+        ends = [self._tail + SPACE + pattern_of(call.end)] if call.end else []
+        self._unclosed = r"\n" * closing.endswith("\n") + f"(?:{'|'.join([*starts, *ends])})"
+
+    def read(self, emit: Emit) -> Reading[bool]:
+        text = self._text
+        emit("{")
+        while not (yield from text.peek(SPACE + self._tail)):
+            as_string = yield from text.match(SPACE + self._string_start)
+            if not (found := as_string or (yield from text.match(SPACE + self._other_start))):
+                return False
+            separator, key = ", " if self._given else "", found["key"]
+            self._given.add(key)
+            if self._opens_with_newline and not (yield from self._is_at_end_of_value()):
+                yield from text.match(r"\n")
+            emit(f"{separator}{_dumps(key)}: ")
+            types = self._tool.types_of(key)
+            if as_string and (types == {"string"} or self._string_start != self._other_start):
+                yield from _read_string(self._read_value, emit)
+            else:
+                pieces: list[str] = []
+                if (yield from self._read_value(pieces.append)):
+                    emit(_dumps(_value("".join(pieces), types)))
+        emit("}")
+        return True
+
+    def _read_value(self, emit: Emit) -> Reading[bool]:
+        """Emit a value's text, and skip its closing tag if it has one."""
+        text = self._text
+        while (yield from text.until(f"{self._closed}|{self._unclosed}", emit)):
+            if (yield from self._is_at_end_of_value()):
+                yield from text.match(self._closed)
+                return True
+            emit(text.take(1))
         return False
-    yield from text.match(end)
-    emit('"')
-    return True
 
-
-def _read_tags(
-    text: Scanner, syntax: ParameterSyntax, tail: str, tool: Tool, emit: Emit
-) -> Reading[bool]:
-    """Read parameters that each stand between tags."""
-    string_start, closing = syntax.string.split("VALUE")
-    other_start = syntax.other.split("VALUE")[0]
-    # A value may contain its own closing tag, so that tag counts only if the call goes on after it.
-    follows = f"{pattern_of(string_start.split('KEY')[0])}|{pattern_of(tail)}"
-    end = r"\n?" * closing.startswith("\n") + f"{pattern_of(closing)}(?={SPACE}(?:{follows}))"
-    emit("{")
-    separator = ""
-    while not (yield from text.peek(SPACE + pattern_of(tail))):
-        as_string = yield from text.match(SPACE + pattern_of(string_start))
-        if not (found := as_string or (yield from text.match(SPACE + pattern_of(other_start)))):
+    def _is_at_end_of_value(self) -> Reading[bool]:
+        if (yield from self._text.peek(self._closed)):
+            return True
+        if self._is_enforced or not (found := (yield from self._text.peek(self._unclosed))):
             return False
-        if string_start.endswith("\n") and not (yield from text.peek(end)):
-            yield from text.match(r"\n")
-        emit(f"{separator}{_dumps(found['key'])}: ")
-        separator, types = ", ", tool.types_of(found["key"])
-        if as_string and (types == {"string"} or string_start != other_start):
-            yield from _read_string(text, end, emit)
-        else:
-            pieces: list[str] = []
-            if (yield from text.until(end, pieces.append)):
-                yield from text.match(end)
-                emit(_dumps(_value("".join(pieces), types)))
-    emit("}")
-    return True
+        key = found["key"]
+        return key is None or (self._tool.has_parameter(key) and key not in self._given)
 
 
 def _value(text: str, types: set[str]) -> Any:

@@ -127,7 +127,11 @@ class ReplyParser:
         while head:
             call = self._open_call(syntax, head["name"], head.groupdict().get("id", ""))
             tool = self._spec.tools[head["name"]]
-            is_whole = yield from read_arguments(self._text, syntax, tool, call.add)
+            # Only the template's own syntax is constrained.
+            is_enforced = (tool.strict or self._spec.must_call) and syntax == self._format.calls
+            is_whole = yield from read_arguments(
+                self._text, syntax, tool, call.add, is_enforced=is_enforced
+            )
             if not self._close_call(call, is_whole):
                 return
             yield from self._skip(syntax.tail)

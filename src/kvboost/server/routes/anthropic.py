@@ -51,47 +51,48 @@ async def create(body: MessagesRequest, caller: CallerDep, service: ServiceDep) 
     run = await service.start(body.job, caller)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": run.model}
     if body.stream:
-        writer = EventWriter(run, head)
-        return events(writer.events(), PATH, named=True, ping=writer.ping)
+        writer = EventWriter(run, head, body.max_tokens)
+        return events(writer.events(), named=True, ping=writer.ping)
     await run.finish()
     (choice,) = run.choices
     content = [_whole_block(part) for part in choice.whole_parts()]
-    return json_response(head | {"content": content, "usage": _usage(run)} | _stop_reason(choice))
+    reason = _stop_reason(choice, body.max_tokens)
+    return json_response(head | {"content": content, "usage": _usage(run)} | reason)
 
 
 class EventWriter:
     """Produces the events of one streamed message."""
 
-    def __init__(self, run: Run, head: Json) -> None:
-        self._run, self._head = run, head
+    def __init__(self, run: Run, head: Json, max_tokens: int | None) -> None:
+        self._run, self._head, self._max_tokens = run, head, max_tokens
         self._has_started = False
         self._index = -1
         self._open: DeltaKind | None = None  # the kind of text that the open block takes
 
     def ping(self) -> Json:
         """Return an event that breaks a silence."""
-        return {"type": "ping"} if self._has_started else self._start()
+        if self._has_started:
+            return {"type": "ping"}
+        # Reuse is not known before the prefill ends, and the SDK never updates fields of our own.
+        return self._start(_usage(self._run) | {"moved_tokens": None, "exact": None})
 
     async def events(self) -> AsyncIterator[Json]:
-        async for _, piece in self._run:
+        async for _, delta in self._run:
             if not self._has_started:  # as late as pings allow, so that its usage shows the reuse
-                yield self._start()
-            for part in piece.parts if piece else ():
+                yield self._start(_usage(self._run))
+            for part in delta.parts if delta else ():
                 for event in self._events_of(part):
                     yield event
         for event in self._close():
             yield event
-        reason = _stop_reason(self._run.choices[0])
+        reason = _stop_reason(self._run.choices[0], self._max_tokens)
         yield {"type": "message_delta", "delta": reason, "usage": _usage(self._run)}
         yield {"type": "message_stop"}
 
-    def _start(self) -> Json:
+    def _start(self, usage: Json) -> Json:
         self._has_started = True
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        return {
-            "type": "message_start",
-            "message": self._head | empty | {"usage": _usage(self._run)},
-        }
+        return {"type": "message_start", "message": self._head | empty | {"usage": usage}}
 
     def _events_of(self, part: ReplyDelta) -> Iterator[Json]:
         if part.kind is DeltaKind.CALL_FAILED:
@@ -138,9 +139,13 @@ def _tool_use(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": use_id, "name": call.name, "input": call.arguments}
 
 
-def _stop_reason(choice: Choice) -> Json:
+def _stop_reason(choice: Choice, max_tokens: int | None) -> Json:
     stop = choice.result.stop_string
-    reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+    is_at_limit = max_tokens is not None and choice.result.generated_tokens >= max_tokens
+    reasons = {
+        "length": "max_tokens" if is_at_limit else "model_context_window_exceeded",
+        "tool_calls": "tool_use",
+    }
     reason = reasons.get(choice.finish_reason, "stop_sequence" if stop else "end_turn")
     return {"stop_reason": reason, "stop_sequence": stop}
 
@@ -156,4 +161,5 @@ def _usage(run: Run) -> Json:
         "moved_tokens": usage.moved,
         "exact": usage.exact,
         "output_tokens": usage.generated,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
     }

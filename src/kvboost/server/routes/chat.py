@@ -46,9 +46,7 @@ async def chat(body: ChatRequest, caller: CallerDep, service: ServiceDep) -> Res
     run = await service.start(body.job, caller)
     if body.stream:
         head = openai.response_header(run, "chatcmpl-", "chat.completion.chunk")
-        return events(
-            openai.chunks(run, head, body.stream_options, partial(_deltas, service)), PATH
-        )
+        return events(openai.chunks(run, head, body.stream_options, partial(_updates, service)))
     await run.finish()
     choices = (_full_choice(service, choice) for choice in run.choices)
     head = openai.response_header(run, "chatcmpl-", "chat.completion")
@@ -65,20 +63,32 @@ def _full_choice(service: Service, choice: Choice) -> Json:
     return {
         "index": choice.index,
         "message": output,
-        "logprobs": _logprobs(service, choice.pieces),
+        "logprobs": _logprobs(service, choice.deltas),
         "finish_reason": choice.finish_reason,
     }
 
 
-def _deltas(service: Service, step: Step) -> list[Json]:
+def _updates(service: Service, step: Step) -> list[Json]:
     """Return the streamed choice updates for one step. The last step adds the finish reason."""
-    choice, piece = step
-    if not piece:
-        return [{"delta": {}, "logprobs": None, "finish_reason": choice.finish_reason}]
-    delta: Json = {"role": "assistant", "content": ""} if len(choice.pieces) == 1 else {}
+    choice, delta = step
+    if not delta:
+        return [_update({}, finish_reason=choice.finish_reason)]
+    # The role comes alone, since OpenAI's SDK counts the logprobs of a choice's first chunk twice.
+    updates = [_update({"role": "assistant", "content": ""})] if len(choice.deltas) == 1 else []
+    added, logprobs = _added_to_message(choice, delta), _logprobs(service, [delta])
+    return [*updates, _update(added, logprobs)] if added or logprobs else updates
+
+
+def _update(added: Json, logprobs: Any = None, finish_reason: str | None = None) -> Json:
+    return {"delta": added, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+def _added_to_message(choice: Choice, delta: TokenDelta) -> Json:
+    """Return the content, reasoning and calls that a choice's latest token adds to its message."""
+    added: Json = {}
     calls: dict[int, Json] = {}
-    index = choice.calls_started - 1 - sum(x.kind is DeltaKind.CALL_START for x in piece.parts)
-    for part in piece.parts:
+    index = choice.calls_started - 1 - sum(x.kind is DeltaKind.CALL_START for x in delta.parts)
+    for part in delta.parts:
         if part.kind is DeltaKind.CALL_START and part.call:
             calls[index := index + 1] = _call(part.call)
         elif part.kind is DeltaKind.ARGUMENTS:
@@ -86,12 +96,10 @@ def _deltas(service: Service, step: Step) -> list[Json]:
             call["function"]["arguments"] += part.text
         elif part.text:  # content, reasoning, or a call that has failed
             for name in REASONING_FIELDS if part.kind is DeltaKind.REASONING else ["content"]:
-                delta[name] = delta.get(name, "") + part.text
+                added[name] = added.get(name, "") + part.text
     if calls:
-        delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
-    logprobs = _logprobs(service, [piece])
-    update = {"delta": delta, "logprobs": logprobs, "finish_reason": None}
-    return [update] if delta or logprobs else []
+        added["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
+    return added
 
 
 def _call(call: ToolCall) -> Json:
@@ -99,6 +107,6 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _logprobs(service: Service, pieces: Sequence[TokenDelta]) -> Any:
-    content = [openai.token_logprob(service, each.logprob) for each in pieces if each.logprob]
+def _logprobs(service: Service, deltas: Sequence[TokenDelta]) -> Any:
+    content = [openai.token_logprob(service, each.logprob) for each in deltas if each.logprob]
     return {"content": content, "refusal": None} if content else None

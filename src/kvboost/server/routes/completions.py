@@ -70,13 +70,11 @@ class CompletionRequest(openai.Completion):
 @router.post(PATH)
 async def complete(body: CompletionRequest, caller: CallerDep, service: ServiceDep) -> Response:
     run = await service.start(body.job, caller)
-    head, writer = (
-        openai.response_header(run, "cmpl-", "text_completion"),
-        ChoiceWriter(body, service),
-    )
+    head = openai.response_header(run, "cmpl-", "text_completion")
+    writer = ChoiceWriter(body, service)
     if body.stream:
         in_thread = partial(service.workers.run, caller) if body.echo else None
-        return events(openai.chunks(run, head, body.stream_options, writer.deltas, in_thread), PATH)
+        return events(openai.chunks(run, head, body.stream_options, writer.updates, in_thread))
     await run.finish()
     choices = ({"index": choice.index} | writer.full(choice) for choice in run.choices)
     return await openai.whole_response(head, choices, run, caller, service)
@@ -90,19 +88,19 @@ class ChoiceWriter:
         self._offsets: dict[int, int] = {}  # the next `text_offset` of each choice
 
     def full(self, choice: Choice) -> Json:
-        part = self._part(choice, choice.pieces, choice.text, echo=self._body.echo)
+        part = self._part(choice, choice.deltas, choice.text, echo=self._body.echo)
         return part | {"finish_reason": choice.result.finish_reason}
 
-    def deltas(self, step: Step) -> list[Json]:
-        choice, piece = step
-        text = piece.text if piece else ""
-        is_first = len(choice.pieces) == bool(piece)
-        part = self._part(choice, [piece] if piece else [], text, echo=self._body.echo and is_first)
-        reason = None if piece else choice.result.finish_reason
+    def updates(self, step: Step) -> list[Json]:
+        choice, delta = step
+        text = delta.text if delta else ""
+        is_first = len(choice.deltas) == bool(delta)
+        part = self._part(choice, [delta] if delta else [], text, echo=self._body.echo and is_first)
+        reason = None if delta else choice.result.finish_reason
         return [part | {"finish_reason": reason}] if reason or any(part.values()) else []
 
-    def _part(self, choice: Choice, pieces: Sequence[TokenDelta], text: str, *, echo: bool) -> Json:
-        scored: list[tuple[int, Logprob | None]] = [(item.token, item.logprob) for item in pieces]
+    def _part(self, choice: Choice, deltas: Sequence[TokenDelta], text: str, *, echo: bool) -> Json:
+        scored: list[tuple[int, Logprob | None]] = [(item.token, item.logprob) for item in deltas]
         if echo:
             prompt = self._body.prompts[choice.index // self._body.n]
             decode = self._service.engine.tokenizer.decode

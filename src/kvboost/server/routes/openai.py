@@ -127,7 +127,7 @@ async def chunks(
         return [json.dumps(head | {"choices": [choice], "usage": usage}) for choice in choices]
 
     async for step in run:
-        if in_thread and len(step.choice.pieces) <= 1:
+        if in_thread and len(step.choice.deltas) <= 1:
             ready = await in_thread(partial(encoded, step))
         else:
             ready = encoded(step)

@@ -54,8 +54,8 @@ class EventWriter:
         yield self._numbered(self._progress("created"))
         yield self.ping()
         try:
-            async for _, piece in self._run:
-                for part in piece.parts if piece else ():
+            async for _, delta in self._run:
+                for part in delta.parts if delta else ():
                     for event in self._events_of(part):
                         yield self._numbered(event)
         except Exception as error:  # Codex reads this event, and the SDKs the "error" after it
@@ -152,12 +152,11 @@ class EventWriter:
             self._new_logprobs()
         yield from self._close(status)
         usage = self._run.usage
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         response = self._head | {
             "status": status,
             "output": self._output,
-            "incomplete_details": None
-            if status == "completed"
-            else {"reason": "max_output_tokens"},
+            "incomplete_details": details,
             "usage": {
                 "input_tokens": usage.prompt,
                 "input_tokens_details": openai.reuse(usage) | {"cache_write_tokens": 0},
@@ -170,14 +169,16 @@ class EventWriter:
         yield {"type": f"response.{status}", "response": response}
 
     def _new_logprobs(self) -> list[Json]:
-        pieces: Sequence[TokenDelta] = self._choice.pieces[self._scored :]
-        self._scored += len(pieces)
-        scores = [openai.token_logprob(self._service, x.logprob) for x in pieces if x.logprob]
+        deltas: Sequence[TokenDelta] = self._choice.deltas[self._scored :]
+        self._scored += len(deltas)
+        scores = [openai.token_logprob(self._service, x.logprob) for x in deltas if x.logprob]
         self._logprobs += scores
         return scores
 
     def _progress(self, name: str) -> Json:
-        response: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
+        """Return an event with the output so far. OpenAI's Node SDK replaces its own by that."""
+        output = [*self._output, *([self._item_json("in_progress")] if self._item else [])]
+        response: Json = self._head | {"status": "in_progress", "output": output, "usage": None}
         return {"type": f"response.{name}", "response": response}
 
     def _item_event(self, name: str, item: Json) -> Json:

@@ -91,7 +91,7 @@ async def respond(body: ResponsesRequest, caller: CallerDep, service: ServiceDep
     packs = "reasoning.encrypted_content" in body.include
     writer = EventWriter(service, run, body.head(run.model), body.offered(items), packs, finished)
     if body.stream:
-        return events(writer.events(), PATH, named=True, ping=writer.ping)
+        return events(writer.events(), named=True, ping=writer.ping)
     return json_response(await writer.whole())
 
 

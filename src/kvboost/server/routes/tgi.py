@@ -98,7 +98,7 @@ async def generate_stream(
     body: GenerateRequest, caller: CallerDep, service: ServiceDep
 ) -> Response:
     run = await service.start(partial(body.job, scored=True), caller)
-    return events(_events(body, service, run), "/generate_stream")
+    return events(_events(body, service, run))
 
 
 @router.get("/info")
@@ -143,16 +143,16 @@ def _whole(body: GenerateRequest, service: Service, run: Run, detailed: bool) ->
 
 
 async def _events(body: GenerateRequest, service: Service, run: Run) -> AsyncIterator[Json]:
-    async for choice, piece in run:
-        if piece and (entry := piece.logprob):
+    async for choice, delta in run:
+        if delta and (entry := delta.logprob):
             event = {
-                "index": len(choice.pieces),
-                "token": _token(service, piece.token, entry.logprob) | {"text": piece.text},
+                "index": len(choice.deltas),
+                "token": _token(service, delta.token, entry.logprob) | {"text": delta.text},
                 "top_tokens": _top(service, entry),
                 "generated_text": None,
                 "details": None,
             }
-            if piece.is_last:
+            if delta.is_last:
                 event |= {"generated_text": _text(body, run), "details": _details(body, run)}
             yield event
 

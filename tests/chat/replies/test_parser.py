@@ -7,6 +7,7 @@ import pytest
 
 from kvboost import DeltaKind
 from kvboost.chat.conversation import Chat
+from kvboost.chat.formats import deepseek_marker
 from kvboost.chat.replies.parser import ReplyParser
 from kvboost.chat.tools import Tool
 from tests.chat.families import ARGUMENTS, REPLIES, THOUGHT, TOOL, encoder_of, rendered
@@ -157,6 +158,41 @@ def test_json_calls_are_parsed_for_any_model_and_the_rest_stays_text(written, te
 )
 def test_replies_as_models_write_them(family, reply, expected):
     assert parse(family, reply)[0] == parse(family, [reply])[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "tag", "which"),
+    [
+        ("qwen3_coder", "</parameter>\n", 0),
+        ("qwen3_coder", "</parameter>\n", 1),
+        ("glm4moe", "</arg_value>", 0),
+        ("glm4_7", "</arg_value>", 0),
+        ("deepseekv4_1_flash", deepseek_marker("</|DSML| parameter>"), 0),
+        ("deepseekv4_1_flash", deepseek_marker("</|DSML| parameter>"), 1),
+    ],
+)
+def test_a_parameter_ends_where_its_closing_tag_is_missing(family, tag, which):
+    parts = REPLIES[family].split(tag)
+    reply = tag.join(parts[: which + 1]) + tag.join(parts[which + 1 :])
+    assert parse(family, reply) == parse(family, [reply]) == parse(family, REPLIES[family])
+
+
+@pytest.mark.parametrize(
+    ("line", "changes"),
+    [
+        ("<parameter=other>", {}),
+        ("<parameter=city>", {}),
+        ("as in <parameter=days>", {}),
+        ("</function>", {}),
+        ("<parameter=days>", {"must_call": True}),
+    ],
+)
+def test_a_tag_that_cannot_be_the_next_parameter_is_part_of_the_value(line, changes):
+    city = f"São\n{line}\nPaulo"
+    reply = REPLIES["qwen3_coder"].replace("São Paulo", city)
+    for pieces in reply, [reply]:
+        calls = parse("qwen3_coder", pieces, **changes)[0][2]
+        assert calls == [("weather", ARGUMENTS | {"city": city})]
 
 
 def test_a_call_that_breaks_off_is_streamed_as_failed_and_ends_up_as_content():

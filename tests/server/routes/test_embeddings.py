@@ -1,7 +1,5 @@
 """`/v1/embeddings` through the OpenAI SDK, against `sentence-transformers` and manual pooling."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from kvboost.model import ModelRunner
 from kvboost.server.embedder import Embedder
-from tests.server.hosts import post, until
+from tests.server.hosts import post, sent, until
 
 NAME, PATH = "sentence-transformers/all-MiniLM-L6-v2", "/v1/embeddings"
 TEXTS = ["The tide came in. " * n for n in (30, 1, 45, 2)] + ["世界 [SEP] é"]
@@ -61,8 +59,8 @@ def test_batches_take_turns_with_the_steps_of_generation(host, monkeypatch):
     for owner, name, mark in (ModelRunner, "run", "s"), (Embedder, "embed", "e"):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x, f=method, m=mark: order.append(m) or f(*x))
-    with ThreadPoolExecutor() as threads:
-        threads.submit(post, url, prompt="a", max_tokens=2000, ignore_eos=True)
+    with sent(url, prompt="a", max_tokens=2000, ignore_eos=True):
         until(lambda: order)
         assert post(url, PATH, input=[TEXTS[0]] * 5).ok
+        until(lambda: order[-1] == "s")
     assert (order.count("e"), "ee" in "".join(order), order[-1]) == (5, False, "s")

@@ -1,38 +1,23 @@
 import anthropic
 import pytest
 
+from tests.chat.families import REPLIES, THOUGHT
+from tests.server.clients import SCHEMA, anthropic_client, final_message
 from tests.server.hosts import HELLO, post
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Lima"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
 TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
 ASKED = {"model": "any", "max_tokens": 12, "messages": HELLO, "extra_body": {"temperature": 0}}
 
 
-def client_of(url):
-    return anthropic.Anthropic(
-        base_url=url, api_key="b", max_retries=0, _strict_response_validation=True
-    )
-
-
 @pytest.fixture
 def client(process):
-    return client_of(process)
-
-
-def final(client, **asked):
-    with client.messages.stream(**asked) as stream:
-        return stream.get_final_message()
+    return anthropic_client(process)
 
 
 def test_a_message_matches_the_library_streamed_or_not(client, serve):
     expected = serve(dtype=None).generate([{"role": "system", "content": "Be kind."}, *HELLO], 12)
     asked = ASKED | {"system": "Be kind."}
-    whole, again = client.messages.create(**asked), final(client, **asked)
+    whole, again = client.messages.create(**asked), final_message(client, **asked)
     assert whole.content[0].text == again.content[0].text == expected.output_text
     assert (again.stop_reason, again.usage.output_tokens) == ("max_tokens", 12)
     assert (again.usage.input_tokens, again.usage.cache_read_input_tokens) == (
@@ -45,7 +30,7 @@ def test_a_message_matches_the_library_streamed_or_not(client, serve):
 
 def test_a_stop_sequence_is_named(host, script):
     script("one two three")
-    found = final(client_of(host()[1]), **ASKED, stop_sequences=["four", " tw"])
+    found = final_message(anthropic_client(host()[1]), **ASKED, stop_sequences=["four", " tw"])
     assert (found.content[0].text, found.stop_reason, found.stop_sequence) == (
         "one",
         "stop_sequence",
@@ -63,7 +48,9 @@ def test_a_last_assistant_message_is_continued(client, serve):
     )
 
 
-@pytest.mark.parametrize("send", [final, lambda client, **asked: client.messages.create(**asked)])
+@pytest.mark.parametrize(
+    "send", [final_message, lambda client, **asked: client.messages.create(**asked)]
+)
 def test_a_tool_round_trip_and_a_schema(client, send):
     asked = ASKED | {"max_tokens": 99, "tools": TOOLS}
     first = send(client, **asked, tool_choice={"type": "tool", "name": "weather"})
@@ -100,7 +87,7 @@ def test_cache_control_keeps_the_marked_prefix_for_its_time(host, skip_ahead, tt
     def usage_after_a_flood():
         for letter in "abc":
             post(url, prompt=letter * 400, max_tokens=1)
-        return client_of(url).messages.create(**ASKED, system=system).usage
+        return anthropic_client(url).messages.create(**ASKED, system=system).usage
 
     assert usage_after_a_flood().cache_creation_input_tokens // 300 == marked
     skip_ahead(seconds - 100)
@@ -115,13 +102,15 @@ def test_zero_max_tokens_only_prefills_and_any_length_is_counted(host):
     engine.tokenizer.chat_template = refusing + (template := engine.tokenizer.chat_template)
     try:
         system = [{"type": "text", "text": "a" * 100, "cache_control": {"type": "ephemeral"}}]
-        found = client_of(url).messages.create(**ASKED | {"max_tokens": 0}, system=system)
+        found = anthropic_client(url).messages.create(**ASKED | {"max_tokens": 0}, system=system)
     finally:
         engine.tokenizer.chat_template = template
     assert (found.content, found.usage.output_tokens) == ([], 0)
     assert found.usage.cache_creation_input_tokens > 100
     long = [{"role": "user", "content": "a" * 9000}]
-    assert client_of(url).messages.count_tokens(model="any", messages=long).input_tokens == 9019
+    assert (
+        anthropic_client(url).messages.count_tokens(model="any", messages=long).input_tokens == 9019
+    )
 
 
 def test_an_image_is_refused_in_anthropics_shape(client):
@@ -133,3 +122,27 @@ def test_an_image_is_refused_in_anthropics_shape(client):
         "type": "error",
         "error": {"type": "invalid_request_error", "message": said},
     }
+
+
+@pytest.mark.parametrize("send", [final_message, lambda client, **x: client.messages.create(**x)])
+def test_a_full_context_is_told_from_the_token_limit(client, send):
+    asked = ASKED | {"messages": [{"role": "user", "content": "a" * 4070}]}
+    asked["extra_body"] = {"ignore_eos": True}
+    found = [send(client, **asked | {"max_tokens": limit}) for limit in (8, 9)]
+    assert [(each.usage.output_tokens, each.stop_reason) for each in found] == [
+        (8, "max_tokens"),
+        (8, "model_context_window_exceeded"),
+    ]
+
+
+def test_thinking_tokens_are_counted_and_a_failed_result_is_marked_in_either_form(host_family):
+    engine, url = host_family("qwen3")
+    engine.replies += [REPLIES["qwen3"]]
+    client, asked = anthropic_client(url), ASKED | {"max_tokens": 999, "tools": TOOLS}
+    first = final_message(client, **asked)
+    assert 0 <= first.usage.output_tokens_details.thinking_tokens - len(THOUGHT) < 5
+    for mark in {"is_error": True}, {"status": "failed"}, {"status": "completed"}:
+        result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "offline"}
+        turns = [first.to_param(), {"role": "user", "content": [result | mark]}]
+        client.messages.create(**asked | {"messages": [*HELLO, *turns]})
+    assert ["Error: offline" in prompt for prompt in engine.prompts[1:]] == [True, True, False]

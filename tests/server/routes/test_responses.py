@@ -6,10 +6,9 @@ import openai
 import pytest
 
 from kvboost.server import response_store
-from tests.chat.families import PARAMETERS, REPLIES, THOUGHT
+from tests.chat.families import FUNCTION, PARAMETERS, REPLIES, THOUGHT
+from tests.server.clients import openai_client
 from tests.server.hosts import post
-from tests.server.test_formats import FUNCTION
-from tests.server.test_openai import client_of
 
 
 def call_of(name, **arguments):
@@ -18,7 +17,7 @@ def call_of(name, **arguments):
 
 def test_a_chain_of_responses_is_one_conversation_without_the_old_instructions(host_family):
     engine, url = host_family("qwen2_5")
-    responses, previous = client_of(url).responses, None
+    responses, previous = openai_client(url).responses, None
     engine.replies += ["Reply 0.", "Reply 1.", "Reply 2."]
     for turn in range(3):
         asked = {"input": f"Turn {turn}.", "instructions": f"Rule {turn}."}
@@ -32,8 +31,8 @@ def test_a_chain_of_responses_is_one_conversation_without_the_old_instructions(h
 
 
 def test_a_stored_response_is_its_keys_alone_and_can_be_deleted(process):
-    own = client_of(process).responses
-    other = client_of(process).with_options(api_key="b").responses
+    own = openai_client(process).responses
+    other = openai_client(process).with_options(api_key="b").responses
     asked = {"model": "any", "input": "Hi", "max_output_tokens": 3}
     stored, unstored = own.create(**asked), own.create(**asked, store=False)
     reference = asked | {"input": [{"type": "item_reference", "id": stored.output[0].id}]}
@@ -84,7 +83,7 @@ def test_custom_and_namespaced_tools_come_back_as_the_client_named_them(host_fam
         + "\n"
         + call_of("mcp__sky__weather", city="Oslo", days=1)
     ]
-    responses, asked = client_of(url).responses, {"model": "any", "tools": tools}
+    responses, asked = openai_client(url).responses, {"model": "any", "tools": tools}
     first = responses.create(**asked, input="Go.", stream=stream)
     first = list(first)[-1].response if stream else first
     custom, grouped = first.output

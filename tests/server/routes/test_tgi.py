@@ -4,8 +4,8 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
+from tests.server.clients import SCHEMA
 from tests.server.hosts import HELLO, post, streamed
-from tests.server.test_anthropic import SCHEMA
 
 
 @pytest.fixture

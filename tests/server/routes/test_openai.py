@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from tests.bounds import assert_within_rounding, in_bfloat16
 from tests.models import stock_logits, text
+from tests.server.clients import openai_client
 from tests.server.hosts import HELLO
 
 
@@ -30,15 +31,9 @@ TOOL = openai.pydantic_function_tool(Weather)
 GREEDY = {"model": "any", "temperature": 0}
 
 
-def client_of(url):
-    return openai.OpenAI(
-        base_url=f"{url}/v1", api_key="a", max_retries=0, _strict_response_validation=True
-    )
-
-
 @pytest.fixture
 def client(process):
-    return client_of(process)
+    return openai_client(process)
 
 
 def test_a_chat_matches_the_library_streamed_or_not_and_usage_shows_reuse(client, serve):
@@ -115,6 +110,14 @@ def test_chat_logprobs_spell_out_the_output(client):
     assert all(each.top_logprobs[0].logprob == each.logprob for each in choice.logprobs.content)
 
 
+def test_the_sdk_adds_up_the_logprobs_of_every_streamed_choice(client):
+    asked = GREEDY | {"messages": HELLO, "max_tokens": 3, "logprobs": True, "n": 2}
+    with client.chat.completions.stream(**asked) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices
+    whole = client.chat.completions.create(**asked).choices
+    assert [x.logprobs.content for x in streamed] == [x.logprobs.content for x in whole]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_forced_call_fits_its_schema_and_its_result_goes_back(client, stream):
     asked = GREEDY | {"messages": HELLO, "tools": [TOOL], "max_tokens": 200}
@@ -148,7 +151,7 @@ def test_calls_that_the_model_writes_are_parsed_and_a_strict_one_must_fit(host, 
         asked = GREEDY | {"messages": HELLO, "tools": [TOOL], "parallel_tool_calls": parallel}
         return client.chat.completions.create(**asked).choices[0].message
 
-    client = client_of(host()[1])
+    client = openai_client(host()[1])
     both = [{"today": True, "place": {"city": city}} for city in ("Oslo", "Lima")]
     said = said_after(*both)
     assert said.content == "One moment."
