@@ -1,12 +1,15 @@
 """The script behind `make test-gpu`, on a CPU."""
 
 import re
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from scripts import gpu_report
+from tests.bench.roofline import shorten_roofline
 
 
 @pytest.fixture
@@ -20,6 +23,24 @@ def report(folder, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def commands_in_this_process(kvboost, monkeypatch):
+    """Saves importing torch for each `kvboost` command. Other modules still get a process."""
+
+    def run(command, **keywords):
+        if command[2] != "kvboost":
+            return subprocess.run(command, **keywords)
+        return subprocess.CompletedProcess(command, *kvboost(*command[3:]))
+
+    monkeypatch.setattr(
+        gpu_report, "subprocess", SimpleNamespace(**vars(subprocess) | {"run": run})
+    )
+    monkeypatch.setattr(gpu_report, "print", lambda *_, **__: None, raising=False)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    shorten_roofline(monkeypatch)
+
+
+@pytest.mark.usefixtures("commands_in_this_process")
 def test_a_failed_part_is_reported_beside_those_that_passed(report, tmp_path):
     (tests := tmp_path / "test_it.py").write_text("def test_a_kernel():\n    assert 1 == 2\n")
     failed, text = report("--device", "cpu", "--tests", tests, "--quick", "--passages", 2)

@@ -5,7 +5,8 @@ from pathlib import Path
 PROGRAM = """
 import sys, pytest
 sys.modules["torch"] = sys.modules["transformers"] = None  # so that importing them fails
-sys.exit(pytest.main(["-q", "--noconftest", "--hypothesis-seed=0", "tests/scheduler"]))
+plugins = "--disable-plugin-autoload", "-p", "hypothesispytest"  # the others take seconds to import
+sys.exit(pytest.main(["-q", *plugins, "--noconftest", "--hypothesis-seed=0", "tests/scheduler"]))
 """
 
 

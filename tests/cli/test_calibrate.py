@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.utils import logging
 
 from kvboost import KVBoost
 from kvboost.calibration.trainer import Trainer
@@ -69,7 +70,9 @@ def test_it_writes_a_file_that_lowers_the_loss_and_resumes_to_the_same_file(
 def test_it_says_when_it_did_not_help_and_leaves_an_older_file(calibrate, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost.calibration.trainer.LEARNING_RATE", 1e-7)
     (tmp_path / "c.safetensors").write_text("older")
-    code, out, _ = calibrate(10, "--epochs", 1)
+    logging.enable_progress_bar()
+    code, out, err = calibrate(10, "--epochs", 1)
+    assert "Loading weights" not in err
     assert (code, "did not clearly help, so no file was written" in out) == (1, True)
     assert (tmp_path / "c.safetensors").read_text() == "older"
 

@@ -4,8 +4,6 @@ import torch
 
 from kvboost import KVBoost
 from scripts.small_models import small_model
-from tests.adapters import save_adapter
-from tests.models import stock_logits, tiny_model
 
 
 def test_the_doctor_needs_no_model(kvboost, monkeypatch):
@@ -29,23 +27,3 @@ def test_the_doctor_says_what_a_model_supports_and_why(kvboost, folder, tmp_path
 def test_a_failed_check_exits_with_1(kvboost, folder, monkeypatch):
     monkeypatch.setattr(KVBoost, "verify_correctness", lambda _: False)
     assert kvboost("doctor", "--model", folder)[0] == 1
-
-
-def test_generate_takes_an_adapters_folder(kvboost, folder, tmp_path, tokenizer):
-    oracle = save_adapter(tiny_model(), tmp_path)
-    flags = "--adapter", tmp_path, "--dtype=float32", "--json"
-    logits = json.loads(kvboost("generate", "--model", folder, *flags, "Hi")[1])[
-        "first_token_logits"
-    ]
-    assert (torch.tensor(logits) - stock_logits(oracle, tokenizer.encode("Hi"))).abs().max() < 1e-2
-
-
-def test_chat_takes_an_adapters_folder(kvboost, folder, tmp_path):
-    save_adapter(tiny_model(), tmp_path)
-    with KVBoost.from_pretrained(folder) as engine:
-        engine.load_adapter("a", tmp_path)
-        turn = [{"role": "user", "content": "Hi"}]
-        base, adapted = (engine.generate(turn, 8, adapter=x).output_text for x in (None, "a"))
-    flags = "--model", folder, "--adapter", tmp_path, "--max-new-tokens", 8
-    assert kvboost("chat", *flags, stdin=b"Hi\n")[:2] == (0, f"{adapted}\n")
-    assert adapted != base

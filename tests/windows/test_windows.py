@@ -21,7 +21,8 @@ def _windows(monkeypatch):
 
 def test_the_library_works():
     """Run `inside.py`, whose tests need the imitation from the start of their process."""
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("inside.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload"]
+    command.append(Path(__file__).with_name("inside.py"))
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from kvboost.bench import prose
 
+TASKS = "quote", "edit", "explain", "story"
+
 
 def task_prompt(task: str, tokenizer: Any, tokens: int) -> list[int]:
     """Return the token ids of a prompt for `task`, padded with passages to about `tokens`.
@@ -25,10 +27,8 @@ def task_prompt(task: str, tokenizer: Any, tokens: int) -> list[int]:
     max_padding = max(
         prose.PASSAGE_TOKENS * (task == "quote"), tokens - len(tokenizer.encode(instruction)) - 32
     )
-    ids = tokenizer.encode("\n\n".join(passages), add_special_tokens=False, verbose=False)[
-        :max_padding
-    ]
-    text = f"{tokenizer.decode(ids)}\n\n{instruction}"
+    ids = tokenizer.encode("\n\n".join(passages), add_special_tokens=False, verbose=False)
+    text = f"{tokenizer.decode(ids[:max_padding])}\n\n{instruction}"
     if not tokenizer.chat_template:
         return list(tokenizer.encode(f"{text}\n{response_start}"))
     chat = [{"role": "user", "content": text}]

@@ -86,16 +86,19 @@ def load(
         for timing in threads.map(client, prompts):
             timings.append(timing)
             report("requests", len(timings) / requests)
-    rate, ttfts_ms = (
-        requests / (time.perf_counter() - start),
-        [1000 * timing.ttft for timing in timings],
-    )
+    seconds = time.perf_counter() - start
+    ttfts_ms = [1000 * timing.ttft for timing in timings]
     usages = [timing.usage for timing in timings]
+    details = [usage.get("prompt_tokens_details") or {} for usage in usages]
     return Outcome(
-        *(requests, clients, rate, median(ttfts_ms), max(ttfts_ms)),
-        sum(usage.get("prompt_tokens", 0) for usage in usages),
-        sum((usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for usage in usages),
-        sum(usage.get("completion_tokens", 0) for usage in usages),
+        requests=requests,
+        clients=clients,
+        requests_per_sec=requests / seconds,
+        median_ttft_ms=median(ttfts_ms),
+        worst_ttft_ms=max(ttfts_ms),
+        prompt_tokens=sum(usage.get("prompt_tokens", 0) for usage in usages),
+        cached_tokens=sum(detail.get("cached_tokens", 0) for detail in details),
+        generated_tokens=sum(usage.get("completion_tokens", 0) for usage in usages),
     )
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,22 @@ from typing import Any
 import psutil
 from transformers.utils import logging
 
+from kvboost.errors import KVBoostError
+from kvboost.options import Options
+
 
 def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `work(*arguments)` in a spawned process, and return its result."""
+    """Call `work(*arguments)` in a spawned process, and return its result.
+
+    That process takes no engine options from the environment, so that `work` can turn one off.
+    """
     with ProcessPoolExecutor(1, get_context("spawn"), _isolate) as process:
-        return process.submit(work, *arguments).result()
+        try:
+            return process.submit(work, *arguments).result()
+        except BrokenProcessPool:
+            raise KVBoostError(
+                "the benchmark's process ended without a result; it may have run out of memory"
+            ) from None
 
 
 def peak_memory() -> int:
@@ -39,7 +51,6 @@ def drop_from_page_cache(descriptor: int) -> None:
 
 
 def _isolate() -> None:
-    """Hide progress bars, and ignore any persistent tiers that the environment names."""
     logging.disable_progress_bar()
-    for name in ("KVBOOST_DISK_CACHE_DIR", "KVBOOST_REMOTE_CACHE"):
-        os.environ.pop(name, None)
+    for name in Options.with_environment({}):
+        del os.environ[f"KVBOOST_{name.upper()}"]

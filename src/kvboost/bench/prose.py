@@ -45,6 +45,7 @@ def sentences() -> list[str]:
     return list(dict.fromkeys(s for s in candidates if re.fullmatch(r"[A-Z]\D{70,150}\.", s)))
 
 
+@cache
 def _all_paragraphs() -> list[str]:
     return list(
         dict.fromkeys(paragraph for topic in sorted(topics) for paragraph in paragraphs(topic))

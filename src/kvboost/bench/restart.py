@@ -17,6 +17,7 @@ from kvboost.bench.speed.workloads import Workload, workloads
 from kvboost.model import load_tokenizer
 from kvboost.options import Generation, Options
 
+WORKLOADS = "document", "rag"
 TTL = 3600  # seconds for which the benchmark's text stays in a remote tier
 
 
@@ -50,39 +51,44 @@ def restarts(
 
     The disk tier is a temporary folder, inside `disk_cache_dir` if that is set.
     """
-    resolved = Options.resolve(options)
-    by_name = {
-        workload.name: workload for workload in workloads(load_tokenizer(model, resolved), passages)
-    }
+    resolved, in_memory = Options.resolve(options), Options.with_environment(options)
+    in_memory |= {"disk_cache_dir": None, "remote_cache": None}
+    every = workloads(load_tokenizer(model, resolved), passages)
     salt, outcomes = os.urandom(16).hex(), []
     with TemporaryDirectory(prefix="kvboost-", dir=resolved.disk_cache_dir) as folder:
-        tiers = {"disk": {"disk_cache_dir": folder}}
+        tiers = {"disk": in_memory | {"disk_cache_dir": folder}}
         if resolved.remote_cache:
-            tiers["remote"] = {"remote_cache": resolved.remote_cache}
-        other_options = {
-            k: v for k, v in options.items() if k not in ("disk_cache_dir", "remote_cache")
-        }
-        for workload in (by_name["document"], by_name["rag"]):
+            tiers["remote"] = in_memory | {"remote_cache": resolved.remote_cache}
+        with_both = tiers["disk"] | {"remote_cache": resolved.remote_cache}
+        for workload in (each for each in every if each.name in WORKLOADS):
             report(f"{workload.name}: filling the tiers")
             request = workload, salt + workload.name
-            all_tiers = other_options | {k: v for tier in tiers.values() for k, v in tier.items()}
-            cold, memory = in_new_process(_fill_tiers, model, all_tiers, *request)
-            by_tier = {"memory": [memory]}
-            for name, tier in tiers.items():
+            cold, memory = in_new_process(_fill_tiers, model, with_both, *request)
+            outcomes.append(_outcome("memory", workload, [memory], cold, memory))
+            for name, tier_options in tiers.items():
                 report(f"{workload.name}: loading from the {name} tier")
+                runs = []
                 for _ in range(rounds):
                     _drop_folder_from_page_cache(Path(folder))
-                    by_tier.setdefault(name, []).append(
-                        in_new_process(
-                            _measure_after_restart, model, other_options | tier, *request
-                        )
-                    )
-            for name, measurements in by_tier.items():
-                ttft, first = median(run.milliseconds for run in measurements), measurements[0]
-                same = all(np.array_equal(run.logits, memory.logits) for run in measurements)
-                figures = first.prompt_tokens, first.reused, ttft, cold.milliseconds / ttft, same
-                outcomes.append(Outcome(name, workload.name, *figures))
+                    runs.append(in_new_process(_after_restart, model, tier_options, *request))
+                outcomes.append(_outcome(name, workload, runs, cold, memory))
     return outcomes
+
+
+def _outcome(
+    tier: str, workload: Workload, runs: list[Measurement], cold: Measurement, memory: Measurement
+) -> Outcome:
+    """Summarize a tier's runs, against a full prefill and a hit in memory."""
+    ttft_ms = median(run.milliseconds for run in runs)
+    return Outcome(
+        tier=tier,
+        workload=workload.name,
+        prompt_tokens=runs[0].prompt_tokens,
+        reused=runs[0].reused,
+        ttft_ms=ttft_ms,
+        speedup=cold.milliseconds / ttft_ms,
+        same_logits=all(np.array_equal(run.logits, memory.logits) for run in runs),
+    )
 
 
 def _fill_tiers(
@@ -97,7 +103,7 @@ def _fill_tiers(
         return [cold, _timed(engine, workload, salt, "chunk_kv_reuse")]
 
 
-def _measure_after_restart(
+def _after_restart(
     model: str, options: dict[str, Any], workload: Workload, salt: str
 ) -> Measurement:
     """Load a new engine, and time the workload with only the tiers to draw on."""

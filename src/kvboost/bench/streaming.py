@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from kvboost.api import KVBoost, client_of
 from kvboost.bench.processes import drop_from_page_cache, in_new_process, peak_memory
+from kvboost.model.loaders.checkpoint import hub_options
 from kvboost.options import Options
 
 NO_OFFLOADING = {"weight_budget": None, "kv_budget": None}
@@ -47,6 +48,7 @@ def outcomes(
     scenario: Scenario, options: dict[str, Any], peers: list[str], report: Callable[[str], object]
 ) -> Iterator[Outcome]:
     """Yield the outcome of each setting: offloading, with speculation off and on, and `peers`."""
+    options = Options.with_environment(options)
     runs: dict[str, tuple[Any, dict[str, Any]]] = {}
     if "resident" in peers:
         runs["resident"] = _run_kvboost, options | NO_OFFLOADING | NO_SPECULATION
@@ -87,18 +89,17 @@ def _run_accelerate(scenario: Scenario, options: dict[str, Any]) -> Outcome:
 
     It runs in the checkpoint's dtype, in which Accelerate maps the checkpoint's files directly.
     """
-    start, times = time.perf_counter(), []
+    resolved, start, times = Options.named(options), time.perf_counter(), []
     with ExitStack() as stack:
         model: Any = AutoModelForCausalLM.from_pretrained(
             scenario.model,
             device_map="auto",
-            max_memory={"cpu": Options.resolve(options).weight_budget},
-            offload_folder=stack.enter_context(TemporaryDirectory(dir=options.get("spill_dir"))),
+            max_memory={"cpu": resolved.weight_budget},
+            offload_folder=stack.enter_context(TemporaryDirectory(dir=resolved.spill_dir)),
+            **hub_options(resolved),
         )
-        load_seconds, files = (
-            time.perf_counter() - start,
-            _offloaded_files(model) if scenario.cold else (),
-        )
+        load_seconds = time.perf_counter() - start
+        files = _offloaded_files(model) if scenario.cold else ()
         descriptors = [stack.enter_context(path.open("rb")).fileno() for path in files]
 
         def on_token(_: Any = None, scores: Any = None) -> Any:

@@ -92,31 +92,33 @@ def _setting(replay: Replay) -> str:
     )
 
 
-def _loss_cells(loss: Replay | QuantizedLoss) -> list[str]:
-    return [f"{loss.reply_divergence:.4f}", f"{loss.same_top_token:.1%}", f"{loss.changed:.0%}"]
+def _loss_cells(loss: Replay | QuantizedLoss) -> dict[str, str]:
+    return {
+        "reply KL": f"{loss.reply_divergence:.4f}",
+        "same top token": f"{loss.same_top_token:.1%}",
+        "outputs changed": f"{loss.changed:.0%}",
+    }
+
+
+def _row(replay: Replay) -> dict[str, str]:
+    strategy = replay.recompute_strategy
+    return {
+        "setting": f"{strategy} {replay.recompute_ratio}" if strategy else replay.mode,
+        "TTFT speed-up": f"{replay.speedup:.1f}x",
+        "approximate prompts": str(replay.approximate),
+        **_loss_cells(replay),
+        "first-token KL": f"{replay.divergence:.3f}",
+        "": "passed" if replay.passed else "flagged",
+    }
 
 
 def _show(result: Audit, model: str, locations: tuple[str, ...], tolerance: float) -> None:
     from kvboost.api.audit import MAX_DIVERGENCE
 
-    rows = [
-        [
-            f"{item.recompute_strategy} {item.recompute_ratio}"
-            if item.recompute_strategy
-            else item.mode,
-            f"{item.speedup:.1f}x",
-            str(item.approximate),
-            *_loss_cells(item),
-            f"{item.divergence:.3f}",
-            "passed" if item.passed else "flagged",
-        ]
-        for item in result.replays
-    ]
+    rows = [_row(replay) for replay in result.replays]
     if result.quantized:
-        rows.append(["quantized, no reuse", "", "", *_loss_cells(result.quantized), "", ""])
-    columns = ["setting", "TTFT speed-up", "approximate prompts", "reply KL", "same top token"]
-    columns += ["outputs changed", "first-token KL", ""]
-    print_table(f"model {model}, prompts {len(locations)}", columns, rows)
+        rows.append({"setting": "quantized, no reuse", **_loss_cells(result.quantized)})
+    print_table(f"model {model}, prompts {len(locations)}", rows)
     out.print(
         f"A setting passes with at most {tolerance:.0%} of outputs changed, and a reply KL of at "
         f"most {MAX_DIVERGENCE}."

@@ -18,8 +18,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-CHECKED = "Checked"
-
 Folder = Annotated[str | None, typer.Option("--disk-cache-dir", help="Folder of the disk cache.")]
 Remote = Annotated[str | None, typer.Option("--remote-cache", help="URL of the remote cache.")]
 
@@ -44,7 +42,7 @@ def verify(
     summaries = _scan(
         _tier_options(folder, remote), verify_kv=True, should_delete=lambda bad: bad and repair
     )
-    _show(CHECKED, summaries, as_json)
+    _show("Checked", summaries, as_json, is_verified=True)
     damaged = [address for tier in summaries for address in tier.damaged]
     for address in () if as_json else damaged:
         out.print(f"{'Deleted' if repair else 'Damaged'}: {one_line(address)}", soft_wrap=True)
@@ -61,7 +59,9 @@ def clear(folder: Folder = None, remote: Remote = None, as_json: Json = False) -
     """
     disk_dir = _tier_options(folder, remote).disk_cache_dir
     if not disk_dir and not remote:
-        raise OptionError("others may share a remote cache, so name it with --remote-cache")
+        raise OptionError(
+            "a remote cache may be shared, so to clear it, name it with --remote-cache"
+        )
     options = Options(disk_cache_dir=disk_dir, remote_cache=remote)
     _show("Deleted", _scan(options, should_delete=lambda _: True), as_json)
 
@@ -83,22 +83,26 @@ def _scan(options: Options, **scan_options: Any) -> list["TierSummary"]:
     return list(scan_tiers(options, **scan_options))
 
 
-def _show(title: str, summaries: list["TierSummary"], as_json: bool) -> None:
+def _show(
+    title: str, summaries: list["TierSummary"], as_json: bool, is_verified: bool = False
+) -> None:
     if as_json:
         print_json({tier.tier: tier for tier in summaries})
         return
-    columns = ["tier", "models", "chunks", "tokens", "snapshots", "MB", "damaged"]
+    # Only `verify` reads the KV, so "0 damaged" from another command would be misleading.
     rows = [
-        [
-            tier.tier,
-            *(f"{n:,}" for n in (tier.spaces, tier.chunks, tier.tokens, tier.snapshots)),
-            *(f"{tier.bytes / 1e6:,.1f}", str(len(tier.damaged))),
-        ]
+        {
+            "tier": tier.tier,
+            "models": f"{tier.spaces:,}",
+            "chunks": f"{tier.chunks:,}",
+            "tokens": f"{tier.tokens:,}",
+            "snapshots": f"{tier.snapshots:,}",
+            "MB": f"{tier.bytes / 1e6:,.1f}",
+            "damaged": str(len(tier.damaged)) if is_verified or tier.damaged else "",
+        }
         for tier in summaries
     ]
-    # Only `verify` reads the KV, so "0 damaged" from another command would be misleading.
-    shown = None if title == CHECKED or any(tier.damaged for tier in summaries) else -1
-    print_table(title, columns[:shown], [row[:shown] for row in rows])
+    print_table(title, rows)
     for tier in summaries:
         if not tier.chunks and not tier.snapshots and not tier.damaged:
             out.print(f"The {tier.tier} cache has no chunks written by KVBoost.")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kvboost.cli.corpus import Warm, read_corpus, tokenized
+from kvboost.cli.engines import load_for_training
 from kvboost.cli.files import locate_errors, read_prompts
 from kvboost.cli.flags import FlagValues, Json, Model, PromptFile, with_flags
 from kvboost.cli.terminal import one_line, out, print_json, progress_bar
@@ -29,11 +30,13 @@ def calibrate(
     model: Model = DEFAULT_MODEL,
     as_json: Json = False,
 ) -> None:
-    """Learn a correction with which moved text needs less repair on prompts like yours.
+    """Train a calibration for moved text on your prompts.
 
-    It is learned for a --recompute-ratio of 0.06 unless you give another. The last fifth of the
-    prompts is held out. If it does not help on those, no file is written and the status is 1. An
-    interrupted run resumes when the same command is given again.
+    A calibration is a small correction to the model, with which a lower --recompute-ratio gives the
+    same quality. It is trained for a ratio of 0.06 unless you give another.
+
+    The last fifth of the prompts is held out. If the calibration does not help on those, no file is
+    written, and the command exits with status 1. To resume an interrupted run, repeat the command.
     """
     generation = Generation.named({"max_new_tokens": max_new_tokens})
     options = {"recompute_ratio": RECOMPUTE_RATIO} | Options.with_environment(options)
@@ -46,14 +49,10 @@ def calibrate(
         raise OptionError(f"--output needs a file in a folder that exists: {output}")
     located, texts = read_prompts(file), read_corpus(warm)
 
-    from kvboost.api import KVBoost
+    engine, loaded = load_for_training(model, options)
     from kvboost.calibration.run import calibrate as run
-    from kvboost.kernels.devices import best_device
-    from kvboost.model import load_recorded
 
-    loaded, tokenizer = load_recorded(model, resolved)
-    options["device"] = best_device(resolved.device)
-    with KVBoost(loaded, tokenizer, **options) as engine, progress_bar() as report:
+    with engine, progress_bar() as report:
         for location, prompt in located:
             with locate_errors(location):  # validate every prompt before the long run
                 engine.explain(prompt, max_new_tokens)

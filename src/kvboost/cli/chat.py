@@ -31,7 +31,8 @@ def chat(
     """Chat with a model in the terminal.
 
     Each line is one turn. Responses have up to 512 tokens unless --max-new-tokens is given. /new
-    clears the conversation, Ctrl-C interrupts a response, and /quit or Ctrl-D exits.
+    clears the conversation, Ctrl-C interrupts a response, and /quit or Ctrl-D exits. --adapter
+    takes a folder or a Hugging Face Hub id.
     """
     Generation.named(generation := {"max_new_tokens": MAX_NEW_TOKENS} | generation)
     initial_messages = [{"role": "system", "content": system}] if system else []

@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 
 Warm = Annotated[
     list[Path] | None,
-    typer.Option(
-        help="Text file, or folder of them, that is cached before the prompts, as `kvboost warm` "
-        "would. Repeatable."
-    ),
+    typer.Option(help="Text file, or folder of them, to prefill into the cache first. Repeatable."),
 ]
 
 

@@ -6,16 +6,14 @@ import importlib
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
+from kvboost.cli.terminal import err
 from kvboost.errors import OptionError
 from kvboost.options import Options
 
 if TYPE_CHECKING:
     from kvboost.api import KVBoost
-
-from kvboost.cli.terminal import err
 
 SHARED_WITH_QUANTIZED = "device", "max_cache_bytes", "token", "cache_dir", "local_files_only"
 
@@ -38,14 +36,9 @@ def healing_by_default(options: dict[str, Any]) -> dict[str, Any]:
 
 def load_engine(model: str, options: dict[str, Any], adapter: str | None = None) -> "KVBoost":
     """Load a model and, optionally, a LoRA adapter, whose path also serves as its name."""
-    Options.resolve(options)  # a bad option is rejected before the slow import
-    _import_api()
+    _prepare_to_load(options)
     from kvboost.api import KVBoost
 
-    if not err.is_terminal:
-        from transformers.utils import logging
-
-        logging.disable_progress_bar()
     engine = KVBoost.from_pretrained(model, **options)
     if adapter:
         try:
@@ -54,6 +47,18 @@ def load_engine(model: str, options: dict[str, Any], adapter: str | None = None)
             engine.close()
             raise
     return engine
+
+
+def load_for_training(model: str, options: dict[str, Any]) -> tuple["KVBoost", Any]:
+    """Return an engine and its `transformers` model, whose weights `load_engine` would free."""
+    resolved = _prepare_to_load(options)
+    from kvboost.api import KVBoost
+    from kvboost.kernels.devices import best_device
+    from kvboost.model import load_recorded
+
+    on_device: dict[str, Any] = options | {"device": best_device(resolved.device)}
+    loaded, tokenizer = load_recorded(model, resolved)
+    return KVBoost(loaded, tokenizer, **on_device), loaded
 
 
 def load_quantized(
@@ -66,13 +71,24 @@ def load_quantized(
 
     resolved = Options.resolve(options)
     shared = {name: getattr(resolved, name) for name in SHARED_WITH_QUANTIZED}
-    # The variables that set options are the main model's.
-    names = {f"KVBOOST_{option.name.upper()}" for option in fields(Options)} & os.environ.keys()
-    hidden = {name: os.environ.pop(name) for name in names}
+    # Options from the environment are meant for the main model.
+    variables = [f"KVBOOST_{name.upper()}" for name in Options.with_environment({})]
+    hidden = {variable: os.environ.pop(variable) for variable in variables}
     try:
         return KVBoost.from_pretrained(model, **shared)
     finally:
         os.environ.update(hidden)
+
+
+def _prepare_to_load(options: dict[str, Any]) -> Options:
+    """Validate the options before the slow imports, and keep progress bars out of logs."""
+    resolved = Options.resolve(options)
+    _import_api()
+    if not err.is_terminal:
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+    return resolved
 
 
 def _import_api() -> None:

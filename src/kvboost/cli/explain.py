@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from kvboost.cli.corpus import Warm, read_corpus, tokenized
 from kvboost.cli.engines import load_engine
-from kvboost.cli.files import locate_errors, read_prompt, read_prompts, read_text
+from kvboost.cli.files import locate_errors, read_prompt, read_prompts
 from kvboost.cli.flags import FlagValues, Json, Model, with_flags
 from kvboost.cli.kinds import KIND_STYLES, bar, count_kinds
 from kvboost.cli.terminal import out, print_json, printable, progress
@@ -44,10 +45,7 @@ def explain(
         Path | None,
         typer.Option(help="JSON Lines file of earlier prompts, which are run first, in order."),
     ] = None,
-    warm: Annotated[
-        list[Path] | None,
-        typer.Option(help="Text file to prefill into the cache first. Repeatable."),
-    ] = None,
+    warm: Warm = None,
     mode: Annotated[
         str, typer.Option(help="Cache mode: prefix_cache or chunk_kv_reuse.")
     ] = "chunk_kv_reuse",
@@ -61,17 +59,17 @@ def explain(
     along with the point where the exact prefix ends.
     """
     Generation.named({"mode": mode})
-    texts = [(str(path), read_text(path)) for path in warm or []]
+    texts = read_corpus(warm)
     earlier = read_prompts(prompts) if prompts else []
     if not texts and not earlier:
-        raise PromptError("the cache starts empty, so give what came before: --prompts or --warm")
+        raise PromptError("the cache starts empty, so fill it with --prompts or --warm")
     use_last = earlier and prompt is None and not file
     location, target = earlier.pop() if use_last else ("the prompt", read_prompt(prompt, file))
 
     with load_engine(model, options) as engine, progress() as report:
-        for name, text in texts:
-            with locate_errors(name, report):
-                engine.warm(text)
+        for tokens in tokenized(engine, texts):
+            with locate_errors("--warm", report):
+                engine.warm(tokens)
         for name, earlier_prompt in earlier:
             with locate_errors(name, report):
                 engine.generate(earlier_prompt, 1, mode)

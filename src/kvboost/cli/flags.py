@@ -20,15 +20,20 @@ Model = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 PromptFile = Annotated[
-    Path, typer.Argument(help="JSON Lines file of prompts, in the order in which they are sent.")
+    Path,
+    typer.Argument(
+        help="JSON Lines file of prompts, in the order in which they are sent. Each line is a "
+        "string, or a request body with `prompt` or `messages`."
+    ),
 ]
 Quantized = Annotated[
     str | None,
     typer.Option(
-        help="Quantized copy of the model, such as a Q4_K_M file. What it loses with no reuse is "
-        "shown for comparison."
+        help="Quantized copy of the model, such as a Q4_K_M file. It is measured too, without KV "
+        "reuse, to compare the loss from reuse with the loss from quantization."
     ),
 ]
+Repeated = list[str] | None  # the values of a flag that may be given several times
 FlagValues = dict[str, Any]  # the options set on the command line, by field name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -11,15 +11,13 @@ import typer
 from kvboost import checks
 from kvboost.cli.config import Config
 from kvboost.cli.engines import healing_by_default, load_engine
-from kvboost.cli.flags import FlagValues, Model, with_flags
+from kvboost.cli.flags import FlagValues, Model, Repeated, with_flags
 from kvboost.cli.terminal import err, one_line
 from kvboost.errors import OptionError
 from kvboost.extras import require_extra
 from kvboost.options import DEFAULT_MODEL, GenerationMode, Options
 from kvboost.server.listener import listen
 from kvboost.server.settings import LOG_LEVELS, Settings, served_name
-
-Repeated = list[str] | None
 
 
 @with_flags(options=Options)

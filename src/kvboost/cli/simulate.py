@@ -79,7 +79,8 @@ def simulate(
 ) -> None:
     """Estimate the cache hit rate at several cache sizes.
 
-    It replays a trace, a file of prompts or synthetic traffic. No model weights are loaded.
+    It replays a file of prompts, synthetic traffic, or a trace with one request on each line, as in
+    {"pieces": [[text id, tokens], ...], "output_tokens": 64}. No model weights are loaded.
     """
     options = Options(
         eviction=checks.checked("--eviction", eviction, checks.one_of(EVICTION_POLICIES)),
@@ -101,7 +102,6 @@ def simulate(
         trace = list(traffics.synthetic(kind, requests, reply_tokens))
 
     from kvboost.bench.simulate.replay import simulate as replay
-    from kvboost.model import kv_bytes_per_token
 
     setting: dict[str, Any] = {
         "traffic": file.name if file else traffic,
@@ -113,7 +113,7 @@ def simulate(
     if replicas > 1:
         _compare_routing(trace, sizes, options, setting | {"replicas": replicas}, as_json)
         return
-    token_bytes = kv_bytes_per_token(model, Options.resolve({})) if model else None
+    token_bytes = _bytes_per_token(model) if model else None
     with progress_bar() as report:
         outcomes = [replay(trace, size, options, report) for size in sizes]
     if as_json:
@@ -134,7 +134,7 @@ def _compare_routing(
     setting: dict[str, Any],
     as_json: bool,
 ) -> None:
-    from kvboost.bench.simulate.routes import route
+    from kvboost.bench.simulate.routing import route
 
     with progress_bar() as report:
         outcomes = [x for n in sizes for x in route(trace, setting["replicas"], n, options, report)]
@@ -143,25 +143,17 @@ def _compare_routing(
         print_json(setting | summary | {"policies": outcomes})
         return
     rows = [
-        [
-            *(outcome.policy, f"{outcome.cache_tokens:,}", f"{outcome.found_ratio:.1%}"),
-            *(
-                f"{outcome.used_ratio:.1%}",
-                f"{outcome.most_requests:.2f}x",
-                f"{outcome.most_tokens:.2f}x",
-            ),
-        ]
+        {
+            "routing": outcome.policy,
+            "cache tokens each": f"{outcome.cache_tokens:,}",
+            "hit rate": f"{outcome.found_ratio:.1%}",
+            "worth using": f"{outcome.used_ratio:.1%}",
+            "max/mean requests": f"{outcome.most_requests:.2f}x",
+            "max/mean tokens": f"{outcome.most_tokens:.2f}x",
+        }
         for outcome in outcomes
     ]
-    columns = [
-        "routing",
-        "cache tokens each",
-        "hit rate",
-        "worth using",
-        "max/mean requests",
-        "max/mean tokens",
-    ]
-    print_table(format_setting(setting), columns, rows)
+    print_table(format_setting(setting), rows)
 
 
 def _read_traffic(file: Path, model: str | None, reply_tokens: int) -> list[TracedRequest]:
@@ -180,6 +172,12 @@ def _read_traffic(file: Path, model: str | None, reply_tokens: int) -> list[Trac
         with locate_errors(place):
             trace.append(TracedRequest(encoder.encode(prompt), reply_tokens))
     return trace
+
+
+def _bytes_per_token(model: str) -> int:
+    from kvboost.model import kv_bytes_per_token
+
+    return kv_bytes_per_token(model, Options.resolve({}))
 
 
 def _default_sizes(trace: list[TracedRequest]) -> list[int]:
@@ -201,5 +199,4 @@ def _show(title: str, outcomes: list[Any], token_bytes: int | None) -> None:
         }
         for outcome in outcomes
     ]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    print_table(title, columns, [[row[name] for name in columns] for row in rows])
+    print_table(title, rows)

@@ -57,13 +57,11 @@ def warm(
 ) -> None:
     """Prefill files into the disk or remote cache.
 
-    It exits with 1 if they were not all stored.
+    Exits with status 1 if they were not all stored.
     """
     resolved = Options.resolve(options)
     if not resolved.disk_cache_dir and not resolved.remote_cache:
-        raise OptionError(
-            "nothing would outlast this command: give --disk-cache-dir or --remote-cache"
-        )
+        raise OptionError("warm needs a persistent cache: give --disk-cache-dir or --remote-cache")
     if ttl is not None:
         checks.checked("--ttl", ttl, checks.seconds)
     for key in api_key or ():

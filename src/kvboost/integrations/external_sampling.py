@@ -13,7 +13,7 @@ from kvboost.options import Generation
 
 
 class ExternallySampledBatch:
-    """Its sequences are submitted when the `with` block begins, and aborted when it ends."""
+    """A batch of sequences that are submitted when a `with` block begins, and aborted after it."""
 
     def __init__(
         self, client: EngineClient, prompts: Sequence[list[int]], generation: Generation

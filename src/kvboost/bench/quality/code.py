@@ -47,10 +47,8 @@ def planted_bug(format_prompt: PromptFormatter, rng: Random) -> Iterator[Case]:
     question = "One function does not do what its docstring says. Which, and in which file?"
     for corpus in count():
         files, functions, buggy = _project(rng, with_bug=True)
-        seen, score = (
-            format_prompt(header, list(files.values())),
-            value_scorer([functions[buggy][0]], list(files)),
-        )
+        seen = format_prompt(header, list(files.values()))
+        score = value_scorer([functions[buggy][0]], list(files))
         for _ in range(2):
             parts = [*rng.sample(list(files.values()), FILES), question]
             prompt = format_prompt(header, parts, "The bug is in the file `")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kvboost.bench.quality.cases import Case, PromptFormatter, f1
 from kvboost.bench.quality.passage_qa import HEADER, OPENING, STOP
-from kvboost.bench.questions import MultiHopQuestion
+from kvboost.bench.quality.questions import MultiHopQuestion
 from kvboost.chat.prompts import Prompt
 
 TRACE_OUTPUT_TOKENS = 24

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from kvboost.bench import prose
 from kvboost.bench.quality.cases import Case, PromptFormatter, f1, f1_scorer
-from kvboost.bench.questions import Passage
+from kvboost.bench.quality.questions import Passage
 
 PER_PROMPT = 6
 HEADER = "Answer the question from the passages, in as few words as possible."

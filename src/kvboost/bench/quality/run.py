@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from hashlib import blake2b
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,9 @@ from kvboost.sampling.divergence import Agreement, Distributions, divergence
 BATCH_SIZE = 12  # cases that are decoded together
 SLOTS_PER_TOKEN = 3  # of a batch's prompts: for the cached text, its moved copy, and some to spare
 EXACT, MOVED = GenerationMode.PREFIX_CACHE, GenerationMode.CHUNK_KV_REUSE
-# The source that determines an answer with KV reuse. Saved answers go stale when it changes.
-DECIDING_PACKAGES = ("cache", "chat", "engine", "kernels", "model", "reuse", "sampling")
-DECIDING_MODULES = ("rope.py", "step.py")
+# Saved answers go stale when any source changes, except in these packages, which they never run.
+UNRELATED_PACKAGES = "cli", "cluster", "integrations", "server"
+SOURCE_SUFFIXES = ".py", ".c", ".h", ".so"  # a wheel has the kernels only in compiled form
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ class Answer:
 
 def source_hash(root: Path) -> str:
     """Return a hash of the source that determines an answer, in the package at `root`."""
-    files = [file for name in DECIDING_PACKAGES for file in (root / name).rglob("*.py")]
-    files += [root / name for name in DECIDING_MODULES]
-    return blake2b(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    digest = blake2b()
+    for file in sorted(root.rglob("*")):
+        package = file.relative_to(root).parts[0]
+        if file.suffix in SOURCE_SUFFIXES and package not in UNRELATED_PACKAGES:
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 class Evaluator:
@@ -85,10 +89,9 @@ class Evaluator:
         self._client, self._quantized = client_of(engine), quantized
         if quantized:
             check_same_vocabulary(self._client, client_of(quantized))
-        self._model_hash, calibration = _logits_hash(engine), engine.options.calibration
-        # The source and the calibration identify the repair.
+        self._model_hash = _model_hash(engine)
         self._repair_hash = source_hash(Path(kvboost.__file__).parent)
-        if calibration:
+        if calibration := engine.options.calibration:
             self._repair_hash += blake2b(Path(calibration).expanduser().read_bytes()).hexdigest()
 
     def tokenized(self, cases: Sequence[Case]) -> list[Case]:
@@ -142,13 +145,12 @@ class Evaluator:
         if not self._quantized:
             return []
         client, found = client_of(self._quantized), []
-        hashes = self._model_hash, _logits_hash(self._quantized)
+        hashes = self._model_hash, _model_hash(self._quantized)
         with client.private_namespace() as tenant:
             for number, (case, full) in enumerate(zip(cases, references, strict=True), 1):
                 self.report(f"{task}, quantized: case {number} of {len(cases)}")
-                if saved := self._result_cache.get(
-                    *(key := (hashes, repr(case.prompt), full.tokens))
-                ):
+                key = hashes, repr(case.prompt), full.tokens
+                if saved := self._result_cache.get(*key):
                     found.append(Agreement(**saved[0]))
                     continue
                 (logits,) = reply_logits(client, [case.prompt], [full.tokens], EXACT, [tenant])
@@ -163,28 +165,27 @@ class Evaluator:
         """
         self.report(f"{task}: timing")
         one_token = [replace(case, output_tokens=1)]
-        full, tenants = (
-            self._generate(one_token, GenerationMode.BASELINE, [b""])[0],
-            self._warm([case]),
-        )
-        return [
-            full.ttft_ms
-            / self._generate(one_token, MOVED, tenants, repair_options=x, read_only=True)[0].ttft_ms
-            for x in settings
-        ]
+        (full,) = self._generate(one_token, GenerationMode.BASELINE, [b""])
+        tenants, speedups = self._warm([case]), []
+        for setting in settings:
+            fields = {"repair_options": setting, "read_only": True}
+            (reused,) = self._generate(one_token, MOVED, tenants, **fields)
+            speedups.append(full.ttft_ms / reused.ttft_ms)
+        return speedups
 
     def _batches(self, label: str, cases: Sequence[Case]) -> Iterator[slice]:
         """Split cases into batches that are decoded together, with room for all in the pool."""
-        room, start, used = self._engine.cache_stats()["total_slots"] // SLOTS_PER_TOKEN, 0, 0
-        for number, case in enumerate([*cases, None]):
-            length = len(self._tokens(case)) if case else 0
-            if number > start and (
-                not case or number - start == BATCH_SIZE or used + length > room
-            ):
-                self.report(f"{label}: case {start + 1} of {len(cases)}")
-                yield slice(start, number)
-                start, used = number, 0
+        room = self._engine.cache_stats()["total_slots"] // SLOTS_PER_TOKEN
+        starts, used = [0], 0
+        for number, case in enumerate(cases):
+            length, size = len(self._tokens(case)), number - starts[-1]
+            if size == BATCH_SIZE or (size and used + length > room):
+                starts.append(number)
+                used = 0
             used += length
+        for start, end in pairwise([*starts, len(cases)]):
+            self.report(f"{label}: case {start + 1} of {len(cases)}")
+            yield slice(start, end)
 
     def _references(self, cases: Sequence[Case], tenant: Namespace) -> list[Reference]:
         keys = [(self._model_hash, "reply", repr(x.prompt), x.output_tokens, x.stop) for x in cases]
@@ -296,7 +297,11 @@ def _answer(
     )
 
 
-def _logits_hash(engine: KVBoost) -> str:
-    """Return a hash that identifies an engine's weights, dtype and kernels."""
+def _model_hash(engine: KVBoost) -> str:
+    """Return a hash that identifies an engine's weights, config, dtype and kernels.
+
+    The logits of a short prompt cover all but the config, which may matter only for long ones.
+    """
     probe = engine.generate("The model's fingerprint", 1, GenerationMode.BASELINE)
-    return blake2b(probe.first_token_logits.numpy().tobytes()).hexdigest()
+    config = client_of(engine).runner.config.to_json_string()
+    return blake2b(probe.first_token_logits.numpy().tobytes() + config.encode()).hexdigest()

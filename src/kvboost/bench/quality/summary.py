@@ -13,6 +13,7 @@ from kvboost.options import Options
 from kvboost.sampling.divergence import Agreement
 
 RESAMPLES = 10_000
+RESAMPLES_AT_ONCE = 100  # which bounds the memory for a task with many cases
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Estimate:
         group_ids = [numbers[group] for group in groups]
         sums, sizes = np.bincount(group_ids, values), np.bincount(group_ids)
         rng = np.random.default_rng(0)
-        draws = (rng.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
-        means = [sums[drawn].sum() / sizes[drawn].sum() for drawn in draws]
+        shape = RESAMPLES_AT_ONCE, len(sums)
+        draws = (rng.integers(len(sums), size=shape) for _ in range(RESAMPLES // RESAMPLES_AT_ONCE))
+        means = [sums[drawn].sum(1) / sizes[drawn].sum(1) for drawn in draws]
         return cls(fmean(values), *np.percentile(means, [2.5, 97.5]).tolist())
 
     @classmethod

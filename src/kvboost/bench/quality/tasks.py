@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from kvboost.bench.quality import code, datasets, facts, passage_qa
 from kvboost.bench.quality.cases import Case, PromptFormatter
-from kvboost.bench.questions import MultiHopQuestion, Passage
+from kvboost.bench.quality.questions import MultiHopQuestion, Passage
 from kvboost.chat.prompts import Prompt
 
 ON_PASSAGES = {
@@ -53,10 +53,9 @@ def cases_of(task: str, split: str, count: int, data: TaskData, tokenizer: Any) 
     def half(items: Sequence[Item]) -> Sequence[Item]:
         return items[: len(items) // 2] if split == "tune" else items[len(items) // 2 :]
 
-    format_prompt, rng = (
-        PromptFormatter(tokenizer),
-        Random(f"{split} {task in ON_PASSAGES or task}"),
-    )
+    format_prompt = PromptFormatter(tokenizer)
+    # The tasks on passages share a seed, so that they ask the same questions in the same contexts.
+    rng = Random(f"{split} {task in ON_PASSAGES or task}")
     if task in GENERATED:
         cases = GENERATED[task](format_prompt, rng)
     elif task in ON_PASSAGES:

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from kvboost.bench.simulate.traffic import TracedRequest, synthetic_tokens
 from kvboost.cache.index import Chunker
 from kvboost.cache.manager import KVCacheManager
 from kvboost.cache.spec import KVCacheSpec
 from kvboost.cache.storage import NullStorage, QuantState
-from kvboost.engine import policy
 from kvboost.engine.request import Request, Task
+from kvboost.engine.room import Room
 from kvboost.engine.sequence import RunningState
 from kvboost.engine.sequence import Sequence as EngineSequence
 from kvboost.options import Generation, GenerationMode, Options, RecomputeStrategy
@@ -25,7 +24,8 @@ FIRST_OUTPUT_ID = 1 << 32  # outputs get text ids above this, which no prompt us
 MODES = GenerationMode.CHUNK_KV_REUSE, GenerationMode.PREFIX_CACHE
 GENERATION = Generation()
 NO_OUTPUT: Any = None  # a replay samples nothing
-SPEC = KVCacheSpec.uniform(num_layers=1, kv_heads=1, head_dim=1, dtype=torch.bfloat16)
+KV_DTYPE: Any = np.dtype(np.float16)  # only its size is read, so torch need not be imported
+SPEC = KVCacheSpec.uniform(num_layers=1, kv_heads=1, head_dim=1, dtype=KV_DTYPE)
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,15 @@ def simulate(
 
 
 class Replay:
-    """Does the scheduler's bookkeeping for one request at a time, in a cache that holds no KV."""
+    """Does the scheduler's bookkeeping for one request at a time, in a cache that holds no KV.
+
+    A whole reply is cached at once, where the scheduler would take a step for each of its tokens.
+    """
 
     def __init__(self, cache_tokens: int, options: Options, mode: GenerationMode) -> None:
         chunker = Chunker(options.chunk_size, options.chunk_strategy)
         self.cache = KVCacheManager(NullStorage(SPEC, cache_tokens), chunker, options)
+        self._room = Room(self.cache, running={}, cache_kv=lambda *_: None)
         self.found = self.used = self.refused = self._outputs = 0
         self._mode = mode
         # A repaired token takes a slot just as a moved one does, so none is selected.
@@ -73,16 +77,15 @@ class Replay:
         cache, prompt = self.cache, traced.tokens()
         max_tokens = max(1, traced.output_tokens)
         request = Request(prompt, Task.GENERATE, GENERATION, self._mode, max_tokens=max_tokens)
-        if request.max_slots > cache.num_slots:
-            self.refused += 1
-            return
         sequence = EngineSequence(request, NO_OUTPUT, RopeScaling())
         prefix = find_prefix(cache, sequence.lookup)
+        if not self._room.fits(sequence, prefix.slots):
+            self.refused += 1
+            return
         matches = cache.moved_matches(sequence.lookup, len(prefix))
-        if plan := plan_moves(matches, len(prefix), len(prompt)):
-            needed = min(request.max_slots, len(prompt) + policy.OUTPUT_HEADROOM) - len(prefix)
-            claim = policy.Claim(np.append(prefix.slots, plan.source_slots), needed)
-            plan = plan if policy.fits([claim], cache.num_slots) else None
+        plan = plan_moves(matches, len(prefix), len(prompt))
+        if plan and not self._room.fits(sequence, prefix.slots, plan.source_slots):
+            plan = None
         cache.record_hit(prefix, plan.chunk_ranges if plan else ())
 
         table = cache.open_table(prefix.slots, plan.source_slots if plan else None, QuantState.NONE)

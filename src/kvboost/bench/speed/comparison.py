@@ -48,9 +48,7 @@ class Outcome:
     floor: float | None  # the roofline time
     peers: dict[str, Timing]  # each at its fastest setting
     speedup: float | None  # over the fastest peer
-    divergence: (
-        float | None
-    )  # KL of the first token's distribution, against the fastest peer that gives logits
+    divergence: float | None  # first-token KL, against the fastest peer that gives logits
     speedup_over_no_cache: float | None
 
 

@@ -1,4 +1,4 @@
-"""The settings at which OpenVINO GenAI is raced, and the export of a model for it."""
+"""The settings at which OpenVINO GenAI is benchmarked, and the export of a model for it."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ ENVIRONMENT = {"CI": "true", "HF_HUB_OFFLINE": "1"}
 
 
 def nearest_format(bits_per_weight: float) -> str:
-    """Return the OpenVINO weight format to race against a file of this density."""
+    """Return the OpenVINO weight format closest to a file with this many bits per weight."""
     return "int4" if bits_per_weight < 7 else "int8" if bits_per_weight < 12 else "fp16"
 
 

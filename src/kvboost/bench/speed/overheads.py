@@ -85,10 +85,8 @@ def matching(cached_tokens: int) -> Matching:
     def random_tokens(*shape: int) -> Any:
         return rng.integers(VOCABULARY, size=shape, dtype=np.int32)
 
-    long, short = (
-        random_tokens(9, PROMPT),
-        random_tokens(max(1, (cached_tokens - 9 * PROMPT) // STORED), STORED),
-    )
+    long = random_tokens(9, PROMPT)
+    short = random_tokens(max(1, (cached_tokens - long.size) // STORED), STORED)
     for text in (*long, *short):
         index.insert(ComputedKV(b"", text, text, len(text), np.zeros(len(text), np.bool_), None, 0))
 
@@ -122,7 +120,8 @@ def conversation(engine: KVBoost, turns: int, output_tokens: int) -> list[Turn]:
 def memory(engine: KVBoost, name: str, options: dict[str, Any], prompt: str) -> Memory:
     """Measure a new process that loads the model and fills a cache that just fits `prompt`."""
     budget = (len(engine.tokenizer.encode(prompt)) + 8) * engine.cache_stats()["bytes_per_token"]
-    peak = in_new_process(_peak, name, options | {"max_cache_bytes": budget}, prompt)
+    options = Options.with_environment(options) | {"max_cache_bytes": budget}
+    peak = in_new_process(_peak, name, options, prompt)
     weights = 2 * load_model(name, engine.options).num_parameters()
     return Memory(peak / 1e6, weights / 1e6, budget / 1e6)
 

@@ -1,6 +1,5 @@
 """Loads the peer engines that can run a model on this machine."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,6 @@ from statistics import mean
 from typing import Any
 
 import torch
-from transformers.utils.hub import cached_file
 
 from kvboost.api import KVBoost, client_of
 from kvboost.bench import prose
@@ -20,9 +18,10 @@ from kvboost.bench.speed.engines import EngineUnderTest, PeerError
 from kvboost.bench.speed.huggingface import transformers_peers
 from kvboost.bench.speed.plan import Plan
 from kvboost.bench.speed.worker import WorkerPeer, WorkerSpec
-from kvboost.errors import explained
+from kvboost.errors import ModelError
 from kvboost.extras import has_extra, how_to_install
 from kvboost.model import gguf_path, load_model
+from kvboost.model.loaders.source import folder_of
 from kvboost.options import Options
 
 CHECKED_TOKENS = 8
@@ -151,12 +150,9 @@ def _worker_specs(
 
 def _folder(name: str, options: Options) -> Path:
     """Return the local folder of a checkpoint that has been loaded before."""
-    if os.path.isdir(name):  # noqa: PTH112, as that raises on a long name
-        return Path(name).absolute()
-    with explained(f"the files of {name} are not in the hub's cache"):
-        return Path(
-            str(cached_file(name, "config.json", revision=options.revision, local_files_only=True))
-        ).parent
+    if not (folder := folder_of(name, options)):
+        raise ModelError(f"the files of {name} are not in the hub's cache")
+    return folder.absolute()
 
 
 def _size(file: Path) -> int:

@@ -48,7 +48,7 @@ def starts(
     commands = {IMPORTS: ["-c", IMPORT_SCRIPT], "KVBoost": [*generate, SHORT_PROMPT]}
     if llama:
         commands["llama.cpp"] = ["-c", LLAMA_SCRIPT, *map(str, llama), SHORT_PROMPT]
-    # The document adds a prefill, which the race times. One round gives its memory.
+    # The document adds a prefill, which the `race` part times. One round gives its memory.
     once = {"KVBoost, on the document": [*generate, document]}
     environment = os.environ | {f"KVBOOST_{k.upper()}": str(v) for k, v in options.items()}
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in commands | once}

@@ -1,4 +1,4 @@
-"""The settings at which vLLM's CPU backend is raced."""
+"""The settings at which vLLM's CPU backend is benchmarked."""
 
 import os
 from pathlib import Path

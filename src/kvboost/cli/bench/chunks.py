@@ -36,14 +36,16 @@ def chunks(
     if as_json:
         print_json(setting | {"outcomes": outcomes})
         return
-    columns = ["traffic", "strategy", "hit rate", "exact", "chunks", "pool used", "stored per slot"]
-    rows = []
-    for outcome in outcomes:
-        hit_rates = f"{outcome.found:.1%}", f"{outcome.exact:.1%}"
-        memory = (
-            f"{outcome.chunks:.0f}",
-            f"{outcome.pool_used:.0%}",
-            f"{outcome.stored_per_slot:.2f}",
-        )
-        rows.append([outcome.traffic, outcome.strategy, *hit_rates, *memory])
-    print_table(format_setting(setting), columns, rows)
+    rows = [
+        {
+            "traffic": outcome.traffic,
+            "strategy": outcome.strategy,
+            "hit rate": f"{outcome.found:.1%}",
+            "exact": f"{outcome.exact:.1%}",
+            "chunks": f"{outcome.chunks:.0f}",
+            "pool used": f"{outcome.pool_used:.0%}",
+            "stored per slot": f"{outcome.stored_per_slot:.2f}",
+        }
+        for outcome in outcomes
+    ]
+    print_table(format_setting(setting), rows)

@@ -37,8 +37,9 @@ def load(
     careless_key: Annotated[
         str | None,
         typer.Option(
-            help="A second API key of your server. With it, the test instead sends huge, abandoned "
-            "and unread requests, and times --api-key's short requests and /health beside each."
+            help="A second API key of your server, for a test of isolation instead. This key sends "
+            "huge, abandoned and unread requests, while /health and short requests with --api-key "
+            "are timed."
         ),
     ] = None,
 ) -> None:
@@ -75,7 +76,7 @@ def load(
         "cached": f"{result.cached_tokens:,}",
         "generated": f"{result.generated_tokens:,}",
     }
-    print_table(f"{requests} requests from {clients} clients", list(row), [list(row.values())])
+    print_table(f"{requests} requests from {clients} clients", [row])
 
 
 def _show_isolation(
@@ -88,12 +89,15 @@ def _show_isolation(
     if as_json:
         print_json(outcomes)
         return
-    columns = ["the other key sends", "its statuses", "alone", "median", "worst", "worst /health"]
     rows = [
-        [
-            *(x.load, " ".join(x.statuses), duration(x.alone_ms)),
-            *(f"{x.median_ratio:.1f}x", f"{x.worst_ratio:.1f}x", duration(x.worst_health_ms)),
-        ]
-        for x in outcomes
+        {
+            "the other key sends": outcome.load,
+            "its statuses": " ".join(outcome.statuses),
+            "alone": duration(outcome.alone_ms),
+            "median": f"{outcome.median_ratio:.1f}x",
+            "worst": f"{outcome.worst_ratio:.1f}x",
+            "worst /health": duration(outcome.worst_health_ms),
+        }
+        for outcome in outcomes
     ]
-    print_table("A short request's time, alone and beside another key's load", columns, rows)
+    print_table("A short request's time, alone and beside another key's load", rows)

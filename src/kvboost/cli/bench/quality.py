@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvboost import checks
+from kvboost.bench.quality.questions import parse_multi_hop, parse_passages
 from kvboost.bench.quality.result_cache import ResultCache
 from kvboost.bench.quality.tasks import (
     GENERATED,
@@ -20,7 +21,6 @@ from kvboost.bench.quality.tasks import (
     TaskData,
     cases_of,
 )
-from kvboost.bench.questions import parse_multi_hop, parse_passages
 from kvboost.cli.engines import load_engine, load_quantized, reject_persistent_tiers
 from kvboost.cli.files import check_plot, read_prompts, read_text
 from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, Quantized, with_flags
@@ -40,7 +40,7 @@ def quality(
     file: Annotated[
         Path | None,
         typer.Argument(
-            help="File of passages with questions, needed by these tasks: "
+            help="JSON Lines file of passages with questions and answers, needed by these tasks: "
             f"{', '.join(ON_PASSAGES)}."
         ),
     ] = None,
@@ -48,8 +48,8 @@ def quality(
     task: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: those of --multi-hop and "
-            "--trace if given, otherwise all whose data is there."
+            help=f"Task to run: {', '.join(TASKS)}. Repeatable. Default: multi-hop and trace "
+            "if their files are given, otherwise the generated tasks and those on FILE."
         ),
     ] = None,
     strategy: Annotated[
@@ -67,7 +67,8 @@ def quality(
         int, typer.Option(min=1, max=100_000, help="Number of cases for each task.")
     ] = 24,
     split: Annotated[
-        str, typer.Option(help="Data split: tune or test. The two share no passage.")
+        str,
+        typer.Option(help="Data split: tune (the first half of each file) or test (the second)."),
     ] = "test",
     timed: Annotated[
         int, typer.Option(min=0, help="Number of cases of each task on which TTFT is measured.")
@@ -84,12 +85,14 @@ def quality(
     as_json: Json = False,
     multi_hop: Annotated[
         Path | None,
-        typer.Option(help="File of questions with several passages each, for the multi-hop tasks."),
+        typer.Option(
+            help="JSON Lines file of questions on several passages, for the multi-hop tasks."
+        ),
     ] = None,
     trace: Annotated[
         Path | None,
         typer.Option(
-            help="File of prompts in the order in which they were sent, for the task trace."
+            help="JSON Lines file of prompts, in the order of sending, for the `trace` task."
         ),
     ] = None,
     quantized: Quantized = None,
@@ -107,7 +110,8 @@ def quality(
     checks.checked("--split", split, checks.one_of(SPLITS))
     reject_persistent_tiers(options)
     resolved = Options.resolve(options)
-    settings = _settings(resolved, strategy or [options.get("recompute_strategy")], ratio)
+    given_strategy = Options.with_environment(options).get("recompute_strategy")
+    settings = _settings(resolved, strategy or [given_strategy], ratio)
     data = TaskData(
         parse_passages(read_text(file), str(file)) if file else [],
         parse_multi_hop(read_text(multi_hop), str(multi_hop)) if multi_hop else [],
@@ -141,14 +145,13 @@ def quality(
             evaluator = Evaluator(engine, answers, report, other)
             for name in tasks:
                 found = cases_of(name, split, cases, data, engine.tokenizer)
-                task_cases = evaluator.tokenized(found)
+                if not found:
+                    raise PromptError(f"the {split} half of {files[name]} holds no questions")
+                if not (task_cases := evaluator.tokenized(found)):
+                    raise PromptError(f"every case of {name} is longer than the model's context")
                 if skipped := len(found) - len(task_cases):
                     err.print(
                         f"{name}: {skipped} cases are longer than the context, and are skipped"
-                    )
-                if not task_cases:
-                    raise PromptError(
-                        f"the {split} half of {files.get(name, name)} holds no questions"
                     )
                 rows += summarize_task(evaluator, name, task_cases, settings, timed)
         setting = {"model": model, **machine(engine), "split": split}
@@ -156,23 +159,7 @@ def quality(
     if as_json:
         print_json(setting | {"rows": rows})
     else:
-        columns = [
-            "task",
-            "cases",
-            "setting",
-            "full prefill",
-            "score",
-            "difference",
-            "same",
-            "reply KL",
-            "same top token",
-            "first-token KL",
-            "computed",
-            "recomputed",
-            "speed-up",
-            "stale",
-        ]
-        print_table(format_setting(setting), columns, [x for row in rows for x in _lines(row)])
+        print_table(format_setting(setting), [x for row in rows for x in _lines(row)])
     if plot:
         from kvboost.bench.quality.plot import plot as draw
 
@@ -190,32 +177,35 @@ def _settings(
     return list(dict.fromkeys(settings))
 
 
-def _lines(row: "TaskSummary") -> list[list[str]]:
+def _lines(row: "TaskSummary") -> list[dict[str, str]]:
     """Return a setting's line, and below it the quantized model's for the same cases."""
     if not row.quantized_loss:
         return [_cells(row)]
-    return [_cells(row), ["", "", "quantized", "", "", "", "", *_loss_cells(row.quantized_loss)]]
+    return [_cells(row), {"setting": "quantized", **_loss_cells(row.quantized_loss)}]
 
 
-def _loss_cells(loss: "Loss") -> list[str]:
+def _loss_cells(loss: "Loss") -> dict[str, str]:
     kl = loss.reply_divergence
-    return [f"{kl.mean:.4f} ({kl.low:.4f}-{kl.high:.4f})", f"{loss.same_top_token:.1%}"]
+    return {
+        "reply KL": f"{kl.mean:.4f} ({kl.low:.4f}-{kl.high:.4f})",
+        "same top token": f"{loss.same_top_token:.1%}",
+    }
 
 
-def _cells(row: "TaskSummary") -> list[str]:
+def _cells(row: "TaskSummary") -> dict[str, str]:
     gap, same = row.difference, row.same
-    return [
-        row.task,
-        str(row.cases),
-        f"{row.strategy} {row.ratio:g}",
-        f"{100 * row.full_score:.1f}",
-        f"{100 * row.score:.1f}",
-        f"{100 * gap.low:+.1f} to {100 * gap.high:+.1f}",
-        f"{same.mean:.1%} ({100 * same.low:.0f}-{100 * same.high:.0f})",
-        *_loss_cells(row.loss),
-        f"{row.divergence.mean:.3f}",
-        f"{row.computed:.0%}",
-        f"{row.recomputed:.0%}",
-        f"{row.speedup:.1f}x" if row.speedup else "",
-        "" if row.stale is None else str(row.stale),
-    ]
+    return {
+        "task": row.task,
+        "cases": str(row.cases),
+        "setting": f"{row.strategy} {row.ratio:g}",
+        "full prefill": f"{100 * row.full_score:.1f}",
+        "score": f"{100 * row.score:.1f}",
+        "difference": f"{100 * gap.low:+.1f} to {100 * gap.high:+.1f}",
+        "same": f"{same.mean:.1%} ({100 * same.low:.0f}-{100 * same.high:.0f})",
+        **_loss_cells(row.loss),
+        "first-token KL": f"{row.divergence.mean:.3f}",
+        "computed": f"{row.computed:.0%}",
+        "recomputed": f"{row.recomputed:.0%}",
+        "speed-up": f"{row.speedup:.1f}x" if row.speedup else "",
+        "stale": "" if row.stale is None else str(row.stale),
+    }

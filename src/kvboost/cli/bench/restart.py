@@ -37,20 +37,15 @@ def restart(
         print_json({"model": model, "rounds": rounds, "outcomes": outcomes})
         return
     rows = [
-        [
-            *(
-                outcome.workload,
-                outcome.tier,
-                f"{outcome.prompt_tokens:,}",
-                f"{outcome.reused:.0%}",
-            ),
-            *(
-                duration(outcome.ttft_ms),
-                f"{outcome.speedup:.1f}x",
-                "yes" if outcome.same_logits else "no",
-            ),
-        ]
+        {
+            "workload": outcome.workload,
+            "tier": outcome.tier,
+            "tokens": f"{outcome.prompt_tokens:,}",
+            "reused": f"{outcome.reused:.0%}",
+            "TTFT": duration(outcome.ttft_ms),
+            "speed-up": f"{outcome.speedup:.1f}x",
+            "same logits": "yes" if outcome.same_logits else "no",
+        }
         for outcome in outcomes
     ]
-    columns = ["workload", "tier", "tokens", "reused", "TTFT", "speed-up", "same logits"]
-    print_table(model, columns, rows)
+    print_table(model, rows)

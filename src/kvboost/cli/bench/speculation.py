@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from kvboost import checks
-from kvboost.cli.bench.streaming import TASKS, NewTokens, Repeated, Tokens
+from kvboost.bench.decode_tasks import TASKS
+from kvboost.cli.bench.streaming import NewTokens, Tokens
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
-from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, Repeated, with_flags
 from kvboost.cli.terminal import print_json, print_table, progress
 from kvboost.options import Options
 
@@ -35,15 +36,14 @@ def speculation(
         print_json({"model": model, "rounds": rounds, "gains": results})
         return
     rows = [
-        [
-            *(result.task, f"{result.tokens_per_sec_off:.1f}", f"{result.tokens_per_sec_on:.1f}"),
-            *(f"{result.speedup:.2f}x", f"{result.accepted} of {result.guessed}"),
-            "yes" if result.same_tokens else "no",
-        ]
+        {
+            "task": result.task,
+            "tokens/s off": f"{result.tokens_per_sec_off:.1f}",
+            "tokens/s on": f"{result.tokens_per_sec_on:.1f}",
+            "speed-up": f"{result.speedup:.2f}x",
+            "drafts accepted": f"{result.accepted} of {result.guessed}",
+            "same output": "yes" if result.same_tokens else "no",
+        }
         for result in results
     ]
-    print_table(
-        model,
-        ["task", "tokens/s off", "tokens/s on", "speed-up", "drafts accepted", "same output"],
-        rows,
-    )
+    print_table(model, rows)

@@ -14,12 +14,10 @@ from kvboost.bench.speed.workloads import NAMES
 from kvboost.cli.bench import speed_tables
 from kvboost.cli.engines import load_engine, reject_persistent_tiers
 from kvboost.cli.files import check_plot
-from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, Repeated, with_flags
 from kvboost.cli.terminal import err, print_json, progress_bar
 from kvboost.errors import OptionError
 from kvboost.options import Options
-
-Names = list[str] | None
 
 
 @with_flags(options=Options)
@@ -28,57 +26,69 @@ def speed(
     context: typer.Context,
     model: Model = SMALL_MODEL,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Run a small version of the first five parts, once.")
+        bool,
+        typer.Option(
+            "--quick",
+            help=f"Run one round on short prompts, of: {', '.join(QUICK.parts)}.",
+        ),
     ] = False,
     part: Annotated[
-        Names,
+        Repeated,
         typer.Option(
-            help=f"Part of the benchmark to run: {', '.join(PARTS)}. The race is the comparison "
-            "with peer engines. Repeatable. Default: race and breakdown."
+            help=f"Part of the benchmark to run: {', '.join(PARTS)}. `race` compares with peer "
+            "engines, and `breakdown` splits TTFT by stage. Repeatable. Default: those two."
         ),
     ] = None,
     peer: Annotated[
-        Names,
+        Repeated,
         typer.Option(
             help=f"Peer engine to compare with: {', '.join(PEERS)} or none. Repeatable. Default: "
-            "llama.cpp, transformers, and those whose interpreter is given."
+            "llama.cpp and transformers."
         ),
     ] = None,
     openvino_python: Annotated[
         Path | None,
-        typer.Option(help="Race OpenVINO GenAI under this Python, which has optimum-intel too."),
+        typer.Option(
+            help="Python interpreter with OpenVINO GenAI and optimum-intel. Adds it as a peer."
+        ),
     ] = None,
     vllm_python: Annotated[
-        Path | None, typer.Option(help="Race vLLM under this Python, which has its CPU build.")
+        Path | None,
+        typer.Option(help="Python interpreter with vLLM's CPU build. Adds vLLM as a peer."),
     ] = None,
     vllm_dtype: Annotated[
-        Names, typer.Option(help="Dtype to try vLLM in. Repeatable. Default: bfloat16 and float32.")
+        Repeated,
+        typer.Option(help="Dtype to run vLLM in. Repeatable. Default: bfloat16 and float32."),
     ] = None,
     vllm_eager: Annotated[
-        bool, typer.Option("--vllm-eager", help="Run vLLM without compiling, which takes minutes.")
+        bool,
+        typer.Option(
+            "--vllm-eager", help="Run vLLM in eager mode, to save minutes of compilation."
+        ),
     ] = False,
     export_dir: Annotated[
         Path | None,
         typer.Option(
-            help="Folder that keeps OpenVINO's exports. Default: ~/.cache/kvboost/exports."
+            help="Folder for models exported to OpenVINO. Default: ~/.cache/kvboost/exports."
         ),
     ] = None,
     source_model: Annotated[
         str | None,
         typer.Option(
             help="The 16-bit checkpoint that a quantized --model was made from. The `accuracy` "
-            "part compares with it, and OpenVINO runs it in its nearest format to a GGUF file's."
+            "part compares with it. OpenVINO quantizes it to about the size of the GGUF file."
         ),
     ] = None,
     contenders_only: Annotated[
         bool,
         typer.Option(
             "--contenders-only",
-            help="Save time: give a peer that is far behind the fastest one only one round.",
+            help="Save time by running only one round of peers that are far behind the fastest.",
         ),
     ] = False,
     workload: Annotated[
-        Names, typer.Option(help=f"Workload to run: {', '.join(NAMES)}. Repeatable. Default: all.")
+        Repeated,
+        typer.Option(help=f"Workload to run: {', '.join(NAMES)}. Repeatable. Default: all."),
     ] = None,
     rounds: Annotated[
         int | None, typer.Option(min=1, help="Number of times to run each measurement. Default: 3.")
@@ -94,7 +104,7 @@ def speed(
         ),
     ] = None,
     sweep_model: Annotated[
-        Names, typer.Option(help="Model to measure in the `models` part. Repeatable.")
+        Repeated, typer.Option(help="Model to measure in the `models` part. Repeatable.")
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(help="PNG file in which to plot the `race` part.")
@@ -152,7 +162,7 @@ def speed(
             if reason and name in ("llama.cpp", *WORKER_PEERS) and name in (*named, *interpreters):
                 raise OptionError(f"{name} cannot be compared: {reason}")
             if reason:
-                err.print(f"{name} is left out, as {reason}")
+                err.print(f"{name} is left out: {reason}")
         with progress_bar() as report:
             benchmark = Benchmark(engine, model, options, plan, report)
             parts = dict(benchmark.parts())
@@ -187,7 +197,7 @@ def _interpreters(given: dict[str, Path | None], peers: tuple[str, ...]) -> dict
     return found
 
 
-def _select(flag: str, values: Names, names: tuple[str, ...]) -> tuple[str, ...]:
+def _select(flag: str, values: Repeated, names: tuple[str, ...]) -> tuple[str, ...]:
     """Validate a repeated flag's values against `names`, and return them in that order."""
     chosen = [checks.checked(flag, value, checks.one_of(names)) for value in values or ()]
     return tuple(name for name in names if name in chosen)

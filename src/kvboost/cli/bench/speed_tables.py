@@ -1,14 +1,17 @@
 """Prints the results of the speed benchmark as tables."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kvboost.cli.terminal import duration, format_setting, out, print_table, printable
 
 if TYPE_CHECKING:
+    from kvboost.bench.speed.accuracy import Accuracy
     from kvboost.bench.speed.breakdown import Breakdown
     from kvboost.bench.speed.comparison import Outcome, Timing
     from kvboost.bench.speed.run import Overheads
+    from kvboost.bench.speed.startup import Start
 
 
 def show(setting: dict[str, Any], parts: dict[str, Any]) -> None:
@@ -27,26 +30,16 @@ def show(setting: dict[str, Any], parts: dict[str, Any]) -> None:
     if "overheads" in parts:
         _overheads(parts["overheads"])
     if "accuracy" in parts:
-        rows = [
-            [x.engine, f"{x.tokens:,}", f"{x.divergence:.4f}", f"{x.same_top_token:.1%}"]
-            for x in parts["accuracy"]
-        ]
-        print_table("Against the 16-bit model", ["engine", "tokens", "KL", "same top token"], rows)
+        _accuracy(parts["accuracy"])
     if "startup" in parts:
-        rows = [
-            [x.command, f"{x.seconds:.2f} s", f"{x.over_imports:.2f}x", f"{x.peak_megabytes:,.0f}"]
-            for x in parts["startup"]
-        ]
-        print_table("Process start to one token", ["", "time", "vs imports", "peak MB"], rows)
+        _startup(parts["startup"])
     for name, error in parts.get("failures", {}).items():
         out.print(printable(f"{name} failed: {error}"))
 
 
 def _comparison(title: str, outcomes: Sequence["Outcome"]) -> None:
     peers = sorted({name for each in outcomes for name in each.peers}, key=str.lower)
-    rows = [_comparison_row(each, peers) for each in outcomes]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    print_table(title, columns, [[row[name] for name in columns] for row in rows])
+    print_table(title, [_comparison_row(each, peers) for each in outcomes])
 
 
 def _comparison_row(outcome: "Outcome", peers: list[str]) -> dict[str, str]:
@@ -77,35 +70,75 @@ def _comparison_row(outcome: "Outcome", peers: list[str]) -> dict[str, str]:
 
 def _breakdown(breakdowns: Sequence["Breakdown"]) -> None:
     rows = [
-        [breakdown.workload, *(f"{ms:.1f}" for ms in (*breakdown.stages.values(), breakdown.total))]
+        {
+            "workload": breakdown.workload,
+            **{stage: f"{ms:.1f}" for stage, ms in breakdown.stages.items()},
+            "total": f"{breakdown.total:.1f}",
+        }
         for breakdown in breakdowns
     ]
-    print_table("One request by stage, in ms", ["workload", *breakdowns[0].stages, "total"], rows)
+    print_table("One request by stage, in ms", rows)
 
 
 def _overheads(overheads: "Overheads") -> None:
     rows = [
-        [
-            f"{m.prompt_tokens:,}",
-            *(f"{ms:.2f}" for ms in (m.passes, m.rest_in_baseline, m.rest_on_miss)),
-            f"{m.overhead:.2%}",
-        ]
-        for m in overheads.misses
+        {
+            "tokens": f"{miss.prompt_tokens:,}",
+            "forward passes": f"{miss.passes:.2f}",
+            "other, no cache": f"{miss.rest_in_baseline:.2f}",
+            "other, on a miss": f"{miss.rest_on_miss:.2f}",
+            "overhead": f"{miss.overhead:.2%}",
+        }
+        for miss in overheads.misses
     ]
-    columns = ["tokens", "forward passes", "other, no cache", "other, on a miss", "overhead"]
-    print_table("Cache miss overhead, in ms", columns, rows)
+    print_table("Cache miss overhead, in ms", rows)
     rows = [
-        [f"{m.cached_tokens:,}", *(f"{ms:.2f}" for ms in (m.miss, m.prefix, m.passages))]
-        for m in overheads.matching
+        {
+            "cached tokens": f"{matching.cached_tokens:,}",
+            "miss": f"{matching.miss:.2f}",
+            "prefix": f"{matching.prefix:.2f}",
+            "passages": f"{matching.passages:.2f}",
+        }
+        for matching in overheads.matching
     ]
-    print_table(
-        "Matching 8,000 tokens, in ms", ["cached tokens", "miss", "prefix", "passages"], rows
-    )
+    print_table("Matching 8,000 tokens, in ms", rows)
     rows = [
-        [str(number), f"{turn.prompt_tokens:,}", f"{turn.reused:.0%}", duration(turn.ttft_ms)]
+        {
+            "turn": str(number),
+            "tokens": f"{turn.prompt_tokens:,}",
+            "reused": f"{turn.reused:.0%}",
+            "TTFT": duration(turn.ttft_ms),
+        }
         for number, turn in enumerate(overheads.conversation, 1)
     ]
-    print_table("Multi-turn conversation", ["turn", "tokens", "reused", "TTFT"], rows)
-    peak, weights, cache = overheads.memory.peak, overheads.memory.weights, overheads.memory.cache
-    row = [f"{megabytes:,.0f}" for megabytes in (peak, weights, cache, peak - weights - cache)]
-    print_table("Memory, in MB", ["peak", "weights", "cache", "other"], [row])
+    if rows:  # a model without a chat template has no conversation
+        print_table("Multi-turn conversation", rows)
+    memory = overheads.memory
+    megabytes = asdict(memory) | {"other": memory.peak - memory.weights - memory.cache}
+    print_table("Memory, in MB", [{name: f"{size:,.0f}" for name, size in megabytes.items()}])
+
+
+def _accuracy(accuracies: Sequence["Accuracy"]) -> None:
+    rows = [
+        {
+            "engine": accuracy.engine,
+            "tokens": f"{accuracy.tokens:,}",
+            "KL": f"{accuracy.divergence:.4f}",
+            "same top token": f"{accuracy.same_top_token:.1%}",
+        }
+        for accuracy in accuracies
+    ]
+    print_table("Against the 16-bit model", rows)
+
+
+def _startup(starts: Sequence["Start"]) -> None:
+    rows = [
+        {
+            "": start.command,
+            "time": f"{start.seconds:.2f} s",
+            "vs imports": f"{start.over_imports:.2f}x",
+            "peak MB": f"{start.peak_megabytes:,.0f}",
+        }
+        for start in starts
+    ]
+    print_table("Process start to one token", rows)

@@ -6,16 +6,15 @@ from typing import Annotated
 import typer
 
 from kvboost import checks
+from kvboost.bench.decode_tasks import TASKS, task_prompt
 from kvboost.cli.engines import reject_persistent_tiers
-from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, with_flags
+from kvboost.cli.flags import SMALL_MODEL, FlagValues, Json, Model, Repeated, with_flags
 from kvboost.cli.terminal import duration, print_json, print_table, progress
 from kvboost.errors import OptionError
 from kvboost.options import Options
 
-TASKS = "quote", "edit", "explain", "story"
 PEERS = "resident", "accelerate", "none"
 
-Repeated = list[str] | None
 Tokens = Annotated[
     int, typer.Option(min=1, max=16_000, help="Approximate number of prompt tokens.")
 ]
@@ -57,7 +56,6 @@ def streaming(
         raise OptionError("give --weight-budget or --kv-budget")
     if "accelerate" in peers and not (resolved.weight_budget and find_spec("accelerate")):
         raise OptionError("--peer accelerate needs --weight-budget, and `pip install accelerate`")
-    from kvboost.bench.decode_tasks import task_prompt
     from kvboost.bench.streaming import Scenario, outcomes
     from kvboost.model import load_tokenizer
 
@@ -68,22 +66,16 @@ def streaming(
         print_json({"model": model, "prompt_tokens": len(prompt), "outcomes": results})
         return
     rows = [
-        [
-            *(result.setting, str(result.resident_layers), str(result.streamed_layers)),
-            *(duration(1000 * result.load_seconds), duration(1000 * result.first_token_seconds)),
-            *(f"{result.tokens_per_sec:.2f}", f"{result.peak_mb:,.0f} MB"),
-            "yes" if result.token_ids == results[0].token_ids else "no",
-        ]
+        {
+            "setting": result.setting,
+            "resident layers": str(result.resident_layers),
+            "streamed layers": str(result.streamed_layers),
+            "load": duration(1000 * result.load_seconds),
+            "TTFT": duration(1000 * result.first_token_seconds),
+            "tokens/s": f"{result.tokens_per_sec:.2f}",
+            "peak memory": f"{result.peak_mb:,.0f} MB",
+            "same output": "yes" if result.token_ids == results[0].token_ids else "no",
+        }
         for result in results
     ]
-    columns = [
-        "setting",
-        "resident layers",
-        "streamed layers",
-        "load",
-        "TTFT",
-        "tokens/s",
-        "peak memory",
-        "same output",
-    ]
-    print_table(f"{model}, {len(prompt):,} tokens", columns, rows)
+    print_table(f"{model}, {len(prompt):,} tokens", rows)

@@ -9,11 +9,12 @@ import pytest
 from kvboost.bench.speed import openvino_peer
 from kvboost.bench.speed.comparison import Comparison
 from kvboost.bench.speed.engines import PeerError
-from kvboost.bench.speed.peers import check_output
+from kvboost.bench.speed.peers import _folder, check_output
 from kvboost.bench.speed.startup import first_output
 from kvboost.bench.speed.worker import WorkerPeer, WorkerSpec
 from kvboost.bench.speed.workloads import Workload
 from kvboost.errors import ModelError
+from kvboost.options import Options
 
 # It records how many tokens of each prompt a prefix cache would have to compute.
 ENGINE = """
@@ -138,3 +139,9 @@ def test_a_new_process_is_measured_without_its_parents_memory():
     assert peak(0) < 60e6 < peak(60) < 120e6
     with pytest.raises(ModelError, match="it failed in a new process: why"):
         first_output("it", ["-c", "exit('why')"], os.environ)
+
+
+def test_a_peer_gets_the_checkpoint_from_the_cache_dir_that_was_given(tmp_path):
+    (snapshot := tmp_path / "models--a--b" / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    assert _folder("a/b", Options(cache_dir=tmp_path, revision=snapshot.name)) == snapshot

@@ -55,17 +55,29 @@ def test_llama_cpp_runs_the_same_model_from_the_same_prefix(tokenizer, tied):
             assert_within_rounding(torch.from_numpy(of_the_second), expected, rounded)
 
 
-def test_a_peer_is_shown_at_its_best_and_a_slow_setting_prefills_once(serve, monkeypatch):
-    timed, costs = [], {"KVBoost": 2, "a slow": 25, "a near": 12, "a best": 10, "b only": 40}
+@pytest.fixture
+def fix_times(monkeypatch):
+    """Gives each engine a fixed time, and returns the list of the workloads and engines timed."""
+
+    def fix(costs):
+        timed = []
+
+        def fake(tested, workload):
+            timed.append((workload.name, tested.name))
+            if isinstance(tested, KVBoostEngine):
+                tested.run(workload)
+            return Run(None, None, 0), costs[tested.name]
+
+        monkeypatch.setattr(comparison, "_time", fake)
+        return timed
+
+    return fix
+
+
+def test_a_peer_is_shown_at_its_best_and_a_slow_setting_prefills_once(serve, fix_times):
+    costs = {"KVBoost": 2, "a slow": 25, "a near": 12, "a best": 10, "b only": 40}
     costs |= {"a slowest": 31, "b bare": 60, "b bare too": 70}
-
-    def fake(tested, workload):
-        timed.append((workload.name, tested.name))
-        if isinstance(tested, KVBoostEngine):
-            tested.run(workload)
-        return Run(None, None, 0), costs[tested.name]
-
-    monkeypatch.setattr(comparison, "_time", fake)
+    timed = fix_times(costs)
     peers = [
         Peer(name=n, family=n[0], caches="bare" not in n, supports=bool) for n in list(costs)[1:]
     ]
@@ -88,16 +100,8 @@ def test_a_peer_is_shown_at_its_best_and_a_slow_setting_prefills_once(serve, mon
     assert outcome.speedup_over_no_cache == 30
 
 
-def test_only_contenders_run_every_round(serve, monkeypatch):
-    timed, costs = [], {"KVBoost": 2, "best": 10, "near": 12, "far": 14}
-
-    def fake(tested, workload):
-        timed.append((workload.name, tested.name))
-        if isinstance(tested, KVBoostEngine):
-            tested.run(workload)
-        return Run(None, None, 0), costs[tested.name]
-
-    monkeypatch.setattr(comparison, "_time", fake)
+def test_only_contenders_run_every_round(serve, fix_times):
+    timed = fix_times(costs := {"KVBoost": 2, "best": 10, "near": 12, "far": 14})
     peers = [Peer(name=n, family=n, caches=True, supports=bool) for n in list(costs)[1:]]
     asked = [Workload(name, (), ("x" * 300,)) for name in "12"]
     race = comparison.Comparison(serve(), peers, None, contenders_only=True)

@@ -6,10 +6,10 @@ import pytest
 
 import kvboost
 from kvboost.bench.quality.cases import Case, f1, value_scorer
+from kvboost.bench.quality.questions import MultiHopQuestion, Passage, parse_multi_hop
 from kvboost.bench.quality.run import Answer, source_hash
 from kvboost.bench.quality.summary import Estimate, summarize_task
 from kvboost.bench.quality.tasks import TASKS, TaskData, cases_of
-from kvboost.bench.questions import MultiHopQuestion, Passage, parse_multi_hop
 from kvboost.options import Options
 
 PASSAGES = [Passage(f"<passage {n}>", [(f"Q{n}?", "a")]) for n in range(20)]
@@ -99,6 +99,7 @@ def test_saved_answers_go_stale_when_the_source_that_decides_them_changes(tmp_pa
         return source_hash(root) != before
 
     assert all(map(changes_hash, ["step.py", "rope.py", "chat/prompts.py", "reuse/repair.py"]))
+    assert all(map(changes_hash, ["api/replay.py", "options.py", "kernels/csrc/move.h"]))
     assert not changes_hash("cli/warm.py")
 
 
