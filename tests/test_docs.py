@@ -68,7 +68,7 @@ def test_commands_run(block, kvboost):
         if words[0] == "make":
             assert f"\n{words[1]}:" in targets
         elif words[0] == "pip":
-            assert f"\n{words[2].strip('.[]')} = [" in project
+            assert all(f"\n{x} = [" in project for x in words[2].strip(".[]").split(","))
         elif words[0] == "python":
             script = words[2].replace(".", "/") + ".py" if words[1] == "-m" else words[1]
             assert (ROOT / script).is_file()
