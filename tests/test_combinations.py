@@ -20,8 +20,8 @@ from tests.chat.families import ARGUMENTS, REPLIES, TOOL, tokenizer_of
 from tests.families import least_budget
 from tests.gguf_files import quantize, write_gguf
 from tests.gguf_layer_files import write_layered_gguf
-from tests.model.test_gguf import WORDS
-from tests.model.test_gguf_layers import model_of
+from tests.model.loaders.test_gguf import WORDS
+from tests.model.loaders.test_gguf_layers import model_of
 from tests.models import assert_no_leak, text, tiny_model
 from tests.scripted import script_replies
 from tests.server.hosts import HELLO, hosted, post, until

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from types import SimpleNamespace as Namespace
 
 import grpc
@@ -128,6 +129,21 @@ def test_shared_text_reaches_every_replica_and_a_keys_own_text_reaches_no_other_
     for salt in map(str, range(4)):
         told = post(url, "/v1/explain", "a", prompt=text(5, 200) + text(6, 100), cache_salt=salt)
         assert (told.json()["cached_tokens"], told.json()["reason"]) == (200, "never_seen")
+
+
+def test_every_replica_moves_shared_passages_for_every_key(cluster):
+    url, passages = cluster[1], [text(n, 150) for n in (30, 31)]
+    for passage in passages:
+        assert post(url, "/v1/warm", "root", prompt=passage, shared=True, passage=True).ok
+    before = [each["moved_tokens"] for each in stats(url)["replicas"]]
+    prompt, replies = text(32, 9) + passages[1] + passages[0] + text(33, 20), set()
+    for key, salt in product(("a", "root"), "wxyz"):  # new namespaces take turns on the replicas
+        answer = post(url, key=key, prompt=prompt, cache_salt=salt, temperature=0).json()
+        reuse = answer["usage"]["prompt_tokens_details"]
+        assert (reuse["exact"], reuse["moved_tokens"] > 200) == (False, True)
+        replies.add(answer["choices"][0]["text"])
+    assert len(replies) == 1
+    assert all(x["moved_tokens"] > n for x, n in zip(stats(url)["replicas"], before, strict=True))
 
 
 def test_a_broadcast_does_not_lower_the_routers_counts_and_a_retry_backs_off(monkeypatch):

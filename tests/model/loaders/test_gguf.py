@@ -313,7 +313,7 @@ def test_a_renamed_part_is_refused(tmp_path):
 
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
-    """A Q8_0 file, the original tokenizer, the stock model with the file's weights, and a prompt."""
+    """A Q8_0 file, the original tokenizer, the stock model with those weights, and a prompt."""
     original = PreTrainedTokenizerFast.from_pretrained(REAL)  # which keeps all of tokenizer.json
     path = tmp_path_factory.mktemp("smollm2") / "a.gguf"
     write_gguf(real_model(), original, path, pre="smollm")
