@@ -39,8 +39,8 @@ def clone(tmp_path, monkeypatch, folder):
     monkeypatch.setattr("transformers.pipeline", lambda task, _: pipeline(task, str(folder)))
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "docs").mkdir()
-    for target in (".", "docs"):
+    for target in (".", "docs", "passages"):
+        (tmp_path / target).mkdir(exist_ok=True)
         shutil.copy(ROOT / "LICENSE", tmp_path / target)
     for name in ("prompts.jsonl", "trace.jsonl.gz"):
         (tmp_path / name).write_text(json.dumps("The tide came in.") + "\n")
