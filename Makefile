@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH := .venv/torch
 BASE := .venv/base
 INSTALLED := .venv/installed
 FLOORS := .venv/floors
 AGENTS := .venv/agents
 VLLM := .venv/vllm
 VLLM_VERSION := 0.32.0
+# Most installed modules are never imported, so pip need not compile them.
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 NATIVE_SOURCES := setup.py $(wildcard src/kvboost/kernels/csrc/*)
 # By default xdist would leave the files of few and slow tests for last, with one core idle.
 PYTEST_FLAGS := -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -18,22 +21,26 @@ ONE_THREAD := OMP_NUM_THREADS=1
 install: $(INSTALLED)
 
 # torch goes first, at its pinned version, so that nothing else pulls in another build of it.
-$(BASE): pyproject.toml constraints.txt $(NATIVE_SOURCES)
+$(TORCH): constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(PIP_INSTALL) torch
+	touch $@
+
+$(BASE): $(TORCH) pyproject.toml $(NATIVE_SOURCES)
+	$(PIP_INSTALL) --editable .
 	touch $@
 
 # Every extra but llama.cpp, and what the tests need. They read only trl's chat templates.
-$(INSTALLED): $(BASE)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps trl
-	touch $@
+# This does not build on $(BASE), since each install of the project compiles its kernels.
+$(INSTALLED): $(TORCH) pyproject.toml $(NATIVE_SOURCES)
+	$(PIP_INSTALL) --editable '.[dev]'
+	$(PIP_INSTALL) --no-deps trl
+	touch $(BASE) $@
 
 # The benchmark's other peer. pip compiles it for this processor, which takes minutes.
 llama: install
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF CMAKE_BUILD_PARALLEL_LEVEL=$$(getconf _NPROCESSORS_ONLN) \
-		$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[llama]'
+		$(PIP_INSTALL) llama-cpp-python
 
 demo: $(BASE)
 	$(BIN)/kvboost demo
@@ -44,7 +51,7 @@ bench: llama
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 test: lint

@@ -60,6 +60,6 @@ def _slice_adapters(adapters: Sequence[AdapterRows], rows: slice) -> list[Adapte
     """Return each adapter's rows within a tile, counted from the start of the tile."""
 
     def within(index: Tensor) -> Tensor:
-        return index[(index >= rows.start) & (index < rows.stop)] - rows.start
+        return index[(index >= rows.start) & (index < rows.stop)].sub(rows.start)
 
     return [(adapter, None if index is None else within(index)) for adapter, index in adapters]
