@@ -194,12 +194,13 @@ def test_features_work_together(chosen, saved, tmp_path, valkey, monkeypatch):
     with deployment.load(**deployment.options) as engine, hosted(engine, **KEYS) as url:
         ask, lasts = partial(deployment.ask, url), bool({"disk", "remote"} & {*chosen})
         own = ask([document + text(7, 5)])
-        other = ask([document + text(7, 5)], "b", cache_salt="other")
+        others = ask([document + text(7, 5)], "b"), ask([document + text(7, 5)], cache_salt="other")
     # A hybrid's hit ends at a stored snapshot, and those are 16 tokens apart or more.
     hit = range(256 if is_hybrid else 260, 261)
     assert own["cached_tokens"] in (hit if lasts else [0])
     assert own["exact"] != (lasts and is_lossy)
-    assert other["cached_tokens"] in (hit if lasts and is_shared else [0])
+    for other in others:  # another key, and another salt
+        assert other["cached_tokens"] in (hit if lasts and is_shared else [0])
 
 
 def test_a_hybrid_refuses_offloaded_kv_at_load(saved):

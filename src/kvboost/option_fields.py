@@ -24,6 +24,11 @@ def option(default: Any, kind: type, check: Check, help: str, *, secret: bool = 
     return field(default=default, metadata=metadata, repr=not secret)
 
 
+def variable_of(name: str) -> str:
+    """Return the environment variable that sets an option."""
+    return f"KVBOOST_{name.upper()}"
+
+
 def _validate(name: str, value: Any, declared: Any) -> Any:
     return checked(name, value, declared.metadata["check"], secret=declared.metadata["secret"])
 
@@ -52,7 +57,7 @@ class ValidatedOptions:
     def with_environment(cls, explicit: Mapping[str, Any]) -> dict[str, Any]:
         """Return the explicit values, and those of `KVBOOST_*` variables for the other options."""
         values = dict(explicit)
-        known = {f"KVBOOST_{name.upper()}": x for name, x in cls.__dataclass_fields__.items()}
+        known = {variable_of(name): x for name, x in cls.__dataclass_fields__.items()}
         for variable, raw in os.environ.items():
             if declared := known.get(variable):
                 if raw and values.get(declared.name) is None:

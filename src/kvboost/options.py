@@ -228,8 +228,8 @@ class Options(ValidatedOptions):
         False,
         bool,
         checks.flag,
-        "Prefill exactly, beside decoding and while idle, the prompts that used moved KV, so that "
-        "their next turns are exact. Default: on in serve and chat, otherwise off.",
+        "Recompute prompts that used moved KV in the background, so that their next turns are "
+        "exact. Default: on in serve and chat, otherwise off.",
     )
     audit_rate: float = option(
         0.0,
@@ -449,7 +449,7 @@ class Generation(ValidatedOptions):
         None, str, checks.text, "Regular expression that the whole output must match."
     )
     choice: tuple[str, ...] = option(
-        (), list[str], checks.texts, "A text that the output may be; it must be one. Repeatable."
+        (), list[str], checks.texts, "An allowed output. The reply is one of them. Repeatable."
     )
     grammar: str | None = option(
         None, str, checks.text, "Grammar that the output must follow, in Lark or GBNF syntax."

@@ -1,4 +1,5 @@
 import json
+import os
 
 from tests.cli.texts import BODY
 
@@ -20,6 +21,14 @@ def test_explain_takes_a_warmed_file(kvboost, folder, tmp_path):
         True,
         explanation["prompt_tokens"] - 1,
     )
+
+
+def test_explain_warms_text_from_a_pipe(kvboost, folder):
+    read, write = os.pipe()
+    os.write(write, BODY.encode()), os.close(write)
+    with os.fdopen(read):
+        out = kvboost("explain", "--model", folder, "--warm", f"/dev/fd/{read}", "--json", BODY)[1]
+    assert json.loads(out)["cached_tokens"] == json.loads(out)["prompt_tokens"] - 1
 
 
 def test_explain_says_why_cached_text_is_prefilled_again(kvboost, folder, tmp_path):

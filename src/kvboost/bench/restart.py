@@ -51,19 +51,19 @@ def restarts(
 
     The disk tier is a temporary folder, inside `disk_cache_dir` if that is set.
     """
-    resolved, in_memory = Options.resolve(options), Options.with_environment(options)
-    in_memory |= {"disk_cache_dir": None, "remote_cache": None}
+    resolved, no_tiers = Options.resolve(options), Options.with_environment(options)
+    no_tiers |= {"disk_cache_dir": None, "remote_cache": None}
     every = workloads(load_tokenizer(model, resolved), passages)
     salt, outcomes = os.urandom(16).hex(), []
     with TemporaryDirectory(prefix="kvboost-", dir=resolved.disk_cache_dir) as folder:
-        tiers = {"disk": in_memory | {"disk_cache_dir": folder}}
+        tiers = {"disk": no_tiers | {"disk_cache_dir": folder}}
         if resolved.remote_cache:
-            tiers["remote"] = in_memory | {"remote_cache": resolved.remote_cache}
-        with_both = tiers["disk"] | {"remote_cache": resolved.remote_cache}
+            tiers["remote"] = no_tiers | {"remote_cache": resolved.remote_cache}
+        all_tiers = tiers["disk"] | {"remote_cache": resolved.remote_cache}
         for workload in (each for each in every if each.name in WORKLOADS):
             report(f"{workload.name}: filling the tiers")
             request = workload, salt + workload.name
-            cold, memory = in_new_process(_fill_tiers, model, with_both, *request)
+            cold, memory = in_new_process(_fill_tiers, model, all_tiers, *request)
             outcomes.append(_outcome("memory", workload, [memory], cold, memory))
             for name, tier_options in tiers.items():
                 report(f"{workload.name}: loading from the {name} tier")

@@ -119,7 +119,7 @@ class KVCacheManager:
         return prefix.cut(self.recurrent.resumable_length(prefix)) if self.recurrent else prefix
 
     def up_to_last_window(self, prefix: Prefix, lookup: Lookup) -> Prefix:
-        """Cut a prefix back to where the next token's sliding window has nothing trimmed."""
+        """Cut a prefix to the last position whose whole sliding window is still cached."""
         if not self.windows:
             return prefix
         return prefix.cut(self.windows.resumable_length(prefix.slots, lookup.allows_trimmed))
@@ -199,7 +199,7 @@ class KVCacheManager:
         `max_chunks` or take the last state slot, the text is cached unpinned and `BudgetError` is
         raised. Chunks from the position `expendable_from` on are evicted first.
         """
-        self._restore_windows(kv)  # first too, for a chunk that the text diverges from
+        self._restore_windows(kv)  # also now, since the text may diverge inside a cached chunk
         if self.recurrent:
             change = self.index.insert(replace(kv, slots=self.recurrent.cached_slots(kv)))
             self.recurrent.move_to_cached(kv)

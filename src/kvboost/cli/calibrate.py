@@ -11,6 +11,7 @@ from kvboost.cli.files import locate_errors, read_prompts
 from kvboost.cli.flags import FlagValues, Json, Model, PromptFile, with_flags
 from kvboost.cli.terminal import one_line, out, print_json, progress_bar
 from kvboost.errors import OptionError
+from kvboost.option_fields import variable_of
 from kvboost.options import DEFAULT_MODEL, Generation, Options
 
 RECOMPUTE_RATIO = 0.06
@@ -43,7 +44,7 @@ def calibrate(
     resolved = Options.named(options)
     for name in UNSUPPORTED + ("tensor_parallel",) * (resolved.tensor_parallel > 1):
         if getattr(resolved, name):
-            flag, variable = f"--{name.replace('_', '-')}", f"KVBOOST_{name.upper()}"
+            flag, variable = f"--{name.replace('_', '-')}", variable_of(name)
             raise OptionError(f"calibrate cannot run with {flag}: drop it, and unset {variable}")
     if not output.parent.is_dir() or output.is_dir():
         raise OptionError(f"--output needs a file in a folder that exists: {output}")

@@ -25,7 +25,11 @@ Warm = Annotated[
 
 
 def read_corpus(paths: Sequence[Path] | None) -> list[str]:
-    texts = [read_text(file) for file in dict.fromkeys(text_files(paths or (), "*"))]
+    """Return the texts of `--warm`. A named file is read only once, so it may be a pipe."""
+    files: list[Path] = []
+    for path in paths or ():
+        files += text_files([path], "*") if os.path.isdir(path) else [path]
+    texts = [text for file in dict.fromkeys(files) if (text := read_text(file))]
     if paths and not texts:
         raise PromptError("--warm names no text file")
     return texts

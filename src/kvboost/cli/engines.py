@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvboost.cli.terminal import err
 from kvboost.errors import OptionError
+from kvboost.option_fields import variable_of
 from kvboost.options import Options
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def reject_persistent_tiers(options: dict[str, Any]) -> None:
         if getattr(resolved, name):
             raise OptionError(
                 f"this command needs an empty cache: drop --{name.replace('_', '-')}, and unset "
-                f"KVBOOST_{name.upper()}"
+                f"{variable_of(name)}"
             )
 
 
@@ -72,7 +73,7 @@ def load_quantized(
     resolved = Options.resolve(options)
     shared = {name: getattr(resolved, name) for name in SHARED_WITH_QUANTIZED}
     # Options from the environment are meant for the main model.
-    variables = [f"KVBOOST_{name.upper()}" for name in Options.with_environment({})]
+    variables = [variable_of(name) for name in Options.with_environment({})]
     hidden = {variable: os.environ.pop(variable) for variable in variables}
     try:
         return KVBoost.from_pretrained(model, **shared)

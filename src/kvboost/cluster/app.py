@@ -20,6 +20,7 @@ from kvboost.cluster.gateway import Gateway
 from kvboost.cluster.replica import Replica
 from kvboost.containers import cores_allowed
 from kvboost.errors import ModelError, OptionError
+from kvboost.option_fields import variable_of
 from kvboost.options import DEFAULT_MODEL, Options
 from kvboost.server.listener import listen
 from kvboost.server.settings import Settings, served_name
@@ -47,7 +48,7 @@ def application(arguments: Mapping[str, Any]) -> Any:
         field.name: values.pop(field.name) for field in fields(Settings) if field.name in values
     }
     for name in ("api_keys", "admin_keys"):
-        server_values.setdefault(name, os.environ.get(f"KVBOOST_{name.upper()}", ""))
+        server_values.setdefault(name, os.environ.get(variable_of(name), ""))
     name = values.pop("served_model_name", None) or served_name(model)
     settings = Settings.from_arguments({"model": name, "host": "0.0.0.0"} | server_values)
     return _bind_deployments(

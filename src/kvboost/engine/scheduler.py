@@ -157,7 +157,7 @@ class Scheduler:
         self._stats.preemptions += 1
 
     def _admit(self) -> None:
-        """Start waiting sequences in a fair order, while the step has rows and the pool room."""
+        """Start waiting sequences in a fair order, while the token budget and the pool allow."""
         if self._batch_window_left() > 0 or not self.waiting:
             return
         skipped: Counter[str] = Counter()  # by owner

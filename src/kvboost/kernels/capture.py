@@ -25,7 +25,7 @@ class GraphRecorder:
         with torch.cuda.stream(self._stream):
             work()  # compiles, and makes whatever is made at first use
             if not self._graphs:
-                with _host_waits_refused():  # here a wait raises; in a capture it does harm
+                with _host_waits_refused():  # a host wait would break the capture
                     work()
             self._stream.synchronize()
             try:

@@ -157,7 +157,7 @@ def failure_event(refusal: APIError, path: str, events_sent: int) -> str:
     refusal.record()
     body = refusal.body(path)
     if path.startswith("/v1/responses"):
-        # This API's event has the error's fields at its top, but the SDKs raise only for "error".
+        # The API puts the fields at the top level, but its SDKs raise only on an "error" key.
         body |= body["error"] | {"type": "error", "sequence_number": events_sent}
     return _event(body, named="type" in body)
 

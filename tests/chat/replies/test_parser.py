@@ -184,6 +184,7 @@ def test_a_parameter_ends_where_its_closing_tag_is_missing(family, tag, which):
         ("<parameter=city>", {}),
         ("as in <parameter=days>", {}),
         ("</function>", {}),
+        ("</function>\n</tool_call>", {}),
         ("<parameter=days>", {"must_call": True}),
     ],
 )
@@ -193,6 +194,20 @@ def test_a_tag_that_cannot_be_the_next_parameter_is_part_of_the_value(line, chan
     for pieces in reply, [reply]:
         calls = parse("qwen3_coder", pieces, **changes)[0][2]
         assert calls == [("weather", ARGUMENTS | {"city": city})]
+
+
+def test_a_missing_closing_tag_does_not_swallow_the_next_call():
+    reply = REPLIES["qwen3_coder"].replace("</parameter>\n</function>", "</function>")
+    reply += "\n" + reply[reply.index("<tool_call>") :]
+    for pieces in reply, [reply]:
+        assert parse("qwen3_coder", pieces)[0][2] == [("weather", ARGUMENTS)] * 2
+
+
+def test_a_call_fails_if_a_tag_inside_a_value_was_taken_for_the_next_parameter():
+    reply = REPLIES["qwen3_coder"].replace("São Paulo", "São\n<parameter=days>\nPaulo")
+    for pieces in reply, [reply]:
+        content, _, calls = parse("qwen3_coder", pieces)[0]
+        assert (calls, "<parameter=days>\nPaulo" in content) == ([], True)
 
 
 def test_a_call_that_breaks_off_is_streamed_as_failed_and_ends_up_as_content():

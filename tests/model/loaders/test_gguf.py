@@ -331,6 +331,8 @@ def test_smollm2_comes_with_its_tokenizer_and_template(smollm2):
     assert (result.prompt_tokens, result.finish_reason) == (len(ids), "stop")
     assert "Paris" in result.output_text
     assert_logits_within_rounding(result.first_token_logits, oracle, ids, int8=True)
+    # With activations in 8 bits, llama.cpp errs by about 1 here, which is a tighter ceiling.
+    assert (result.first_token_logits - stock(oracle, ids)[-1]).abs().max() < 1
 
 
 def test_smollm2_errs_about_as_much_as_in_llama_cpp(smollm2):

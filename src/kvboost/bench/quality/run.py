@@ -300,7 +300,7 @@ def _answer(
 def _model_hash(engine: KVBoost) -> str:
     """Return a hash that identifies an engine's weights, config, dtype and kernels.
 
-    The logits of a short prompt cover all but the config, which may matter only for long ones.
+    The config is hashed too, since settings such as RoPE scaling affect only long prompts.
     """
     probe = engine.generate("The model's fingerprint", 1, GenerationMode.BASELINE)
     config = client_of(engine).runner.config.to_json_string()

@@ -12,6 +12,7 @@ from typing import Any
 from kvboost.bench.speed.comparison import Report
 from kvboost.bench.speed.worker import SCRIPTS, last_line
 from kvboost.errors import ModelError
+from kvboost.option_fields import variable_of
 
 IMPORTS, SHORT_PROMPT = "imports alone", "The capital of France is"
 IMPORT_SCRIPT = "import torch; from transformers import LlamaForCausalLM; print(flush=True)"
@@ -50,7 +51,7 @@ def starts(
         commands["llama.cpp"] = ["-c", LLAMA_SCRIPT, *map(str, llama), SHORT_PROMPT]
     # The document adds a prefill, which the `race` part times. One round gives its memory.
     once = {"KVBoost, on the document": [*generate, document]}
-    environment = os.environ | {f"KVBOOST_{k.upper()}": str(v) for k, v in options.items()}
+    environment = os.environ | {variable_of(k): str(v) for k, v in options.items()}
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in commands | once}
     for number in range(rounds):
         for name, arguments in (commands if number else commands | once).items():

@@ -28,7 +28,7 @@ class CircuitBreaker:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Run the operation. An error is recorded instead of raised, and success ends a failure."""
+        """Record an error in the block instead of raising it. Success resets the backoff."""
         with self.record_errors():
             yield
             self._backoff = 0

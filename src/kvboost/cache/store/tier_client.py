@@ -189,7 +189,7 @@ class TierClient:
             except DamagedRecordError:
                 self._mark_lost(entry.address, damaged=True)
                 continue
-            if not decoded:
+            if not decoded:  # another engine replaced it with a chunk that starts elsewhere
                 self._remove_entries([entry.address])
                 self._learn(entry.address, record)
                 continue

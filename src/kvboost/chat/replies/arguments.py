@@ -26,15 +26,15 @@ _BARE_WORD = r'[^][{}:,"<]{1,256}+(?=[]}:,])'
 
 
 def read_arguments(
-    text: Scanner, syntax: CallSyntax, tool: Tool, emit: Emit, *, is_enforced: bool
+    text: Scanner, syntax: CallSyntax, tool: Tool, emit: Emit, *, has_grammar: bool
 ) -> Reading[bool]:
-    """Read a call's arguments. `is_enforced` says that a grammar has kept them well formed."""
+    """Read a call's arguments. `has_grammar` says that a grammar has kept them well formed."""
     parameters = syntax.parameters
     quote = parameters.quote if parameters else ""
     if (yield from text.match(SPACE + r"(?=\{)")):
         return (yield from read_json(text, emit, quote))
     if parameters and not quote:
-        return (yield from _TagReader(text, syntax, parameters, tool, is_enforced).read(emit))
+        return (yield from _TagReader(text, syntax, parameters, tool, has_grammar).read(emit))
     return False
 
 
@@ -122,7 +122,8 @@ class _TagReader:
 
     Values are not escaped, so they may contain tags. A closing tag therefore counts only if the
     call goes on after it. Models also leave that tag out. A value then ends where the calls end, or
-    at the opening tag of a parameter that the tool has and the call has not yet given.
+    at the opening tag of a parameter that the tool has and the call has not yet given. If that
+    parameter comes again, the tag was part of the value, and the call fails.
     """
 
     def __init__(
@@ -131,10 +132,11 @@ class _TagReader:
         call: CallSyntax,
         syntax: ParameterSyntax,
         tool: Tool,
-        is_enforced: bool,
+        has_grammar: bool,
     ) -> None:
-        self._text, self._tool, self._is_enforced = text, tool, is_enforced
+        self._text, self._tool, self._has_grammar = text, tool, has_grammar
         self._given: set[str] = set()
+        self._after_unclosed: set[str] = set()  # parameters whose opening tag ended a value
         opening, closing = syntax.string.split("VALUE")
         self._opens_with_newline = opening.endswith("\n")
         self._string_start = pattern_of(opening)
@@ -146,6 +148,7 @@ class _TagReader:
         starts = dict.fromkeys([self._string_start, self._other_start])
         ends = [self._tail + SPACE + pattern_of(call.end)] if call.end else []
         self._unclosed = r"\n" * closing.endswith("\n") + f"(?:{'|'.join([*starts, *ends])})"
+        self._next_call = pattern_of(f"{call.start} {call.head}")
 
     def read(self, emit: Emit) -> Reading[bool]:
         text = self._text
@@ -155,6 +158,8 @@ class _TagReader:
             if not (found := as_string or (yield from text.match(SPACE + self._other_start))):
                 return False
             separator, key = ", " if self._given else "", found["key"]
+            if key in self._given and key in self._after_unclosed:
+                return False
             self._given.add(key)
             if self._opens_with_newline and not (yield from self._is_at_end_of_value()):
                 yield from text.match(r"\n")
@@ -182,10 +187,15 @@ class _TagReader:
     def _is_at_end_of_value(self) -> Reading[bool]:
         if (yield from self._text.peek(self._closed)):
             return True
-        if self._is_enforced or not (found := (yield from self._text.peek(self._unclosed))):
+        if self._has_grammar or not (found := (yield from self._text.peek(self._unclosed))):
             return False
-        key = found["key"]
-        return key is None or (self._tool.has_parameter(key) and key not in self._given)
+        if (key := found["key"]) is None:  # the calls end here, unless other text follows
+            after = self._unclosed + SPACE
+            is_last = not (yield from self._text.peek(after + r"\S"))
+            return is_last or bool((yield from self._text.peek(after + self._next_call)))
+        if is_next := self._tool.has_parameter(key) and key not in self._given:
+            self._after_unclosed.add(key)
+        return is_next
 
 
 def _value(text: str, types: set[str]) -> Any:

@@ -128,9 +128,9 @@ class ReplyParser:
             call = self._open_call(syntax, head["name"], head.groupdict().get("id", ""))
             tool = self._spec.tools[head["name"]]
             # Only the template's own syntax is constrained.
-            is_enforced = (tool.strict or self._spec.must_call) and syntax == self._format.calls
+            has_grammar = (tool.strict or self._spec.must_call) and syntax == self._format.calls
             is_whole = yield from read_arguments(
-                self._text, syntax, tool, call.add, is_enforced=is_enforced
+                self._text, syntax, tool, call.add, has_grammar=has_grammar
             )
             if not self._close_call(call, is_whole):
                 return

@@ -25,7 +25,7 @@ NAMES = {
 PER_LAYER = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
 # The 27B models scale their queries differently, which the file does not record.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
-# In these, the last of so many layers has full attention, unless the file gives another pattern.
+# In these families, every Nth layer has full attention, unless the file gives another pattern.
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2}
 GEMMA2_WINDOW = 4096  # which its first files do not record
 YARN_NAMES = {

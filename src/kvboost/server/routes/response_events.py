@@ -176,7 +176,7 @@ class EventWriter:
         return scores
 
     def _progress(self, name: str) -> Json:
-        """Return an event with the output so far. OpenAI's Node SDK replaces its own by that."""
+        """Return an event with the output so far, since the Node SDK overwrites its copy."""
         output = [*self._output, *([self._item_json("in_progress")] if self._item else [])]
         response: Json = self._head | {"status": "in_progress", "output": output, "usage": None}
         return {"type": f"response.{name}", "response": response}
