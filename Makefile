@@ -16,6 +16,9 @@ PYTEST_FLAGS := -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loa
 # The kernels' tests ask for more threads themselves.
 ONE_THREAD := OMP_NUM_THREADS=1
 
+# The tests start many processes, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install llama demo bench lint test test-agents test-floors test-gpu test-packaging test-vllm
 
 install: $(INSTALLED)

@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import sys
@@ -8,11 +9,13 @@ from importlib.util import find_spec
 import pytest
 
 from kvboost import ClosedError, KVBoost
+from kvboost.cache.memory import default_budget
 from kvboost.cli import main
 from kvboost.engine.speculation.costs import StepCost
 from kvboost.model import ModelRunner
 from tests.chat.families import tokenizer_of
 from tests.models import assert_no_leak, byte_tokenizer, real_model, real_tokenizer, tiny_model
+from tests.probes import probe_once  # noqa: F401
 from tests.scripted import script_replies
 from tests.servers import S3, Valkey
 
@@ -21,6 +24,24 @@ if find_spec("hypothesis"):  # `make test-gpu` needs no test tool but pytest
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects of the imported libraries."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
+@pytest.fixture(autouse=True)
+def _small_default_pool(monkeypatch):
+    """A quarter of all memory is millions of a tiny model's slots, which are slow to set up."""
+    monkeypatch.setattr(
+        "kvboost.engine.budgets.default_budget", lambda x: min(default_budget(x), 256 << 20)
+    )
 
 
 @pytest.fixture(autouse=True)

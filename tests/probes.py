@@ -1,4 +1,4 @@
-"""Probes each kind of model once, for the tests that make many engines and are not about loading.
+"""Probes each kind of model once, except in the tests that are about loading or alter a model.
 
 The probe runs on dummy weights, so its result follows from the model's class and config.
 """
@@ -10,11 +10,12 @@ import pytest
 from kvboost.model import factory
 from kvboost.model.probe.probe import probe
 
+PROBES_EVERY_TIME = "tests/model/", "tests/integrations/", "tests/release/"
 _specs = {}
 
 
 @pytest.fixture(autouse=True)
-def probe_once(monkeypatch):
+def probe_once(request, monkeypatch):
     def remembered(model, tiled=None):
         if tiled:
             return probe(model, tiled)
@@ -23,4 +24,5 @@ def probe_once(monkeypatch):
             _specs[key] = probe(model)
         return deepcopy(_specs[key])  # since an engine fills its RoPE tables
 
-    monkeypatch.setattr(factory, "probe", remembered)
+    if not request.node.nodeid.startswith(PROBES_EVERY_TIME):
+        monkeypatch.setattr(factory, "probe", remembered)

@@ -6,7 +6,13 @@ PROGRAM = """
 import sys, pytest
 sys.modules["torch"] = sys.modules["transformers"] = None  # so that importing them fails
 plugins = "--disable-plugin-autoload", "-p", "hypothesispytest"  # the others take seconds to import
-sys.exit(pytest.main(["-q", *plugins, "--noconftest", "--hypothesis-seed=0", "tests/scheduler"]))
+
+class OneCaseEach:  # the suite itself runs every case
+    def pytest_collection_modifyitems(self, items):
+        items[:] = {(x.path, x.originalname): x for x in items}.values()
+
+flags = "-q", *plugins, "--noconftest", "--hypothesis-seed=0"
+sys.exit(pytest.main([*flags, "tests/scheduler"], [OneCaseEach()]))
 """
 
 

@@ -8,7 +8,6 @@ from kvboost import ModelError, OptionError, PromptError
 from kvboost.bench.prose import passages
 from kvboost.sampling.divergence import divergence
 from tests.models import real_tokenizer, stock_logits, text, tiny_model
-from tests.probes import probe_once  # noqa: F401
 
 
 def test_audit_flags_rotation_alone_on_shuffled_passages_and_passes_prefix_cache(serve_real):

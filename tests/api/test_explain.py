@@ -5,7 +5,6 @@ import pytest
 from kvboost import Fork, RecomputeStrategy
 from kvboost.bench.prose import passages
 from tests.models import real_tokenizer, text, tiny_model
-from tests.probes import probe_once  # noqa: F401
 
 COUNTS = "prompt_tokens cached_tokens kv_reuse_ratio moved_tokens repaired_tokens exact".split()  # noqa: SIM905
 

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kvboost.bench.prose import passages
 from tests.bounds import assert_error_within_bound
@@ -20,6 +21,18 @@ def model_of(family, dtype=torch.float32):
     return real_model() if dtype == torch.float32 else real_model(dtype)
 
 
+class WideningProducts(TorchFunctionMode):
+    """Multiplies bfloat16 matrices in float32 and rounds the result, as BF16 hardware does.
+
+    On other processors, PyTorch's own bfloat16 product is several times slower.
+    """
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is not torch.nn.functional.linear:
+            return function(*arguments, **keywords or {})
+        return function(*(x if x is None else x.float() for x in arguments)).to(arguments[0].dtype)
+
+
 @pytest.fixture(scope="module")
 def stock_after():
     """Gives the stock model's logits after each text. A text and its prefixes share one pass."""
@@ -32,7 +45,8 @@ def stock_after():
             longest = max(missing, key=len)
             prefixes = [x for x in missing if longest[: len(x)] == x]
             last_rows = torch.tensor([len(x) - 1 for x in prefixes])
-            output = model(torch.tensor([longest]), logits_to_keep=last_rows, use_cache=False)
+            with WideningProducts():
+                output = model(torch.tensor([longest]), logits_to_keep=last_rows, use_cache=False)
             rows.update(zip(prefixes, output.logits[0].float(), strict=True))
         return torch.stack([rows[x] for x in texts])
 

@@ -1,6 +1,5 @@
 """These tests run on a GPU if there is one, and otherwise under Triton's interpreter."""
 
-import gc
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -19,17 +18,6 @@ PATCHED_MODULES = set()  # those whose Triton functions the interpreter has been
 @pytest.fixture
 def device():
     return torch.device("cuda" if HAS_CARD else "cpu")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _frozen_heap():
-    """Hide what earlier tests left from the garbage collection that precedes each capture."""
-    if gc.get_freeze_count():  # the whole run has done so, and must stay frozen
-        yield
-        return
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

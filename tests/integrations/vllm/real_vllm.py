@@ -129,7 +129,7 @@ def test_choices_and_streams_that_used_moved_text_are_logged_and_beams_use_none(
 
 
 def test_salts_and_adapters_share_nothing(server, plain):
-    prompt = prompt_of(3)
+    prompt = [7, *prompt_of(3)]  # which begins like no other test's
     for settings in {}, {"salt": "other"}, {"model": "a0"}, {"model": "a1"}:
         cold, hit = (server.complete(prompt, logprobs=TOP, **settings) for _ in range(2))
         assert [report_of(x)["exact_tokens"] for x in (cold, hit)] == [0, len(prompt) - 1]
@@ -139,9 +139,10 @@ def test_salts_and_adapters_share_nothing(server, plain):
 
 def test_a_repair_does_not_use_the_adapter_of_a_request_that_is_decoding(server):
     def moved(salt):
-        server.complete(prompt_of(4, 5), salt=salt)
         return server.complete(prompt_of(5, 4), salt=salt, logprobs=TOP)
 
+    for salt in "alone", "beside":  # now, since nothing is cached beside a LoRA request on a CPU
+        server.complete(prompt_of(4, 5), salt=salt)
     alone = moved("alone")
     with server.complete(prompt_of(6), 1500, model="a0", stream=True) as stream:
         next(stream)

@@ -1,1 +1,0 @@
-from tests.probes import probe_once  # noqa: F401
