@@ -1,6 +1,9 @@
 """The seeded scenarios that `compare_release.py` runs. They use only the public API.
 
 Each scenario yields results and engines, and asserts that it reached the case it is named for.
+
+The `auto` strategy chooses other tokens to repair than version 0.1.0 did. So it is compared only on
+the text that it finds, and the other scenarios use `selective`.
 """
 
 import json
@@ -19,7 +22,7 @@ from tests.models import byte_tokenizer, text, tiny_model
 OUTPUT_OPTIONS = {"ignore_eos": True, "logprobs": 3}
 A, B, C = text(1, 150), text(2, 110), text(3, 130)
 SHUFFLED = text(4, 15) + C + text(5, 70) + A + B + text(6, 20)
-STRATEGIES = "auto", "selective", "cacheblend", "none"
+STRATEGIES = "selective", "cacheblend", "none"
 COMPARED_STATS = (
     "hot_chunks cache_hits approximate_hits cache_misses exact_tokens moved_tokens "
     "repaired_tokens new_tokens evictions pauses free_slots cached_slots pinned_slots snapshots"
@@ -57,6 +60,14 @@ def moved(start, _):
         yield engine
 
 
+def auto(start, _):
+    engine = start(recompute_strategy="auto")
+    engine.warm(A + B + C)
+    result = engine.generate(SHUFFLED, 6)
+    assert result.moved_tokens
+    yield {"new": [(x.start, x.end) for x in result.spans if x.kind == "new"]}
+
+
 def batched(start, _):
     engine = start(max_step_tokens=96)
     engine.warm(A + B)
@@ -82,14 +93,19 @@ def speculative(start, _):
 
 
 def crowded(start, _):
-    """Run random batches in a small pool, so that admission, eviction and moves compete."""
+    """Run random batches in a small pool, so that admission, eviction and moves compete.
+
+    The run with quantized KV has short outputs. Which chunks a long one pushes into the lossy tier
+    depends on the order of a step's sequences, and that has changed since version 0.1.0.
+    """
     for seed, options in enumerate([{}, {"kv_cache_bits": 8}, {"eviction": "lru"}]):
         rng, engine = random.Random(seed), start(slots=450, chunk_size=32, **options)
         engine.warm(text(20, 40), pin=True)
         for _ in range(5):
             seed_lists = [rng.sample(range(20, 27), rng.randint(1, 3)) for _ in range(4)]
             prompts = [[token for n in seeds for token in text(n, 60)] for seeds in seed_lists]
-            yield from engine.generate_batch(prompts, rng.choice([2, 2, 90]), **OUTPUT_OPTIONS)
+            length = rng.choice([2, 2, 2 if "kv_cache_bits" in options else 90])
+            yield from engine.generate_batch(prompts, length, **OUTPUT_OPTIONS)
             yield engine
 
 
@@ -125,7 +141,7 @@ def hybrid(*_):
     }
 
 
-SCENARIOS = cold, exact, moved, batched, preempted, speculative, crowded, disk, hybrid
+SCENARIOS = cold, exact, moved, auto, batched, preempted, speculative, crowded, disk, hybrid
 
 
 def record_of(value):
@@ -156,7 +172,8 @@ def main(work, name=None):
 
     def start(slots=4000, **options):
         # The number of draft tokens depends on timing, and would show in the statistics.
-        return load(**{"max_cache_bytes": slots * token_bytes, "speculation": "off"} | options)
+        defaults = {"speculation": "off", "recompute_strategy": "selective"}
+        return load(max_cache_bytes=slots * token_bytes, **defaults | options)
 
     scenarios = {run.__name__: list(map(record_of, run(start, Path(work)))) for run in SCENARIOS}
     json.dump({"package": kvboost.__file__, "scenarios": scenarios}, sys.stdout)

@@ -71,6 +71,9 @@ def calibrate(
             f"calibration and {outcome.divergence_with:.4f} with it."
         )
         flags = f"--calibration {output} --recompute-ratio {outcome.recompute_ratio:g}"
-        verdict = "It did not clearly help, so no file was written or replaced."
+        verdict = (
+            "It did not clearly help, so no file was written or replaced. A gain must be well "
+            "above the noise of the held-out prompts, so more prompts may show one."
+        )
         out.print(one_line(f"Use it with: {flags}") if outcome.helped else verdict, soft_wrap=True)
     raise typer.Exit(0 if outcome.helped else 1)
