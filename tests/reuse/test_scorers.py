@@ -6,7 +6,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from kvboost import TokenKind
 from kvboost.kernels import ReferenceKernels
 from kvboost.model.compat import CACHE_NAME
-from tests.models import assert_as_stock, tiny_model
+from tests.models import assert_as_stock, text, tiny_model
 from tests.reuse.test_repair import HEADER, QUESTION, A, B, positions
 
 PROMPT = [*HEADER, *B, *A, *QUESTION]
@@ -87,3 +87,16 @@ def test_unrepaired_kv_gains_the_mean_drift_of_its_spans_repaired_rows(serve, mo
     torch.testing.assert_close(
         held[:, :, receivers], moved[:, :, receivers] + shift, atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_what_a_new_tokens_slot_held_before_changes_no_score_and_warns_of_nothing(serve):
+    def repaired(leftover):
+        engine = serve(recompute_strategy="cacheblend", max_cache_bytes="1MB")
+        with torch.inference_mode():
+            for layer in engine._client.core.cache.storage.layers:
+                layer.fill_(leftover)
+        engine.warm(A + B)
+        return engine.generate([*HEADER, *B, *text(9, 30), *A, *QUESTION], 1).spans
+
+    assert repaired(3e38) == repaired(0)

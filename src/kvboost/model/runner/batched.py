@@ -178,7 +178,9 @@ class BatchedRunner(ModelRunner):
         with suppress(EarlyExit):
             self._call_model(batch, inputs, context)
         change = (values[:, slots].float() - before).transpose(0, 1).flatten(1).cpu().numpy()
-        squared = torch.from_numpy(np.square(change).sum(1))  # NumPy's sum is batch-invariant
+        # A new token's slot held arbitrary bits, but its score is never read.
+        with np.errstate(over="ignore", invalid="ignore"):
+            squared = torch.from_numpy(np.square(change).sum(1))  # NumPy's sum is batch-invariant
         return [RowsOutput(None, part) for part in squared.split([len(r.tokens) for r in batch])]
 
     def _context(
