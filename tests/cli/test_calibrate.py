@@ -85,7 +85,7 @@ def test_bad_input_is_refused(calibrate, tmp_path):
         ((), "no/c", "a folder that exists"),
         ((), "taken", "is in the way"),
         (("--calibration", "c"), "c", "cannot run with --calibration"),
-        (("--warm", tmp_path / "absent"), "c", "is not a file with text"),
+        (("--warm", tmp_path / "absent"), "c", "absent: No such file"),
     ]:
         code, _, err = calibrate(3, *flags, output=output)
         assert (code, message in err) == (2, True), err
