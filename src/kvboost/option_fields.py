@@ -67,6 +67,12 @@ class ValidatedOptions:
                 raise _unknown_option(variable, known)
         return values
 
+    @classmethod
+    def pop_environment(cls) -> dict[str, str]:
+        """Remove the variables that set these options from the environment, and return them."""
+        variables = [variable_of(name) for name in cls.with_environment({})]
+        return {variable: os.environ.pop(variable) for variable in variables}
+
 
 def _parse_env_value(raw: str, kind: type) -> Any:
     """Parse a variable as `kind`. Unparsable text is returned as is, for the check to reject."""

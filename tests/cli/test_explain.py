@@ -23,6 +23,13 @@ def test_explain_takes_a_warmed_file(kvboost, folder, tmp_path):
     )
 
 
+def test_an_empty_file_to_warm_is_skipped_with_a_notice(kvboost, folder, tmp_path):
+    (tmp_path / "doc").write_text(BODY), (tmp_path / "blank").touch()
+    files = "--warm", tmp_path / "doc", "--warm", tmp_path / "blank"
+    status, _, err = kvboost("explain", "--model", folder, *files, BODY)
+    assert (status, "blank is empty" in " ".join(err.split())) == (0, True)
+
+
 def test_explain_warms_text_from_a_pipe(kvboost, folder):
     read, write = os.pipe()
     os.write(write, BODY.encode()), os.close(write)

@@ -14,7 +14,6 @@ import psutil
 from transformers.utils import logging
 
 from kvboost.errors import KVBoostError
-from kvboost.option_fields import variable_of
 from kvboost.options import Options
 
 
@@ -53,5 +52,4 @@ def drop_from_page_cache(descriptor: int) -> None:
 
 def _isolate() -> None:
     logging.disable_progress_bar()
-    for name in Options.with_environment({}):
-        del os.environ[variable_of(name)]
+    Options.pop_environment()

@@ -29,10 +29,12 @@ def read_corpus(paths: Sequence[Path] | None) -> list[str]:
     files: list[Path] = []
     for path in paths or ():
         files += text_files([path], "*") if os.path.isdir(path) else [path]
-    texts = [text for file in dict.fromkeys(files) if (text := read_text(file))]
-    if paths and not texts:
+    texts = {file: read_text(file) for file in dict.fromkeys(files)}
+    if paths and not any(texts.values()):
         raise PromptError("--warm names no text file")
-    return texts
+    for file in (file for file, text in texts.items() if not text):
+        _say_empty(file)
+    return [text for text in texts.values() if text]
 
 
 def tokenized(engine: "KVBoost", texts: Sequence[str]) -> list[list[int]]:
@@ -55,9 +57,13 @@ def text_files(paths: Sequence[Path], pattern: str) -> Iterator[Path]:
                 if read_text(file).strip():
                     yield file
                 else:
-                    err.print(f"Skipped: {one_line(str(file))} is empty")
+                    _say_empty(file)
             except PromptError as error:
                 err.print(f"Skipped: {one_line(str(error))}")
+
+
+def _say_empty(file: Path) -> None:
+    err.print(f"Skipped: {one_line(str(file))} is empty")
 
 
 def _walk(top: Path, pattern: str) -> Iterator[Path]:

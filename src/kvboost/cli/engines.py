@@ -72,9 +72,7 @@ def load_quantized(
 
     resolved = Options.resolve(options)
     shared = {name: getattr(resolved, name) for name in SHARED_WITH_QUANTIZED}
-    # Options from the environment are meant for the main model.
-    variables = [variable_of(name) for name in Options.with_environment({})]
-    hidden = {variable: os.environ.pop(variable) for variable in variables}
+    hidden = Options.pop_environment()  # they are meant for the main model
     try:
         return KVBoost.from_pretrained(model, **shared)
     finally:
