@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from numbers import Integral
@@ -14,6 +15,7 @@ from kvboost.arrays import Ints
 from kvboost.chat.control_tokens import ESCAPE, EscapedTextTokenizer
 from kvboost.chat.conversation import Chat, checked_text
 from kvboost.chat.infill import Infill, InfillTemplate
+from kvboost.chat.parallel_tokenizing import ParallelTokenizer
 from kvboost.chat.replies.spec import ReplySpec
 from kvboost.chat.template import ChatTemplate
 from kvboost.chat.tools import ToolOrder
@@ -68,6 +70,7 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._context = context
         self._lock = threading.Lock()  # a tokenizer resets its truncation as it encodes
+        self._plain_text = ParallelTokenizer(tokenizer)
         self._escaped_text, self._tool_order = EscapedTextTokenizer(tokenizer), ToolOrder()
         # A tokenizer may have one template for tools and one for other chats, and can be changed.
         self._template_of = lru_cache(4)(partial(ChatTemplate, tokenizer, escapes=escapes))
@@ -169,6 +172,11 @@ class PromptEncoder:
             raise PromptError("the prompt is empty once tokenized")
         if len(ids) > self._context:
             raise self._too_long(f"{len(ids):,} tokens", len(ids))
+        with suppress(OverflowError):  # the loop below names the token, but is slow
+            if set(map(type, ids)) == {int}:
+                tokens = np.array(ids, np.int32)
+                if tokens.min() >= 0 and tokens.max() < self._vocab_size:
+                    return tokens
         for position, token in enumerate(ids):
             if type(token) is not int and (type(token) is bool or not isinstance(token, Integral)):
                 raise PromptError(
@@ -207,9 +215,7 @@ class PromptEncoder:
         with self._lock:
             if ESCAPE in text:
                 return self._escaped_text.encode(text)
-            return list(
-                self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-            )
+            return self._plain_text.encode(text, add_special_tokens)
 
     def _render(self, chat: Chat, for_generation: bool, salt: Hashable) -> tuple[ChatTemplate, str]:
         if not chat.messages:

@@ -8,6 +8,7 @@ attention and is left alone.
 """
 
 from collections.abc import Callable, Iterator
+from statistics import median
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -39,7 +40,8 @@ def near_lookalikes(
     ranks[targets[np.argsort(-scores, kind="stable")]] = np.arange(len(targets))
     phrase_ranks = sliding_window_view(ranks, PHRASE_TOKENS + FIELD_TOKENS).min(1)
     is_seam = np.zeros(len(tokens), np.bool_)
-    is_seam[targets[plan.after_seam == 0]] = is_seam[np.setdiff1d(targets + 1, targets)] = True
+    is_seam[targets[plan.after_seam == 0]] = True
+    is_seam[np.setdiff1d(targets + 1, targets, assume_unique=True)] = True
     segment, prefix_length = np.cumsum(is_seam), targets[0] - len(plan.leading)
 
     max_rank, record_tokens = MAX_RANK_SHARE * len(targets), PHRASE_TOKENS + 2 * REPAIR_RADIUS
@@ -51,7 +53,7 @@ def near_lookalikes(
         if (
             len(cached) >= MIN_OCCURRENCES
             and segment[cached[0]] != segment[cached[-1]]
-            and np.median(phrase_ranks[moved]) < min(max_rank, len(starts) * record_tokens)
+            and median(phrase_ranks[moved].tolist()) < min(max_rank, len(starts) * record_tokens)
             and sum(_is_word(token_text(token)) for token in phrase) >= MIN_PHRASE_WORDS
         ):
             for start in moved.tolist():

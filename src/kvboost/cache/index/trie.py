@@ -26,9 +26,11 @@ class Trie:
     def closest_child(self, parent: bytes, tokens: Ints) -> tuple[Chunk | None, int]:
         """Return the child that shares the most leading tokens with `tokens`, and their number."""
         siblings = self.children(parent)
-        at = bisect_left(siblings, tokens.astype(np.int32).tobytes(), key=_sort_key)
+        if len(siblings) > 1:
+            at = bisect_left(siblings, tokens.astype(np.int32).tobytes(), key=_sort_key)
+            siblings = siblings[max(0, at - 1) : at + 1]
         closest, most_shared = None, 0
-        for chunk in siblings[max(0, at - 1) : at + 1]:
+        for chunk in siblings:
             if (shared := common_prefix(chunk.tokens, tokens)) > most_shared:
                 closest, most_shared = chunk, shared
         return closest, most_shared
