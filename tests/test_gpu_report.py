@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvboost import KVBoostError
 from scripts import gpu_report
 from tests.bench.roofline import shorten_roofline
 
@@ -48,6 +49,15 @@ def test_a_failed_part_is_reported_beside_those_that_passed(report, tmp_path):
     assert re.findall(r"^## .*: (passed|FAILED)", text, re.M) == [*["passed"] * 5, "FAILED"]
     assert "test_a_kernel" in text
     assert re.search(r"rag, \d+ tokens: [\d.]+ times as fast as transformers with no cache", text)
+
+
+@pytest.mark.usefixtures("commands_in_this_process")
+def test_the_benchmark_accepts_the_flags_of_each_race(report, monkeypatch):
+    def stop(*_):
+        raise KVBoostError("the flags were accepted")
+
+    monkeypatch.setattr("kvboost.cli.bench.speed.load_engine", stop)
+    assert report("--device", "cpu", "--tests=--version")[1].count("flags were accepted") == 3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

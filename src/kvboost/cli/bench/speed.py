@@ -95,7 +95,7 @@ def speed(
     ] = None,
     passages: Annotated[
         int | None,
-        typer.Option(min=1, max=42, help="Number of passages in each prompt. Default: 11."),
+        typer.Option(min=1, max=88, help="Number of passages in each prompt. Default: 11."),
     ] = None,
     length: Annotated[
         list[int] | None,
