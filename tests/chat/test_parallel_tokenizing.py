@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from kvboost.chat import parallel_tokenizing
@@ -28,7 +28,7 @@ GAPS = [" "] * 6 + ["  ", "\n", " \n\n", "\t", ""]
 @pytest.fixture(autouse=True)
 def _short_pieces(monkeypatch):
     monkeypatch.setattr(parallel_tokenizing, "MIN_CHARACTERS", 200)
-    monkeypatch.setattr(parallel_tokenizing, "PIECE_CHARACTERS", 70)
+    monkeypatch.setattr(parallel_tokenizing, "CUT_DISTANCE", 70)
 
 
 def mixed_text(seed):
@@ -45,7 +45,7 @@ def test_the_pieces_give_the_tokens_of_the_whole(make, add_special_tokens, monke
     for text in map(mixed_text, range(20)):
         expected = tokenizer.encode(text, add_special_tokens=add_special_tokens)
         assert parallel.encode(text, add_special_tokens) == expected
-    assert max(sizes) == parallel_tokenizing.MARGIN  # no text was tokenized whole
+    assert max(sizes) < 10  # no text was tokenized whole
 
 
 def with_a_token_of_two_words():
@@ -82,4 +82,16 @@ def with_spaces_that_end_words():
 )
 def test_a_text_is_not_cut_where_that_would_change_its_tokens(make):
     tokenizer, text = make(), "b " * 200
+    assert ParallelTokenizer(tokenizer).encode(text, True) == tokenizer.encode(text)
+
+
+def test_an_end_token_stays_last_in_a_text_that_begins_with_it():
+    tokenizer, text = with_an_end_token(), "</s>" * 8 + "b " * 200
+    assert ParallelTokenizer(tokenizer).encode(text, True) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("token", [AddedToken("b" * 80 + " "), AddedToken("b" * 80, rstrip=True)])
+def test_a_long_added_token_keeps_the_space_after_it(token):
+    (tokenizer := byte_tokenizer()).add_tokens([token])
+    text = ("b" * 80 + " ") * 5
     assert ParallelTokenizer(tokenizer).encode(text, True) == tokenizer.encode(text)

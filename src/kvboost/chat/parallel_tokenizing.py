@@ -10,9 +10,10 @@ from itertools import chain, pairwise
 from typing import Any
 
 MIN_CHARACTERS = 16_000  # a shorter text gains too little to pay for checking its cuts
-PIECE_CHARACTERS = 2500
+CUT_DISTANCE = 2500  # characters
 MARGIN = 32  # characters on each side of a cut, on which it is checked
-_SPACE_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
+_SPACE_AFTER_WORD = re.compile(r"(?<=[^\W\d_]) ")
+_SPACE_BETWEEN_WORDS = re.compile(_SPACE_AFTER_WORD.pattern + r"(?=[^\W\d_])")
 
 
 class ParallelTokenizer:
@@ -22,18 +23,21 @@ class ParallelTokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Return what the tokenizer's own `encode` would."""
         if len(text) >= MIN_CHARACTERS and self._may_cut and (cuts := self._safe_cuts(text)):
-            plain, whole = (self._encode(text[:MARGIN], x) for x in (False, add_special_tokens))
-            num_leading = len(whole) - len(plain)
-            if plain and whole[num_leading:] == plain:  # no special token ends the text
+            without_special, with_special = (
+                self._encode("a b", x) for x in (False, add_special_tokens)
+            )
+            num_leading = len(with_special) - len(without_special)
+            if without_special and with_special[num_leading:] == without_special:  # none trails
                 pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-                return list(chain(whole[:num_leading], *self._encode_batch(pieces).input_ids))
+                ids = self._encode_batch(pieces).input_ids
+                return list(chain(with_special[:num_leading], *ids))
         return self._encode(text, add_special_tokens)
 
     @cached_property
     def _may_cut(self) -> bool:
-        """Whether batches run in parallel, and no added token could span a cut."""
+        """Whether this is a fast tokenizer, none of whose added tokens could span a cut."""
         return hasattr(self._tokenizer, "backend_tokenizer") and not any(
-            _SPACE_BETWEEN_WORDS.search(token.content)
+            _SPACE_AFTER_WORD.search(token.content + " " * token.rstrip)
             for token in self._tokenizer.added_tokens_decoder.values()
         )
 
@@ -42,8 +46,8 @@ class ParallelTokenizer:
 
         No token spans such a split, so text further from the cut is not affected either.
         """
-        starts = range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS)
-        found = (_SPACE_BETWEEN_WORDS.search(text, x, x + PIECE_CHARACTERS) for x in starts)
+        starts = range(CUT_DISTANCE, len(text), CUT_DISTANCE)
+        found = (_SPACE_BETWEEN_WORDS.search(text, x, x + CUT_DISTANCE) for x in starts)
         if not (cuts := [match.start() for match in found if match]):
             return []
         sides = [(text[cut - MARGIN : cut], text[cut : cut + MARGIN]) for cut in cuts]

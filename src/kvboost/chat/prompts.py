@@ -70,7 +70,7 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._context = context
         self._lock = threading.Lock()  # a tokenizer resets its truncation as it encodes
-        self._plain_text = ParallelTokenizer(tokenizer)
+        self._parallel_tokenizer = ParallelTokenizer(tokenizer)
         self._escaped_text, self._tool_order = EscapedTextTokenizer(tokenizer), ToolOrder()
         # A tokenizer may have one template for tools and one for other chats, and can be changed.
         self._template_of = lru_cache(4)(partial(ChatTemplate, tokenizer, escapes=escapes))
@@ -172,7 +172,8 @@ class PromptEncoder:
             raise PromptError("the prompt is empty once tokenized")
         if len(ids) > self._context:
             raise self._too_long(f"{len(ids):,} tokens", len(ids))
-        with suppress(OverflowError):  # the loop below names the token, but is slow
+        # Valid ids are checked as an array. The slow loop below names the one that is not.
+        with suppress(OverflowError):
             if set(map(type, ids)) == {int}:
                 tokens = np.array(ids, np.int32)
                 if tokens.min() >= 0 and tokens.max() < self._vocab_size:
@@ -215,7 +216,7 @@ class PromptEncoder:
         with self._lock:
             if ESCAPE in text:
                 return self._escaped_text.encode(text)
-            return self._plain_text.encode(text, add_special_tokens)
+            return self._parallel_tokenizer.encode(text, add_special_tokens)
 
     def _render(self, chat: Chat, for_generation: bool, salt: Hashable) -> tuple[ChatTemplate, str]:
         if not chat.messages:
