@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -49,6 +50,19 @@ def test_a_checkpoint_matches_its_dequantized_weights_and_stays_packed(
     layers = engine._client.runner._model.model.layers
     bits = {8 * x.matrix.weight.nbytes / x.matrix.outputs / 256 for x in linears_of(layers)}
     assert (bits, engine.support.fused_layers) == ({4 + 24 / group}, 3)
+
+
+def test_finding_the_format_does_not_page_in_the_weights(tmp_path):
+    def layer(inputs):
+        (path := tmp_path / f"{inputs}").write_bytes(bytes(4096 * inputs))
+        weight = torch.from_file(str(path), size=1024 * inputs, dtype=torch.int32).view(inputs, -1)
+        zeros, scales = weight[: inputs // 128], torch.ones(inputs // 128, 8192).half()
+        return AwqLinear((8192, inputs), qweight=weight, qzeros=zeros, scales=scales)
+
+    expected, large = layer(128).quantized(slice(0, 1)).quant_format, layer(1 << 14)  # 64 MiB
+    before = psutil.Process().memory_info().rss
+    assert large.quant_format == expected
+    assert psutil.Process().memory_info().rss - before < 32 << 20
 
 
 def test_smollm2_in_four_bits(tmp_path):

@@ -45,7 +45,17 @@ class QuantizedModule(nn.Module, ABC):
 
     @cached_property
     def quant_format(self) -> QuantFormat:
-        return self.quantized(slice(0, 1)).quant_format
+        """The format, which depends only on the stored shapes and dtypes.
+
+        It is found on a blank copy. AWQ and GPTQ store an output as a column, so reading even one
+        would page in the whole matrix.
+        """
+        blank = copy.copy(self)
+        blank._parameters = self._parameters.copy()
+        for name, x in self.named_parameters():
+            if x.ndim == 2:
+                setattr(blank, name, nn.Parameter(x.new_zeros(x.shape[1]).expand_as(x), False))
+        return blank.quantized(slice(0, 1)).quant_format
 
     @property
     def input_order(self) -> Tensor | None:
