@@ -16,16 +16,19 @@ from kvboost.kernels.layout import Layout
 from kvboost.kernels.reference import AttentionParams
 
 MAX_SPLITS = 64
-MIN_SPLIT_KEYS = 256  # the fewest keys that are worth a program of their own
+MIN_SPLIT_KEYS = 128  # the fewest keys that are worth a program of their own
 MAX_DIMS = 256  # of a program's output. Wider heads take several programs
 NO_WINDOW = 1 << 30
 SCORED_ROWS, SCORED_KEYS = 32, 64  # in a tile of `_add_scores`
+MERGED_SPLITS = 16  # in a step of `_merge_splits`
+LOG2_E = tl.constexpr(1.4426950408889634)  # logits are kept in base 2, which the hardware has
 
 
 class Tile(NamedTuple):
     queries: int  # the heads of a row that share a KV head lie next to each other
     keys: int
     warps: int
+    stages: int = 2  # the blocks of keys that are being loaded at a time
 
 
 def attend(
@@ -40,7 +43,8 @@ def attend(
     queries, output_parts = rows * heads // kv_heads, kv_heads * cdiv(head_dim, dims)
     # The splits depend on the batch's shape and not on its context, so a CUDA graph can keep them.
     busy_tiles = max(cdiv(queries, tile.queries), shape.sequences if tile.queries == 16 else 1)
-    splits = max(1, min(PROGRAMS // (busy_tiles * output_parts), MAX_SPLITS))
+    programs = PROGRAMS if tile.queries == 16 else PROGRAMS // 2  # more queries cost more to merge
+    splits = max(1, min(programs // (busy_tiles * output_parts), MAX_SPLITS))
 
     out = torch.empty_like(q)
     # The log-sum-exp of each query: over the whole context, and then over each split.
@@ -55,10 +59,12 @@ def attend(
         *(*inputs, *sizes, params.sinks, out, parts, rows),
         *(*constants, planes, tile.queries, tile.keys, dims, MIN_SPLIT_KEYS),
         warps=tile.warps,
+        stages=tile.stages,
     )
     if splits > 1:
         arguments = parts, lse, params.sinks, out, splits, heads, head_dim, padded(head_dim)
-        launch(_merge_splits, (rows * heads,), *arguments, MAX_SPLITS)
+        warps = cdiv(padded(head_dim), 128)
+        launch(_merge_splits, (rows * heads,), *arguments, MAX_SPLITS, MERGED_SPLITS, warps=warps)
     if shape.scored_queries:
         tiles = num_tiles(shape.scored_queries, shape.sequences, SCORED_ROWS)
         scores = layout.attention_scores
@@ -73,12 +79,15 @@ def attend(
 
 
 def _tile(head_dim: int, itemsize: int, mostly_decodes: bool) -> Tile:
-    """Return the largest tile that fits the registers, and the 99 KB of shared memory of sm_86."""
+    """Return a tile that fits the registers, and the 99 KB of shared memory of sm_86.
+
+    Those for a `head_dim` up to 128 were tuned on an H200.
+    """
     if itemsize > 2 or head_dim > MAX_DIMS:
         return Tile(16, 32, 8)
     if head_dim > 128:
         return Tile(16, 32, 4) if mostly_decodes else Tile(64, 32, 8)
-    return Tile(16, 64, 4) if mostly_decodes else Tile(128, 64 if head_dim <= 64 else 32, 8)
+    return Tile(16, 128, 4) if mostly_decodes else Tile(64, 64, 4, stages=3)
 
 
 @triton.jit
@@ -105,18 +114,24 @@ def _products_in_steps(queries, is_query, keys, is_key, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _logits(products, entries, lowest, highest, scale, cap):
-    logits = products * scale
-    if cap is not None:
-        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
+def _logits(products, scale, cap):
+    if cap is None:
+        logits = products * (scale * LOG2_E)
+    else:
+        logits = (2 * tl.sigmoid(products * (2 * scale / cap)) - 1) * (cap * LOG2_E)
+    return logits
+
+
+@triton.jit
+def _masked(logits, entries, lowest, highest):
     is_visible = (entries[None, :] >= lowest[:, None]) & (entries[None, :] <= highest[:, None])
     return tl.where(is_visible, logits, -float("inf"))
 
 
 @triton.jit
 def _with_sink(lse, sink):
-    top = tl.maximum(lse, sink)
-    return top + tl.log(tl.exp(lse - top) + tl.exp(sink - top))
+    top = tl.maximum(lse, sink * LOG2_E)
+    return top + tl.log2(tl.exp2(lse - top) + tl.exp2(sink * LOG2_E - top))
 
 
 @triton.jit(do_not_specialize=["sequences", "slots", "window", "rows"])
@@ -154,28 +169,36 @@ def _attend(
         queries = _load_heads(q + at * HEAD_DIM, is_query, 0, HEAD_DIM, DIMS)
     top = tl.full([QUERIES], -1e30, tl.float32)  # finite, so that a masked block gives no NaN
     total, result = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIMS], tl.float32)
-    for block in range(start, end, KEYS):
-        entries = block + tl.arange(0, KEYS)
-        is_key = entries < end
-        offsets = tl.load(table + entries, is_key, 0).to(tl.int64) * HEAD_DIM
-        if HEAD_DIM <= DIMS:
-            k = _load_heads(keys + offsets, is_key, 0, HEAD_DIM, DIMS)
-            products = tl.dot(queries, tl.trans(k), input_precision="ieee")
-        else:
-            products = _products_in_steps(
-                q + at * HEAD_DIM, is_query, keys + offsets, is_key, HEAD_DIM
-            )
-        logits = _logits(products, entries, lowest, highest, scale, cap)
-        new_top = tl.maximum(top, tl.max(logits, 1))
-        weights, rescale = tl.exp(logits - new_top[:, None]), tl.exp(top - new_top)
-        v = _load_heads(values + offsets, is_key, first_dim, HEAD_DIM, DIMS)
-        result = tl.dot(weights.to(v.dtype), v, result * rescale[:, None], input_precision="ieee")
-        top, total = new_top, total * rescale + tl.sum(weights, 1)
+    # The blocks that every query sees whole need no mask. Decoding would gain nothing from that.
+    seen_by_all = tl.minimum(tl.min(highest) + 1, end) - start
+    has_unmasked = (QUERIES > 16) & (tl.max(lowest) <= start) & (seen_by_all > 0)
+    masked_from = start + tl.where(has_unmasked, seen_by_all // KEYS * KEYS, 0)
+    for MASKED in tl.static_range(0 if QUERIES > 16 else 1, 2):
+        for block in range(masked_from if MASKED else start, end if MASKED else masked_from, KEYS):
+            entries = block + tl.arange(0, KEYS)
+            is_key = entries < end if MASKED else tl.full([KEYS], True, tl.int1)
+            offsets = tl.load(table + entries, is_key, 0).to(tl.int64) * HEAD_DIM
+            if HEAD_DIM <= DIMS:
+                k = _load_heads(keys + offsets, is_key, 0, HEAD_DIM, DIMS)
+                products = tl.dot(queries, tl.trans(k), input_precision="ieee")
+            else:
+                products = _products_in_steps(
+                    q + at * HEAD_DIM, is_query, keys + offsets, is_key, HEAD_DIM
+                )
+            logits = _logits(products, scale, cap)
+            if MASKED:
+                logits = _masked(logits, entries, lowest, highest)
+            new_top = tl.maximum(top, tl.max(logits, 1))
+            weights, rescale = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
+            v = _load_heads(values + offsets, is_key, first_dim, HEAD_DIM, DIMS)
+            result *= rescale[:, None]
+            result = tl.dot(weights.to(v.dtype), v, result, input_precision="ieee")
+            top, total = new_top, total * rescale + tl.sum(weights, 1)
 
-    own_lse = top + tl.log(tl.maximum(total, 1e-30))
+    own_lse = top + tl.log2(tl.maximum(total, 1e-30))
     if sinks is not None:
         own_lse = tl.where(splits == 1, _with_sink(own_lse, tl.load(sinks + head)), own_lse)
-    result *= tl.exp(top - own_lse)[:, None]
+    result *= tl.exp2(top - own_lse)[:, None]
     d = first_dim + tl.arange(0, DIMS)[None, :]
     is_output = is_query[:, None] & (d < HEAD_DIM)
     if splits == 1:
@@ -191,22 +214,23 @@ def _attend(
 def _merge_splits(
     parts, lse, sinks, out, splits,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    STEP: tl.constexpr,
 ):  # fmt: skip
     """Merge the splits of one head of one row, by their log-sum-exp."""
     at, queries = tl.program_id(0), tl.num_programs(0)
     every = tl.arange(0, MAX_SPLITS)
     each_lse = tl.load(lse + (1 + every) * queries + at, every < splits, -float("inf"))
     top = tl.max(each_lse)
-    whole_lse = top + tl.log(tl.sum(tl.exp(each_lse - top)))
+    whole_lse = top + tl.log2(tl.sum(tl.exp2(each_lse - top)))
     if sinks is not None:
         whole_lse = _with_sink(whole_lse, tl.load(sinks + at % HEADS))
-    result = tl.zeros([8, DIMS], tl.float32)
-    for first in range(0, splits, 8):
-        split = first + tl.arange(0, 8)
+    result = tl.zeros([STEP, DIMS], tl.float32)
+    for first in range(0, splits, STEP):
+        split = first + tl.arange(0, STEP)
         shares = tl.load(lse + (1 + split) * queries + at, split < splits, -float("inf"))
         rows = parts + (split * queries + at) * HEAD_DIM
         outputs = _load_heads(rows, shares > -1e29, 0, HEAD_DIM, DIMS)
-        result += outputs * tl.exp(shares - whole_lse)[:, None]
+        result += outputs * tl.exp2(shares - whole_lse)[:, None]
     d = tl.arange(0, DIMS)
     tl.store(out + at * HEAD_DIM + d, tl.sum(result, 0), d < HEAD_DIM)
     tl.store(lse + at, whole_lse)
@@ -243,6 +267,6 @@ def _add_scores(
         for head in range(GQA):
             at = row.to(tl.int64) * HEADS + kv_head * GQA + head
             products = _products_in_steps(q + at * HEAD_DIM, is_query, keys, is_key, HEAD_DIM)
-            logits = _logits(products, entries, lowest, highest, scale, cap)
-            total += tl.exp(2 * (logits - tl.load(lse + at)[:, None]))
+            logits = _masked(_logits(products, scale, cap), entries, lowest, highest)
+            total += tl.exp2(2 * (logits - tl.load(lse + at)[:, None]))
         tl.store(scores + entries[None, :], total, is_score)

@@ -31,11 +31,13 @@ if INTERPRETED:
     compat.fix_interpreter()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, warps: int = 4) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, warps: int = 4, stages: int = 2
+) -> None:
     """Run a kernel on the device of its first argument."""
     options = {
         "num_warps": warps,
-        "num_stages": 2,  # a third would overflow the shared memory of smaller GPUs
+        "num_stages": stages,
         "maxnreg": min(255, 2048 // warps),  # unless told that it may use all, ptxas may spill
         "enable_fp_fusion": True,  # if unset, Triton 3.9 warns that its default will change
     }
@@ -71,7 +73,7 @@ def find_tile(starts, runs, PER_ROW: tl.constexpr, TILE: tl.constexpr):
     row has `PER_ROW` items. The run's tiles are numbered from `first item // TILE + run`. That
     leaves some programs idle, but the host needs only the total to size the grid.
     """
-    tile = tl.program_id(0)
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # backward: a prompt's end takes longest
     low, high = tile * 0, runs
     while high - low > 1:
         middle = (low + high) // 2
