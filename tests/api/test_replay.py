@@ -3,7 +3,8 @@ import torch
 
 from kvboost import GenerationMode
 from kvboost.api import client_of
-from kvboost.api.replay import conversation_numbers, reply_logits
+from kvboost.api.replay import agree_to_rounding, conversation_numbers, reply_logits
+from kvboost.results import Logprob
 from scripts.small_models import small_model
 from tests.families import stock
 from tests.models import text, tiny_model
@@ -38,3 +39,13 @@ def test_over_moved_text_it_gives_the_logits_that_decoding_sees(serve):
     assert torch.equal(
         logits[:2], torch.stack([result.first_token_logits, second.first_token_logits])
     )
+
+
+def test_greedy_outputs_may_part_only_at_a_near_tie():
+    def agrees(*pairs):
+        full = [Logprob(1, -0.5, ()), Logprob(2, -8.157, ()), Logprob(3, -0.1, ())]
+        return agree_to_rounding([Logprob(*pair, ()) for pair in pairs], full)
+
+    assert agrees((1, -0.53), (9, -8.156), (7, -4.0))
+    assert not agrees((1, -0.53), (9, -7.0), (3, -0.1))
+    assert not agrees((1, -0.5), (2, -8.157), (3, float("nan")))

@@ -8,6 +8,7 @@ import torch
 
 from kvboost import GenerationMode, KVBoost
 from kvboost.api.replay import follow_replies, reply_logits
+from kvboost.cache.manager import KVCacheManager
 from kvboost.kernels.layout import PassShape
 from kvboost.model.layers.calibration import as_adapter
 from kvboost.model.layers.rope import current_positions
@@ -107,6 +108,19 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_after_a_warning(
     assert_near(MODELS["llama"]().float(), text(0, 5), engine.generate(text(0, 5), 2))
     assert engine.support.operations["cuda_graphs"].startswith("none: ")
     assert not replays
+
+
+def test_verify_correctness_allows_rounding_but_not_damage(serve, monkeypatch):
+    monkeypatch.setattr("kvboost.api.facade._CHECK_TEXT", "The tide came in")
+    engine, store = serve(MODELS["llama"](), **ON_DEVICE), KVCacheManager.store
+    assert engine.verify_correctness(3)
+
+    def store_damaged(cache, kv, *policies):
+        cache.storage.kv[:, 1].mul_(-4)
+        return store(cache, kv, *policies)
+
+    monkeypatch.setattr(KVCacheManager, "store", store_damaged)
+    assert not engine.verify_correctness(3)
 
 
 def test_teacher_forced_logits_outlive_later_replays(serve, only_graphs):

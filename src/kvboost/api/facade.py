@@ -18,7 +18,7 @@ from kvboost.api.batch import run_batch
 from kvboost.api.explain import explain
 from kvboost.api.keywords import EngineKeywords, GenerateKeywords, LoaderKeywords
 from kvboost.api.loader_arguments import as_options
-from kvboost.api.replay import run_untracked
+from kvboost.api.replay import agree_to_rounding, run_untracked
 from kvboost.api.streams import AsyncStream, Stream
 from kvboost.cache.retention import Retention
 from kvboost.cache.store.factory import check_tiers
@@ -291,9 +291,10 @@ class KVBoost:
     def verify_correctness(self, max_new_tokens: int = 32) -> bool:
         """Check that greedy output from a cached prefix equals the output with no cache.
 
-        With `kv_cache_bits` under 16, the prefix is quantized first.
+        With `kv_cache_bits` under 16, the prefix is quantized first. A GPU's rounding depends on
+        the batch, so there the two outputs may also part at a near tie.
         """
-        client, generation = self._client, Generation(max_new_tokens, ignore_eos=True)
+        client, generation = self._client, Generation(max_new_tokens, ignore_eos=True, logprobs=0)
         prompt = client.inputs.encoder.encode(_CHECK_TEXT).tolist()
         with client.private_namespace() as private:
             full = run_untracked(
@@ -303,6 +304,8 @@ class KVBoost:
             with client.between_steps() as core:
                 core.cache.quantize(private)
             cached = run_untracked(client, prompt, generation, private)
+        if cached.exact and self.device.type != "cpu":
+            return cached.cached_tokens > 0 and agree_to_rounding(cached.logprobs, full.logprobs)
         return cached.cached_tokens > 0 and cached.token_ids == full.token_ids
 
     @property

@@ -4,7 +4,7 @@ They count in no statistics, and are neither healed nor audited.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from kvboost.chat.prompts import Prompt
 from kvboost.engine.client import EngineClient
 from kvboost.engine.outputs import OutputState
 from kvboost.options import Generation, GenerationMode, Options
-from kvboost.results import GenerationResult
+from kvboost.results import GenerationResult, Logprob
 
 RECENT_PROMPTS = 256  # among which a prompt's earlier turn is looked for
+ROUNDING_NATS = 0.25  # two steps of bfloat16, for logits between 16 and 32
 
 
 def run_untracked(
@@ -80,3 +81,13 @@ def follow_replies(
     ]
     client.run(sequences)
     return [sequence.output for sequence in sequences]
+
+
+def agree_to_rounding(first: Iterable[Logprob], second: Iterable[Logprob]) -> bool:
+    """Return whether two greedy outputs are equally likely, up to the token at which they part."""
+    for a, b in zip(first, second, strict=True):
+        if not abs(a.logprob - b.logprob) <= ROUNDING_NATS:
+            return False
+        if a.token != b.token:
+            break
+    return True
