@@ -42,10 +42,13 @@ def test_over_moved_text_it_gives_the_logits_that_decoding_sees(serve):
 
 
 def test_greedy_outputs_may_part_only_at_a_near_tie():
-    def agrees(*pairs):
-        full = [Logprob(1, -0.5, ()), Logprob(2, -8.157, ()), Logprob(3, -0.1, ())]
-        return agree_to_rounding([Logprob(*pair, ()) for pair in pairs], full)
+    def output(*tops):
+        return [Logprob(*next(iter(top.items())), tuple(top.items())) for top in tops]
 
-    assert agrees((1, -0.53), (9, -8.156), (7, -4.0))
-    assert not agrees((1, -0.53), (9, -7.0), (3, -0.1))
-    assert not agrees((1, -0.5), (2, -8.157), (3, float("nan")))
+    def agrees(*tops):
+        return agree_to_rounding(output(*tops), output({1: -0.5}, {2: -3.0, 9: -3.01}, {3: -0.1}))
+
+    assert agrees({1: -0.53}, {9: -3.0, 2: -3.02}, {7: -4.0})
+    assert not agrees({1: -0.53}, {9: -3.0, 2: -5.0}, {3: -0.1})
+    assert not agrees({1: -0.53}, {8: -3.0, 7: -3.01}, {3: -0.1})  # as likely, but other tokens
+    assert not agrees({1: -0.5}, {2: -3.0}, {3: float("nan")})

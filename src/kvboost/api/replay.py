@@ -3,6 +3,7 @@
 They count in no statistics, and are neither healed nor audited.
 """
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -84,10 +85,14 @@ def follow_replies(
 
 
 def agree_to_rounding(first: Iterable[Logprob], second: Iterable[Logprob]) -> bool:
-    """Return whether two greedy outputs are equally likely, up to the token at which they part."""
+    """Return whether two greedy outputs agree on each other's tokens, until they part.
+
+    Each `Logprob` needs its `top`, since a token that the other output lacks there is no near tie.
+    """
     for a, b in zip(first, second, strict=True):
-        if not abs(a.logprob - b.logprob) <= ROUNDING_NATS:
-            return False
+        for own, other in (a, b), (b, a):
+            if not abs(own.logprob - dict(other.top).get(own.token, -math.inf)) <= ROUNDING_NATS:
+                return False
         if a.token != b.token:
             break
     return True
