@@ -292,7 +292,7 @@ class KVBoost:
         """Check that greedy output from a cached prefix equals the output with no cache.
 
         With `kv_cache_bits` under 16, the prefix is quantized first. A GPU's rounding depends on
-        the batch, so there the two outputs may also part at a near tie.
+        the batch, so there the two outputs may also diverge at a near tie.
         """
         client, generation = self._client, Generation(max_new_tokens, ignore_eos=True, logprobs=10)
         prompt = client.inputs.encoder.encode(_CHECK_TEXT).tolist()

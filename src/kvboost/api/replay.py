@@ -85,9 +85,9 @@ def follow_replies(
 
 
 def agree_to_rounding(first: Iterable[Logprob], second: Iterable[Logprob]) -> bool:
-    """Return whether two greedy outputs agree on each other's tokens, until they part.
+    """Return whether two greedy outputs differ only by rounding, up to where they diverge.
 
-    Each `Logprob` needs its `top`, since a token that the other output lacks there is no near tie.
+    Each output's token must be in the other's top logprobs, with nearly the same value.
     """
     for a, b in zip(first, second, strict=True):
         for own, other in (a, b), (b, a):

@@ -17,6 +17,8 @@ _SPACE_BETWEEN_WORDS = re.compile(_SPACE_AFTER_WORD.pattern + r"(?=[^\W\d_])")
 
 
 class ParallelTokenizer:
+    """Wraps a Hugging Face tokenizer. A text that cannot be cut safely is tokenized whole."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 

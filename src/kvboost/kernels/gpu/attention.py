@@ -21,7 +21,7 @@ MAX_DIMS = 256  # of a program's output. Wider heads take several programs
 NO_WINDOW = 1 << 30
 SCORED_ROWS, SCORED_KEYS = 32, 64  # in a tile of `_add_scores`
 MERGED_SPLITS = 16  # in a step of `_merge_splits`
-LOG2_E = tl.constexpr(1.4426950408889634)  # logits are kept in base 2, which the hardware has
+LOG2_E = tl.constexpr(1.4426950408889634)  # logits are in base 2, since exp2 is native to a GPU
 
 
 class Tile(NamedTuple):

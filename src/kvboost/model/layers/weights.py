@@ -37,11 +37,16 @@ class QuantizedModule(nn.Module, ABC):
 
         It takes over the factor by which Gemma scales its embeddings.
         """
-        replacement = copy.copy(self)
-        replacement._parameters = self._parameters.copy()
+        replacement = self._shallow_copy()
         replacement.is_embedding = isinstance(module, nn.Embedding)
         replacement.factor = float(getattr(module, "scalar_embed_scale", 1))
         return replacement
+
+    def _shallow_copy(self) -> "QuantizedModule":
+        """Return a copy on the same weights, whose parameters can be replaced on their own."""
+        module = copy.copy(self)
+        module._parameters = self._parameters.copy()
+        return module
 
     @cached_property
     def quant_format(self) -> QuantFormat:
@@ -50,8 +55,7 @@ class QuantizedModule(nn.Module, ABC):
         It is found on a blank copy. AWQ and GPTQ store an output as a column, so reading even one
         would page in the whole matrix.
         """
-        blank = copy.copy(self)
-        blank._parameters = self._parameters.copy()
+        blank = self._shallow_copy()
         for name, x in self.named_parameters():
             if x.ndim == 2:
                 setattr(blank, name, nn.Parameter(x.new_zeros(x.shape[1]).expand_as(x), False))
